@@ -1,0 +1,1 @@
+"""Parallel layers, data and training for video autoencoders. Knows no particular VAE."""

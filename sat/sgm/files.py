@@ -1,0 +1,76 @@
+"""Outputs that appear whole or not at all."""
+
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sgm.errors import UserError
+
+PathLike = str | os.PathLike[str]
+
+PARTIAL_PREFIX = ".partial-"
+
+
+def check_output(path: PathLike, *, overwrite: bool, inputs: Iterable[PathLike] = ()) -> None:
+    """Refuse an output that would destroy an input, or anything else without `overwrite`."""
+    path = Path(path)
+    if not path.exists():
+        return
+    for source in map(Path, inputs):
+        if source.exists() and (path.samefile(source) or path.resolve() in source.resolve().parents):
+            raise UserError(f"The output {path} would replace the input {source}. Choose another output.")
+    if not overwrite and not (path.is_dir() and not any(path.iterdir())):
+        raise UserError(f"{path} already exists. Choose another output, or pass --overwrite to replace it.")
+
+
+@contextmanager
+def atomic_output(path: PathLike) -> Iterator[Path]:
+    """Yield a hidden sibling of `path` to write a file or folder at; it becomes `path` on success."""
+    path = Path(path)
+    # The suffix stays, since writers choose their format by it.
+    partial = path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}{path.suffix}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        for written in (*partial.rglob("*"), partial):
+            _flush(written)
+        _move(partial, path)
+        _flush(path.parent)
+    except OSError as error:
+        fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path"
+        raise UserError(f"Cannot write {path}: {error.strerror or error}. {fix} and run again.") from error
+    finally:
+        _remove(partial)
+
+
+def _move(source: Path, target: Path) -> None:
+    if not (source.is_dir() and target.is_dir()):
+        source.replace(target)
+        return
+    # A rename cannot replace a folder that has contents.
+    displaced = target.rename(source.with_name(f"{source.name}.old"))
+    try:
+        source.rename(target)
+    except BaseException:
+        displaced.rename(target)
+        raise
+    _remove(displaced)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif path.exists():
+        path.unlink()

@@ -1,0 +1,1 @@
+"""The model families, their weights, the autoencoder and the two commands."""
