@@ -1,4 +1,4 @@
-"""Outputs that appear whole or not at all."""
+"""Inputs that are what they seem, and outputs that appear whole or not at all."""
 
 import errno
 import os
@@ -13,6 +13,23 @@ from sgm.errors import UserError
 PathLike = str | os.PathLike[str]
 
 PARTIAL_PREFIX = ".partial-"
+
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+def check_input(path: PathLike) -> None:
+    """Refuse a file that is missing, unreadable, empty or only a Git LFS pointer."""
+    try:
+        with Path(path).open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist. Check the path.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if not start:
+        raise UserError(f"{path} is empty. Download or copy it again.")
+    if start == _LFS_POINTER:
+        raise UserError(f"{path} is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
 
 
 def check_output(path: PathLike, *, overwrite: bool, inputs: Iterable[PathLike] = ()) -> None:
