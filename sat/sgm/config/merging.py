@@ -1,0 +1,140 @@
+"""Files and overrides merged into one config that knows where each key came from."""
+
+import copy
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from sgm.config.reading import read_file, read_override
+from sgm.config.schema import ConfigError, Key, check_keys, convert
+from sgm.config.targets import check_targets
+from sgm.errors import UserError
+from sgm.files import PathLike
+
+T = TypeVar("T")
+
+COMMAND_LINE = "the command line"
+
+
+class Config:
+    """Nested settings, addressed by dotted keys. Every error names the file that set the key."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, Any] = {}
+        self._origins: dict[Key, str] = {}
+
+    def merge(self, values: Mapping[str, Any], origin: str) -> None:
+        """Lay `values` over this config. Blocks merge key by key; lists and other values replace."""
+        self._merge(self._values, values, (), origin)
+
+    def get(self, key: str) -> Any:
+        """A copy of the value at `key`, or None."""
+        return copy.deepcopy(self._find(_split(key)))
+
+    def remove(self, key: str) -> bool:
+        """Remove `key`, and say whether it was there."""
+        *parents, name = _split(key)
+        block = self._find(tuple(parents))
+        if not isinstance(block, dict) or name not in block:
+            return False
+        del block[name]
+        return True
+
+    def section(self, key: str, cls: type[T], tolerate: Collection[str] = ()) -> T:
+        """The block at `key` as the dataclass `cls`, whose fields may be dataclasses too.
+
+        An unknown key or a value of the wrong type is an error. The keys in `tolerate` are passed over.
+        """
+        values = self.get(key)
+        if isinstance(values, dict | None):
+            values = {name: value for name, value in (values or {}).items() if name not in tolerate}
+        with self.naming_files():
+            return convert(values, cls, _split(key))
+
+    def target(self, key: str, tolerate: Collection[str] = ()) -> dict[str, Any] | None:
+        """The `target`/`params` block at `key`, checked at every depth, or None if there is none."""
+        block = self.get(key)
+        if isinstance(block, dict):
+            block = {name: value for name, value in block.items() if name not in tolerate}
+        if block is None or block == {}:
+            return None
+        with self.naming_files():
+            check_targets(block, _split(key))
+        return block
+
+    def check_sections(self, valid: Collection[str]) -> None:
+        with self.naming_files():
+            check_keys(self._values, valid, ())
+
+    def origin(self, key: str) -> str | None:
+        """The file that last set `key`, or else the block that holds it."""
+        return self._origin(_split(key))
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self._values)
+
+    @contextmanager
+    def naming_files(self) -> Iterator[None]:
+        """Add to any `ConfigError` the file that set its key."""
+        try:
+            yield
+        except ConfigError as error:
+            origin = self._origin(error.key)
+            raise UserError(f"In {origin}: {error}" if origin else str(error)) from error
+
+    def _resolve_references(self) -> None:
+        try:
+            resolved = OmegaConf.to_container(OmegaConf.create(self._values), resolve=True)
+        except OmegaConfBaseException as error:
+            key = str(error.full_key).partition("[")[0]
+            cause = str(error).splitlines()[0]
+            raise UserError(f"In {self.origin(key) or 'the config'}: cannot read {key}: {cause}.") from error
+        assert isinstance(resolved, dict)
+        self._values = {str(name): value for name, value in resolved.items()}
+
+    def _merge(self, block: dict[str, Any], values: Mapping[str, Any], key: Key, origin: str) -> None:
+        if "target" in block and values.get("target", block["target"]) != block["target"]:
+            block.pop("params", None)  # They were meant for the earlier target.
+        for name, value in values.items():
+            inner = (*key, str(name))
+            if value is None and (not key or name == "params"):
+                value = {}  # A heading whose lines are all commented out.
+            self._origins[inner] = origin
+            if isinstance(value, Mapping):
+                if not isinstance(block.get(name), dict):
+                    block[name] = {}
+                self._merge(block[name], value, inner, origin)
+            else:
+                block[name] = copy.deepcopy(value)
+
+    def _find(self, key: Key) -> Any:
+        value: Any = self._values
+        for name in key:
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
+    def _origin(self, key: Key) -> str | None:
+        while key and key not in self._origins:
+            key = key[:-1]
+        return self._origins.get(key)
+
+
+def load_config(files: Iterable[PathLike] = (), overrides: Iterable[str] = ()) -> Config:
+    """Merge YAML `files` left to right, then `dotted.key=value` overrides, then resolve `${references}`."""
+    config = Config()
+    for file in files:
+        config.merge(read_file(file), str(file))
+    # The overrides are one layer, so that a new target keeps the params typed before it.
+    typed = Config()
+    for override in overrides:
+        typed.merge(read_override(override), COMMAND_LINE)
+    config.merge(typed.to_dict(), COMMAND_LINE)
+    config._resolve_references()
+    return config
+
+
+def _split(key: str) -> Key:
+    return tuple(key.split("."))

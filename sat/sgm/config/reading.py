@@ -1,0 +1,142 @@
+"""YAML as people save it, read within limits."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from sgm.errors import UserError
+from sgm.files import PathLike
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 20_000
+
+_TAG = "tag:yaml.org,2002:"
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*|[1-9][0-9]{0,2}(_[0-9]{3})+)$")
+_FLOAT = re.compile(
+    r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+|\.(inf|Inf|INF))$"
+)
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads numbers as they look, and refuses a key given twice.
+
+    In PyYAML's YAML 1.1, `1e-4` is text, `010` is 8, `1:30` is 90 and `2024-05-01` is a date.
+    """
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [entry for entry in entries if entry[0].removeprefix(_TAG) in ("bool", "null", "merge")]
+        for first, entries in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise _problem(f"the key {key.value} is given twice; keep one", key.start_mark)
+                seen.add(key.value)
+        return node
+
+
+_Loader.add_implicit_resolver(f"{_TAG}int", _INTEGER, list("-+0123456789"))
+_Loader.add_implicit_resolver(f"{_TAG}float", _FLOAT, list("-+.0123456789"))
+
+
+def read_file(path: PathLike) -> dict[str, Any]:
+    """The sections of a YAML file. An empty file has none."""
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read the config {path}: {error.strerror}. Check the path.") from error
+    if len(data) > MAX_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a config. Is it a YAML file?")
+    if data.startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer, not the config itself. Run `git lfs pull`.")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: not UTF-8 text. Save the config as UTF-8 YAML.") from error
+
+    document = _parse(text, str(path))
+    if not isinstance(document, dict | None):
+        raise UserError(f"{path} is not a config. It should hold sections, such as `args:` and `model:`.")
+    return document or {}
+
+
+def read_override(override: str) -> dict[str, Any]:
+    """`a.b=1` as `{"a": {"b": 1}}`."""
+    key, equals, text = override.partition("=")
+    names = key.split(".")
+    if not equals or not all(names) or len(names) > MAX_DEPTH:
+        raise UserError(f"Cannot read the override {override}. Write it as section.key=value.")
+    value: Any = text
+    # Any other text is kept as typed: `#` and `: ` are at home in a file name.
+    is_plain_text = _Loader("").resolve(yaml.ScalarNode, text, (True, False)) == f"{_TAG}str"
+    if not is_plain_text or text.startswith(("[", "{", '"', "'")):
+        value = _parse(text, f"The override {override}")
+    for name in reversed(names):
+        value = {name: value}
+    return value
+
+
+def _parse(text: str, source: str) -> Any:
+    try:
+        _check_limits(text)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        if "'\\t'" in cause:
+            cause = "YAML does not allow a tab here; use spaces"
+        raise UserError(f"{source}{place}: {cause}.") from error
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{source} is not valid YAML: {str(error).splitlines()[0]}.") from error
+
+
+def _check_limits(text: str) -> None:
+    """Measure the document as it would be with its aliases expanded, without building it."""
+    total = 0
+    anchors: dict[str, tuple[int, int]] = {}  # name -> (values, depth)
+    open_collections: list[tuple[str | None, int]] = []  # (anchor, total before it)
+    deepest_child = [0]
+    for event in yaml.parse(text, _Loader):
+        anchor, values, depth = None, 0, 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_collections.append((event.anchor, total))
+            deepest_child.append(0)
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_collections.pop()
+            values, depth = total - before, deepest_child.pop() + 1
+        elif isinstance(event, yaml.ScalarEvent):
+            anchor, values = event.anchor, 1
+            total += 1
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchors:
+                raise _problem(f"*{event.anchor} names no anchor that ends above it", event.start_mark)
+            values, depth = anchors[event.anchor]
+            total += values
+        if anchor:
+            anchors[anchor] = values, depth
+        deepest_child[-1] = max(deepest_child[-1], depth)
+
+        if len(open_collections) + depth > MAX_DEPTH:
+            raise _problem(f"nested deeper than the limit of {MAX_DEPTH} levels", event.start_mark)
+        if total > MAX_VALUES:
+            raise _problem(
+                f"over the limit of {MAX_VALUES:,} keys and values, aliases expanded; "
+                "put long lists of videos in a list file",
+                event.start_mark,
+            )
+
+
+def _problem(text: str, mark: Any) -> Exception:
+    return yaml.MarkedYAMLError(problem=text, problem_mark=mark)

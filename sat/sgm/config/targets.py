@@ -1,0 +1,129 @@
+"""Objects from `target`/`params` blocks."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from torch import nn
+
+from sgm.config.reading import MAX_DEPTH
+from sgm.config.schema import (
+    ConfigError,
+    Key,
+    check_complete,
+    check_keys,
+    convert_arguments,
+    dotted,
+    keyword_parameters,
+    nearest,
+)
+from sgm.errors import UserError
+
+_OWN_PACKAGES = ("sgm", "vae_modules")
+
+
+def get_obj_from_str(string: str) -> Any:
+    """The object that `package.module.Name` names. Importing it runs its module's code."""
+    module_name, _, name = string.rpartition(".")
+    if not module_name or not all(part.isidentifier() for part in string.split(".")):
+        raise UserError(f"The target {string!r} should have the form package.module.Name.")
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"Cannot import the target {string}: there is no module {error.name}. "
+            "Check the spelling, and that the module is installed or on PYTHONPATH."
+        ) from error
+    if not hasattr(module, name):
+        match = nearest(name, (each for each, value in vars(module).items() if callable(value)))
+        fix = f"The nearest name there is {match}." if match else "Check the spelling."
+        raise UserError(f"Unknown target {string}: {module_name} has no {name}. {fix}")
+    return getattr(module, name)
+
+
+def instantiate_from_config(config: Mapping[str, Any] | DictConfig, **extra: Any) -> Any:
+    """Call `config["target"]` with `config["params"]` and `extra`, which wins where both have a name."""
+    partial = functools.partial(load_partial_from_config(config), **extra)
+    check_complete(partial.func, partial.keywords, (config["target"], "params"))
+    return partial()
+
+
+def load_partial_from_config(config: Mapping[str, Any] | DictConfig) -> functools.partial[Any]:
+    """`config["target"]` with `config["params"]` bound."""
+    block = OmegaConf.to_container(config, resolve=True) if isinstance(config, DictConfig) else config
+    name = block.get("target", "config") if isinstance(block, Mapping) else "config"
+    target, params = _resolve(block, (str(name),))
+    return functools.partial(target, **params)
+
+
+def check_targets(block: Any, key: Key) -> None:
+    """Find the mistakes in a block and in the blocks among its params, without building anything."""
+    _resolve(block, key)
+    for inner_key, inner_block in _blocks(block.get("params"), (*key, "params")):
+        _resolve(inner_block, inner_key)
+
+
+def restrict_targets(config: Mapping[str, Any], package: str, source: str) -> None:
+    """Refuse a config from `source` that names, at any depth, anything but a network defined in `package`.
+
+    Call this before `instantiate_from_config` on a config that is not trusted. Nothing outside `package`
+    is imported.
+    """
+    for _, block in _blocks(config, ()):
+        name = block.get("target")
+        if isinstance(name, str) and _is_within(name, package):
+            # A module's imports are its attributes too, so the name alone proves nothing.
+            target = get_obj_from_str(name)
+            is_network = isinstance(target, type) and issubclass(target, nn.Module)
+            if is_network and _is_within(target.__module__, package):
+                continue
+        raise UserError(
+            f"{source} names the target {name}, which is not one of the models in {package}. A target runs "
+            "code: if you trust this one, put the model's config in a YAML file and pass it with --base."
+        )
+
+
+def _resolve(block: Any, key: Key) -> tuple[Callable[..., Any], dict[str, Any]]:
+    if not isinstance(block, Mapping):
+        raise ConfigError(f"{dotted(key)} must be a block with a target and, if needed, params.", key)
+    check_keys(block, ("target", "params"), key)
+    name, params = block.get("target"), block.get("params") or {}
+    if not isinstance(name, str):
+        raise ConfigError(f"{dotted(key)} needs a target, such as package.module.Name.", key)
+    params_key = (*key, "params")
+    if not isinstance(params, Mapping):
+        raise ConfigError(f"{dotted(params_key)} must be a block of keys.", params_key)
+    try:
+        target = get_obj_from_str(name)
+    except UserError as error:
+        raise ConfigError(str(error), (*key, "target")) from error
+    if not callable(target):
+        raise ConfigError(f"The target {name} is not a class or a function.", (*key, "target"))
+
+    parameters = keyword_parameters(target)
+    if parameters is not None:
+        check_keys(params, parameters, params_key)
+    # Other people's annotations are often looser than what their code takes, so only ours are enforced.
+    if any(_is_within(name, package) for package in _OWN_PACKAGES):
+        return target, convert_arguments(target, params, params_key)
+    return target, dict(params)
+
+
+def _blocks(value: Any, key: Key) -> Iterator[tuple[Key, Mapping[str, Any]]]:
+    """Every mapping in `value` that has a target or params, outermost first."""
+    if len(key) > MAX_DEPTH:
+        raise ConfigError(f"The config is nested deeper than the limit of {MAX_DEPTH} levels.", key)
+    if isinstance(value, Mapping):
+        if "target" in value or isinstance(value.get("params"), Mapping):
+            yield key, value
+        for name, item in value.items():
+            yield from _blocks(item, (*key, str(name)))
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from _blocks(item, (*key, str(index)))
+
+
+def _is_within(name: str, package: str) -> bool:
+    return f"{name}.".startswith(f"{package}.")

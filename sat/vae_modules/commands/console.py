@@ -1,0 +1,92 @@
+"""Messages that appear once on each machine, however many ranks have them."""
+
+import hashlib
+import logging
+import os
+import sys
+from collections import Counter
+from contextlib import suppress
+from datetime import timedelta
+
+import torch.distributed as dist
+from tqdm import tqdm
+
+_TIMEOUT = timedelta(seconds=10)
+_FAILURE = "failure"
+
+
+class Console(logging.Handler):
+    """Prints the log and the reason for stopping.
+
+    Ranks agree on who prints through torchrun's key-value store. Unlike a collective, that needs no process
+    group and no other rank to take part, so it works when only one of them has something to say.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._store = _launcher_store()
+        self._process = os.getpid()
+        self._machine = os.environ.get("GROUP_RANK", "0")
+        self._warnings: Counter[str] = Counter()
+
+    def start_logging(self) -> None:
+        """Show rank 0's notices and every rank's warnings."""
+        is_first = os.environ.get("RANK", "0") == "0"
+        for package in ("sgm", "vae_modules"):
+            logger = logging.getLogger(package)
+            logger.setLevel(logging.INFO if is_first else logging.WARNING)
+            logger.handlers = [self]
+            logger.propagate = False  # Some libraries add a handler to the root logger on import.
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = self.format(record)
+        if record.levelno < logging.WARNING:
+            _print(message)
+            return
+        digest = hashlib.sha256(message.encode(errors="replace")).hexdigest()
+        self._warnings[digest] += 1
+        if self._is_first_with(f"{digest}/{self._warnings[digest]}"):
+            _print(f"Warning: {message}")
+
+    def report_failure(self, message: str) -> None:
+        """Print why the job stops, unless another rank on this machine does."""
+        prints = self._is_first_with(_FAILURE)
+        if prints:
+            _print(message)
+        if self._store is None:
+            return
+        printed = f"{self._machine}/printed"
+        with suppress(dist.DistError):
+            if prints:
+                self._store.set(_FAILURE, message.encode(errors="replace").decode())
+                self._store.set(printed, "")
+            # torchrun kills the other ranks when one exits, so none may leave before the message is out.
+            self._store.wait([printed], _TIMEOUT)
+
+    def failure_elsewhere(self) -> str | None:
+        """What another rank gave as its reason for stopping, if one has."""
+        if self._store is None:
+            return None
+        try:
+            return self._store.get(_FAILURE).decode() if self._store.check([_FAILURE]) else None
+        except dist.DistError:
+            return "Error: The job has ended on the first machine. See its output for the cause."
+
+    def _is_first_with(self, key: str) -> bool:
+        # A forked loader worker must not talk over its parent's connection.
+        if self._store is not None and os.getpid() == self._process:
+            with suppress(dist.DistError):
+                return self._store.add(f"{self._machine}/{key}", 1) == 1
+        return True
+
+
+def _launcher_store() -> dist.Store | None:
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return None
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_TIMEOUT)
+    return dist.PrefixStore(f"halo-vae/{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
+
+
+def _print(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)  # Above any progress bar.
+    sys.stderr.flush()

@@ -1,0 +1,116 @@
+"""The sections that both commands read: `args`, `model` and `plan`."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from sgm.config import Config
+from sgm.errors import UserError
+from sgm.parallel import Plan
+
+logger = logging.getLogger(__name__)
+
+Args = TypeVar("Args")
+
+# Keys of CogVideoX's published configs that set up its diffusion model or SAT's trainer.
+COGVIDEOX_KEYS = {
+    "args": (
+        "bf16",
+        "eval_batch_size",
+        "force_inference",
+        "force_train",
+        "fp16",
+        "image2video",
+        "input_file",
+        "input_type",
+        "latent_channels",
+        "mode",
+        "model_parallel_size",
+        "no_load_rng",
+        "only_log_video_latents",
+        "output_dir",
+        "sampling_fps",
+        "sampling_image_size",
+        "sampling_num_frames",
+        "split",
+    ),
+    "model": (
+        "conditioner_config",
+        "denoiser_config",
+        "disable_first_stage_autocast",
+        "latent_input",
+        "log_keys",
+        "loss_fn_config",
+        "network_config",
+        "noised_image_all_concat",
+        "noised_image_dropout",
+        "noised_image_input",
+        "not_trainable_prefixes",
+        "sampler_config",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """The `model` section. Each block is a checked `target`/`params` dict, or None where none is given."""
+
+    autoencoder: dict[str, Any] | None
+    loss_config: dict[str, Any] | None
+    scale_factor: float | None
+
+
+@dataclass(frozen=True)
+class Settings(Generic[Args]):
+    args: Args
+    model: ModelSettings
+    plan: Plan | None  # None without a `plan` section, which leaves the choice to the model's `cp_size`.
+
+
+@dataclass(frozen=True)
+class _ModelSection:
+    target: str | None = None
+    params: dict[str, Any] | None = None
+    first_stage_config: dict[str, Any] | None = None
+    loss_config: dict[str, Any] | None = None
+    scale_factor: float | None = None
+
+
+def read_settings(config: Config, args: type[Args], other_args: type) -> Settings[Args]:
+    """Read `config` for the command whose `args` section is the dataclass `args`.
+
+    The keys of `other_args`, the other command's, are passed over, so that one file can serve both.
+    CogVideoX's keys are removed from `config`.
+    """
+    _remove_cogvideox_keys(config)
+    return Settings(
+        args=config.section("args", args, tolerate=_field_names(other_args) - _field_names(args)),
+        model=_read_model(config),
+        plan=config.section("plan", Plan) if config.get("plan") else None,
+    )
+
+
+def _remove_cogvideox_keys(config: Config) -> None:
+    keys = (f"{section}.{name}" for section, names in COGVIDEOX_KEYS.items() for name in names)
+    if removed := [key for key in keys if config.remove(key)]:
+        logger.info("Ignoring CogVideoX's keys that mean nothing here: %s.", ", ".join(removed))
+
+
+def _read_model(config: Config) -> ModelSettings:
+    section = config.section("model", _ModelSection)
+    if section.first_stage_config is None:
+        autoencoder = config.target("model", tolerate=_field_names(_ModelSection) - {"target", "params"})
+    elif section.target or section.params:
+        key = "model.target" if section.target else "model.params"
+        raise UserError(
+            f"Both {key} (in {config.origin(key)}) and model.first_stage_config (in "
+            f"{config.origin('model.first_stage_config')}) describe the autoencoder. Keep one of them."
+        )
+    else:
+        autoencoder = config.target("model.first_stage_config")
+    return ModelSettings(autoencoder, config.target("model.loss_config"), section.scale_factor)
+
+
+def _field_names(cls: type) -> set[str]:
+    return {field.name for field in dataclasses.fields(cls)}
