@@ -1,0 +1,161 @@
+"""The `args` and `deepspeed` sections of a training config."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sgm.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+def require(condition: bool, key: str, value: object, expected: str) -> None:
+    if not condition:
+        raise UserError(f"{key} is {value!r}. It must be {expected}.")
+
+
+def _require_at_least(least: int, section: str, settings: object, *names: str) -> None:
+    for name in names:
+        value = getattr(settings, name)
+        require(value is None or value >= least, f"{section}.{name}", value, f"at least {least}")
+
+
+@dataclass(frozen=True)
+class TrainArgs:
+    """The `args` section. The names are SAT's where SAT has the thing."""
+
+    experiment_name: str = "vae"
+    save: str | None = None
+    load: str | None = None
+    decoder_only: bool = False
+    seed: int = 0
+
+    train_data: list[str] = field(default_factory=list)
+    valid_data: list[str] = field(default_factory=list)
+    num_workers: int = 1
+
+    train_iters: int = 10_000
+    warmup: float = 0.01
+    lr_decay_style: str = "cosine"
+    lr_decay_iters: int | None = None
+    lr_decay_ratio: float = 0.1
+    ema_decay: float = 0.999
+    checkpoint_activations: bool = False
+
+    log_interval: int = 50
+    eval_interval: int = 1000
+    eval_clips: int = 8
+    save_interval: int = 1000
+    keep_checkpoints: int = 3
+
+    max_skipped_steps: int = 20
+    timeout: float = 900.0
+
+    def __post_init__(self) -> None:
+        _require_at_least(0, "args", self, "seed", "num_workers", "train_iters")
+        _require_at_least(0, "args", self, "log_interval", "eval_interval", "save_interval")
+        _require_at_least(1, "args", self, "lr_decay_iters", "eval_clips", "keep_checkpoints")
+        _require_at_least(1, "args", self, "max_skipped_steps", "timeout")
+        require(0 <= self.warmup <= 0.5, "args.warmup", self.warmup, "a share of the steps, from 0 to 0.5")
+        require(0 < self.lr_decay_ratio <= 1, "args.lr_decay_ratio", self.lr_decay_ratio, "in (0, 1]")
+        require(0 <= self.ema_decay < 1, "args.ema_decay", self.ema_decay, "in [0, 1); 0 turns it off")
+        require(
+            self.lr_decay_style in ("cosine", "linear", "constant"),
+            "args.lr_decay_style",
+            self.lr_decay_style,
+            "cosine, linear or constant",
+        )
+
+    @property
+    def run_folder(self) -> Path:
+        return Path(self.save).expanduser() if self.save else Path("runs", self.experiment_name)
+
+
+@dataclass(frozen=True)
+class Component:
+    """An optimizer or a scheduler in DeepSpeed's notation: a class of PyTorch's, or an import path."""
+
+    type: str = "AdamW"
+    params: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class BFloat16:
+    enabled: bool = False
+
+
+@dataclass(frozen=True)
+class Float16:
+    enabled: bool = False
+    initial_scale_power: int = 16
+    loss_scale_window: int = 1000
+
+
+@dataclass(frozen=True)
+class Zero:
+    """The ZeRO options under which a step equals one process's."""
+
+    stage: int = 0
+    overlap_comm: bool = False
+    contiguous_gradients: bool = True
+    reduce_scatter: bool = True
+    reduce_bucket_size: int = 50_000_000
+    allgather_bucket_size: int = 500_000_000
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """A step is `accumulation` passes of `micro` clips on each of `replicas`."""
+
+    micro: int
+    accumulation: int
+    replicas: int
+
+    @property
+    def total(self) -> int:
+        return self.micro * self.accumulation * self.replicas
+
+
+@dataclass(frozen=True)
+class DeepSpeedSettings:
+    """The `deepspeed` section, under DeepSpeed's names."""
+
+    train_batch_size: int | None = None
+    train_micro_batch_size_per_gpu: int | None = None
+    gradient_accumulation_steps: int = 1
+    gradient_clipping: float = 1.0
+    zero_optimization: Zero = field(default_factory=Zero)
+    bf16: BFloat16 = field(default_factory=BFloat16)
+    fp16: Float16 = field(default_factory=Float16)
+    optimizer: Component = field(default_factory=Component)
+    scheduler: Component | None = None
+
+    def __post_init__(self) -> None:
+        _require_at_least(1, "deepspeed", self, "train_batch_size", "train_micro_batch_size_per_gpu")
+        _require_at_least(1, "deepspeed", self, "gradient_accumulation_steps")
+        _require_at_least(0, "deepspeed", self, "gradient_clipping")
+        _require_at_least(1, "deepspeed.fp16", self.fp16, "loss_scale_window")
+        stage = self.zero_optimization.stage
+        require(stage in (0, 1, 2), "deepspeed.zero_optimization.stage", stage, "0, 1 or 2")
+        if self.bf16.enabled and self.fp16.enabled:
+            raise UserError("deepspeed.bf16.enabled and deepspeed.fp16.enabled are both true. Turn one off.")
+
+    def batch_shape(self, replicas: int) -> BatchShape:
+        """Share a step's clips among `replicas`.
+
+        Beside `train_batch_size`, the micro-batch is an upper bound and the accumulation a lower one, so
+        that one config gives the same step on any number of ranks that can share it evenly.
+        """
+        micro, accumulation = self.train_micro_batch_size_per_gpu, self.gradient_accumulation_steps
+        if self.train_batch_size is None:
+            return BatchShape(micro or 1, accumulation, replicas)
+        each = -(-self.train_batch_size // replicas)
+        if each * replicas != self.train_batch_size:
+            logger.warning(
+                "%d replicas cannot share a batch of %d evenly, so a step takes %d clips.",
+                *(replicas, self.train_batch_size, each * replicas),
+            )
+        largest = max(1, min(micro or each, each // accumulation))
+        micro = max(size for size in range(1, largest + 1) if each % size == 0)
+        return BatchShape(micro, each // micro, replicas)
