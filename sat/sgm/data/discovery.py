@@ -1,0 +1,129 @@
+"""From the folders, files and list files that a user names to a list of videos. No video is opened."""
+
+import codecs
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from sgm.errors import UserError
+from sgm.files import PathLike, check_input
+
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".gif"}
+    | {".mpg", ".mpeg", ".flv", ".wmv", ".3gp", ".ogv", ".mxf", ".y4m"}
+)
+IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff"})
+LIST_SUFFIXES = frozenset({".txt", ".list", ".lst"})
+_MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
+
+Sources = PathLike | Iterable[PathLike]
+
+
+def find_videos(sources: Sources, frame_folders: bool = True) -> list[Path]:
+    """Every video, still image and folder of numbered frames in `sources`, once each, in a fixed order.
+
+    With `frame_folders` off, numbered images are separate stills.
+    """
+    found: dict[Path, Path] = {}
+    for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
+        path = Path(source).expanduser()
+        if path.is_dir():
+            videos = list(_walk(path, frame_folders))
+        elif not path.exists():
+            raise UserError(f"{path} does not exist. Name a video, a folder of videos or a list file.")
+        elif path.suffix.lower() in LIST_SUFFIXES:
+            videos = list(_read_list(path, frame_folders))
+        else:
+            videos = [path]
+        if not videos:
+            raise UserError(f"{path} holds no videos. Looked for {' '.join(sorted(_MEDIA_SUFFIXES))}.")
+        for video in videos:
+            found.setdefault(video.absolute(), video)
+    if not found:
+        raise UserError("No videos were named. Give a video, a folder of videos or a list file.")
+    return list(found.values())
+
+
+def is_still(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def numbered_frames(folder: Path) -> list[Path]:
+    """The folder's images in order if they are the frames of one video, else nothing."""
+    _, files = _scan(folder)
+    return files if _are_frames(files) else []
+
+
+def _are_frames(files: list[Path]) -> bool:
+    """Whether these are two or more images whose names differ only in their last number."""
+    if len(files) < 2 or not all(map(is_still, files)):
+        return False
+    return len({re.sub(r"\d+(?=\D*$)", "/", file.name.lower()) for file in files}) == 1
+
+
+def _natural_order(name: str) -> tuple[list[str | int], str]:
+    parts = re.split(r"(\d+)", name.casefold())
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)], name
+
+
+def _scan(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The visible sub-folders and media files, in natural order."""
+    try:
+        with os.scandir(folder) as entries:
+            is_folder = {entry.name: entry.is_dir() for entry in entries if not entry.name.startswith(".")}
+    except OSError as error:
+        raise UserError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from error
+    paths = [folder / name for name in sorted(is_folder, key=_natural_order)]
+    files = [path for path in paths if not is_folder[path.name] and path.suffix.lower() in _MEDIA_SUFFIXES]
+    return [path for path in paths if is_folder[path.name]], files
+
+
+def _walk(root: Path, frame_folders: bool) -> Iterator[Path]:
+    pending, visited = [root], set()
+    while pending:
+        folder = pending.pop()
+        if (target := folder.resolve()) in visited:  # links can form a loop
+            continue
+        visited.add(target)
+        folders, files = _scan(folder)
+        yield from [folder] if frame_folders and _are_frames(files) else files
+        pending += reversed(folders)
+
+
+def _read_list(path: Path, frame_folders: bool) -> Iterator[Path]:
+    check_input(path)
+    data = path.read_bytes()
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line_number = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line_number}, is not UTF-8 text. Save the list as UTF-8.") from None
+    for line_number, line in enumerate(text.splitlines(), start=1):
+        line = line.strip()
+        if not line or (line.startswith("#") and not os.path.lexists(path.parent / line)):
+            continue
+        entry = _locate(line, path.parent)
+        if entry.suffix.lower() in _MEDIA_SUFFIXES:
+            yield entry  # if it is missing, whoever reads it says so
+        elif not os.path.lexists(entry):
+            raise UserError(
+                f"{path}, line {line_number}: {line[:200]!r} does not exist. "
+                "Write one path a line, absolute or relative to the list."
+            )
+        else:
+            yield from _walk(entry, frame_folders) if entry.is_dir() else [entry]
+
+
+def _locate(line: str, folder: Path) -> Path:
+    """The path that a line means: as written, or else without the marks of Windows and macOS."""
+    unquoted = line[1:-1] if line[0] == line[-1] and line[0] in "\"'" else line
+    portable = unquoted.replace("\\", "/")
+    spellings = [line, unquoted, *(unicodedata.normalize(form, portable) for form in ("NFC", "NFD"))]
+    paths = [
+        folder / (Path(spelling).expanduser() if spelling.startswith("~/") else spelling)
+        for spelling in dict.fromkeys(spellings)
+    ]
+    return paths[0] if len(paths) == 1 else next(filter(os.path.lexists, paths), paths[0])

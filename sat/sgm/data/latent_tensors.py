@@ -1,0 +1,129 @@
+"""Latent tensors in files, written and read a few frames at a time."""
+
+import json
+import pickle
+import struct
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from sgm.errors import UserError
+from sgm.files import check_input
+
+TORCH_SUFFIXES = (".pt", ".pth")
+
+_SAFETENSORS_TYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+}
+_LIKELY_NAMES = ("latent", "latents", "latent_tensor", "samples", "encoded_video")
+
+
+class TensorSpool:
+    """Collects `[1, C, t, h, w]` chunks on disk, then saves them joined in time as a safetensors file.
+
+    The safetensors library writes only whole tensors, and the header needs the length, which comes last.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.frames = 0
+        self._file = tempfile.TemporaryFile(dir=folder, buffering=-1)  # noqa: SIM115 (closed by close)
+        self._frame = torch.empty(0, device="meta")
+
+    def append(self, chunk: Tensor) -> None:
+        frames = chunk.detach()[0].transpose(0, 1).cpu()  # [t, C, h, w]
+        self._frame = torch.empty(frames.shape[1:], dtype=frames.dtype, device="meta")
+        self._file.write(frames.flatten().contiguous().view(torch.uint8).numpy().data)
+        self.frames += len(frames)
+
+    def save(self, path: Path, name: str, metadata: dict[str, str]) -> None:
+        channels, height, width = self._frame.shape
+        entry = {
+            "dtype": _SAFETENSORS_TYPES[self._frame.dtype],
+            "shape": [1, channels, self.frames, height, width],
+            "data_offsets": [0, self.frames * self._frame.nbytes],
+        }
+        header = json.dumps({"__metadata__": metadata, name: entry}).encode()
+        header += b" " * (-len(header) % 8)  # aligns the data
+        plane = self._frame.nbytes // channels
+        with path.open("wb") as file:
+            file.write(struct.pack("<Q", len(header)) + header)
+            for channel in range(channels):
+                for frame in range(self.frames):
+                    self._file.seek((frame * channels + channel) * plane)
+                    file.write(self._file.read(plane))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """The latent tensor of a .safetensors or .pt file. Opening it runs no pickled code."""
+
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    metadata: dict[str, str]
+
+    @classmethod
+    def open(cls, path: Path) -> "StoredTensor":
+        check_input(path)
+        if path.suffix.lower() in TORCH_SUFFIXES:
+            shapes, metadata = {name: tuple(tensor.shape) for name, tensor in _load_torch(path).items()}, {}
+        else:
+            with _open_safetensors(path) as file:
+                shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+                metadata = file.metadata() or {}
+        names = list(shapes) if len(shapes) == 1 else [name for name in _LIKELY_NAMES if name in shapes]
+        if len(names) != 1:
+            raise UserError(
+                f"{path} holds {len(shapes)} tensors, and which is the latent is not clear. "
+                "Save it alone, or name it 'latent'."
+            )
+        return cls(path, names[0], shapes[names[0]], metadata)
+
+    def slices(self, dim: int, length: int) -> Iterator[Tensor]:
+        for start in range(0, self.shape[dim], length):
+            yield self._read((*[slice(None)] * dim, slice(start, min(start + length, self.shape[dim]))))
+
+    def _read(self, index: tuple[slice, ...]) -> Tensor:
+        # The file is mapped anew for each slice, or every page read so far would stay resident.
+        if self.path.suffix.lower() in TORCH_SUFFIXES:
+            return _load_torch(self.path)[self.name][index].detach().clone()
+        with _open_safetensors(self.path) as file:
+            return file.get_slice(self.name)[index].clone()
+
+
+def _open_safetensors(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise UserError(
+            f"{path} is cut short, or is not a .safetensors or .pt latent ({error}). "
+            "Copy it again, or make it with --task encode."
+        ) from error
+
+
+def _load_torch(path: Path) -> dict[str, Tensor]:
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{path} holds more than plain tensors, and loading it could run code. Save the tensor alone."
+        ) from error
+    except Exception as error:  # a damaged pickle raises whatever its bytes lead to
+        raise UserError(f"{path} is cut short or is not a PyTorch file. Copy it again.") from error
+    if isinstance(content, list | tuple):
+        content = dict(enumerate(content))
+    named = content if isinstance(content, dict) else {"latent": content}
+    return {str(name): value for name, value in named.items() if isinstance(value, Tensor)}

@@ -1,0 +1,121 @@
+"""From a decoded frame to upright RGB pixels of the wanted size, and from those to a tensor."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+
+import av
+import numpy as np
+import torch
+from av.video.reformatter import Interpolation, VideoReformatter
+
+from sgm.errors import UserError
+
+MAX_SIDE = 32768
+MAX_PIXELS = 2**27  # 16K video fits
+SIZE_LIMIT = f"the limit of {MAX_SIDE} pixels a side and {MAX_PIXELS:,} a frame"
+
+# Without these flags swscale rounds down and shares one chroma sample between two RGB pixels.
+EXACT_BICUBIC = (
+    Interpolation.BICUBIC
+    | Interpolation.ACCURATE_RND
+    | Interpolation.FULL_CHR_H_INT
+    | Interpolation.FULL_CHR_H_INP
+)
+
+Size = tuple[int, int]  # height, width
+
+
+def check_frame_size(height: int, width: int, owner: object) -> None:
+    if max(height, width) > MAX_SIDE or height * width > MAX_PIXELS:
+        raise UserError(f"{owner}: frames of {width}x{height} are above {SIZE_LIMIT}. Scale them down.")
+
+
+def parse_size(size: int | Size) -> Size:
+    """`(height, width)` from such a pair or from one number for both."""
+    match size:
+        case int(side) if side > 0:
+            return parse_size((side, side))
+        case [int(height), int(width)] if height > 0 and width > 0:
+            check_frame_size(height, width, "size")
+            return height, width
+    raise UserError(f"size must be a positive whole number or [height, width], not {size!r}.")
+
+
+@dataclass(frozen=True)
+class Orientation:
+    """How stored pixels become the displayed picture: transpose, then flip."""
+
+    transpose: bool = False
+    flip_rows: bool = False
+    flip_columns: bool = False
+
+    @classmethod
+    def of(cls, frame: av.VideoFrame, owner: object) -> "Orientation":
+        """Read the display matrix, which FFmpeg also derives from EXIF."""
+        side_data = frame.side_data.get("DISPLAYMATRIX")
+        if side_data is None:
+            return cls()
+        # (x, y) is shown at (a x + c y, b x + d y).
+        a, b, _, c, d = np.frombuffer(bytes(side_data), np.int32)[:5].tolist()
+        straight, turned = abs(a) + abs(d), abs(b) + abs(c)
+        if min(straight, turned) > 0.02 * max(straight, turned):
+            raise UserError(
+                f"{owner} is shown rotated by {frame.rotation} degrees, and only quarter turns can be read. "
+                "Encode it again with ffmpeg, which applies the rotation."
+            )
+        return cls(True, b < 0, c < 0) if turned > straight else cls(False, d < 0, a < 0)
+
+    def size(self, height: int, width: int) -> Size:
+        """The displayed size of a stored size, and the other way round."""
+        return (width, height) if self.transpose else (height, width)
+
+    def apply(self, pixels: np.ndarray) -> np.ndarray:
+        if self.transpose:
+            pixels = pixels.swapaxes(0, 1)
+        return pixels[:: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1]
+
+
+class Converter:
+    """Turns frames into upright `[H, W, 3]` arrays of one size: uint8, or uint16 for deeper sources."""
+
+    def __init__(self, size: Size, deep: bool) -> None:
+        self._size = size
+        self._format = "rgb48le" if deep else "rgb24"
+        self._reformatter = VideoReformatter()
+
+    def __call__(self, frame: av.VideoFrame, orientation: Orientation) -> np.ndarray:
+        height, width = orientation.size(*self._size)
+        # At the stored size, use the ffmpeg program's flags, so that the pixels are the ones it shows.
+        flags = Interpolation.BICUBIC if (height, width) == (frame.height, frame.width) else EXACT_BICUBIC
+        rgb = self._reformatter.reformat(frame, width, height, self._format, interpolation=flags, threads=1)
+        return orientation.apply(rgb.to_ndarray())
+
+
+def covering_size(size: Size, pixel_aspect: Fraction, least: Size) -> Size:
+    """The smallest size in square pixels that has the picture's displayed shape and covers `least`."""
+    height, width = size[0], size[1] * pixel_aspect
+    scale = max(Fraction(least[0], height), least[1] / width)
+    return round(height * scale), round(width * scale)
+
+
+def crop(pixels: np.ndarray, size: Size, top: float = 0.5, left: float = 0.5) -> np.ndarray:
+    """A view of `[..., H, W, 3]` at a position from 0 up to 1 along each axis, by default the centre."""
+    row = int(top * (pixels.shape[-3] - size[0] + 1))
+    column = int(left * (pixels.shape[-2] - size[1] + 1))
+    return pixels[..., row : row + size[0], column : column + size[1], :]
+
+
+def to_tensor(pictures: list[np.ndarray]) -> torch.Tensor:
+    """Integer pictures `[H, W, 3]` as float32 `[3, T, H, W]` in [-1, 1]."""
+    video = np.empty((3, len(pictures), *pictures[0].shape[:2]), np.float32)
+    for index, picture in enumerate(pictures):
+        video[:, index] = picture.transpose(2, 0, 1)
+    video /= np.iinfo(pictures[0].dtype).max / 2
+    video -= 1
+    return torch.from_numpy(video)
+
+
+def to_pixels(frames: torch.Tensor) -> np.ndarray:
+    """`[3, T, H, W]` in [-1, 1] as uint8 `[T, H, W, 3]`; values beyond that range are clipped."""
+    levels = (frames.detach().float() + 1).mul_(127.5).round_().clamp_(0, 255).to(torch.uint8)
+    return levels.permute(1, 2, 3, 0).contiguous().cpu().numpy()
