@@ -1,0 +1,67 @@
+"""Open a saved model, whatever its format."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from sgm.config import instantiate_from_config
+from sgm.errors import UserError
+from sgm.files import PathLike
+from sgm.parallel import Plan
+from vae_modules.autoencoder import VideoAutoencoder
+from vae_modules.weights.matching import match_weights
+from vae_modules.weights.sources import open_source
+
+
+def load_vae(
+    source: PathLike | nn.Module,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    plan: Plan | None = None,
+    *,
+    config: Mapping[str, Any] | None = None,
+    variant: str | None = None,
+    ema: bool = True,
+) -> VideoAutoencoder:
+    """Load a VAE in eval mode. A missing, extra or misshapen weight is an error.
+
+    Args:
+        source: A run's folder or one checkpoint in it; a diffusers folder, a pipeline's folder or a Hugging
+            Face id; CogVideoX's 3d-vae.pt or Wan's single file; or a diffusers model, which is copied.
+        device: "meta" builds the model and reads no weights.
+        plan: How to run. A run's own plan is never inherited.
+        config: `target` and `params` of the autoencoder, in place of the source's architecture.
+        variant: Which of a diffusers folder's weights, such as "fp16".
+        ema: Whether to take a run's averaged weights, where it has them.
+    """
+    if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise UserError(f"dtype is {dtype!r}. Give a floating-point type, such as torch.float32.")
+    saved = open_source(source, variant, ema)
+    vae = _build_empty(saved.architecture() if config is None else config, plan).to(dtype)
+    vae.latent_scale, vae.source_config = saved.latent_scale, saved.diffusers_config
+    if torch.device(device).type != "meta":
+        tensors, empty = saved.tensors(), vae.state_dict()
+        # Copies, so that the model neither pages its weights in from the file nor changes with it.
+        state = {
+            ours: tensors[theirs].to(
+                device, empty[ours].dtype, copy=True, memory_format=torch.contiguous_format
+            )
+            for ours, theirs in match_weights(vae, tensors, saved.name).items()
+        }
+        vae.load_state_dict(state, assign=True)
+    return vae.eval()
+
+
+def _build_empty(config: Mapping[str, Any], plan: Plan | None) -> VideoAutoencoder:
+    # The source stands in for a config's own weights, and the plan for its cp_size.
+    replaced = {"ckpt_path", "ignore_keys"} | (set() if plan is None else {"cp_size", "plan"})
+    params = {key: value for key, value in (config.get("params") or {}).items() if key not in replaced}
+    with torch.device("meta"):
+        vae = instantiate_from_config({**config, "params": params})
+    if not isinstance(vae, VideoAutoencoder):
+        raise UserError(f"The config builds a {type(vae).__name__}. Its target must be a VideoAutoencoder.")
+    if plan is not None:
+        vae.plan = plan
+    return vae

@@ -1,0 +1,137 @@
+"""CogVideoX. Our keys are those of SAT's 3d-vae.pt."""
+
+import re
+from collections import Counter
+from typing import ClassVar
+
+from sgm.errors import UserError
+from vae_modules.latent_scale import LatentScale
+from vae_modules.weights.family import (
+    MAX_DEPTH,
+    Family,
+    Params,
+    commonest,
+    count,
+    counts,
+    extent,
+    rename,
+    require,
+    require_alike,
+)
+from vae_modules.weights.files import Tensors
+
+# Fixed in CogVideoX's SAT code, and not to be told from the weights' shapes.
+SAT_NORM_GROUPS = 32
+
+# Our additions to the architecture, at the values that give the published one.
+PUBLISHED = {"norm_window": 8, "patch_size": (1, 1), "linear_shortcut": False, "norm_eps": 1e-6}
+
+_ENCODER_BLOCK = r"encoder\.down\.(\d+)\.block\.(\d+)\."
+
+
+class CogVideoX(Family):
+    name = "CogVideoX"
+    diffusers_class = "AutoencoderKLCogVideoX"
+    encoder_target = "vae_modules.cp_enc_dec.ContextParallelEncoder3D"
+    decoder_target = "vae_modules.cp_enc_dec.ContextParallelDecoder3D"
+    diffusers_defaults: ClassVar[Params] = {
+        "in_channels": 3,
+        "out_channels": 3,
+        "down_block_types": ["CogVideoXDownBlock3D"] * 4,
+        "up_block_types": ["CogVideoXUpBlock3D"] * 4,
+        "block_out_channels": [128, 256, 256, 512],
+        "latent_channels": 16,
+        "layers_per_block": 3,
+        "act_fn": "silu",
+        "norm_eps": 1e-6,
+        "norm_num_groups": 32,
+        "temporal_compression_ratio": 4,
+        "sample_height": 480,
+        "sample_width": 720,
+        "scaling_factor": 1.15258426,
+        "shift_factor": None,
+        "latents_mean": None,
+        "latents_std": None,
+        "force_upcast": True,
+        "use_quant_conv": False,
+        "use_post_quant_conv": False,
+        "invert_scale_latents": False,
+    }
+
+    def from_diffusers(self, config: Params) -> tuple[Params, Params]:
+        widths = counts(config, "block_out_channels")
+        require(config, **_fixed_options(len(widths)))
+        if any(width % widths[0] for width in widths):
+            raise UserError(f"`block_out_channels` is {widths}, and each must be a multiple of the first.")
+        params = {
+            "ch": widths[0],
+            "ch_mult": [width // widths[0] for width in widths],
+            "num_res_blocks": count(config, "layers_per_block", MAX_DEPTH),
+            "z_channels": count(config, "latent_channels"),
+            "in_channels": count(config, "in_channels"),
+            "out_ch": count(config, "out_channels"),
+            "temporal_compress_times": count(config, "temporal_compression_ratio"),
+            "norm_groups": count(config, "norm_num_groups"),
+        }
+        return params, dict(params)
+
+    def to_diffusers(self, encoder: Params, decoder: Params) -> Params:
+        require(encoder, **PUBLISHED, double_z=True)
+        require(decoder, **PUBLISHED)
+        shared = ("ch", "ch_mult", "num_res_blocks", "z_channels", "temporal_compress_times", "norm_groups")
+        require_alike(encoder, decoder, *shared)
+        if encoder["ch_mult"][0] != 1:
+            raise UserError(f"`ch_mult` is {encoder['ch_mult']}, and must start with 1.")
+        return {
+            **_fixed_options(len(encoder["ch_mult"])),
+            "block_out_channels": [encoder["ch"] * factor for factor in encoder["ch_mult"]],
+            "layers_per_block": encoder["num_res_blocks"],
+            "latent_channels": encoder["z_channels"],
+            "in_channels": encoder["in_channels"],
+            "out_channels": decoder["out_ch"],
+            "temporal_compression_ratio": encoder["temporal_compress_times"],
+            "norm_num_groups": encoder["norm_groups"],
+        }
+
+    def diffusers_key(self, key: str, params: Params) -> str:
+        # SAT numbers the decoder's levels from the video's end, diffusers from the latent's.
+        last_level = len(params["ch_mult"]) - 1
+        return rename(
+            key,
+            (r"\.down\.", ".down_blocks."),
+            (r"\.up\.(\d+)", lambda match: f".up_blocks.{last_level - int(match[1])}"),
+            (r"\.block\.", ".resnets."),
+            (r"\.mid\.block_(\d)", lambda match: f".mid_block.resnets.{int(match[1]) - 1}"),
+            (r"\.(down|up)sample\.", r".\1samplers.0."),
+            (r"\.nin_shortcut\.", ".conv_shortcut."),
+        )
+
+    def infer(self, tensors: Tensors) -> tuple[Params, Params, LatentScale] | None:
+        if not any(re.match(r"decoder\.up\.\d+\.block\.\d+\.norm1\.conv_y\.", key) for key in tensors):
+            return None
+        ch = extent(tensors, r"encoder\.(conv_in|down\.0\.block\.0\.norm1)\.")
+        if ch % SAT_NORM_GROUPS:
+            raise UserError(f"its shapes do not tell how many norm groups its {ch} channels form.")
+        blocks = {match.groups() for key in tensors if (match := re.match(_ENCODER_BLOCK, key))}
+        blocks_at_level = Counter(level for level, _ in blocks)
+        widths = [extent(tensors, rf"encoder\.down\.{level}\.") for level in range(len(blocks_at_level))]
+        params = {
+            "ch": ch,
+            "ch_mult": [width // ch for width in widths],
+            "num_res_blocks": commonest(blocks_at_level.values()),
+            "z_channels": extent(tensors, r"decoder\..*\.conv_y\.", axis=1),
+            "in_channels": extent(tensors, r"encoder\.conv_in\.conv\.weight", axis=1),
+            "out_ch": extent(tensors, r"decoder\.conv_out\."),
+        }
+        return params, dict(params), LatentScale()
+
+
+def _fixed_options(levels: int) -> Params:
+    return {
+        "down_block_types": ["CogVideoXDownBlock3D"] * levels,
+        "up_block_types": ["CogVideoXUpBlock3D"] * levels,
+        "act_fn": "silu",
+        "norm_eps": 1e-6,
+        "use_quant_conv": False,
+        "use_post_quant_conv": False,
+    }

@@ -1,0 +1,106 @@
+"""Write a model in diffusers' format, or in SAT's."""
+
+import errno
+import json
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from sgm.errors import UserError
+from sgm.files import PathLike, atomic_output
+from vae_modules.weights.cogvideox import PUBLISHED, SAT_NORM_GROUPS, CogVideoX
+from vae_modules.weights.family import Family, Params, require
+from vae_modules.weights.files import Tensors
+from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM
+from vae_modules.weights.matching import name_weights
+from vae_modules.weights.registry import SUPPORTED, family_of_model
+
+if TYPE_CHECKING:
+    from vae_modules.autoencoder import VideoAutoencoder
+
+logger = logging.getLogger(__name__)
+
+_KEEP_THE_RUN = "`load_vae` and `--load` read such a model from its run's folder."
+
+
+def save_diffusers(vae: "VideoAutoencoder", folder: PathLike) -> None:
+    """Write a folder that diffusers loads. As with diffusers' own, other files in it stay."""
+    family = family_of_model(vae)
+    if family is None:
+        raise UserError(f"diffusers has no class for this encoder and decoder. Supported: {SUPPORTED}.")
+    config = _diffusers_config(vae, family)
+    names = name_weights(vae, family.diffusers_key)
+    tensors = {names[key]: tensor for key, tensor in _weights(vae).items()}
+    folder = Path(folder)
+    if folder.is_dir():
+        _replace_model(folder, config, tensors)
+    else:
+        with atomic_output(folder) as partial:
+            partial.mkdir()
+            _write_model(partial / CONFIG_NAME, config, partial / f"{WEIGHTS_STEM}.safetensors", tensors)
+
+
+def save_sat(vae: "VideoAutoencoder", path: PathLike) -> None:
+    """Write CogVideoX's 3d-vae.pt. The format holds weights alone: no config and no latent scale."""
+    if not isinstance(family_of_model(vae), CogVideoX):
+        raise UserError("Only CogVideoX exports to SAT's 3d-vae.pt. Export to a diffusers folder instead.")
+    for params in (vae.encoder.params, vae.decoder.params):
+        try:
+            require(params, **PUBLISHED)
+        except UserError as error:
+            raise UserError(f"SAT's 3d-vae.pt cannot express this model: {error} {_KEEP_THE_RUN}") from None
+    for name, assumed in (("norm_groups", SAT_NORM_GROUPS), ("temporal_compress_times", 4)):
+        if (value := vae.decoder.params[name]) != assumed:
+            logger.warning("%s does not record `%s: %s`. Load it with the model's config.", path, name, value)
+    if (factor := vae.latent_scale.scaling_factor) != 1:
+        logger.info("%s holds no latent scale. Its config needs `scale_factor: %s`.", path, factor)
+    with atomic_output(path) as partial, partial.open("wb") as file:
+        try:
+            torch.save({"state_dict": _weights(vae)}, file)
+        except RuntimeError as error:
+            # PyTorch trips over a failed write as it closes the archive, which hides the cause.
+            raise error.__context__ or error from None
+
+
+def _diffusers_config(vae: "VideoAutoencoder", family: Family) -> Params:
+    try:
+        architecture = family.to_diffusers(vae.encoder.params, vae.decoder.params)
+    except UserError as error:
+        raise UserError(f"diffusers cannot express this model: {error} {_KEEP_THE_RUN}") from None
+    # Options that mean nothing to us, such as force_upcast, still steer diffusers' pipelines.
+    config = family.diffusers_defaults | vae.source_config | architecture
+    if family.read_scale(config) != vae.latent_scale or not vae.source_config:
+        config |= family.write_scale(vae.latent_scale, vae.latent_channels)
+    return config | {"_class_name": family.diffusers_class}
+
+
+def _weights(vae: "VideoAutoencoder") -> Tensors:
+    # Copies, because under ZeRO the parameters are views of one buffer.
+    return {
+        key: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for key, tensor in vae.state_dict().items()
+    }
+
+
+def _replace_model(folder: Path, config: Params, tensors: Tensors) -> None:
+    with (
+        atomic_output(folder / CONFIG_NAME) as config_path,
+        atomic_output(folder / f"{WEIGHTS_STEM}.safetensors") as weights_path,
+    ):
+        _write_model(config_path, config, weights_path, tensors)
+    # Loaders prefer an index to the single file, and would go on reading the old shards.
+    (folder / f"{WEIGHTS_STEM}.safetensors.index.json").unlink(missing_ok=True)
+    for shard in folder.glob(f"{WEIGHTS_STEM}-?????-of-?????.safetensors"):
+        shard.unlink(missing_ok=True)
+
+
+def _write_model(config_path: Path, config: Params, weights_path: Path, tensors: Tensors) -> None:
+    config_path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+    try:
+        save_file(tensors, weights_path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(errno.ENOSPC if "No space" in str(error) else errno.EIO, str(error)) from error

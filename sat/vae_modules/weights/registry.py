@@ -1,0 +1,60 @@
+"""The supported families, and the only classes that a saved model may name."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from sgm.errors import UserError
+from vae_modules.weights.cogvideox import CogVideoX
+from vae_modules.weights.family import AUTOENCODER, Family, Params
+from vae_modules.weights.image_vae import ImageVae
+from vae_modules.weights.wan import Wan
+
+FAMILIES: tuple[Family, ...] = (CogVideoX(), Wan(), ImageVae())
+
+SUPPORTED = "; ".join(f"{family.diffusers_class} ({family.name})" for family in FAMILIES)
+
+_OWN_TARGETS = (
+    AUTOENCODER,
+    "vae_modules.autoencoder.VideoAutoencoderInferenceWrapper",
+    "vae_modules.regularizers.DiagonalGaussianRegularizer",
+    *(target for family in FAMILIES for target in (family.encoder_target, family.decoder_target)),
+)
+_ARCHITECTURE_KEYS = ("encoder_config", "decoder_config", "regularizer_config")
+
+
+def family_of_class(diffusers_class: object) -> Family:
+    for family in FAMILIES:
+        if family.diffusers_class == diffusers_class:
+            return family
+    raise UserError(f"{diffusers_class} is not a supported model. Supported: {SUPPORTED}.")
+
+
+def family_of_model(vae: nn.Module) -> Family | None:
+    """None for networks of the user's own, or of two families."""
+    targets = [
+        f"{type(network).__module__}.{type(network).__qualname__}" for network in (vae.encoder, vae.decoder)
+    ]
+    return next((f for f in FAMILIES if targets == [f.encoder_target, f.decoder_target]), None)
+
+
+def check_own_classes(architecture: Params, origin: str) -> None:
+    """A `target` runs code, and a saved model may come from anyone."""
+    foreign = [target for target in _targets(architecture) if target not in _OWN_TARGETS]
+    foreign += [key for key in architecture.get("params", {}) if key not in _ARCHITECTURE_KEYS]
+    if foreign:
+        raise UserError(
+            f"{origin} names {foreign[0]}, and a saved model may name only this package's own networks. "
+            "If you trust it, give its model config yourself: `--base`, or `config=` in Python."
+        )
+
+
+def _targets(node: Any) -> Iterator[Any]:
+    if isinstance(node, dict):
+        if "target" in node:
+            yield node["target"]
+        node = list(node.values())
+    if isinstance(node, list | tuple):
+        for child in node:
+            yield from _targets(child)

@@ -1,0 +1,122 @@
+"""Every place that a model comes from, behind one description."""
+
+import difflib
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import nn
+
+from sgm.errors import UserError
+from sgm.files import PathLike
+from sgm.training.checkpoint import is_run, read_model
+from vae_modules.latent_scale import LatentScale
+from vae_modules.weights.family import Params
+from vae_modules.weights.files import Tensors, read_tensors
+from vae_modules.weights.folders import CONFIG_NAME, Folder, HubFolder
+from vae_modules.weights.registry import FAMILIES, SUPPORTED, check_own_classes, family_of_class
+
+logger = logging.getLogger(__name__)
+
+_HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
+_WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A saved model. Both callables are lazy: a config may replace one, and a dry run skips the other."""
+
+    name: str
+    architecture: Callable[[], Params]
+    tensors: Callable[[], Tensors]
+    latent_scale: LatentScale = field(default_factory=LatentScale)
+    diffusers_config: Params = field(default_factory=dict)
+
+
+def open_source(source: PathLike | nn.Module, variant: str | None = None, ema: bool = True) -> Source:
+    if isinstance(source, nn.Module):
+        name = type(source).__name__
+        family_of_class(name)
+        return _diffusers_source(name, {**source.config, "_class_name": name}, source.state_dict)  # type: ignore[dict-item]
+    path = Path(source).expanduser()
+    if is_run(path):
+        return _run_source(path, ema)
+    if path.is_file():
+        return _file_source(path)
+    if not path.is_dir() and not _may_be_hub_id(source):
+        raise _missing(path)
+    folder = Folder(str(path)) if path.is_dir() else HubFolder(str(source))
+    return _diffusers_source(folder.source, folder.config, lambda: folder.read_weights(variant))
+
+
+def _diffusers_source(name: str, config: Params, tensors: Callable[[], Tensors]) -> Source:
+    try:
+        family = family_of_class(config.get("_class_name", f"a {CONFIG_NAME} without `_class_name`"))
+        if config.get("quantization_config"):
+            raise UserError("`quantization_config` is set, and only unquantised weights are supported.")
+        architecture = family.architecture(*family.from_diffusers(family.diffusers_defaults | config))
+        latent_scale = family.read_scale(config)
+    except UserError as error:
+        raise UserError(f"Cannot load {name}: {error}") from None
+    options = {key: value for key, value in config.items() if key in family.diffusers_defaults}
+    if unknown := [key for key in config if key not in options and not key.startswith("_")]:
+        logger.info("Ignoring, as diffusers does, these keys of %s: %s.", name, ", ".join(unknown))
+    options["_class_name"] = family.diffusers_class
+    return Source(name, lambda: architecture, tensors, latent_scale, options)
+
+
+def _run_source(path: Path, ema: bool) -> Source:
+    saved = read_model(path, ema=ema)
+
+    def architecture() -> Params:
+        check_own_classes(saved.architecture, str(path))
+        return saved.architecture
+
+    scale = LatentScale(**saved.latent_scale)
+    return Source(str(path), architecture, lambda: saved.state_dict, scale, saved.source_config)
+
+
+def _file_source(path: Path) -> Source:
+    tensors = read_tensors(path)
+    try:
+        architecture, scale = _infer(tensors)
+    except UserError as error:
+        fix = "Give the model's config: `--base`, or `config=` in Python"
+        if path.with_name(CONFIG_NAME).is_file():
+            fix = f"Give its folder, {path.parent}"
+        message = f"Cannot tell the architecture of {path}: {error} {fix}."
+
+        def refuse() -> Params:
+            raise UserError(message)
+
+        return Source(str(path), refuse, lambda: tensors)
+    return Source(str(path), lambda: architecture, lambda: tensors, scale)
+
+
+def _infer(tensors: Tensors) -> tuple[Params, LatentScale]:
+    for family in FAMILIES:
+        if inferred := family.infer(tensors):
+            encoder, decoder, scale = inferred
+            return family.architecture(encoder, decoder), scale
+    raise UserError(
+        f"it is neither CogVideoX's 3d-vae.pt nor Wan's single file. Supported as folders: {SUPPORTED}."
+    )
+
+
+def _may_be_hub_id(source: PathLike) -> bool:
+    """A name inside a folder that exists here is a mistyped path, which the Hub need not hear of."""
+    return (
+        isinstance(source, str)
+        and re.fullmatch(_HUB_ID, source) is not None
+        and not source.endswith(_WEIGHT_SUFFIXES)
+        and not Path(source).parent.is_dir()
+    )
+
+
+def _missing(path: Path) -> UserError:
+    siblings = [sibling.name for sibling in path.parent.glob("*")]
+    nearest = difflib.get_close_matches(path.name, siblings, n=1)
+    fix = f"Did you mean {path.parent / nearest[0]}?" if nearest else "Check the path."
+    return UserError(f"{path} does not exist. {fix}")
