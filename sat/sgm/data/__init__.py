@@ -1,8 +1,19 @@
 """Video in and out, and clips for training."""
 
+from sgm.data.dataset import ClipDataset
 from sgm.data.discovery import find_videos
+from sgm.data.loader import load_batches
 from sgm.data.reader import VideoReader, read_video
 from sgm.data.sources import VideoInfo
 from sgm.data.writer import VideoWriter, write_video
 
-__all__ = ["VideoInfo", "VideoReader", "VideoWriter", "find_videos", "read_video", "write_video"]
+__all__ = [
+    "ClipDataset",
+    "VideoInfo",
+    "VideoReader",
+    "VideoWriter",
+    "find_videos",
+    "load_batches",
+    "read_video",
+    "write_video",
+]

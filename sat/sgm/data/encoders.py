@@ -47,7 +47,7 @@ _BT709_MATRIX, _RGB_MATRIX = 1, 0  # FFmpeg's AVColorSpace
 _STAMP_ROUNDING = 0.001  # seconds; Matroska keeps no finer time
 
 
-def check_format(path: Path, lossless: bool) -> None:
+def check_format(path: Path, lossless: bool, pixel_aspect: Fraction) -> None:
     suffix = path.suffix.lower()
     if suffix not in CONTAINERS and suffix not in IMAGE_OPTIONS:
         raise UserError(
@@ -56,6 +56,8 @@ def check_format(path: Path, lossless: bool) -> None:
         )
     if lossless and IMAGE_OPTIONS.get(suffix) is _JPEG:
         raise UserError(f"{path} cannot be lossless, because JPEG is not. Name it .png.")
+    if suffix == ".webm" and pixel_aspect != 1:  # only the container could hold it, and PyAV cannot set that
+        raise UserError(f"{path} cannot keep the source's pixel aspect of {pixel_aspect}. Name it .mp4.")
 
 
 def save_image(path: Path, pixels: np.ndarray) -> None:

@@ -21,6 +21,7 @@ EXACT_BICUBIC = (
     | Interpolation.FULL_CHR_H_INT
     | Interpolation.FULL_CHR_H_INP
 )
+_REPEATED_CHROMA = ("yuv420p", "yuvj420p", "yuva420p", "yuv422p", "yuvj422p")
 
 Size = tuple[int, int]  # height, width
 
@@ -79,16 +80,39 @@ class Converter:
     """Turns frames into upright `[H, W, 3]` arrays of one size: uint8, or uint16 for deeper sources."""
 
     def __init__(self, size: Size, deep: bool) -> None:
-        self._size = size
+        self._size, self._deep = size, deep
         self._format = "rgb48le" if deep else "rgb24"
         self._reformatter = VideoReformatter()
 
     def __call__(self, frame: av.VideoFrame, orientation: Orientation) -> np.ndarray:
         height, width = orientation.size(*self._size)
-        # At the stored size, use the ffmpeg program's flags, so that the pixels are the ones it shows.
-        flags = Interpolation.BICUBIC if (height, width) == (frame.height, frame.width) else EXACT_BICUBIC
+        flags = EXACT_BICUBIC
+        if (height, width) != (frame.height, frame.width):
+            if frame.interlaced_frame:  # swscale would resize each field alone, and keep the combing
+                frame = av.VideoFrame.from_ndarray(frame.to_ndarray(format=self._format), self._format)
+        elif self._deep:
+            flags = Interpolation.BICUBIC  # as the ffmpeg program does; at 16 bits its rounding is harmless
+        elif frame.format.name in _REPEATED_CHROMA and frame.height % 2 == 0:
+            frame = _repeat_chroma(frame)
         rgb = self._reformatter.reformat(frame, width, height, self._format, interpolation=flags, threads=1)
         return orientation.apply(rgb.to_ndarray())
+
+
+def _repeat_chroma(frame: av.VideoFrame) -> av.VideoFrame:
+    """The frame as 4:4:4, each chroma sample repeated.
+
+    FFmpeg shows these formats that way, but its own short cut also darkens them by one or two levels,
+    which adds up each time a video is read and written.
+    """
+    planes = np.empty((3, frame.height, frame.width), np.uint8)
+    for index, plane in enumerate(frame.planes[:3]):
+        samples = np.frombuffer(bytes(plane), np.uint8).reshape(plane.height, -1)[:, : plane.width]
+        if index:
+            samples = samples.repeat(2, axis=1).repeat(frame.height // plane.height, axis=0)
+        planes[index] = samples[:, : frame.width]
+    full = av.VideoFrame.from_ndarray(planes, "yuvj444p" if "yuvj" in frame.format.name else "yuv444p")
+    full.colorspace, full.color_range = frame.colorspace, frame.color_range
+    return full
 
 
 def covering_size(size: Size, pixel_aspect: Fraction, least: Size) -> Size:

@@ -107,7 +107,7 @@ class VideoFile(Source):
         return self._timed(from_start)
 
     def duration(self) -> float:
-        if stated := self._stated_duration():
+        if self.info.frames and (stated := self._stated_duration()):
             return stated
         with self._explained(), open_container(self._path) as container:
             packets = sum(
@@ -153,8 +153,8 @@ class VideoFile(Source):
             raise UserError(f"{self._path} uses a codec that FFmpeg cannot decode. Convert it to H.264.")
         if not decoder.width:  # FFmpeg forgets a size that is above max_pixels
             raise UserError(
-                f"{self._path} has frames above {SIZE_LIMIT}, or a damaged header. "
-                "Scale it down, or copy it again."
+                f"{self._path} is damaged or cut short, or its frames are above {SIZE_LIMIT}. "
+                "Copy it again, or scale it down."
             )
         check_frame_size(decoder.height, decoder.width, self._path)
         decoder.options = {"max_pixels": str(MAX_PIXELS)}
@@ -173,10 +173,12 @@ class VideoFile(Source):
         self.deep = any(component.bits > 8 for component in first.format.components)
         fps = stream.average_rate or stream.guessed_rate or DEFAULT_FPS
         aspect = stream.sample_aspect_ratio or Fraction(1)
+        frames = stream.frames or round(self._stated_duration() * fps)
         self.info = VideoInfo(
             *self._orientation.size(first.height, first.width),
             fps=fps,
-            frames=stream.frames or round(self._stated_duration() * fps) or None,
+            # A header written to a pipe can hold any number, but no frame takes less than a byte.
+            frames=frames if 0 < frames < self._path.stat().st_size else None,
             pixel_aspect=1 / aspect if self._orientation.transpose else aspect,
             has_audio=bool(container.streams.audio),
         )
@@ -261,8 +263,8 @@ class FrameFolder(Source):
             with closing(VideoFile(self._files[index])) as image:
                 if (image.info.height, image.info.width) != (self.info.height, self.info.width):
                     raise UserError(
-                        f"{self._files[index]} differs in size from {self._files[0].name}, so they are not frames "
-                        "of one video. If they are stills, name them in a list file."
+                        f"{self._files[index]} differs in size from {self._files[0].name}, so they are not "
+                        "frames of one video. If they are stills, name them in a list file."
                     )
                 picture = next(image.frames()).item
             yield Timed(float(index / fps), float((index + 1) / fps), picture)

@@ -40,11 +40,11 @@ class VideoWriter:
         lossless: bool = False,
     ) -> None:
         self.path = Path(path)
-        check_format(self.path, lossless)
         self._is_image = self.path.suffix.lower() in IMAGE_OPTIONS
         self._fps = parse_rate(fps)
         self._timestamps = () if timestamps is None else timestamps
         self._pixel_aspect = Fraction(pixel_aspect).limit_denominator(65535)
+        check_format(self.path, lossless, self._pixel_aspect)
         self._audio_from = None if audio_from is None or Path(audio_from).is_dir() else Path(audio_from)
         self._lossless = lossless
         self._count = 0

@@ -1,0 +1,166 @@
+"""An endless, reproducible stream of random clips from a set of videos."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from sgm.data.augment import Augmentation
+from sgm.data.clips import ClipReader, Span
+from sgm.data.discovery import Sources, find_videos, is_still
+from sgm.data.pictures import Size, crop, parse_size, to_tensor
+from sgm.data.timing import Rate, parse_rate
+from sgm.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+MAX_ATTEMPTS = 100  # files tried for one sample
+
+
+class _Draw(IntEnum):
+    """Independent random streams under one seed."""
+
+    ORDER, SAMPLE, KIND = range(3)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A clip and its file, or None for both if no file would give one, and why others were passed over."""
+
+    clip: torch.Tensor | None
+    path: Path | None
+    failures: dict[Path, str]
+
+
+class ClipDataset:
+    """Random clips `[3, num_frames, *size]`. Sample `i` depends only on the files, `seed` and `i`.
+
+    Each pass visits every video once, in a new order. A video is resized to cover `size`, or to a short side
+    drawn from `short_sides`, and cropped at random. `fps` picks frames by timestamp; without it they are
+    consecutive. `image_share` of the batches hold single frames, from stills and videos alike.
+    A file that is broken, too short, or silent for `timeout` seconds is replaced by another.
+    `cache_bytes` of decoded video are kept in each process that loads; the samples stay the same.
+    """
+
+    def __init__(
+        self,
+        sources: Sources,
+        seed: int = 0,
+        num_frames: int = 17,
+        size: int | Size = (256, 256),
+        fps: Rate | None = None,
+        image_share: float = 0.0,
+        short_sides: Sequence[int] = (),
+        horizontal_flip: bool = False,
+        vertical_flip: bool = False,
+        reverse_time: bool = False,
+        shuffle_channels: bool = False,
+        jitter: float = 0.0,
+        frame_folders: bool = True,
+        cache_bytes: int = 0,
+        timeout: float = 60.0,
+        max_failure_share: float = 0.5,
+    ) -> None:
+        _check_number("seed", seed, 0, whole=True)
+        _check_number("num_frames", num_frames, 1, whole=True)
+        _check_number("image_share", image_share, 0, 1)
+        _check_number("jitter", jitter, 0, 1)
+        _check_number("cache_bytes", cache_bytes, 0)
+        _check_number("timeout", timeout, 0.001, 86400)
+        _check_number("max_failure_share", max_failure_share, 0, 1)
+        self.seed, self.num_frames, self.size = seed, num_frames, parse_size(size)
+        self.fps = None if fps is None else parse_rate(fps)
+        self.image_share, self.max_failure_share = image_share, max_failure_share
+        self._least_sizes = _least_sizes(self.size, short_sides)
+        self._augment = Augmentation(horizontal_flip, vertical_flip, reverse_time, shuffle_channels, jitter)
+        self._reader = ClipReader(timeout, int(cache_bytes))
+
+        self.paths = find_videos(sources, frame_folders)
+        self._videos = [path for path in self.paths if num_frames == 1 or not is_still(path)]
+        if not self._videos and image_share < 1:
+            raise UserError(
+                f"The data holds only still images, such as {self.paths[0]}, and a clip needs {num_frames} "
+                "frames. Add videos, or set num_frames=1."
+            )
+        if (stills := len(self.paths) - len(self._videos)) and not image_share:
+            logger.warning("%d still images are left out. Set image_share above 0 to use them.", stills)
+
+    def sample(self, index: int, image: bool = False) -> Sample:
+        """Sample `index`, as a single frame if `image`."""
+        random = np.random.default_rng([_Draw.SAMPLE, self.seed, index])
+        failures = {}
+        for path in self._candidates(
+            self.paths if image or not self._videos else self._videos, index, random
+        ):
+            least = self._least_sizes[random.integers(len(self._least_sizes))]
+            position, top, left = random.random(3).tolist()
+            try:
+                pictures = self._reader.read(
+                    path, least, Span(1 if image else self.num_frames, self.fps, position)
+                )
+            except UserError as error:
+                failures[path] = str(error)
+                continue
+            cropped = [crop(picture, self.size, top, left) for picture in pictures]
+            return Sample(self._augment(cropped, random), path, failures)
+        return Sample(None, None, failures)
+
+    def is_image_step(self, first_index: int) -> bool:
+        """Whether the step that starts at this sample trains on single frames."""
+        return np.random.default_rng([_Draw.KIND, self.seed, first_index]).random() < self.image_share
+
+    def validation_clips(
+        self, count: int | None = None, replica: int = 0, replicas: int = 1
+    ) -> Iterator[torch.Tensor]:
+        """This replica's share of up to `count` videos spread over the set: first frames, centre crop.
+
+        Nothing is random or augmented. An unusable video is logged and left out, so shares may differ.
+        """
+        paths = self._videos or self.paths
+        count = len(paths) if count is None else min(count, len(paths))
+        span = Span(self.num_frames if self._videos else 1, self.fps, position=0.0)
+        for index in range(replica, count, replicas):
+            try:
+                pictures = self._reader.read(paths[index * len(paths) // count], self._least_sizes[0], span)
+            except UserError as error:
+                logger.warning("Left out of validation: %s", error)
+            else:
+                yield to_tensor([crop(picture, self.size) for picture in pictures])
+
+    def _candidates(self, paths: list[Path], index: int, random: np.random.Generator) -> Iterator[Path]:
+        """The file whose turn it is, then its replacements."""
+        epoch, turn = divmod(index, len(paths))
+        first = _order(self.seed, epoch, len(paths))[turn]
+        yield paths[first]
+        others = random.choice(len(paths), min(len(paths), MAX_ATTEMPTS), replace=False)
+        yield from (paths[other] for other in others if other != first)
+
+
+@lru_cache(maxsize=4)
+def _order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([_Draw.ORDER, seed, epoch]).permutation(count)
+
+
+def _least_sizes(size: Size, short_sides: Sequence[int]) -> list[Size]:
+    """What a resized video must cover, for each short side."""
+    if not isinstance(short_sides, Sequence):
+        raise UserError(f"short_sides must be a list such as [{short_sides}], not {short_sides!r}.")
+    for side in short_sides:
+        _check_number(f"With a size of {list(size)}, each of short_sides", side, min(size), whole=True)
+    return [(max(side, size[0]), max(side, size[1])) for side in short_sides] or [size]
+
+
+def _check_number(
+    name: str, value: object, least: float, most: float | None = None, whole: bool = False
+) -> None:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        in_range = least <= value and (value < float("inf") if most is None else value <= most)
+        if in_range and (isinstance(value, int) or not whole):
+            return
+    bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
+    raise UserError(f"{name} must be a {'whole ' if whole else ''}number {bounds}, not {value!r}.")

@@ -1,0 +1,107 @@
+"""One replica's batches of a `ClipDataset`, decoded ahead in worker processes."""
+
+import itertools
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from sgm.data.dataset import MAX_ATTEMPTS, ClipDataset
+from sgm.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+def load_batches(
+    dataset: ClipDataset,
+    start_sample: int,
+    batch_size: int,
+    replica: int = 0,
+    replicas: int = 1,
+    workers: int = 0,
+    accumulation: int = 1,
+) -> Iterator[tuple[torch.Tensor, list[int]]]:
+    """Endless batches `[B, 3, T, H, W]` with their sample indices, from `start_sample` on.
+
+    A step is `accumulation` batches on each replica. It takes the next `batch_size * replicas * accumulation`
+    samples, all clips or all images, and is the same however that product is factored.
+    """
+    loader = DataLoader(
+        _Batches(dataset, start_sample, batch_size, replica, replicas, accumulation),
+        batch_size=None,
+        sampler=itertools.count(),
+        num_workers=workers,
+        generator=torch.Generator(),  # leaves the global random state alone
+    )
+    failures = _FailureCount(len(dataset.paths), dataset.max_failure_share)
+    for batch in loader:
+        failures.add(batch)
+        if batch.clips is None:
+            raise UserError(f"No file gives a clip. {failures.summary()}")
+        yield batch.clips, batch.indices
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """Failures travel as values: the loader would bury a worker's exception in a traceback."""
+
+    clips: torch.Tensor | None
+    indices: list[int]
+    used: list[Path]
+    failures: dict[Path, str]
+
+
+@dataclass(frozen=True)
+class _Batches(Dataset[_Batch]):
+    dataset: ClipDataset
+    start_sample: int
+    batch_size: int
+    replica: int
+    replicas: int
+    accumulation: int
+
+    def __getitem__(self, number: int) -> _Batch:
+        stride = self.batch_size * self.replicas
+        image = self.dataset.is_image_step(self.start_sample + (number - number % self.accumulation) * stride)
+        first = self.start_sample + number * stride + self.replica * self.batch_size
+        indices = list(range(first, first + self.batch_size))
+        clips: list[torch.Tensor] = []
+        used: list[Path] = []
+        failures: dict[Path, str] = {}
+        for index in indices:
+            sample = self.dataset.sample(index, image)
+            failures |= sample.failures
+            if sample.clip is None or sample.path is None:
+                return _Batch(None, indices, used, failures)
+            clips.append(sample.clip)
+            used.append(sample.path)
+        return _Batch(torch.stack(clips), indices, used, failures)
+
+
+class _FailureCount:
+    """Logs each unusable file once, and stops the run when there are too many."""
+
+    def __init__(self, files: int, max_share: float) -> None:
+        self._max_share = max_share
+        self._least_tried = min(files, MAX_ATTEMPTS)  # so that a few early failures are not taken for a share
+        self._tried: set[Path] = set()
+        self._reasons: dict[Path, str] = {}
+
+    def add(self, batch: _Batch) -> None:
+        self._tried.update(batch.used, batch.failures)
+        for path, reason in batch.failures.items():
+            if path not in self._reasons:
+                self._reasons[path] = reason
+                logger.warning("Skipping a file (%d so far): %s", len(self._reasons), reason)
+        if len(self._reasons) > self._max_share * max(len(self._tried), self._least_tried):
+            raise UserError(
+                f"More than {self._max_share:.0%} of the data is unusable. {self.summary()} "
+                "Mend or remove those files, or raise data.params.max_failure_share."
+            )
+
+    def summary(self) -> str:
+        first = next(iter(self._reasons.values()))
+        return f"{len(self._reasons)} of the {len(self._tried)} files tried have failed. The first: {first}"

@@ -1,0 +1,104 @@
+"""The embedded data set: shapes that drift and turn over a colour gradient, written as real video files.
+
+Run `python -m sgm.data.synthetic OUT.mp4 --seed N` to draw one clip.
+"""
+
+import argparse
+import math
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from sgm.data.pictures import Size, parse_size
+from sgm.data.writer import write_video
+from sgm.errors import UserError
+from sgm.files import PathLike, check_output
+
+FPS = 24
+_FRAMES, _SIZE = 33, 64
+
+
+def draw_clip(seed: int | tuple[int, int], frames: int = _FRAMES, size: int | Size = _SIZE) -> torch.Tensor:
+    """A clip `[3, frames, H, W]` in [-1, 1]."""
+    if frames < 1 or np.min(seed) < 0:
+        raise UserError(f"A clip needs at least 1 frame and a seed of at least 0, not {frames} and {seed}.")
+    random = np.random.default_rng(seed)
+    height, width = parse_size(size)
+    # Points are complex numbers, in units of the short side.
+    pixel = 1 / min(height, width)
+    points = (np.arange(width) + 0.5 + 1j * (np.arange(height)[:, None] + 0.5)) * pixel
+    extent = complex(width, height) * pixel
+    seconds = np.arange(frames)[:, None, None] / FPS
+
+    slope = ((points - extent / 2) * _turning(random, seconds, 0.5)).real / abs(extent) + 0.5
+    near, far = random.uniform(-0.9, 0.3, (2, 3, 1, 1, 1))
+    video = near + (far - near) * slope
+    for _ in range(random.integers(2, 5)):
+        centre = _bouncing(random, seconds, extent.real) + 1j * _bouncing(random, seconds, extent.imag)
+        distance = _distance_to_shape(random, (points - centre) * _turning(random, seconds, 1.5))
+        coverage = np.clip(0.5 - distance / pixel, 0, 1)
+        colour = random.permutation([random.uniform(0.6, 1), *random.uniform(-1, 1, 2)]).reshape(3, 1, 1, 1)
+        video += (colour - video) * coverage
+    return torch.from_numpy(video).float()
+
+
+def write_clips(
+    folder: PathLike, count: int, seed: int = 0, frames: int = _FRAMES, size: int | Size = _SIZE
+) -> list[Path]:
+    """Write `count` clips, keeping any that an earlier call left. The command draws other clips."""
+    height, width = parse_size(size)
+    paths = [
+        Path(folder) / f"shapes-{frames}x{height}x{width}-{seed}-{index:04}.mp4" for index in range(count)
+    ]
+    for index, path in enumerate(paths):
+        if not path.exists():
+            # NumPy seeds (n, 0) as it does n, so count from 1.
+            write_video(path, draw_clip((seed, index + 1), frames, size), FPS)
+    return paths
+
+
+def _turning(random: np.random.Generator, seconds: np.ndarray, max_speed: float) -> np.ndarray:
+    return np.exp(1j * (random.uniform(0, math.tau) + random.uniform(-max_speed, max_speed) * seconds))
+
+
+def _bouncing(random: np.random.Generator, seconds: np.ndarray, length: float) -> np.ndarray:
+    """A coordinate that moves at a steady speed and turns back near both edges."""
+    phase = random.uniform(0, 2) + random.uniform(0.1, 0.7) * seconds
+    return length * (0.15 + 0.7 * np.abs(phase % 2 - 1))
+
+
+def _distance_to_shape(random: np.random.Generator, points: np.ndarray) -> np.ndarray:
+    """Signed distance to a disc, triangle or square round the origin; negative inside."""
+    radius = random.uniform(0.1, 0.18)
+    sides = random.choice([0, 3, 4])
+    if sides == 0:
+        return np.abs(points) - 1.2 * radius
+    return (
+        np.max([(points * np.exp(1j * math.tau * side / sides)).real for side in range(sides)], axis=0)
+        - radius
+    )
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m sgm.data.synthetic", description="Draw a clip of moving shapes."
+    )
+    parser.add_argument("output", type=Path, help="the video to write, such as clip.mp4")
+    parser.add_argument(
+        "--seed", type=int, default=0, help="picks the clip; it is held out from the training set"
+    )
+    parser.add_argument("--frames", type=int, default=_FRAMES)
+    parser.add_argument("--size", type=int, default=_SIZE, help="height and width")
+    parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
+    args = parser.parse_args(argv)
+    try:
+        check_output(args.output, overwrite=args.overwrite)
+        write_video(args.output, draw_clip(args.seed, args.frames, args.size), FPS)
+    except UserError as error:
+        sys.exit(f"Error: {error}")
+
+
+if __name__ == "__main__":
+    main()
