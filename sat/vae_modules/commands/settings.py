@@ -49,6 +49,18 @@ COGVIDEOX_KEYS = {
         "not_trainable_prefixes",
         "sampler_config",
     ),
+    "deepspeed": (
+        "activation_checkpointing",
+        "hysteresis",
+        "loss_scale",
+        "loss_scale_window",
+        "min_loss_scale",
+        "steps_per_print",
+        "wall_clock_breakdown",
+        "zero_allow_untested_optimizer",
+        "zero_optimization.cpu_offload",
+        "zero_optimization.load_from_fp32_weights",
+    ),
 }
 
 
