@@ -48,7 +48,9 @@ def dotted(key: Key) -> str:
 
 
 def nearest(name: str, valid: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(name.lower(), list(valid), n=1, cutoff=0)), None)
+    spellings = {each.lower(): each for each in valid}
+    matches = difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0)
+    return spellings[matches[0]] if matches else None
 
 
 def check_keys(given: Iterable[Any], valid: Collection[str], key: Key) -> None:

@@ -1,0 +1,74 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from vae_modules.commands import threads
+
+COMMAND = Path(__file__).with_name("faulty_command.py")
+TORCHRUN = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+
+
+def python(*words, **options):
+    return subprocess.run([sys.executable, *words], capture_output=True, text=True, timeout=120, **options)
+
+
+def fail_on_two_ranks(fault):
+    result = python(*TORCHRUN, "--local-addr=127.0.0.1", "--nproc-per-node=2", COMMAND, fault)
+    assert result.returncode != 0
+    assert result.stderr.count("Error: A mistake.") == 1
+    assert f'{COMMAND.name}", line' not in result.stderr
+    return result.stderr
+
+
+def test_what_every_rank_says_is_printed_once():
+    output = fail_on_two_ranks("every_rank")
+    for line in ("A notice.", "Warning: Shared.", "Warning: From rank 0.", "Warning: From rank 1."):
+        assert output.count(line) == 1
+
+
+@pytest.mark.parametrize("fault", ["one_rank", pytest.param("before_joining", marks=pytest.mark.full)])
+def test_one_ranks_mistake_stops_all(fault):
+    fail_on_two_ranks(fault)
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "output"), [("SIGINT", 130, "Interrupted.\n"), ("SIGTERM", 143, "")]
+)
+def test_a_signal_leaves_no_traceback_and_no_file(tmp_path, name, status, output):
+    result = python(COMMAND, "interrupted", tmp_path / "out.txt", name)
+    assert (result.returncode, result.stderr) == (status, output)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("chosen", "ranks", "expected"), [("", 1, 8), ("", 3, 2), ("", 16, 1), ("3", 2, None)]
+)
+def test_ranks_share_the_cores_unless_told(monkeypatch, chosen, ranks, expected):
+    monkeypatch.setattr(threads, "_usable_cores", lambda: 8)
+    monkeypatch.setenv("OMP_NUM_THREADS", chosen)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    assert threads.thread_count() == expected
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize(("by_user", "expected"), [({}, "4"), ({"OMP_NUM_THREADS": "1"}, "None")])
+def test_torchruns_thread_count_is_told_from_the_users(by_user, expected):
+    rank = f"exec(open({threads.__file__!r}).read()); _usable_cores = lambda: 8; print(thread_count())"
+    launcher = (
+        "import os, subprocess, sys;"
+        "os.environ.update(OMP_NUM_THREADS='1', LOCAL_WORLD_SIZE='2', TORCHELASTIC_RUN_ID='test');"
+        f"subprocess.run([sys.executable, '-c', {rank!r}])"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    assert python("-c", launcher, env=environment | by_user).stdout.strip() == expected
+
+
+@pytest.mark.parametrize(("quota", "expected"), [("max 100000", 64), ("250000 100000", 3)])
+def test_a_containers_quota_caps_the_cores(write, monkeypatch, quota, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(threads, "_CPU_QUOTA", write(quota, "cpu.max"))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert threads.thread_count() == expected

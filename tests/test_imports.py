@@ -1,0 +1,65 @@
+"""The layers of the source tree, held by reading its imports."""
+
+import ast
+from importlib.util import resolve_name
+from pathlib import Path
+
+SOURCE = Path(__file__).parents[1] / "sat"
+
+# A module may import from its own layer and from those before it.
+LAYERS = [
+    "sgm.errors",
+    "sgm.files",
+    "sgm.config",
+    "sgm.parallel",
+    "sgm.layers",
+    "sgm.inference",
+    "sgm.data",
+    "sgm.metrics",
+    "sgm.training",
+    "sgm.util",
+    "vae_modules",
+]
+
+
+def is_within(name, package):
+    return f"{name}.".startswith(f"{package}.")
+
+
+def layer(name):
+    return next((index for index, package in enumerate(LAYERS) if is_within(name, package)), None)
+
+
+def imported_names(path):
+    package = ".".join(path.parent.relative_to(SOURCE).parts)
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+MODULES = {".".join(path.relative_to(SOURCE).with_suffix("").parts): path for path in SOURCE.rglob("*.py")}
+IMPORTS = [(module, name) for module, path in MODULES.items() for name in imported_names(path)]
+
+
+def test_every_module_has_a_layer():
+    assert [module for module in MODULES if layer(module) is None] == ["sgm.__init__"]
+
+
+def test_no_layer_imports_a_later_one():
+    assert not [(module, name) for module, name in IMPORTS if (layer(name) or 0) > (layer(module) or 0)]
+
+
+def test_the_compatibility_names_are_for_users_only():
+    importers = {
+        module
+        for module, name in IMPORTS
+        if is_within(name, "sgm.util") or is_within(name, "vae_modules.utils")
+    }
+    assert importers == {"vae_modules.utils"}
+
+
+def test_the_source_root_does_not_shadow_swissarmytransformer():
+    assert not (SOURCE / "__init__.py").exists()
