@@ -1,6 +1,5 @@
 """Share tiles among ranks, and collect what each rank made of them."""
 
-import enum
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,28 +9,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sgm.errors import UserError
-from sgm.parallel.groups import get_context_parallel_group, is_context_parallel_initialized
+from sgm.parallel.grid import Grid
 
+ParallelGroup = dist.ProcessGroup | Grid | None
 
-class _Alone(enum.Enum):
-    ALONE = enum.auto()
-
-
-ALONE = _Alone.ALONE
+ALONE = Grid()
 """As a `parallel_group`: this process by itself, whatever groups exist."""
 
-ParallelGroup = dist.ProcessGroup | _Alone | None
 
-
-def resolve_group(parallel_group: ParallelGroup) -> dist.ProcessGroup | None:
-    """The group to talk in, or None if there is nobody to talk to."""
-    if parallel_group is ALONE or not dist.is_initialized():
-        return None
-    if parallel_group is None:
-        parallel_group = (
-            get_context_parallel_group() if is_context_parallel_initialized() else dist.group.WORLD
-        )
-    return parallel_group if dist.get_world_size(parallel_group) > 1 else None
+def grid_of(parallel_group: ParallelGroup) -> Grid:
+    return parallel_group if isinstance(parallel_group, Grid) else Grid.along(0, parallel_group)
 
 
 class ParallelHelper:
@@ -42,22 +29,21 @@ class ParallelHelper:
         tile_numel_dict: Mapping[int, int], parallel_group: ParallelGroup = None
     ) -> tuple[list[int], list[int]]:
         """This rank's tiles, and every rank's in rank order. Loads differ by at most one tile's size."""
-        group = resolve_group(parallel_group)
-        rank, size = (group.rank(), group.size()) if group else (0, 1)
-        shares: list[list[int]] = [[] for _ in range(size)]
-        loads = [0] * size
+        grid = grid_of(parallel_group)
+        shares: list[list[int]] = [[] for _ in range(grid.size)]
+        loads = [0] * grid.size
         for index in sorted(tile_numel_dict, key=lambda index: (-tile_numel_dict[index], index)):
             lightest = loads.index(min(loads))
             shares[lightest].append(index)
             loads[lightest] += tile_numel_dict[index]
-        return sorted(shares[rank]), [index for share in shares for index in sorted(share)]
+        return sorted(shares[grid.rank]), [index for share in shares for index in sorted(share)]
 
     @staticmethod
     def gather_frames(
         frames: Sequence[Tensor], global_tile_idxs: Sequence[int], parallel_group: ParallelGroup = None
     ) -> list[Tensor]:
         """Every rank's `frames`, in tile order. Their shapes may differ, and a rank may have none."""
-        return gather_tiles(frames, global_tile_idxs, resolve_group(parallel_group))
+        return gather_tiles(frames, global_tile_idxs, grid_of(parallel_group))
 
     @staticmethod
     def index_dot(index: Sequence[int], loop_size: Sequence[int]) -> int:
@@ -76,18 +62,20 @@ class ParallelHelper:
 def gather_tiles(
     tiles: Sequence[Tensor],
     order: Sequence[int],
-    group: dist.ProcessGroup | None,
+    grid: Grid,
     unused: Tensor | None = None,
 ) -> list[Tensor]:
     """Every rank's `tiles`, sorted by `order`, which numbers them rank by rank.
 
     `unused` is not sent, but joins the graph and gets a gradient of zeros.
     """
-    if group is not None:
+    if grid.size > 1:
         # Shapes go first, so that each tile is sent once, unpadded.
-        ranks: list[Any] = [None] * group.size()
-        dist.all_gather_object(ranks, [(tile.shape, tile.dtype, tile.device.type) for tile in tiles], group)
-        tiles = _GatherTiles.apply(group, ranks, unused, *tiles)
+        ranks: list[Any] = [None] * grid.size
+        dist.all_gather_object(
+            ranks, [(tile.shape, tile.dtype, tile.device.type) for tile in tiles], grid.group
+        )
+        tiles = _GatherTiles.apply(grid, ranks, unused, *tiles)
     if len(tiles) != len(order):
         raise UserError(f"The ranks hold {len(tiles)} tiles, but {len(order)} are numbered. Pass one each.")
     return [tile for _, tile in sorted(zip(order, tiles, strict=True), key=lambda pair: pair[0])]
@@ -98,23 +86,24 @@ class _GatherTiles(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, group: dist.ProcessGroup, ranks: list[Any], unused: Tensor | None, *mine: Tensor
+        ctx: Any, grid: Grid, ranks: list[Any], unused: Tensor | None, *mine: Tensor
     ) -> tuple[Tensor, ...]:
-        first = sum(map(len, ranks[: group.rank()]))
+        first = sum(map(len, ranks[: grid.rank]))
         ctx.mine = slice(first, first + len(mine))
         ctx.save_for_backward(unused)
         tiles, transfers = [], []
         for rank, descriptions in enumerate(ranks):
             for number, (shape, dtype, device) in enumerate(descriptions):
-                if rank == group.rank():
-                    tile = mine[number].detach().contiguous()
+                wire = grid.wire(torch.device(device))
+                if rank == grid.rank:
+                    tile = mine[number].detach().to(wire).contiguous()
                 else:
-                    tile = torch.empty(shape, dtype=dtype, device=device)
-                tiles.append(tile)
-                transfers.append(dist.broadcast(tile, group=group, group_src=rank, async_op=True))
+                    tile = torch.empty(shape, dtype=dtype, device=wire)
+                tiles.append((tile, device))
+                transfers.append(dist.broadcast(tile, group=grid.group, group_src=rank, async_op=True))
         for transfer in transfers:
             transfer.wait()
-        return tuple(tiles)
+        return tuple(tile.to(device) for tile, device in tiles)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -126,12 +115,10 @@ class SumGradient(torch.autograd.Function):
     """Marks a tensor that is whole on every rank, and of which each rank reads only parts."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
+    def forward(ctx: Any, x: Tensor, grid: Grid) -> Tensor:
+        ctx.grid = grid
         return x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        gradient = gradient.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(gradient, group=ctx.group)
-        return gradient, None
+        return ctx.grid.sum(gradient), None

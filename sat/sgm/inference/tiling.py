@@ -15,7 +15,7 @@ from sgm.inference.tile_sharing import (
     ParallelHelper,
     SumGradient,
     gather_tiles,
-    resolve_group,
+    grid_of,
 )
 
 __all__ = ["ALONE", "ParallelHelper", "TileProcessor"]
@@ -32,10 +32,10 @@ class TileProcessor:
     `first_frame_as_image` a tile is one frame longer. `sr_ratio` is the decoder's extra enlargement.
     `encode_fn` should return moments, to be sampled afterwards: a blend of samples has too little variance.
 
-    `parallel_group` is the ranks that share the tiles. Each passes the whole tensor and gets the whole
-    result. None means the context group, or else the world; `ALONE` means this process by itself, whatever
-    groups exist. After every rank backpropagates the same loss, the input's gradient is whole on each, and
-    the parameters' gradients sum to one process's.
+    `parallel_group` is the ranks that share the tiles: a process group, or a plan's `Grid`. None means the
+    context group, or else the world; `ALONE` means this process by itself, whatever groups exist. Each rank
+    passes the whole tensor and gets the whole result. After every rank backpropagates the same loss, the
+    input's gradient is whole on each, and the parameters' gradients sum to one process's.
 
     A rank calls the codec on its tiles in row-major order. While gradients are enabled, a rank that has no
     tile runs the smallest and discards it, so that it has a backward pass like the others.
@@ -104,17 +104,17 @@ class TileProcessor:
         return list(map(Axis.cut, self._axes, x.shape[2:], source_factors, result_factors))
 
     def _run(self, codec: Codec, x: Tensor, spans: list[list[Span]], verbose: bool) -> Tensor:
-        group = resolve_group(self.parallel_group)
-        if group is not None:
-            x = SumGradient.apply(x, group)
+        grid = grid_of(self.parallel_group)
+        if grid.size > 1:
+            x = SumGradient.apply(x, grid)
         pieces = [x[:, :, t.source, h.source, w.source] for t, h, w in itertools.product(*spans)]
         sizes = {index: piece.shape[2:].numel() for index, piece in enumerate(pieces)}
-        mine, order = ParallelHelper.split_tile_list(sizes, group or ALONE)
+        mine, order = ParallelHelper.split_tile_list(sizes, grid)
 
-        quiet = not verbose or (group is not None and group.rank() > 0)
+        quiet = not verbose or grid.rank > 0
         tiles = [codec(pieces[index]) for index in tqdm(mine, unit="tile", leave=False, disable=quiet)]
         unused = codec(min(pieces, key=torch.numel)) if not mine and torch.is_grad_enabled() else None
-        return _blend(gather_tiles(tiles, order, group, unused), spans)
+        return _blend(gather_tiles(tiles, order, grid, unused), spans)
 
 
 def _axis(name: str, tile: int, factor: int, overlap: float, lone_first: bool = False) -> Axis:
