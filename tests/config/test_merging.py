@@ -52,6 +52,12 @@ def test_references_see_the_merged_value(write):
     assert config.get("args.save") == "runs/b"
 
 
+def test_keys_merge_over_a_referenced_block(write):
+    file = write("model: {encoder: {a: 1, b: 1}, decoder: '${model.encoder}'}")
+    config = load_config([file], ["model.decoder.b=2", "model.encoder.c=3"])
+    assert config.get("model") == {"encoder": {"a": 1, "b": 1, "c": 3}, "decoder": {"a": 1, "b": 2, "c": 3}}
+
+
 def test_a_new_target_starts_with_no_params(write):
     changed = write("data: {target: torch.nn.ReLU}", "changed.yaml")
     repeated = write("data: {target: torch.nn.Linear}", "repeated.yaml")

@@ -72,6 +72,8 @@ ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]
 ALIAS_TOWER = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(MAX_DEPTH))
 FAULTS = {
     "tab": ("args:\n\tseed: 1", "line 2.*tab"),
+    "pasted": ("args:\n  seed:\xa01\n  save: a", "line 3.*no-break spaces"),
+    "fenced": ("```yaml\nargs: {}\n```", "line 1.*Markdown"),
     "duplicate": ("args:\n  seed: 1\n  seed: 2", "line 3.*seed is given twice"),
     "unclosed": ("args: [1", "line 1"),
     "two documents": ("args: {}\n---\nplan: {}", "single document"),

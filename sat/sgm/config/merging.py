@@ -18,6 +18,9 @@ T = TypeVar("T")
 
 COMMAND_LINE = "the command line"
 
+# Holds a block's `${reference}` while later keys are laid over it, until all references are resolved.
+_INHERITED = "<<"
+
 
 class Config:
     """Nested settings, addressed by dotted keys. Every error names the file that set the key."""
@@ -92,8 +95,7 @@ class Config:
             key = str(error.full_key).partition("[")[0]
             cause = str(error).splitlines()[0]
             raise UserError(f"In {self.origin(key) or 'the config'}: cannot read {key}: {cause}.") from error
-        assert isinstance(resolved, dict)
-        self._values = {str(name): value for name, value in resolved.items()}
+        self._values = _inherit(resolved)
 
     def _merge(self, block: dict[str, Any], values: Mapping[str, Any], key: Key, origin: str) -> None:
         if "target" in block and values.get("target", block["target"]) != block["target"]:
@@ -104,8 +106,10 @@ class Config:
                 value = {}  # A heading whose lines are all commented out.
             self._origins[inner] = origin
             if isinstance(value, Mapping):
-                if not isinstance(block.get(name), dict):
-                    block[name] = {}
+                earlier = block.get(name)
+                if not isinstance(earlier, dict):
+                    is_reference = isinstance(earlier, str) and earlier.startswith("${")
+                    block[name] = {_INHERITED: earlier} if is_reference else {}
                 self._merge(block[name], value, inner, origin)
             else:
                 block[name] = copy.deepcopy(value)
@@ -134,6 +138,18 @@ def load_config(files: Iterable[PathLike] = (), overrides: Iterable[str] = ()) -
     config.merge(typed.to_dict(), COMMAND_LINE)
     config._resolve_references()
     return config
+
+
+def _inherit(value: Any) -> Any:
+    """`value` with each block laid over the one that it referred to."""
+    if not isinstance(value, dict):
+        return value
+    block = {name: _inherit(item) for name, item in value.items()}
+    inherited = block.pop(_INHERITED, None)
+    if not isinstance(inherited, dict):
+        return block
+    Config()._merge(inherited, block, (_INHERITED,), origin="")
+    return inherited
 
 
 def _split(key: str) -> Key:

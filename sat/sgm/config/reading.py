@@ -96,6 +96,12 @@ def _parse(text: str, source: str) -> Any:
         cause = ", ".join(filter(None, (error.context, error.problem)))
         if "'\\t'" in cause:
             cause = "YAML does not allow a tab here; use spaces"
+        elif "\N{NO-BREAK SPACE}" in text:
+            cause += (
+                "; the text has no-break spaces, as if pasted from a web page, so retype them as plain ones"
+            )
+        elif text.lstrip().startswith("```"):
+            cause = "``` is Markdown; remove the fence"
         raise UserError(f"{source}{place}: {cause}.") from error
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{source} is not valid YAML: {str(error).splitlines()[0]}.") from error

@@ -84,7 +84,7 @@ def convert_arguments(function: Callable[..., Any], values: Mapping[str, Any], k
     is_plain_class = isinstance(function, type) and not dataclasses.is_dataclass(function)
     try:
         hints = typing.get_type_hints(function.__init__ if is_plain_class else function)
-    except NameError:  # An annotation that is imported for type checkers only.
+    except (NameError, TypeError):  # Annotations meant for type checkers only.
         hints = {}
     return {name: convert(value, hints.get(name, Any), (*key, name)) for name, value in values.items()}
 

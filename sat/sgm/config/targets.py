@@ -3,6 +3,7 @@
 import functools
 import importlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -105,10 +106,18 @@ def _resolve(block: Any, key: Key) -> tuple[Callable[..., Any], dict[str, Any]]:
     parameters = keyword_parameters(target)
     if parameters is not None:
         check_keys(params, parameters, params_key)
-    # Other people's annotations are often looser than what their code takes, so only ours are enforced.
     if any(_is_within(name, package) for package in _OWN_PACKAGES):
         return target, convert_arguments(target, params, params_key)
-    return target, dict(params)
+    return target, {name: _unquote(target, name, value) for name, value in params.items()}
+
+
+def _unquote(target: Callable[..., Any], name: str, value: Any) -> Any:
+    """Other people's annotations are often stricter than their code, so they only reveal quoted numbers."""
+    if isinstance(value, str):
+        with suppress(ConfigError):
+            if isinstance(number := convert_arguments(target, {name: value}, ())[name], int | float):
+                return number
+    return value
 
 
 def _blocks(value: Any, key: Key) -> Iterator[tuple[Key, Mapping[str, Any]]]:

@@ -1,0 +1,111 @@
+import dataclasses
+import logging
+from pathlib import Path
+
+import pytest
+
+from sgm.config import load_config
+from sgm.errors import UserError
+from sgm.parallel import Plan
+from sgm.training.settings import DeepSpeedSettings, TrainArgs
+from vae_modules.commands.common import CommandParser, find_configs, parse_command_line
+from vae_modules.commands.sample_args import SampleArgs
+from vae_modules.commands.settings import COGVIDEOX_KEYS, read_settings
+
+SHIPPED = Path(__file__).parents[2] / "configs"
+
+COGVIDEOX = """
+args: {mode: finetune, force_train: True, train_iters: 7}
+model:
+  scale_factor: 0.7
+  network_config: {target: dit_video_concat.DiffusionTransformer}
+  first_stage_config:
+    target: vae_modules.autoencoder.VideoAutoencoderInferenceWrapper
+    params: {cp_size: 1, ignore_keys: [loss], loss_config: {target: torch.nn.Identity}}
+deepspeed:
+  steps_per_print: 50
+  zero_optimization: {stage: 2, cpu_offload: false}
+"""
+
+
+def parse(*words):
+    parser = CommandParser()
+    parser.add_argument("--input")
+    parser.add_argument("--dry-run", action="store_true")
+    return parse_command_line(parser, [str(word) for word in words])
+
+
+def test_files_then_overrides_then_flags(write):
+    first = write("args: {a: 1, b: 1, c: 1, input: file, dry_run: true}", "first.yaml")
+    second = write("args: {b: 2, c: 2}", "second.yaml")
+    config = parse("args.d=1", "--base", first, second, "args.c=3", "args.d=2", "--input", "${x}", "args.e=4")
+    assert config.get("args") == {"a": 1, "b": 2, "c": 3, "d": 2, "e": 4, "input": "${x}", "dry_run": True}
+
+
+def test_a_file_may_look_like_an_override(write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("args: {seed: 3}", "lr=1e-4.yaml")
+    assert parse("--base", "lr=1e-4.yaml").to_dict() == {"args": {"seed": 3}}
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--base", "absent.yaml"], "no config file absent.yaml"),
+        (["a.yaml"], "go after --base"),
+        (["--inptu"], "--inptu"),
+        (["plna.time=2"], "nearest valid key is plan"),
+    ],
+)
+def test_a_faulty_command_line_is_refused(words, message):
+    with pytest.raises(UserError, match=message):
+        parse(*words)
+
+
+def test_shipped_configs_stand_in_for_missing_local_ones(write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipe = "recipes/cpu_10min.yaml"
+    assert [path.resolve() for path in find_configs(f"configs/{recipe}")] == [SHIPPED / recipe]
+    assert [path.resolve() for path in find_configs("configs/*.yaml")] == sorted(SHIPPED.glob("*.yaml"))
+    write("", "configs/mine.yaml")
+    assert find_configs("configs/*.yaml") == [Path("configs/mine.yaml")]
+
+
+def test_cogvideox_keys_are_named_in_one_notice(write, caplog):
+    config = load_config([write(COGVIDEOX)])
+    with caplog.at_level(logging.INFO):
+        settings = read_settings(config, TrainArgs, SampleArgs)
+    (notice,) = caplog.messages
+    for key in ("args.mode", "args.force_train", "model.network_config", "zero_optimization.cpu_offload"):
+        assert key in notice
+    assert (settings.args.train_iters, settings.model.scale_factor, settings.plan) == (7, 0.7, None)
+    assert settings.model.autoencoder["params"]["cp_size"] == 1
+    assert config.section("deepspeed", DeepSpeedSettings).zero_optimization.stage == 2
+
+
+@pytest.mark.parametrize(
+    ("section", "cls"), [("args", TrainArgs), ("args", SampleArgs), ("deepspeed", DeepSpeedSettings)]
+)
+def test_no_key_of_ours_is_ignored(section, cls):
+    assert not {field.name for field in dataclasses.fields(cls)} & set(COGVIDEOX_KEYS[section])
+
+
+def test_one_file_serves_both_commands():
+    config = load_config([], ["args.train_iters=5", "args.task=encode", "plan.time=2"])
+    assert read_settings(config, TrainArgs, SampleArgs).args.train_iters == 5
+    sampling = read_settings(config, SampleArgs, TrainArgs)
+    assert (sampling.args.task, sampling.plan, sampling.model.autoencoder) == ("encode", Plan(time=2), None)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("args.train_itres=5", "nearest valid key is train_iters"),
+        ("plan.hieght=2", "nearest valid key is height"),
+        ("model.loss_confg.target=a.B", "nearest valid key is loss_config"),
+        ("model.params.cp_size=2", "Both model.params .* and model.first_stage_config"),
+    ],
+)
+def test_every_section_is_strict(write, override, message):
+    with pytest.raises(UserError, match=message):
+        read_settings(load_config([write(COGVIDEOX)], [override]), TrainArgs, SampleArgs)
