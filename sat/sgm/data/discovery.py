@@ -122,8 +122,7 @@ def _locate(line: str, folder: Path) -> Path:
     unquoted = line[1:-1] if line[0] == line[-1] and line[0] in "\"'" else line
     portable = unquoted.replace("\\", "/")
     spellings = [line, unquoted, *(unicodedata.normalize(form, portable) for form in ("NFC", "NFD"))]
-    paths = [
-        folder / (Path(spelling).expanduser() if spelling.startswith("~/") else spelling)
-        for spelling in dict.fromkeys(spellings)
-    ]
+    # Names on disk are UTF-8 even where the locale is not.
+    names = [os.fsdecode(spelling.encode()) for spelling in dict.fromkeys(spellings)]
+    paths = [Path(name).expanduser() if name.startswith("~/") else folder / name for name in names]
     return paths[0] if len(paths) == 1 else next(filter(os.path.lexists, paths), paths[0])

@@ -2,6 +2,9 @@
 
 import itertools
 import logging
+import os
+import signal
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +37,7 @@ def load_batches(
         batch_size=None,
         sampler=itertools.count(),
         num_workers=workers,
+        worker_init_fn=_outlast_sigterm if hasattr(signal, "sigwaitinfo") else None,
         generator=torch.Generator(),  # leaves the global random state alone
     )
     failures = _FailureCount(len(dataset.paths), dataset.max_failure_share)
@@ -42,6 +46,23 @@ def load_batches(
         if batch.clips is None:
             raise UserError(f"No file gives a clip. {failures.summary()}")
         yield batch.clips, batch.indices
+
+
+def _outlast_sigterm(_worker: int) -> None:
+    """Let only the trainer terminate this worker.
+
+    torchrun and cluster schedulers signal every process of a job. A worker that died of it would raise an
+    error in the trainer while that saves its last checkpoint.
+    """
+    trainer = os.getppid()
+
+    def wait_for_trainer() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != trainer:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=wait_for_trainer, daemon=True).start()
 
 
 @dataclass(frozen=True)

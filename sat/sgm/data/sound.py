@@ -21,7 +21,7 @@ class Sound:
 
     def __init__(self, source: Path, output: OutputContainer, kept: Collection[str], encoder: str) -> None:
         with closing(VideoFile(source)) as video:
-            self._origin = video.origin
+            self._origin = video.start_time
             self._last_frame = video.duration() - float(1 / video.info.fps)
         self._source, self._output = source, output
         self._input = open_container(source)

@@ -131,11 +131,12 @@ class VideoFile(Source):
             ) from error
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
-            self._stream = self._choose_stream()
             if cut_short:
-                count = self._stream.frames if self._container.format.name != "gif" else 0
-                promise = f"the {count} frames that its header promises" if count else "its last frame"
-                raise UserError(f"{self._path} is cut short: it ends before {promise}. {_COPY_AGAIN}")
+                count = max((stream.frames for stream in self._container.streams.video), default=0)
+                promise = f"the {count} frames that its header promises"
+                end = promise if count and self._container.format.name != "gif" else "its last frame"
+                raise UserError(f"{self._path} is cut short: it ends before {end}. {_COPY_AGAIN}")
+            self._stream = self._choose_stream()
             self._prepare_decoder()
             on_failure.pop_all()
 
@@ -153,8 +154,8 @@ class VideoFile(Source):
             raise UserError(f"{self._path} uses a codec that FFmpeg cannot decode. Convert it to H.264.")
         if not decoder.width:  # FFmpeg forgets a size that is above max_pixels
             raise UserError(
-                f"{self._path} is damaged or cut short, or its frames are above {SIZE_LIMIT}. "
-                "Copy it again, or scale it down."
+                f"{self._path} is damaged or cut short, of a kind that FFmpeg cannot decode, or its frames "
+                f"are above {SIZE_LIMIT}. Copy it again, convert it, or scale it down."
             )
         check_frame_size(decoder.height, decoder.width, self._path)
         decoder.options = {"max_pixels": str(MAX_PIXELS)}
@@ -167,11 +168,16 @@ class VideoFile(Source):
         check_frame_size(first.height, first.width, self._path)
         self._orientation = Orientation.of(first, self._path)
         stamp = self._stamp(first)
-        self.origin = stamp or 0.0  # the first frame's time on the container's clock
+        self._origin = stamp or 0.0
+        # When the first frame is shown, on the sound's clock. AVI's stamps run late by the decoder's delay.
+        self.start_time = 0.0 if container.format.name == "avi" else self._origin
         # A GIF frame is painted over the ones before it.
         self._seekable = stamp is not None and container.format.name != "gif"
         self.deep = any(component.bits > 8 for component in first.format.components)
-        fps = stream.average_rate or stream.guessed_rate or DEFAULT_FPS
+        # Where a header has no rate, FFmpeg may offer the clock's instead.
+        length = first.duration * (stream.time_base or Fraction(0))
+        rates = stream.average_rate, stream.guessed_rate, length and 1 / length
+        fps = next((rate for rate in rates if rate and rate < 1000), DEFAULT_FPS)
         aspect = stream.sample_aspect_ratio or Fraction(1)
         frames = stream.frames or round(self._stated_duration() * fps)
         self.info = VideoInfo(
@@ -193,7 +199,7 @@ class VideoFile(Source):
     def _seek(self, time: float) -> Iterator[Timed[Picture]]:
         try:
             self._container.seek(
-                int((self.origin + time) / (self._stream.time_base or 1)), stream=self._stream
+                int((self._origin + time) / (self._stream.time_base or 1)), stream=self._stream
             )
         except av.FFmpegError:
             return iter(())
@@ -220,7 +226,7 @@ class VideoFile(Source):
 
     def _timed(self, frames: Iterator[av.VideoFrame]) -> Iterator[Timed[Picture]]:
         """Give the frames rising times, whatever their stamps say. Each lasts until the next."""
-        step, origin = float(1 / self.info.fps), self.origin
+        step, origin = float(1 / self.info.fps), self._origin
         longest = _LONGEST_BROADCAST_GAP if self._container.format.name == "mpegts" else float("inf")
         previous = None
         for frame in frames:
