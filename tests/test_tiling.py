@@ -12,8 +12,10 @@ from torch import nn
 
 from sgm.errors import UserError
 from sgm.inference.tiling import ALONE, ParallelHelper, TileProcessor
+from sgm.parallel import Plan
 from sgm.parallel.groups import initialize_context_parallel
 from tests.ranks import launch
+from vae_modules.autoencoder import VideoAutoencoder
 
 
 def pointwise_codec(time, space, sr_ratio=1, lone_first=False):
@@ -83,6 +85,28 @@ def test_the_fade_spans_the_whole_overlap(method, width, scale):
     row = getattr(tiler, method)(torch.zeros(1, 1, 1, 2 // scale, width))[0, 0, 0, 0]
     overlap = 4 * scale
     assert row.tolist() == [0] * overlap + [n / overlap for n in range(overlap)] + [1] * overlap
+
+
+def test_a_tiled_plan_samples_once_so_overlaps_keep_their_variance():
+    params = {"ch": 4, "ch_mult": [1, 1, 1], "num_res_blocks": 1, "z_channels": 4, "norm_groups": 2}
+    encoder, decoder = (
+        {"target": f"vae_modules.cp_enc_dec.ContextParallel{half}3D", "params": params}
+        for half in ("Encoder", "Decoder")
+    )
+    torch.manual_seed(0)
+    vae = VideoAutoencoder(encoder, decoder).double().eval().requires_grad_(False)
+    x = noise(1, 3, 1, 56, 56)
+
+    def moments_and_noise():
+        moments, _ = vae.encode(x, unregularized=True)
+        mean, log_variance = moments.chunk(2, 1)
+        return moments, (vae.encode(x, seeds=[1]) - mean) / (log_variance / 2).exp()
+
+    whole_moments, whole_noise = moments_and_noise()
+    vae.plan = Plan(tiles=32)
+    tiled_moments, tiled_noise = moments_and_noise()
+    assert not torch.allclose(tiled_moments, whole_moments)
+    torch.testing.assert_close(tiled_noise, whole_noise, rtol=0, atol=1e-10)
 
 
 @pytest.mark.parametrize(("method", "dim"), [("blend_t", 2), ("blend_v", 3), ("blend_h", 4)])

@@ -1,10 +1,8 @@
-import sys
-
 import pytest
 from omegaconf import OmegaConf
 from torch import nn
 
-from sgm.config import instantiate_from_config, load_config, load_partial_from_config, restrict_targets
+from sgm.config import instantiate_from_config, load_config, load_partial_from_config
 from sgm.errors import UserError
 
 LINEAR = {"target": "torch.nn.Linear", "params": {"in_features": 2, "out_features": 3}}
@@ -64,25 +62,3 @@ def test_a_mistake_in_nested_params_names_its_file(write, params, message):
     bad = write(f"model: {{params: {{encoder_config: {{params: {params}}}}}}}", "bad.yaml")
     with pytest.raises(UserError, match=rf"bad\.yaml: .*{message}"):
         load_config([good, bad]).target("model")
-
-
-@pytest.mark.parametrize(
-    "target",
-    [
-        "this.s",  # a module that nothing has imported
-        "torch.nn.Identity",
-        "vae_modules_other.Model",
-        "vae_modules.commands.common.Path",  # imported there, defined elsewhere
-        "vae_modules.commands.common.run_command",
-        "vae_modules.commands.common.CommandParser",
-        None,
-    ],
-)
-def test_an_untrusted_config_names_only_our_networks(target):
-    def nested(name):
-        return {"target": AUTOENCODER, "params": {"encoder_config": {"target": name}}}
-
-    restrict_targets(nested(ENCODER), "vae_modules", "folder")
-    with pytest.raises(UserError, match=f"folder names the target {target}"):
-        restrict_targets(nested(target), "vae_modules", "folder")
-    assert "this" not in sys.modules

@@ -2,12 +2,7 @@
 
 from sgm.config.merging import Config, load_config
 from sgm.config.schema import ConfigError
-from sgm.config.targets import (
-    get_obj_from_str,
-    instantiate_from_config,
-    load_partial_from_config,
-    restrict_targets,
-)
+from sgm.config.targets import get_obj_from_str, instantiate_from_config, load_partial_from_config
 
 __all__ = [
     "Config",
@@ -16,5 +11,4 @@ __all__ = [
     "instantiate_from_config",
     "load_config",
     "load_partial_from_config",
-    "restrict_targets",
 ]

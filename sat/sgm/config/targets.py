@@ -7,9 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
-from torch import nn
 
-from sgm.config.reading import MAX_DEPTH
 from sgm.config.schema import (
     ConfigError,
     Key,
@@ -22,7 +20,7 @@ from sgm.config.schema import (
 )
 from sgm.errors import UserError
 
-_OWN_PACKAGES = ("sgm", "vae_modules")
+_OWN_PACKAGES = ("sgm.", "vae_modules.")
 
 
 def get_obj_from_str(string: str) -> Any:
@@ -66,26 +64,6 @@ def check_targets(block: Any, key: Key) -> None:
         _resolve(inner_block, inner_key)
 
 
-def restrict_targets(config: Mapping[str, Any], package: str, source: str) -> None:
-    """Refuse a config from `source` that names, at any depth, anything but a network defined in `package`.
-
-    Call this before `instantiate_from_config` on a config that is not trusted. Nothing outside `package`
-    is imported.
-    """
-    for _, block in _blocks(config, ()):
-        name = block.get("target")
-        if isinstance(name, str) and _is_within(name, package):
-            # A module's imports are its attributes too, so the name alone proves nothing.
-            target = get_obj_from_str(name)
-            is_network = isinstance(target, type) and issubclass(target, nn.Module)
-            if is_network and _is_within(target.__module__, package):
-                continue
-        raise UserError(
-            f"{source} names the target {name}, which is not one of the models in {package}. A target runs "
-            "code: if you trust this one, put the model's config in a YAML file and pass it with --base."
-        )
-
-
 def _resolve(block: Any, key: Key) -> tuple[Callable[..., Any], dict[str, Any]]:
     if not isinstance(block, Mapping):
         raise ConfigError(f"{dotted(key)} must be a block with a target and, if needed, params.", key)
@@ -106,7 +84,7 @@ def _resolve(block: Any, key: Key) -> tuple[Callable[..., Any], dict[str, Any]]:
     parameters = keyword_parameters(target)
     if parameters is not None:
         check_keys(params, parameters, params_key)
-    if any(_is_within(name, package) for package in _OWN_PACKAGES):
+    if name.startswith(_OWN_PACKAGES):
         return target, convert_arguments(target, params, params_key)
     return target, {name: _unquote(target, name, value) for name, value in params.items()}
 
@@ -122,8 +100,6 @@ def _unquote(target: Callable[..., Any], name: str, value: Any) -> Any:
 
 def _blocks(value: Any, key: Key) -> Iterator[tuple[Key, Mapping[str, Any]]]:
     """Every mapping in `value` that has a target or params, outermost first."""
-    if len(key) > MAX_DEPTH:
-        raise ConfigError(f"The config is nested deeper than the limit of {MAX_DEPTH} levels.", key)
     if isinstance(value, Mapping):
         if "target" in value or isinstance(value.get("params"), Mapping):
             yield key, value
@@ -132,7 +108,3 @@ def _blocks(value: Any, key: Key) -> Iterator[tuple[Key, Mapping[str, Any]]]:
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
             yield from _blocks(item, (*key, str(index)))
-
-
-def _is_within(name: str, package: str) -> bool:
-    return f"{name}.".startswith(f"{package}.")
