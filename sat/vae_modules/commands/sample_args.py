@@ -1,94 +1,126 @@
-"""The `args` section of `sample_video.py`. Each field is also a flag, and its help is written here.
-
-This module imports no PyTorch, so that `--help` answers at once.
-"""
+"""The `args` section of `sample_video.py`. Each field is also a flag, and its help is written here."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from sgm.errors import UserError
 
 TASKS = ("reconstruct", "encode", "decode", "generate", "evaluate", "export")
+DEFAULT_FRAMES, DEFAULT_SIDE, DEFAULT_FPS = 17, 256, 24
 
-_MODEL, _VIDEO, _LATENTS, _EVALUATE = "model", "video", "latents", "evaluate"
+_READ_VIDEO = ("reconstruct", "encode", "evaluate")
+_WRITE_VIDEO = ("reconstruct", "decode", "generate")
 
 
-def _option(default: Any, help: str, group: str | None = None, **argparse_options: Any) -> Any:
-    return field(default=default, metadata={"group": group, "help": help, **argparse_options})
+def _option(
+    default: Any, help: str, group: str | None = None, tasks: Sequence[str] = TASKS, **argparse_options: Any
+) -> Any:
+    return field(default=default, metadata={"help": help, "group": group, "tasks": tasks, **argparse_options})
 
 
 @dataclass(frozen=True)
 class SampleArgs:
-    task: str = _option("reconstruct", "what to do; see the list below", choices=TASKS, metavar="TASK")
+    task: str = _option("reconstruct", "one of the tasks above", choices=TASKS, metavar="TASK")
     load: str | None = _option(
         None,
         "a run's folder, a diffusers folder, a Hugging Face id, or a weight file such as 3d-vae.pt",
         metavar="MODEL",
     )
     input: str | None = _option(
-        None, "a video, image or latent file, a folder of them, or a list file of videos", metavar="PATH"
+        None,
+        "a video, image or latent file, a folder of them, or a list file of videos",
+        tasks=(*_READ_VIDEO, "decode"),
+        metavar="PATH",
     )
-    output: str | None = _option(None, "a file; a folder when the input holds many", metavar="PATH")
+    output: str | None = _option(
+        None, "a file, whose suffix picks the format; a folder when the input holds many", metavar="PATH"
+    )
     overwrite: bool = _option(False, "replace outputs that exist (never an input)")
     dry_run: bool = _option(
         False, "print the plan and its estimated peak memory for --input, or --size and --frames; run nothing"
     )
     seed: int = _option(0, "fixes the noise of generate and of sampled latents", type=int, metavar="N")
+    max_failure_share: float = _option(
+        0.5,
+        "files of a folder that fail are skipped and counted; above this share, the command fails too",
+        type=float,
+        metavar="SHARE",
+    )
 
     dtype: str = _option(
-        "float32", "the type to compute in", _MODEL, choices=("float32", "bfloat16", "float16", "float64")
+        "float32", "the type to compute in", "model", choices=("float32", "bfloat16", "float16", "float64")
     )
-    device: str = _option("auto", "auto is CUDA where there is one", _MODEL, choices=("auto", "cpu", "cuda"))
-    ema: bool = _option(True, "use a run's averaged weights; --no-ema takes the raw ones", _MODEL)
-    variant: str | None = _option(None, "a diffusers weight variant, such as fp16", _MODEL, metavar="NAME")
+    device: str = _option("auto", "auto is CUDA where there is one", "model", choices=("auto", "cpu", "cuda"))
+    ema: bool = _option(True, "use a run's averaged weights; --no-ema takes the raw ones", "model")
+    variant: str | None = _option(None, "a diffusers weight variant, such as fp16", "model", metavar="NAME")
 
     size: int | str | None = _option(
         None,
         "resize the input to this short side (256), or resize and crop it to HEIGHTxWIDTH (480x720); "
-        "for generate, the size to make (default: 256x256)",
-        _VIDEO,
+        f"for generate, the size to make (default: {DEFAULT_SIDE})",
+        "video",
+        (*_READ_VIDEO, "generate"),
     )
     frames: int | None = _option(
         None,
-        "read at most this many frames of each video; for generate, how many to make (default: 17)",
-        _VIDEO,
+        f"read at most N frames of each video; for generate, how many to make (default: {DEFAULT_FRAMES})",
+        "video",
+        (*_READ_VIDEO, "generate"),
         type=int,
         metavar="N",
     )
     fps: float | None = _option(
         None,
-        "resample the input to this rate; for generate and bare latents, the rate to write (default: 24)",
-        _VIDEO,
+        "resample the input to this rate; for generate and bare latents, the rate to write "
+        f"(default: {DEFAULT_FPS})",
+        "video",
+        (*_READ_VIDEO, *_WRITE_VIDEO),
         type=float,
     )
-    side_by_side: bool = _option(False, "write the input to the left of its reconstruction", _VIDEO)
-    lossless: bool = _option(False, "write video without compression loss (.mkv in a folder)", _VIDEO)
+    frame_folders: bool = _option(
+        True,
+        "read a folder of numbered images as one video; --no-frame-folders keeps them stills",
+        "video",
+        _READ_VIDEO,
+    )
+    side_by_side: bool = _option(
+        False, "write the input to the left of its reconstruction", "video", ("reconstruct",)
+    )
+    lossless: bool = _option(False, "store the 8-bit RGB values exactly", "video", _WRITE_VIDEO)
 
     store: str = _option(
         "moments",
         "what encode writes: the posterior's mean and log-variance, or one seeded sample of it",
-        _LATENTS,
+        "latents",
+        ("encode",),
         choices=("moments", "sample"),
     )
     scaled: bool | None = _option(
         None,
         "encode: apply the model's latent scale, as diffusion models expect (default: no); "
-        "decode: whether a bare latent tensor has it applied",
-        _LATENTS,
+        "decode: whether a bare tensor has it applied",
+        "latents",
+        ("encode", "decode"),
     )
     axes: str | None = _option(
-        None, "decode: the axis order of a bare latent tensor, such as BCTHW or BTCHW", _LATENTS
+        None, "decode: the axis order of a bare tensor, such as BCTHW or BTCHW", "latents", ("decode",)
     )
 
     perceptual: str = _option(
         "vgg",
         "the perceptual distance's backbone; vgg is LPIPS",
-        _EVALUATE,
+        "evaluate",
+        ("evaluate",),
         choices=("vgg", "resnet18", "none"),
     )
     perceptual_weights: str | None = _option(
-        None, "a folder or Hugging Face id with that backbone's weights", _EVALUATE, metavar="SOURCE"
+        None,
+        "a folder or Hugging Face id with that backbone's weights",
+        "evaluate",
+        ("evaluate",),
+        metavar="SOURCE",
     )
 
     def __post_init__(self) -> None:
@@ -99,6 +131,10 @@ class SampleArgs:
         for name, value in (("frames", self.frames), ("fps", self.fps)):
             if value is not None and not 0 < value < float("inf"):
                 raise UserError(f"--{name} must be a positive number, not {value}.")
+        if not 0 <= self.seed < 2**63:
+            raise UserError(f"--seed must be from 0 to 2**63 - 1, not {self.seed}.")
+        if not 0 <= self.max_failure_share <= 1:
+            raise UserError(f"--max-failure-share must be from 0 to 1, not {self.max_failure_share}.")
         if self.size is not None and not re.fullmatch(r"[1-9]\d*(x[1-9]\d*)?", str(self.size)):
             raise UserError(f"--size is {self.size!r}. Give a short side (256) or HEIGHTxWIDTH (480x720).")
 
@@ -109,3 +145,23 @@ class SampleArgs:
             return None
         height, _, width = str(self.size).partition("x")
         return (int(height), int(width)) if width else int(height)
+
+    @property
+    def stated_shape(self) -> tuple[int, int, int]:
+        """Frames, height and width, for when there is no input to tell them."""
+        size = self.frame_size or DEFAULT_SIDE
+        height, width = (size, size) if isinstance(size, int) else size
+        return self.frames or DEFAULT_FRAMES, height, width
+
+    def require(self, name: str) -> str:
+        if not (value := getattr(self, name)):
+            raise UserError(f"--task {self.task} needs --{name}. See --help.")
+        return value
+
+    def unused_flags(self) -> list[str]:
+        """The flags that are set and mean nothing to the task."""
+        return [
+            f"--{option.name.replace('_', '-')}"
+            for option in fields(self)
+            if getattr(self, option.name) != option.default and self.task not in option.metadata["tasks"]
+        ]

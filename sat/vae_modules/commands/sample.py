@@ -1,0 +1,73 @@
+"""`sample_video.py`: its command line, and the choice of task."""
+
+import argparse
+import importlib
+from collections.abc import Sequence
+from dataclasses import fields
+
+from vae_modules.commands.common import CommandParser, parse_command_line, run_command
+from vae_modules.commands.sample_args import SampleArgs
+
+_USAGE = "%(prog)s --load MODEL --input PATH --output PATH [--task TASK] [options] [dotted.key=value ...]"
+_DESCRIPTION = """\
+Run a video VAE on files. Videos stream from file to file, so memory does not grow with their length.
+
+tasks:
+  reconstruct  video -> video through the model; prints PSNR (the default)
+  encode       video -> .safetensors latent; run again, it encodes only what is missing or stale
+  decode       latent (ours, or a bare .pt or .safetensors tensor) -> video
+  generate     seeded noise -> video; takes no input
+  evaluate     videos -> a table of PSNR, SSIM, perceptual distance and flicker; JSON at --output
+  export       model -> a diffusers folder, or SAT's 3d-vae.pt if --output ends in .pt; takes no input"""
+_EPILOG = """\
+plan (how to run; only tiles change the result):
+  plan.time=N plan.height=N plan.width=N
+                        ranks that share each video, under torchrun; the rest take other files
+  plan.memory=6GiB      a rank's peak above the weights; chunks and slices are chosen to fit
+  plan.chunk_frames=N   frames at a time
+  plan.tiles=N          overlapping tiles of N pixels: approximate, a last resort
+
+examples:
+  python sample_video.py --load runs/demo --input clip.mp4 --output out.mp4 --side-by-side
+  python sample_video.py --load runs/demo --task decode --dry-run --size 1080x1920 --frames 241
+  torchrun --nproc_per_node 4 sample_video.py --load runs/demo --task encode --input clips --output latents
+  torchrun --nproc_per_node 2 sample_video.py --load runs/demo --input long.mp4 --output out.mp4 plan.time=2
+
+Every flag is also a key of a config's `args` section: --side-by-side is args.side_by_side=true."""
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_command(lambda: sample(argv))
+
+
+def sample(argv: Sequence[str] | None = None) -> None:
+    """Do what a command line asks. A mistake in it raises UserError."""
+    config = parse_command_line(build_parser(), argv)
+    # Imported only now, so that --help does not wait for the models and codecs.
+    from vae_modules.commands.sampling.context import Context
+
+    context = Context(config)
+    name = "dry_run" if context.args.dry_run else context.args.task
+    importlib.import_module(f"vae_modules.commands.sampling.{name}").run(context)
+
+
+def build_parser() -> CommandParser:
+    parser = CommandParser(
+        usage=_USAGE,
+        description=_DESCRIPTION,
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    groups: dict[str | None, argparse._ActionsContainer] = {None: parser}
+    for option in fields(SampleArgs):
+        details = dict(option.metadata)
+        title = details.pop("group")
+        details.pop("tasks")
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        if option.type in (bool, bool | None):
+            details["action"] = "store_true" if option.default is False else argparse.BooleanOptionalAction
+        elif option.default is not None:
+            details["help"] += f" (default: {option.default})"
+        groups[title].add_argument(f"--{option.name.replace('_', '-')}", **details)
+    return parser

@@ -1,0 +1,43 @@
+"""What a team computes: the model's streams, or one whole clip where its norms span the clip."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from vae_modules.autoencoder import VideoAutoencoder
+
+logger = logging.getLogger(__name__)
+
+
+def encode(
+    vae: VideoAutoencoder, chunks: Iterator[Tensor], seeds: Sequence[int] | None = None
+) -> Iterator[Tensor]:
+    """The posterior's moments, or with `seeds` a sample of it."""
+    if vae.norm_window != "clip":
+        yield from vae.encode_stream(chunks, unregularized=seeds is None, seeds=seeds)
+    else:
+        yield vae.encode(_join(chunks), return_reg_log=True, unregularized=seeds is None, seeds=seeds)[0]
+
+
+def decode(vae: VideoAutoencoder, chunks: Iterator[Tensor]) -> Iterator[Tensor]:
+    if vae.norm_window != "clip":
+        yield from vae.decode_stream(chunks)
+    else:
+        yield vae.decode(_join(chunks))
+
+
+def reconstruct(vae: VideoAutoencoder, chunks: Iterator[Tensor]) -> Iterator[Tensor]:
+    if vae.norm_window != "clip":
+        yield from vae.reconstruct_stream(chunks)
+    else:
+        video = _join(chunks)
+        frames, height, width = video.shape[2:]
+        moments, _ = vae.encode(video, unregularized=True)
+        yield vae.decode(moments[:, : vae.latent_channels])[:, :, :frames, :height, :width]
+
+
+def _join(chunks: Iterator[Tensor]) -> Tensor:
+    logger.info("The model's norm_window is 'clip', which cannot stream: the whole video is held in memory.")
+    return torch.cat(list(chunks), dim=2)

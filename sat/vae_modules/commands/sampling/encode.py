@@ -1,0 +1,132 @@
+"""`--task encode`: videos to latent files, leaving those that are up to date."""
+
+import json
+import zlib
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgm.data.latents import Footage, LatentInfo, LatentReader, Origin, Recipe, is_own_latent, write_latent
+from sgm.errors import UserError
+from sgm.files import check_output
+from vae_modules.autoencoder import VideoAutoencoder
+from vae_modules.commands.sample_args import SampleArgs
+from vae_modules.commands.sampling.context import Context
+from vae_modules.commands.sampling.fingerprint import load_with_fingerprint
+from vae_modules.commands.sampling.frames import describe, encoding, open_video
+from vae_modules.commands.sampling.jobs import LATENT_SUFFIX, Job, find_video_jobs, name_outputs
+from vae_modules.commands.sampling.reports import is_report, write_report
+from vae_modules.commands.sampling.sharing import Outcomes, run_jobs
+from vae_modules.commands.sampling.team import Team
+from vae_modules.latent_scale import LatentScale
+
+_MANIFEST, _MANIFEST_FORMAT = "manifest.json", "halo-vae-latents"
+
+
+def run(context: Context) -> None:
+    args = context.args
+    outputs = context.world.once(lambda: _name_latents(args))
+    vae, fingerprint = load_with_fingerprint(context)
+    recipe = _recipe(vae, fingerprint, args)
+    jobs = list(outputs)
+    pending = context.world.once(
+        lambda: [job for job in jobs if not _is_done(job, outputs[job], recipe, args)]
+    )
+
+    def report(outcomes: Outcomes[None]) -> None:
+        if jobs[0].alone:
+            path = outputs[jobs[0]]
+            info = LatentReader(path).info
+            assert info is not None
+            print(f"Wrote {path}: {describe(info.video)}" if pending else f"{path} is up to date.")
+            return
+        whole = Outcomes({job: None for job in jobs if job not in outcomes.failed}, outcomes.failed)
+        latents = [_manifest_entry(job, outputs[job]) for job in whole.done]
+        content = {"recipe": asdict(recipe), "latents": latents, "failed": whole.failures}
+        write_report(_manifest_path(args), _MANIFEST_FORMAT, content)
+        kept = len(jobs) - len(pending)
+        print(f"Encoded {len(outcomes.done)}, {kept} up to date, {len(outcomes.failed)} failed.")
+        print(f"Wrote {_manifest_path(args)}")
+        whole.check(args.max_failure_share)
+
+    run_jobs(context, vae, pending, lambda team, job: _encode(team, job, outputs[job], recipe, args), report)
+
+
+def _encode(team: Team, job: Job, output: Path, recipe: Recipe, args: SampleArgs) -> None:
+    origin = Origin.of(job.source, job.name)  # first, so that a file that changes meanwhile stays stale
+    # Each file has noise of its own, whichever replica takes it.
+    seed = zlib.crc32(f"{args.seed}/{job.name}".encode(errors="replace"))
+    seeds = [seed] if args.store == "sample" else None
+    with open_video(job, args) as reader, encoding(team, job, reader, seeds) as latents:
+        if recipe.scaled:
+            latents = (_scaled(chunk, team.vae.latent_scale, recipe.kind) for chunk in latents)
+        write_latent(
+            output, latents, lambda: LatentInfo(origin, recipe, Footage.of(reader.info, reader.timestamps))
+        )
+
+
+def _scaled(latent: Tensor, scale: LatentScale, kind: str) -> Tensor:
+    exact = latent.double()
+    if kind == "sample":
+        return scale.apply(exact).to(latent.dtype)
+    mean, log_variance = exact.chunk(2, dim=1)
+    gain = scale.apply(torch.ones_like(mean)) - scale.apply(torch.zeros_like(mean))
+    return torch.cat([scale.apply(mean), log_variance + gain.square().log()], dim=1).to(latent.dtype)
+
+
+def _recipe(vae: VideoAutoencoder, fingerprint: list[str], args: SampleArgs) -> Recipe:
+    options = {
+        "size": args.frame_size,
+        "fps": args.fps,
+        "frames": args.frames,
+        "dtype": args.dtype,
+        "seed": args.seed if args.store == "sample" else None,
+        "tiles": vae.plan.tiles if vae.plan else None,
+    }
+    # Through JSON, so that it compares equal to a recipe read from a file.
+    scale, options = json.loads(json.dumps([asdict(vae.latent_scale), options]))
+    return Recipe(args.store, fingerprint, vae.norm_window, scale, bool(args.scaled), options)
+
+
+def _name_latents(args: SampleArgs) -> dict[Job, Path]:
+    """Where each latent goes. Only our own files, made from the same source, may be replaced unasked."""
+    outputs = name_outputs(find_video_jobs(args), args, lambda name: name + LATENT_SUFFIX)
+    for job, path in outputs.items():
+        if path.suffix != LATENT_SUFFIX:
+            raise UserError(f"A latent is a safetensors file. End the name {path} in {LATENT_SUFFIX}.")
+        info = _stored_info(path)
+        refreshable = is_own_latent(path) if info is None else info.source.name == job.name
+        check_output(
+            path, overwrite=args.overwrite or refreshable, inputs=filter(None, [job.source, args.load])
+        )
+    if not next(iter(outputs)).alone:
+        manifest = _manifest_path(args)
+        check_output(manifest, overwrite=args.overwrite or is_report(manifest, _MANIFEST_FORMAT))
+    return outputs
+
+
+def _is_done(job: Job, output: Path, recipe: Recipe, args: SampleArgs) -> bool:
+    if args.overwrite or (info := _stored_info(output)) is None:
+        return False
+    return info.recipe == recipe and job.source.exists() and info.source == Origin.of(job.source, job.name)
+
+
+def _stored_info(path: Path) -> LatentInfo | None:
+    with suppress(UserError):
+        return LatentReader(path).info
+    return None
+
+
+def _manifest_path(args: SampleArgs) -> Path:
+    return Path(args.require("output")).expanduser() / _MANIFEST
+
+
+def _manifest_entry(job: Job, path: Path) -> dict[str, Any]:
+    latent = LatentReader(path)
+    assert latent.info is not None
+    video = {key: getattr(latent.info.video, key) for key in ("frames", "height", "width", "fps")}
+    return {"source": job.name, "latent": job.name + LATENT_SUFFIX, "shape": latent.shape, **video}

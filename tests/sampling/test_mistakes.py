@@ -1,0 +1,133 @@
+"""A mistake gives a message that names it, and costs no file."""
+
+import errno
+import shutil
+from dataclasses import fields
+
+import pytest
+
+from sgm.data import VideoWriter
+from sgm.data.latent_tensors import TensorSpool
+from sgm.errors import UserError
+from tests.sampling.helpers import CLEAN, VIDEOS, files_in, make_clip, run
+from vae_modules.commands.sample import build_parser
+from vae_modules.commands.sample_args import TASKS, SampleArgs
+
+
+@pytest.mark.parametrize(
+    ("words", "flags", "message"),
+    [
+        ((), {"input": "nowhere.mp4"}, "nowhere.mp4 does not exist"),
+        ((), {"input": VIDEOS / "audio_only.mp4"}, "audio_only.mp4"),
+        ((), {"input": VIDEOS / "cut_short.mp4"}, "cut_short.mp4"),
+        (
+            (),
+            {"input": VIDEOS / "cut_short.mp4", "task": "encode", "output": "z.safetensors"},
+            "cut_short.mp4",
+        ),
+        ((), {"input": VIDEOS}, "--output must be a folder"),
+        ((), {"input": ""}, "needs --input"),
+        ((), {"output": ""}, "needs --output"),
+        ((), {"load": ""}, "needs --load"),
+        ((), {"load": "no-model"}, "no-model does not exist"),
+        ((), {"output": "out.xyz"}, r"End it in one of \.mp4"),
+        ((), {"output": "out.png"}, "holds only one frame"),
+        ((), {"task": "encode"}, r"End the name out.mp4 in \.safetensors"),
+        ((), {"task": "decode"}, "is not a .safetensors or .pt latent"),
+        ((), {"task": "generate", "size": "90000x90000"}, "limit"),
+        ((), {"task": "export", "dry_run": True}, "no plan to show"),
+        ((), {"size": "big"}, "HEIGHTxWIDTH"),
+        ((), {"frames": 0}, "--frames must be a positive number"),
+        (("args.task=encod",), {}, "Choose one of: reconstruct"),
+        (("args.losless=true",), {}, "nearest valid key is lossless"),
+        (("plan.time=2",), {}, "does not divide"),
+        (("plan.memory=1KiB",), {}, "tiles"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_nothing(words, flags, message, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match=message):
+        run(*words, **{"load": model, "input": CLEAN, "output": "out.mp4", **flags})
+    assert files_in(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("task", "name"),
+    [
+        ("reconstruct", "out.mp4"),
+        ("encode", "out.safetensors"),
+        ("generate", "out.mp4"),
+        ("evaluate", "out.json"),
+        ("export", "out.pt"),
+    ],
+)
+def test_an_existing_output_is_replaced_only_when_asked(task, name, model, tmp_path):
+    output = tmp_path / name
+    output.write_text("precious")
+    flags = {"task": task, "load": model, "input": CLEAN, "output": output, "size": 16, "perceptual": "none"}
+    with pytest.raises(UserError, match="--overwrite"):
+        run(**flags)
+    assert output.read_text() == "precious"
+    run(**flags, overwrite=True)
+    assert output.read_bytes() != b"precious"
+
+
+def test_an_input_is_never_replaced(model, clips, tmp_path):
+    clip = clips / "a" / "x.mp4"
+    before = clip.read_bytes()
+    (tmp_path / "link.mp4").symlink_to(clip)
+    for source, output in ((clip, clip), (clip, tmp_path / "link.mp4"), (clips, clips)):
+        with pytest.raises(UserError, match="would replace the input"):
+            run(load=model, input=source, output=output, overwrite=True)
+    with pytest.raises(UserError, match="would replace the input"):
+        run(task="export", load=model, output=model, overwrite=True)
+    assert clip.read_bytes() == before
+
+
+def test_two_inputs_cannot_share_an_output(model, clips, tmp_path):
+    shutil.copy(CLEAN, clips / "b" / "x.mov.mp4")
+    with pytest.raises(UserError, match="would both be written"):
+        run(load=model, input=clips, output=tmp_path / "out")
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
+@pytest.mark.parametrize(
+    ("task", "name", "owner", "method"),
+    [("reconstruct", "out.mp4", VideoWriter, "write"), ("encode", "out.safetensors", TensorSpool, "save")],
+)
+def test_ctrl_c_or_a_full_disk_leaves_the_old_output(
+    failure, task, name, owner, method, model, tmp_path, monkeypatch
+):
+    clip = make_clip(tmp_path / "in.mp4", frames=17)
+    (tmp_path / name).write_text("old")
+    real = getattr(owner, method)
+
+    def fail_afterwards(*args):
+        real(*args)
+        raise failure
+
+    monkeypatch.setattr(owner, method, fail_afterwards)
+    with pytest.raises(UserError if isinstance(failure, OSError) else KeyboardInterrupt):
+        run(task=task, load=model, input=clip, output=tmp_path / name, overwrite=True)
+    assert files_in(tmp_path) == ["in.mp4", name]
+    assert (tmp_path / name).read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("task", "name"), [("reconstruct", "x.mp4"), ("encode", "x.safetensors"), ("evaluate", "x.json")]
+)
+def test_non_finite_results_are_reported(task, name, changed_model, tmp_path):
+    broken = changed_model("encoder", by=float("nan"))
+    with pytest.raises(UserError, match="non-finite"):
+        run(task=task, load=broken, input=CLEAN, size=16, output=tmp_path / "out" / name, perceptual="none")
+    assert files_in(tmp_path / "out") == []
+
+
+def test_a_flag_that_the_task_ignores_is_named():
+    assert SampleArgs(task="decode", frames=5, lossless=True).unused_flags() == ["--frames"]
+
+
+def test_help_explains_every_task_and_key():
+    text = build_parser().format_help()
+    assert all(f"\n  {task} " in text for task in TASKS)
+    assert all(f"--{option.name.replace('_', '-')}" in text for option in fields(SampleArgs))
