@@ -45,7 +45,7 @@ class TrainArgs:
 
     log_interval: int = 50
     eval_interval: int = 1000
-    eval_clips: int = 8
+    eval_iters: int = 8
     save_interval: int = 1000
     keep_checkpoints: int = 3
 
@@ -55,7 +55,7 @@ class TrainArgs:
     def __post_init__(self) -> None:
         _require_at_least(0, "args", self, "seed", "num_workers", "train_iters")
         _require_at_least(0, "args", self, "log_interval", "eval_interval", "save_interval")
-        _require_at_least(1, "args", self, "lr_decay_iters", "eval_clips", "keep_checkpoints")
+        _require_at_least(1, "args", self, "lr_decay_iters", "eval_iters", "keep_checkpoints")
         _require_at_least(1, "args", self, "max_skipped_steps", "timeout")
         require(0 <= self.warmup <= 0.5, "args.warmup", self.warmup, "a share of the steps, from 0 to 0.5")
         require(0 < self.lr_decay_ratio <= 1, "args.lr_decay_ratio", self.lr_decay_ratio, "in (0, 1]")
@@ -70,14 +70,6 @@ class TrainArgs:
     @property
     def run_folder(self) -> Path:
         return Path(self.save).expanduser() if self.save else Path("runs", self.experiment_name)
-
-
-@dataclass(frozen=True)
-class Component:
-    """An optimizer or a scheduler in DeepSpeed's notation: a class of PyTorch's, or an import path."""
-
-    type: str = "AdamW"
-    params: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -119,7 +111,7 @@ class BatchShape:
 
 @dataclass(frozen=True)
 class DeepSpeedSettings:
-    """The `deepspeed` section, under DeepSpeed's names."""
+    """The `deepspeed` section, under DeepSpeed's names. `optimizer` and `scheduler` are config targets."""
 
     train_batch_size: int | None = None
     train_micro_batch_size_per_gpu: int | None = None
@@ -128,8 +120,10 @@ class DeepSpeedSettings:
     zero_optimization: Zero = field(default_factory=Zero)
     bf16: BFloat16 = field(default_factory=BFloat16)
     fp16: Float16 = field(default_factory=Float16)
-    optimizer: Component = field(default_factory=Component)
-    scheduler: Component | None = None
+    optimizer: dict[str, Any] = field(
+        default_factory=lambda: {"target": "torch.optim.AdamW", "params": {"lr": 1e-4}}
+    )
+    scheduler: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         _require_at_least(1, "deepspeed", self, "train_batch_size", "train_micro_batch_size_per_gpu")

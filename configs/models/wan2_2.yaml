@@ -1,0 +1,24 @@
+# Wan 2.2's VAE at its published size: 48 channels at 4x16x16.
+model:
+  target: vae_modules.autoencoder.VideoAutoencoder
+  params:
+    encoder_config:
+      target: vae_modules.wan.WanEncoder
+      params:
+        base_dim: 160
+        z_dim: 48
+        dim_mult: [1, 2, 4, 4]
+        num_res_blocks: 2
+        temporal_downsample: [false, true, true]
+        is_residual: true
+        patch_size: 2
+    decoder_config:
+      target: vae_modules.wan.WanDecoder
+      params:
+        base_dim: 256
+        z_dim: ${...encoder_config.params.z_dim}
+        dim_mult: ${...encoder_config.params.dim_mult}
+        num_res_blocks: ${...encoder_config.params.num_res_blocks}
+        temporal_downsample: ${...encoder_config.params.temporal_downsample}
+        is_residual: ${...encoder_config.params.is_residual}
+        patch_size: ${...encoder_config.params.patch_size}

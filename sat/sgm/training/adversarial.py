@@ -1,0 +1,107 @@
+"""The adversarial loss: hinge, VQGAN's adaptive weight, and LeCam regularisation (Tseng et al., 2021)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+from sgm.config import instantiate_from_config
+from sgm.errors import UserError
+from sgm.training.losses import LossContext, Terms
+from sgm.training.settings import require
+
+_DEFAULT_DISCRIMINATOR = {"target": "sgm.training.discriminator.PatchDiscriminator"}
+_MAX_ADAPTIVE_WEIGHT = 1e4
+
+
+class AdversarialLoss(nn.Module):
+    """Both sides of the game, from step `start_step` on.
+
+    The discriminator is any `sgm.layers.Network` from video to logits, and runs under the model's plan. It
+    learns with the model's optimizer and schedule, at `rate_factor` times the rate.
+    """
+
+    mean_real: torch.Tensor
+    mean_fake: torch.Tensor
+
+    def __init__(
+        self,
+        discriminator_config: dict[str, Any] | None = None,
+        start_step: int = 0,
+        weight: float = 0.5,
+        adaptive: bool = True,
+        lecam_weight: float = 0.001,
+        lecam_decay: float = 0.999,
+        rate_factor: float = 1.0,
+    ) -> None:
+        super().__init__()
+        for name, value in (("weight", weight), ("lecam_weight", lecam_weight), ("rate_factor", rate_factor)):
+            require(value >= 0, f"The adversarial loss's {name}", value, "at least 0")
+        require(0 <= lecam_decay < 1, "lecam_decay", lecam_decay, "in [0, 1)")
+        config = discriminator_config or _DEFAULT_DISCRIMINATOR
+        self.discriminator = instantiate_from_config(config)
+        self.architecture = {"target": config["target"], "params": self.discriminator.params}
+        self.start_step = start_step
+        self.weight = weight
+        self.adaptive = adaptive
+        self.lecam_weight = lecam_weight
+        self.lecam_decay = lecam_decay
+        self.rate_factor = rate_factor
+        self.register_buffer("mean_real", torch.zeros(()))
+        self.register_buffer("mean_fake", torch.zeros(()))
+
+    def has_started(self, step: int) -> bool:
+        return step >= self.start_step
+
+    def forward(
+        self, reconstruction: torch.Tensor, fidelity: torch.Tensor, context: LossContext
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The autoencoder's term, and the weight that it gets beside the `fidelity` loss."""
+        term = -self._logits(reconstruction, context).mean()
+        balance = _balance(fidelity, term, context) if self.adaptive else term.new_ones(())
+        return term, self.weight * balance
+
+    def discriminator_loss(
+        self, clips: torch.Tensor, reconstruction: torch.Tensor, context: LossContext
+    ) -> tuple[torch.Tensor, Terms]:
+        real, fake = self._logits(torch.cat([clips, reconstruction.detach()]), context).chunk(2)
+        hinge = (F.relu(1 - real).mean() + F.relu(1 + fake).mean()) / 2
+        lecam = F.relu(real - self.mean_fake).square().mean() + F.relu(self.mean_real - fake).square().mean()
+        terms = {"hinge": hinge, "lecam": lecam, "logits_real": real.mean(), "logits_fake": fake.mean()}
+        return hinge + self.lecam_weight * lecam, terms
+
+    def observe(self, terms: Mapping[str, float]) -> None:
+        """Move LeCam's running means, once a step and by the whole batch, however that is divided."""
+        self.mean_real += (1 - self.lecam_decay) * (terms["logits_real"] - self.mean_real)
+        self.mean_fake += (1 - self.lecam_decay) * (terms["logits_fake"] - self.mean_fake)
+
+    def _logits(self, video: torch.Tensor, context: LossContext) -> torch.Tensor:
+        model, (time, space) = context.model, self.discriminator.in_scale
+        frames, height, width = video.shape[2:]
+        if min(height, width) < space:
+            raise UserError(
+                f"The discriminator's patches are {space}x{space}, larger than the {height}x{width} frames. "
+                "Lower its depth, or raise data.params.size."
+            )
+        # Whole patches only: padding would give it something to tell apart that is no part of the picture.
+        video = video[..., : frames - (frames - 1) % time, : height - height % space, : width - width % space]
+        with context.precision.autocast():
+            return model.runner(self.discriminator, video, checkpoint=model.checkpoint_activations).to(video)
+
+
+def _balance(fidelity: torch.Tensor, adversarial: torch.Tensor, context: LossContext) -> torch.Tensor:
+    """The factor that makes `adversarial` pull on the decoder's last layer as hard as `fidelity` does."""
+    model, scale = context.model, context.precision.loss_scale.value
+    gradients = torch.stack(
+        [
+            torch.autograd.grad(scale * loss, model.last_layer, retain_graph=True)[0].flatten()
+            for loss in (fidelity, adversarial)
+        ]
+    )
+    # A norm is not linear, so the shares of the group and the clips of the replicas are added up first.
+    dist.all_reduce(gradients)
+    fidelity_norm, adversarial_norm = (gradients / (scale * model.grid.replicas)).norm(dim=1)
+    return (fidelity_norm / (adversarial_norm + 1e-4)).clamp(max=_MAX_ADAPTIVE_WEIGHT)

@@ -1,0 +1,54 @@
+"""A 3D patch discriminator, on the same layers as the models and so under the same plans."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from sgm.layers import Conv, GroupNorm, Network, Stage
+from sgm.parallel.region import Region
+from sgm.training.settings import require
+
+_TIME_HALVINGS = 2
+_MAX_WIDTH_FACTOR = 8
+
+
+class PatchDiscriminator(Network):
+    """PatchGAN over video: a logit for each patch, from `depth` blocks that each halve the height and width.
+
+    It is causal and normalises each frame by itself, so that single images are judged like first frames and
+    no clip's logits depend on the rest of the batch.
+    """
+
+    def __init__(self, ch: int = 64, depth: int = 3, norm_groups: int = 16, in_channels: int = 3) -> None:
+        super().__init__()
+        self.params = {"ch": ch, "depth": depth, "norm_groups": norm_groups, "in_channels": in_channels}
+        for name, value in self.params.items():
+            require(value >= 1, f"The discriminator's {name}", value, "at least 1")
+        self.in_channels, self.out_channels = in_channels, 1
+        widths = [ch * min(2**level, _MAX_WIDTH_FACTOR) for level in range(depth + 1)]
+        blocks = [_Block(in_channels, ch, (1, 2, 2), norm_groups=None)]
+        for level in range(1, depth):
+            time_stride = 2 if level <= _TIME_HALVINGS else 1
+            blocks.append(_Block(widths[level - 1], widths[level], (time_stride, 2, 2), norm_groups))
+        blocks.append(_Block(widths[-2], widths[-1], (1, 1, 1), norm_groups))
+        self.blocks = nn.ModuleList(blocks)
+        self.conv_out = Conv(widths[-1], 1, 3, fill="first")
+
+    def stages(self) -> list[Stage]:
+        return [*self.blocks, self.conv_out]  # type: ignore[list-item]
+
+
+class _Block(Stage):
+    def __init__(
+        self, channels: int, width: int, stride: tuple[int, int, int], norm_groups: int | None
+    ) -> None:
+        super().__init__()
+        side = 2 + stride[1]  # a multiple of the stride, against checkerboard gradients
+        self.conv = Conv(channels, width, (3, side, side), stride, fill="first", padding=(1, 1))
+        self.norm = None if norm_groups is None else GroupNorm(norm_groups, width)
+        self.out_channels, self.zoom = width, self.conv.zoom
+
+    def forward(self, x: Tensor, region: Region) -> Tensor:
+        x = self.conv(x, region)
+        if self.norm is not None:
+            x = self.norm(x, region.zoomed(self.zoom))
+        return F.leaky_relu(x, 0.2)

@@ -1,0 +1,44 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+
+class MovingAverage:
+    """Averages `parameters`. With a `decay` of 0 it holds nothing, and the weights stand for themselves."""
+
+    def __init__(self, parameters: Mapping[str, nn.Parameter], decay: float) -> None:
+        self._decay = decay
+        self._parameters = dict(parameters) if decay else {}
+        self.weights = {name: parameter.detach().clone() for name, parameter in self._parameters.items()}
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        if self.weights:
+            # A short memory at first, so that the initial weights do not linger.
+            decay = min(self._decay, (1 + step) / (10 + step))
+            torch._foreach_lerp_(list(self.weights.values()), list(self._parameters.values()), 1 - decay)
+
+    def load(self, weights: Mapping[str, torch.Tensor]) -> None:
+        for name, average in self.weights.items():
+            average.copy_(weights[name])
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Put the averages in the model for a while."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        # In place, since ZeRO's parameters are views of its own buffer.
+        for name, parameter in self._parameters.items():
+            current = parameter.detach().clone()
+            parameter.copy_(self.weights[name])
+            self.weights[name] = current

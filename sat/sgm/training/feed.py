@@ -1,0 +1,53 @@
+"""Clips, the same on all the ranks that share them.
+
+One rank of a group reads the videos and hands them to the others, so all agree on what replaces a broken one.
+"""
+
+import signal
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from itertools import chain, repeat
+
+import torch
+
+from sgm.data import ClipDataset, load_batches
+from sgm.parallel import Grid
+from sgm.training.settings import BatchShape
+
+Batch = tuple[torch.Tensor, Sequence[int]]  # clips [B, 3, T, H, W], and their places in the data
+
+
+def train_batches(
+    dataset: ClipDataset, start: int, shape: BatchShape, workers: int, grid: Grid, device: torch.device
+) -> Generator[Batch, None, None]:
+    """This replica's micro-batches from sample `start` on, without end."""
+    loader = load_batches(
+        dataset, start, shape.micro, grid.replica, grid.replicas, workers, shape.accumulation
+    )
+    with closing(loader):
+        for clips, samples in _started(loader) if grid.rank == 0 else repeat((None, [])):
+            clips = grid.share_tensor(clips, device)
+            assert clips is not None
+            yield clips, grid.share(samples)
+
+
+def validation_clips(
+    dataset: ClipDataset, count: int, grid: Grid, device: torch.device
+) -> Iterator[torch.Tensor]:
+    """This replica's share of `count` fixed clips, each `[1, 3, T, H, W]`."""
+    clips = dataset.validation_clips(count, grid.replica, grid.replicas) if grid.rank == 0 else iter(())
+    while (clip := grid.share_tensor(next(clips, None), device)) is not None:
+        yield clip[None]
+
+
+def _started(loader: Iterator[Batch]) -> Iterator[Batch]:
+    """Start the loader's workers with SIGTERM blocked, which they inherit.
+
+    torchrun and Slurm signal the workers too, and PyTorch raises in a rank whose worker dies: here, in the
+    midst of its last save.
+    """
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        return chain([next(loader)], loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

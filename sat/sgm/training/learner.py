@@ -1,0 +1,190 @@
+"""One optimisation step, and the state that steps build up."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import cast
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from sgm.training.checkpoint import Checkpoint, Tensors
+from sgm.training.ema import MovingAverage
+from sgm.training.engine import Engine
+from sgm.training.feed import Batch
+from sgm.training.losses import AutoencoderLoss, LossContext, Terms
+from sgm.training.precision import LossScale, Precision
+from sgm.training.protocol import Autoencoder
+from sgm.training.settings import BatchShape, DeepSpeedSettings, TrainArgs
+from sgm.training.world import average, is_first_rank
+
+_MODEL, _DISCRIMINATOR = "model", "discriminator"
+
+
+class Learner:
+    """The model and the discriminator, each in its own engine, stepped together or not at all."""
+
+    def __init__(
+        self,
+        model: Autoencoder,
+        loss: AutoencoderLoss,
+        args: TrainArgs,
+        settings: DeepSpeedSettings,
+        batch: BatchShape,
+        resume: Checkpoint | None = None,
+    ) -> None:
+        self.model = model
+        self.loss = loss.to(model.device)
+        self.precision = Precision(settings, model.device)
+        self._args = args
+        self._accumulation = batch.accumulation
+        model.checkpoint_activations = args.checkpoint_activations
+        model.encoder.requires_grad_(not args.decoder_only)
+        self._set_training()
+
+        saved = resume.training_state() if resume else {}
+        if resume:
+            model.load_state_dict(resume.weights(ema=False))
+        if loss.adversarial and (adversary := _under("adversarial", saved)):
+            loss.adversarial.load_state_dict(adversary)
+
+        self._engines = {_MODEL: Engine(cast(nn.Module, model), args, settings, batch, model.grid)}
+        if loss.adversarial:
+            self._engines[_DISCRIMINATOR] = Engine(
+                loss.adversarial.discriminator,
+                args,
+                settings,
+                batch,
+                model.grid,
+                loss.adversarial.rate_factor,
+            )
+        self._average = MovingAverage(self._engines[_MODEL].parameters, args.ema_decay)
+
+        if resume:
+            self._average.load(resume.weights(ema=True))
+            self.precision.restore(LossScale(**resume.record()["loss_scale"]))
+            for name, engine in self._engines.items():
+                engine.load_optimizer_state(_under(f"{name}_optimizer", saved))
+
+    def step(self, batches: Iterator[Batch], done: int) -> tuple[dict[str, float], bool]:
+        """Take the step after `done` others. Return its figures, and whether it was finite and so applied."""
+        is_adversarial = self.loss.adversarial is not None and self.loss.adversarial.has_started(done)
+        engines = self._engines if is_adversarial else {_MODEL: self._engines[_MODEL]}
+        context, scale = LossContext(self.model, self.precision, done), self.precision.loss_scale.value
+
+        passes = [self._accumulate(next(batches), context, is_adversarial) for _ in range(self._accumulation)]
+        terms = {name: torch.stack([each[name] for each in passes]).mean() for name in passes[0]}
+        norms = {f"{name}_gradient_norm": engine.gradient_norm() / scale for name, engine in engines.items()}
+        figures = average(terms | norms)
+
+        finite = all(map(math.isfinite, figures.values()))
+        for name, engine in engines.items():
+            engine.set_step(done)
+            if finite:
+                engine.step(figures[f"{name}_gradient_norm"], scale)
+            else:
+                engine.skip()
+        if finite:
+            self._average.update(done)
+        if finite and is_adversarial:
+            self.loss.adversarial.observe(figures)
+        self.precision.update(finite)
+        return {**figures, "learning_rate": engines[_MODEL].learning_rate, "loss_scale": scale}, finite
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """The model as sampling will see it: averaged weights, no dropout, no gradients."""
+        self.model.train(False)
+        try:
+            with self._average.applied(), torch.no_grad():
+                yield
+        finally:
+            self._set_training()
+
+    def snapshot(self) -> tuple[dict[str, object], Tensors, Tensors, Tensors]:
+        """On rank 0, what `Checkpoint.write` takes. Collective."""
+        training: Tensors = {}
+        for name, engine in self._engines.items():
+            training |= _prefixed(f"{name}_optimizer", engine.optimizer_state())
+        if not is_first_rank():
+            return {}, {}, {}, {}
+        if self.loss.adversarial:
+            training |= _prefixed("adversarial", _copied(self.loss.adversarial.state_dict()))
+        weights = _copied(self.model.state_dict())
+        record: dict[str, object] = {
+            "architecture": self.model.architecture,
+            "latent_scale": dataclasses.asdict(self.model.latent_scale),
+            "source_config": self.model.source_config,
+            "loss_scale": dataclasses.asdict(self.precision.loss_scale),
+        }
+        raw_weights = {name: weights[name] for name in self._average.weights}
+        return record, weights | _copied(self._average.weights), raw_weights, training
+
+    def _accumulate(self, batch: Batch, context: LossContext, is_adversarial: bool) -> Terms:
+        clips, samples = batch
+        scale = self.precision.loss_scale.value
+        # All randomness follows from the seed and the place in the data, so there is no other state to save.
+        _seed_dropout(derive_seed(self._args.seed, samples[0], 1 + dist.get_rank()), clips.device)
+        with self.precision.autocast():
+            _, reconstruction, reg_log = self.model(
+                clips, seeds=[derive_seed(self._args.seed, i) for i in samples]
+            )
+        reconstruction = reconstruction.to(clips.dtype)
+
+        with self._discriminator_frozen():
+            loss, terms = self.loss(clips, reconstruction, reg_log, context)
+            self._engines[_MODEL].backward(scale * loss)
+        terms = {"loss": loss, **terms}
+        if is_adversarial:
+            loss, own_terms = self.loss.adversarial.discriminator_loss(clips, reconstruction, context)
+            self._engines[_DISCRIMINATOR].backward(scale * loss)
+            terms |= own_terms
+        return {name: term.detach() for name, term in terms.items()}
+
+    def _discriminator_frozen(self) -> AbstractContextManager[None]:
+        engine = self._engines.get(_DISCRIMINATOR)
+        return _frozen(list(engine.parameters.values())) if engine else nullcontext()
+
+    def _set_training(self) -> None:
+        self.model.train()
+        self.model.encoder.train(not self._args.decoder_only)
+
+
+@contextmanager
+def _frozen(parameters: list[nn.Parameter]) -> Iterator[None]:
+    for parameter in parameters:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad_(True)
+
+
+def derive_seed(*numbers: int) -> int:
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
+
+
+def _seed_dropout(seed: int, device: torch.device) -> None:
+    # `torch.manual_seed` visits every kind of device, which takes too long for each step.
+    generator = (
+        torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    )
+    generator.manual_seed(seed)
+
+
+def _copied(tensors: Tensors) -> Tensors:
+    """On the CPU, each with its own storage: under ZeRO they are views of one buffer."""
+    return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+
+
+def _prefixed(prefix: str, tensors: Tensors) -> Tensors:
+    return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
+
+
+def _under(prefix: str, tensors: Tensors) -> Tensors:
+    start = f"{prefix}/"
+    return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}

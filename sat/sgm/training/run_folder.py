@@ -1,0 +1,97 @@
+"""The folder that a run writes to. Only rank 0 calls these methods."""
+
+import errno
+import fcntl
+import json
+import shutil
+import uuid
+from pathlib import Path
+from typing import IO
+
+from sgm.errors import UserError
+from sgm.files import PARTIAL_PREFIX, atomic_output
+from sgm.training.checkpoint import (
+    BEST,
+    FORMAT_VERSION,
+    LATEST,
+    RUN_MARKER,
+    Checkpoint,
+    list_checkpoints,
+    newest_whole,
+)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock: IO[str] | None = None
+
+    def checkpoint(self, step: int) -> Checkpoint:
+        return Checkpoint(self.path / str(step))
+
+    def find_resume_point(self) -> Checkpoint | None:
+        """The checkpoint to go on from, or None for a new run. Changes nothing."""
+        if (self.path / RUN_MARKER).is_file():
+            return newest_whole(self.path)
+        if self.path.is_file() or any(not _is_partial(entry) for entry in self.path.glob("*")):
+            raise UserError(
+                f"{self.path} exists and is not a training run. Set args.save to a new or empty folder."
+            )
+        return None
+
+    def claim(self, resume: Checkpoint | None) -> None:
+        """Take the folder for this job, and clear up after one that was killed."""
+        if not (self.path / RUN_MARKER).exists():
+            self._write(RUN_MARKER, json.dumps({"format_version": FORMAT_VERSION}))
+        self._take_lock()
+        for leftover in list(self.path.rglob(f"{PARTIAL_PREFIX}*")):
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink(missing_ok=True)
+        if resume is None:
+            return
+        for checkpoint in list_checkpoints(self.path):
+            if checkpoint == resume:
+                break
+            checkpoint.folder.rename(self.path / f"{checkpoint.folder.name}.damaged-{uuid.uuid4().hex[:6]}")
+
+    def close(self) -> None:
+        if self._lock is not None:
+            self._lock.close()
+
+    def publish(self, latest: int, best: int | None, keep: int) -> None:
+        """Name the latest and the best checkpoints; then delete all but the best and the last `keep`."""
+        self._write(LATEST, str(latest))
+        if best is None:
+            (self.path / BEST).unlink(missing_ok=True)
+        else:
+            self._write(BEST, str(best))
+        for checkpoint in list_checkpoints(self.path)[keep:]:
+            if checkpoint.folder.name != str(best):
+                # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
+                shutil.rmtree(
+                    checkpoint.folder.rename(self.path / f"{PARTIAL_PREFIX}{checkpoint.folder.name}")
+                )
+
+    def _write(self, name: str, text: str) -> None:
+        with atomic_output(self.path / name) as partial:
+            partial.write_text(text)
+
+    def _take_lock(self) -> None:
+        # A POSIX lock dies with its process, and loader workers do not inherit it.
+        try:
+            self._lock = (self.path / ".lock").open("a")
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if self._lock is None:
+                raise UserError(f"Cannot write in {self.path}: {error.strerror}. Check args.save.") from error
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise UserError(
+                    f"Another job is training in {self.path}. Stop it, or set args.save to another folder."
+                ) from error
+            # Anything else is a cluster's file system that has no locks, which is no reason to stop.
+
+
+def _is_partial(path: Path) -> bool:
+    return path.name.startswith(PARTIAL_PREFIX)

@@ -1,0 +1,188 @@
+"""The training loop: steps, validation and checkpoints."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sgm.data import ClipDataset
+from sgm.errors import UserError
+from sgm.metrics import LatentMeter
+from sgm.training.checkpoint import Checkpoint
+from sgm.training.feed import Batch, train_batches, validation_clips
+from sgm.training.guards import StopRequest, Watchdog
+from sgm.training.learner import Learner
+from sgm.training.losses import AutoencoderLoss
+from sgm.training.protocol import Autoencoder
+from sgm.training.report import Report
+from sgm.training.resume import Progress, batch_settings, choose_batch, fixed_settings
+from sgm.training.run_folder import RunFolder
+from sgm.training.settings import DeepSpeedSettings, TrainArgs
+from sgm.training.validation import measure_latents, validate
+from sgm.training.world import average, is_first_rank, on_first_rank
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Autoencoder
+    loss: AutoencoderLoss
+    train_data: ClipDataset
+    valid_data: ClipDataset
+    args: TrainArgs
+    deepspeed: DeepSpeedSettings
+    config: dict[str, Any]  # kept in each checkpoint, for the record
+    fit_latent_scale: Callable[[LatentMeter], None] | None  # sets the model's; None keeps the one it has
+
+
+class Trainer:
+    def __init__(self, job: Job, run: RunFolder, resume: Checkpoint | None) -> None:
+        self._job, self._args, self._run = job, job.args, run
+        record = resume.record() if resume else None
+        self._batch = choose_batch(job.deepspeed, job.model.grid.replicas, record)
+        self._learner = Learner(job.model, job.loss, job.args, job.deepspeed, self._batch, resume)
+        self._progress = Progress(**record["progress"]) if record else Progress()
+        self._is_resumed = resume is not None
+        best = self._progress.best_step
+        if best is not None and not run.checkpoint(best).folder.is_dir():
+            self._progress.best_step = self._progress.best_psnr = None  # deleted since, or damaged
+        self._watchdog = Watchdog(job.args.timeout)
+        self._report: Report | None = None
+        self._frames = self._skipped_in_a_row = 0
+
+    def train(self) -> bool:
+        """Train to `args.train_iters`, or until SIGTERM. Either way save, and return whether it finished."""
+        job, args, progress = self._job, self._args, self._progress
+        self._announce()
+        if is_first_rank():
+            self._report = Report(self._run.path, progress.step, args.train_iters, job.model.device)
+        with (
+            self._watchdog,
+            StopRequest() as stop,
+            closing(self._report) if self._report else nullcontext(),
+            closing(self._train_batches()) as batches,
+        ):
+            if self._is_resumed:
+                on_first_rank(self._publish)  # a killed job may have saved, but not said so
+            else:
+                self._validate()
+                if args.train_iters == 0:
+                    self._save()
+            while progress.step < args.train_iters:
+                self._step(batches)
+                is_last = progress.step == args.train_iters
+                if self._report and (is_last or self._is_due(args.log_interval)):
+                    self._report.log_steps(progress.step)
+                if not is_last and self._any_rank(stop.is_set):
+                    self._save()  # at once: the kill may be seconds away
+                    return False
+                self._validate_and_save(is_last)
+        return True
+
+    def _announce(self) -> None:
+        batch, model = self._batch, self._job.model
+        if self._is_resumed:
+            logger.info("Resuming from step %d", self._progress.step)
+        logger.info(
+            "Training %.2f M parameters on %s. Replicas: %d, ranks to a clip: %d, batch: %d, accumulation: %d.",
+            sum(p.numel() for _, p in model.named_parameters() if p.requires_grad) / 1e6,
+            *(model.device.type, batch.replicas, model.grid.size, batch.total, batch.accumulation),
+        )
+
+    def _step(self, batches: Iterator[Batch]) -> None:
+        progress = self._progress
+        self._frames = 0
+        figures, finite = self._learner.step(batches, progress.step)
+        progress.step += 1
+        progress.samples += self._batch.total
+        if self._report:
+            self._report.add_step(figures if finite else {}, self._frames)
+
+        self._skipped_in_a_row = 0 if finite else self._skipped_in_a_row + 1
+        if finite:
+            return
+        culprits = ", ".join(name for name, value in figures.items() if not math.isfinite(value))
+        if self._skipped_in_a_row >= self._args.max_skipped_steps:
+            raise UserError(
+                f"{self._skipped_in_a_row} steps in a row were not finite ({culprits}), so training stopped "
+                f"at step {progress.step}. Lower deepspeed.optimizer.params.lr and run again to resume."
+            )
+        logger.warning("Skipping step %d, which is not finite (%s).", progress.step, culprits)
+
+    def _validate_and_save(self, is_last: bool) -> None:
+        progress = self._progress
+        should_save = is_last or self._is_due(self._args.save_interval)
+        if is_last or self._is_due(self._args.eval_interval):
+            psnr = self._validate()
+            if math.isfinite(psnr) and (progress.best_psnr is None or psnr > progress.best_psnr):
+                progress.best_step, progress.best_psnr = progress.step, psnr
+                should_save = True
+        elif should_save and self._job.fit_latent_scale:
+            with self._learner.evaluating():
+                latents = measure_latents(self._job.model, self._valid_clips(), self._learner.precision)
+            self._job.fit_latent_scale(latents)
+        if should_save:
+            self._save()
+
+    def _validate(self) -> float:
+        job = self._job
+        distance = getattr(job.loss.perceptual, "distance", None)
+        with self._learner.evaluating():
+            validation = validate(job.model, self._valid_clips(), self._learner.precision, distance)
+        if job.fit_latent_scale:
+            job.fit_latent_scale(validation.latents)
+        if self._report:
+            self._report.log_validation(validation, self._progress.step)
+        return validation.scores["psnr"]
+
+    def _save(self) -> None:
+        job = self._job
+        self._watchdog.beat()
+        record, *tensors = self._learner.snapshot()
+        record |= {
+            "progress": dataclasses.asdict(self._progress),
+            "batch_size": self._batch.total,
+            "batch_settings": batch_settings(job.deepspeed),
+            "fixed_settings": fixed_settings(job.model, job.loss, job.args, job.deepspeed),
+            "config": job.config,
+        }
+        on_first_rank(lambda: self._run.checkpoint(self._progress.step).write(record, *tensors))
+        on_first_rank(self._publish)
+        self._watchdog.beat()
+
+    def _publish(self) -> None:
+        self._run.publish(self._progress.step, self._progress.best_step, self._args.keep_checkpoints)
+
+    def _train_batches(self) -> Generator[Batch, None, None]:
+        job, model = self._job, self._job.model
+        batches = train_batches(
+            job.train_data,
+            self._progress.samples,
+            self._batch,
+            job.args.num_workers,
+            model.grid,
+            model.device,
+        )
+        with closing(batches):
+            for clips, samples in batches:
+                self._watchdog.beat()
+                self._frames += clips.shape[0] * clips.shape[2] * self._batch.replicas
+                yield clips, samples
+
+    def _valid_clips(self) -> Iterator[torch.Tensor]:
+        job = self._job
+        for clip in validation_clips(job.valid_data, job.args.eval_iters, job.model.grid, job.model.device):
+            self._watchdog.beat()
+            yield clip
+
+    def _is_due(self, interval: int) -> bool:
+        return interval > 0 and self._progress.step % interval == 0
+
+    def _any_rank(self, flag: bool) -> bool:
+        return average({"flag": torch.tensor(flag, device=self._job.model.device)})["flag"] > 0

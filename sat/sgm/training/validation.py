@@ -1,0 +1,74 @@
+"""Measure a model on a fixed set of clips."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from sgm.errors import UserError
+from sgm.metrics import ClipMeter, ImageDistance, LatentMeter, mean_scores
+from sgm.training.precision import Precision
+from sgm.training.protocol import Autoencoder
+from sgm.training.world import gather
+
+
+@dataclass(frozen=True)
+class Validation:
+    scores: dict[str, float]
+    latents: LatentMeter
+    frames_per_second: float
+    side_by_side: torch.Tensor | None  # this replica's first clip, left of its reconstruction
+
+
+def validate(
+    model: Autoencoder, clips: Iterable[torch.Tensor], precision: Precision, perceptual: ImageDistance | None
+) -> Validation:
+    """Reconstruct this replica's `clips` through the posterior's mean, and pool all replicas' figures."""
+    scores, latents, side_by_side = [], LatentMeter(), None
+    frames, start = 0, time.perf_counter()
+    for clip in clips:
+        length, height, width = clip.shape[2:]
+        with precision.autocast():
+            mean = _posterior_mean(model, clip)
+            reconstruction = model.decode(mean)[0, :, :length, :height, :width].float().clamp(-1, 1)
+        if model.grid.rank > 0:
+            continue
+        frames += length
+        latents.update(mean)
+        meter = ClipMeter(perceptual)
+        meter.update(clip[0], reconstruction)
+        scores.append(meter.result())
+        if side_by_side is None:
+            side_by_side = torch.cat([clip[0], reconstruction], dim=-1).cpu()
+    pooled = mean_scores(clip for replica in gather(scores) for clip in replica)
+    speed = sum(gather(frames)) / (time.perf_counter() - start)
+    return Validation(pooled, _pooled(latents), speed, side_by_side)
+
+
+def measure_latents(model: Autoencoder, clips: Iterable[torch.Tensor], precision: Precision) -> LatentMeter:
+    """The latents' statistics alone, which spares the decoder."""
+    latents = LatentMeter()
+    for clip in clips:
+        with precision.autocast():
+            mean = _posterior_mean(model, clip)
+        if model.grid.rank == 0:
+            latents.update(mean)
+    return _pooled(latents)
+
+
+def _posterior_mean(model: Autoencoder, clip: torch.Tensor) -> torch.Tensor:
+    moments, _ = model.encode(clip, unregularized=True)
+    return moments.chunk(2, dim=1)[0]
+
+
+def _pooled(latents: LatentMeter) -> LatentMeter:
+    total = LatentMeter()
+    for part in gather(latents):
+        total.merge(part)
+    if not total.count:
+        raise UserError(
+            "None of the videos for validation gives a clip; the warnings above say why. Check "
+            "args.valid_data (or args.train_data, without it) and data.params.num_frames."
+        )
+    return total

@@ -1,0 +1,146 @@
+"""`train_video_vae.py`: turn a config into a training job, and run it."""
+
+import logging
+import math
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sgm.config import Config, instantiate_from_config
+from sgm.data import ClipDataset, synthetic
+from sgm.data.timing import parse_rate
+from sgm.errors import UserError
+from sgm.parallel import start_distributed
+from sgm.training.losses import AutoencoderLoss
+from sgm.training.resume import check_unchanged, fixed_settings
+from sgm.training.run_folder import RunFolder
+from sgm.training.settings import DeepSpeedSettings, TrainArgs
+from sgm.training.world import join_world, on_first_rank
+from vae_modules.autoencoder import VideoAutoencoder
+from vae_modules.commands.common import CommandParser, parse_command_line, run_command
+from vae_modules.commands.sample_args import SampleArgs
+from vae_modules.commands.settings import read_settings
+from vae_modules.commands.train_model import build_model, fit_latent_scale
+
+logger = logging.getLogger(__name__)
+
+_DESCRIPTION = """\
+Train or fine-tune a video VAE, under python or torchrun. Start from `--base configs/*.yaml`, or a file of
+configs/recipes/, and set args.train_data=[folder] and args.save=folder. args.load names a model to
+fine-tune. The same command run again resumes. docs/training.md lists every key."""
+
+# The target of a block that gives only params, or is absent.
+_DEFAULT_TARGETS = {"data": "sgm.data.ClipDataset", "deepspeed.optimizer": "torch.optim.AdamW"}
+_TRAINING_PACKAGES = ("deepspeed", "sat", "tensorboard")
+_SYNTHETIC_CLIPS = {"train": 32, "valid": 4}
+_SPARE_FRAMES = 16  # so that a clip can start at many places
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    for library in ("DeepSpeed", "sat"):  # a filter, since each sets its logger's level on import
+        logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)
+
+    def command() -> None:
+        if not train(parse_command_line(CommandParser(description=_DESCRIPTION), argv)):
+            sys.exit(128 + signal.SIGTERM)  # so that whatever follows in a script does not take it for done
+
+    run_command(command)
+
+
+def train(config: Config) -> bool:
+    """Run the job that `config` describes. Return whether it finished, rather than stopped on SIGTERM."""
+    _fill_default_targets(config)
+    settings = read_settings(config, TrainArgs, SampleArgs)
+    args, deepspeed = settings.args, config.section("deepspeed", DeepSpeedSettings)
+    data = config.target("data") or {}
+    for key in ("deepspeed.optimizer", "deepspeed.scheduler"):
+        config.target(key)
+    if missing := [name for name in _TRAINING_PACKAGES if find_spec(name) is None]:
+        raise UserError(
+            f"Training needs {', '.join(missing)}. Install halo-vae with its extra: halo-vae[train]."
+        )
+
+    device = start_distributed(args.timeout)
+    if deepspeed.fp16.enabled and device.type != "cuda":
+        raise UserError("deepspeed.fp16.enabled needs a CUDA device. Use deepspeed.bf16.enabled instead.")
+    torch.backends.cudnn.deterministic = True  # or a resumed run would drift from an unbroken one
+    join_world(device)
+    with closing(RunFolder(args.run_folder)) as run:
+        resume = on_first_rank(run.find_resume_point)
+        torch.manual_seed(args.seed)
+        vae = build_model(settings, resume, device)
+        loss = _build_loss(settings.model.loss_config, vae)
+        if resume:
+            check_unchanged(fixed_settings(vae, loss, args, deepspeed), resume)
+        # Mistakes in the data show before the run's folder is made; the drawn clips need that folder.
+        datasets = _datasets(data, args.train_data, args.valid_data, args.seed) if args.train_data else None
+        on_first_rank(partial(run.claim, resume))
+        if datasets is None:
+            train_data, valid_data = on_first_rank(
+                partial(_draw_clips, run.path / "clips", data.get("params", {}))
+            )
+            datasets = _datasets(data, train_data, args.valid_data or valid_data, args.seed)
+
+        # DeepSpeed and SAT take many seconds to import, which a mistake above should not wait for.
+        from sgm.training.trainer import Job, Trainer
+
+        fit = None if args.decoder_only else partial(fit_latent_scale, vae)
+        job = Job(vae, loss, *datasets, args, deepspeed, config.to_dict(), fit)
+        finished = Trainer(job, run, resume).train()
+    if finished:
+        logger.info("Done. Try it: sample_video.py --load %s --input VIDEO --output out.mp4", run.path)
+    else:
+        logger.info("Stopped by SIGTERM and saved in %s. Run the same command to resume.", run.path)
+    return finished
+
+
+def _fill_default_targets(config: Config) -> None:
+    for key, target in _DEFAULT_TARGETS.items():
+        block = config.get(key) or {}
+        if isinstance(block, dict) and "target" not in block:
+            values: dict[str, Any] = {"target": target}
+            for name in reversed(key.split(".")):
+                values = {name: values}
+            config.merge(values, config.origin(key) or "the defaults")
+
+
+def _build_loss(config: dict[str, Any] | None, vae: VideoAutoencoder) -> AutoencoderLoss:
+    config = config or vae.loss_config
+    # CogVideoX's published configs, which are for inference, have an Identity in the loss's place.
+    if not config or config.get("target") == "torch.nn.Identity":
+        return AutoencoderLoss()
+    loss = instantiate_from_config(config)
+    if not isinstance(loss, AutoencoderLoss):
+        raise UserError(
+            f"The loss {config['target']} is not an sgm.training.losses.AutoencoderLoss. Use that class or a "
+            "subclass as model.loss_config.target; a pixel loss goes in its pixel_config."
+        )
+    return loss
+
+
+def _datasets(
+    config: dict[str, Any], train_data: list[str], valid_data: list[str], seed: int
+) -> tuple[ClipDataset, ClipDataset]:
+    train_set = instantiate_from_config(config, sources=train_data, seed=seed)
+    if valid_data:
+        return train_set, instantiate_from_config(config, sources=valid_data, seed=seed)
+    logger.info("There is no args.valid_data, so validation takes clips from the training videos.")
+    return train_set, train_set
+
+
+def _draw_clips(folder: Path, data_params: dict[str, Any]) -> list[list[str]]:
+    """Synthetic videos to train on and to validate on, long enough for the clips that the config asks for."""
+    logger.info("There is no args.train_data, so training takes synthetic clips, drawn in %s.", folder)
+    seconds = data_params.get("num_frames", 17) / float(parse_rate(data_params.get("fps") or synthetic.FPS))
+    frames = math.ceil(seconds * synthetic.FPS) + _SPARE_FRAMES
+    return [
+        [str(path) for path in synthetic.write_clips(folder / name, count, seed, frames)]
+        for seed, (name, count) in enumerate(_SYNTHETIC_CLIPS.items())
+    ]
