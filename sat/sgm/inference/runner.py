@@ -1,0 +1,145 @@
+"""Runs networks under a plan: a whole tensor in and a whole tensor out, on every rank."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from sgm.errors import UserError
+from sgm.inference.footprint import Schedule, Work
+from sgm.inference.schedule import OverBudgetError, choose_schedule
+from sgm.inference.streams import Stream, TiledStream, concatenate, micro_batches
+from sgm.layers.network import Network
+from sgm.parallel.grid import Grid
+from sgm.parallel.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    """Making one is a collective call. With `plan=None`, a context group splits time if there is one.
+
+    `together` names all the networks that a video is passing through, so that one budget covers them.
+    """
+
+    def __init__(self, plan: Plan | None = None) -> None:
+        if not isinstance(plan, Plan | None):
+            raise UserError(f"plan is {plan!r}. Give a Plan, such as Plan(time=2).")
+        self.plan = plan
+        self._free_memory: dict[torch.device, int] = {}
+        Grid.for_plan(plan)  # refuses a plan that does not fit the world, before any work
+        if plan is not None and plan.tiles:
+            log.warning("plan.tiles is on, so the result is approximate: tiles do not see each other.")
+
+    @property
+    def grid(self) -> Grid:
+        return Grid.for_plan(self.plan)
+
+    @property
+    def effective_plan(self) -> Plan:
+        return self.plan or Plan(time=self.grid.size)
+
+    def __call__(
+        self, network: Network, x: Tensor, *, checkpoint: bool = False, together: Sequence[Network] = ()
+    ) -> Tensor:
+        check_input(network, x, first=True)
+        with torch.set_grad_enabled(_tracks_gradients(network, x)):
+            latents = network.in_scale.latents(x.shape[2])
+            schedule = self._schedule(
+                network, x, latents, checkpoint, together if torch.is_grad_enabled() else ()
+            )
+            batches = micro_batches(x, schedule)
+            return concatenate(
+                [self._stream(network, schedule).feed(clips, last=True) for clips in batches], 0
+            )
+
+    def open(
+        self, network: Network, x: Tensor, *, checkpoint: bool = False, together: Sequence[Network] = ()
+    ) -> Stream:
+        """A stream for chunks like `x`."""
+        return self._stream(network, self._schedule(network, x, None, checkpoint, together))
+
+    def feed(self, stream: Stream, x: Tensor, last: bool) -> Tensor:
+        check_input(stream.network, x, first=stream.position == 0)
+        with torch.set_grad_enabled(_tracks_gradients(stream.network, x)):
+            return stream.feed(x, last)
+
+    def stream(
+        self,
+        network: Network,
+        chunks: Iterable[Tensor],
+        *,
+        checkpoint: bool = False,
+        together: Sequence[Network] = (),
+    ) -> Iterator[Tensor]:
+        """The output for chunks of any length. A last latent that lacks frames repeats the last one."""
+        stream, waiting = None, None
+        for x in chunks:
+            if waiting is not None and (x.shape[:2], x.shape[3:]) != (waiting.shape[:2], waiting.shape[3:]):
+                raise UserError(
+                    f"A chunk of shape {list(x.shape)} follows one of shape {list(waiting.shape)}. "
+                    "The chunks of a stream may differ only in length."
+                )
+            stream = stream or self.open(network, x, checkpoint=checkpoint, together=together)
+            waiting = x if waiting is None else torch.cat([waiting, x], dim=2)
+            while (frames := stream.next_frames) and waiting.shape[2] >= frames:
+                yield self.feed(stream, waiting[:, :, :frames], last=False)
+                waiting = waiting[:, :, frames:]
+            waiting = waiting.clone()  # the caller may reuse its buffer
+        if stream is not None and waiting is not None and waiting.shape[2]:
+            missing = -(waiting.shape[2] - (stream.position == 0)) % network.in_scale.time
+            yield self.feed(stream, torch.cat([waiting] + [waiting[:, :, -1:]] * missing, dim=2), last=True)
+
+    def _stream(self, network: Network, schedule: Schedule) -> Stream:
+        plan = self.effective_plan
+        return (TiledStream if plan.tiles else Stream)(network, self.grid, plan, schedule)
+
+    def _schedule(
+        self, network: Network, x: Tensor, latents: int | None, checkpoint: bool, together: Sequence[Network]
+    ) -> Schedule:
+        plan, like = self.effective_plan, next(network.parameters())
+        rows, columns = (length // network.in_scale.space for length in x.shape[3:])
+        # What a stream's consumer keeps of the graph is the consumer's to count.
+        gradients = latents is not None and torch.is_grad_enabled()
+        work = Work(together or [network], len(x), latents, rows, columns, like.dtype, like.device, gradients)
+        if plan.memory is not None or gradients or not like.is_cuda:
+            return choose_schedule(work, plan, plan.memory_bytes, checkpoint)
+        if like.device in self._free_memory:
+            try:
+                return choose_schedule(work, plan, self._free_memory[like.device], checkpoint)
+            except OverBudgetError:
+                pass  # memory may have been freed since the ranks agreed
+        self._free_memory[like.device] = min(self.grid.gather_counts(free_memory(like.device), like.device))
+        return choose_schedule(work, plan, self._free_memory[like.device], checkpoint)
+
+
+def free_memory(device: torch.device) -> int:
+    """What a CUDA device can still give this process, counting the allocator's idle blocks."""
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
+
+
+def check_layout(network: Network, x: Tensor) -> None:
+    if not isinstance(x, Tensor) or x.ndim != 5 or x.shape[1] != network.in_channels:
+        given = list(x.shape) if isinstance(x, Tensor) else type(x).__name__
+        raise UserError(f"{type(network).__name__} takes [B, {network.in_channels}, T, H, W], not {given}.")
+    if not x.is_floating_point():
+        raise UserError(f"The input's type is {x.dtype}. Give floating-point values; videos are in [-1, 1].")
+
+
+def check_input(network: Network, x: Tensor, first: bool) -> None:
+    check_layout(network, x)
+    time, space = network.in_scale
+    if x.numel() == 0:
+        raise UserError(f"The input is empty: its shape is {list(x.shape)}.")
+    if (x.shape[2] - first) % time or x.shape[3] % space or x.shape[4] % space:
+        raise UserError(
+            f"{type(network).__name__} takes {time}k+1 frames whose sides are multiples of {space}, "
+            f"not {'x'.join(map(str, x.shape[2:]))}."
+        )
+
+
+def _tracks_gradients(network: Network, x: Tensor) -> bool:
+    """A frozen network with a plain input takes the leaner path even outside `no_grad`."""
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *network.parameters()))

@@ -1,0 +1,125 @@
+"""One video on its way through a network, chunk after chunk."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from sgm.inference.footprint import TILED_CONTEXT, TILED_LATENTS, Schedule
+from sgm.inference.microbatch import scatter
+from sgm.inference.tile_sharing import ALONE
+from sgm.inference.tiling import TileProcessor
+from sgm.layers.network import Network
+from sgm.parallel.boxes import Box
+from sgm.parallel.grid import Grid
+from sgm.parallel.plan import Plan
+from sgm.parallel.region import History, Region
+from sgm.parallel.sharding import join, take
+
+
+@dataclass
+class Stream:
+    """All the state of a video in progress. Networks hold none, so streams can be interleaved or dropped."""
+
+    network: Network
+    grid: Grid
+    plan: Plan
+    schedule: Schedule
+    position: int = 0  # latents done
+    _pasts: dict[int, dict[Hashable, Tensor]] = field(default_factory=dict)  # by micro-batch
+
+    @property
+    def chunk(self) -> int | None:
+        return self.schedule.chunk
+
+    @property
+    def next_frames(self) -> int | None:
+        """How many frames of input the next chunk takes."""
+        if self.chunk is None:
+            return None
+        return self.chunk * self.network.in_scale.time + (self.position == 0)
+
+    def feed(self, x: Tensor, last: bool) -> Tensor:
+        """The output for the next latents' worth of input. Unless `last`, it must end a norm window."""
+        outputs = []
+        while x.shape[2]:
+            frames = min(self.next_frames or x.shape[2], x.shape[2])
+            chunk, x = x.split([frames, x.shape[2] - frames], dim=2)
+            stop = self.network.in_scale.latents(self.network.in_scale.frames(self.position) + frames)
+            outputs.append(self._step(chunk, stop, last and not x.shape[2]))
+            self.position = stop
+        return concatenate(outputs, 2)
+
+    def _step(self, x: Tensor, stop: int, last: bool) -> Tensor:
+        network, schedule, like = self.network, self.schedule, next(self.network.parameters())
+        scale = network.in_scale
+        latents = Box(range(self.position, stop), *(range(length // scale.space) for length in x.shape[3:]))
+        outputs = []
+        for index, clips in enumerate(micro_batches(x, schedule)):
+            history = History(self._pasts.pop(index, {}), None if last else {})
+            region = Region.balanced(
+                self.grid,
+                latents,
+                slice_bytes=schedule.slice_bytes,
+                scale=scale,
+                history=history,
+                kernels=self.plan.kernels,
+                checkpoint=schedule.checkpoint,
+            )
+            piece = take(clips.to(like.device), region).to(like.dtype, memory_format=torch.channels_last_3d)
+            outputs.append(join(network(piece, region), region.zoomed(network.zoom)))
+            if history.future is not None:
+                self._pasts[index] = history.future
+        return concatenate(outputs, 0)
+
+
+@dataclass
+class TiledStream(Stream):
+    """The approximation: tiles that know nothing of each other, and a few old latents instead of history."""
+
+    _context: Tensor | None = None
+
+    @property
+    def chunk(self) -> int | None:
+        return None if self.network.window.latents is None else self._whole_windows(TILED_LATENTS)
+
+    def _whole_windows(self, latents: int) -> int:
+        window = self.network.window.latents or 1
+        return -(-latents // window) * window
+
+    def _step(self, x: Tensor, stop: int, last: bool) -> Tensor:
+        in_scale, out_scale = self.network.in_scale, self.network.out_scale
+        old = 0
+        if self._context is not None:
+            old = in_scale.latents(self._context.shape[2])
+            x = torch.cat([self._context, x], dim=2)
+        self._context = x[:, :, -in_scale.frames(1 + self._whole_windows(TILED_CONTEXT)) :].clone()
+
+        def run_tile(tile: Tensor) -> Tensor:
+            return Stream(self.network, Grid(), self.plan, self.schedule).feed(tile, last=True)
+
+        factors = max(in_scale, out_scale)
+        side = max(self.plan.tile_side or 0, factors.space)
+        tiles = TileProcessor(
+            run_tile,
+            run_tile,
+            tile_sample_min_height=side,
+            tile_sample_min_width=side,
+            tile_sample_min_length=factors.time * x.shape[2],
+            spatial_downsample_factor=factors.space,
+            temporal_downsample_factor=factors.time,
+            first_frame_as_image=True,
+            parallel_group=self.grid.group or ALONE,
+        )
+        run = tiles.tiled_encode if in_scale > out_scale else tiles.tiled_decode
+        return run(x.to(next(self.network.parameters()).device))[:, :, out_scale.frames(old) :]
+
+
+def micro_batches(x: Tensor, schedule: Schedule) -> list[Tensor]:
+    return [batch.tensor for batch in scatter(x, chunks=-(-len(x) // schedule.micro_batch))]
+
+
+def concatenate(parts: list[Tensor], dim: int) -> Tensor:
+    """Contiguous, as callers expect, and without a copy of a part that already is."""
+    return parts[0].contiguous() if len(parts) == 1 else torch.cat([part.contiguous() for part in parts], dim)

@@ -1,0 +1,24 @@
+"""Attention within each frame."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from sgm.layers.deferred import channels_first, channels_last
+from sgm.parallel.region import Region
+
+
+def attend_frames(query: Tensor, key_value: Tensor, region: Region) -> Tensor:
+    """One head. `key_value` has the keys and then the values along its channels.
+
+    Each rank answers the queries of its own pixels, from the keys and values of whole frames.
+    """
+    key_value = region.whole_frames(key_value)
+    if query.numel() == 0:
+        return query + key_value.sum()  # empty, but its backward pass must reach the exchange
+
+    def tokens(x: Tensor) -> Tensor:
+        return channels_last(x).flatten(2, 3).contiguous()  # [B, T, pixels, C]: frames stand as heads
+
+    key, value = map(tokens, key_value.chunk(2, dim=1))
+    answer = F.scaled_dot_product_attention(tokens(query), key, value)
+    return channels_first(answer.unflatten(2, query.shape[3:]))

@@ -1,0 +1,83 @@
+"""The stages that the families share."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from sgm.layers.conv import Conv
+from sgm.layers.network import Chain, Stage, stages_in
+from sgm.layers.norm import Norm
+from sgm.layers.resample import coarsen, upsample_convolve
+from sgm.parallel.region import Region
+
+
+class ResidualBlock(Stage):
+    """Norm, SiLU and convolution, twice, added to the input or to a projection of it."""
+
+    shortcut_name = "conv_shortcut"
+
+    def __init__(self, norm1: Norm, conv1: Stage, norm2: Norm, conv2: Stage, shortcut: Conv | None) -> None:
+        super().__init__()
+        self.norm1, self.conv1, self.norm2, self.conv2 = norm1, conv1, norm2, conv2
+        self.register_module(self.shortcut_name, shortcut)
+        self.out_channels, self.conditioned = conv2.out_channels, norm1.conditioned
+        self.scratch = 1 if shortcut is None else 2
+
+    def forward(self, x: Tensor, region: Region, *condition: Tensor) -> Tensor:
+        hidden = self.conv1(self.norm1.activated(x, region, *condition), region)
+        shortcut = getattr(self, self.shortcut_name)
+        skip = x if shortcut is None else shortcut(x, region)
+        return self.conv2(self.norm2.activated(hidden, region, *condition), region, add_to=skip)
+
+
+class Head(Stage):
+    """Norm, SiLU and convolution."""
+
+    def __init__(self, norm: Norm, conv: Stage) -> None:
+        super().__init__()
+        self.norm, self.conv, self.conditioned = norm, conv, norm.conditioned
+        self.out_channels, self.zoom = conv.out_channels, conv.zoom
+
+    def forward(self, x: Tensor, region: Region, *condition: Tensor) -> Tensor:
+        return self.conv(self.norm.activated(x, region, *condition), region)
+
+
+class Downsample(Stage):
+    """Averages `time` frames, then halves the height and width."""
+
+    def __init__(self, channels: int, time: int = 1) -> None:
+        super().__init__()
+        self.conv = Conv(channels, channels, (3, 3), stride=(1, 2, 2), padding=(0, 1))
+        self.out_channels, self.time, self.zoom = channels, time, (1 / time, 1 / 2)
+
+    def forward(self, x: Tensor, region: Region) -> Tensor:
+        if self.time == 1:
+            return self.conv(x, region)
+        pooled = coarsen(x, region, self.time, 1, self.out_channels, lambda cells: cells.mean((4, 5, 6)))
+        return self.conv(pooled, region.zoomed((1 / self.time, 1)))
+
+
+class Upsample(Stage):
+    """Doubles the height and width, and repeats every frame but the first `time` times."""
+
+    def __init__(self, channels: int, time: int = 1) -> None:
+        super().__init__()
+        self.conv = Conv(channels, channels, (3, 3))
+        self.out_channels, self.time, self.zoom = channels, time, (time, 2)
+        self.scratch = 1.05 + 1 / time
+
+    def forward(self, x: Tensor, region: Region) -> Tensor:
+        return upsample_convolve(x, self.conv, region, self.time)
+
+
+class Middle(Chain):
+    """Two blocks, with attention between them if there is any."""
+
+    def __init__(self, blocks: Iterable[nn.Module], attention: Stage | None) -> None:
+        super().__init__()
+        self.attentions = nn.ModuleList(stages_in(attention))
+        self.resnets = nn.ModuleList(blocks)
+        self.out_channels = self.stages()[-1].out_channels
+
+    def stages(self) -> list[Stage]:
+        return stages_in(self.resnets[0], self.attentions, self.resnets[1])

@@ -1,0 +1,1 @@
+"""The arithmetic behind the layers. Nothing here knows about ranks or chunks."""

@@ -1,0 +1,105 @@
+"""A network as a list of stages, which is all that a runner needs to know of it."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from sgm.parallel.region import Region, Scale
+from sgm.parallel.windows import FRAME, NormWindow
+
+
+class Stage(nn.Module):
+    """One step of a network, `forward(x, region)`, and the unit of activation checkpointing.
+
+    Without gradients a stage may overwrite its input, so a network's first stage must be one that
+    does not, such as a convolution.
+    """
+
+    out_channels: int
+    zoom: tuple[float, float] = (1, 1)
+    """The output's resolution over the input's, in time and in space."""
+    scratch: float = 1
+    """The memory that the stage needs beside its input, in outputs. Memory budgets rest on it."""
+    conditioned: bool = False
+    """Whether `forward` takes the network's input as a third argument."""
+
+
+class Chain(Stage):
+    """Stages run in order. A stage named `shortcut` bypasses them all and is added to their result."""
+
+    def stages(self) -> list[Stage]:
+        raise NotImplementedError
+
+    @property
+    def zoom(self) -> tuple[float, float]:  # type: ignore[override]
+        time, space = zip(*(stage.zoom for stage in self.stages()), strict=True)
+        return math.prod(time), math.prod(space)
+
+    @property
+    def bypass(self) -> Stage | None:
+        return getattr(self, "shortcut", None)
+
+    def forward(self, x: Tensor, region: Region) -> Tensor:
+        if self.bypass is None:
+            return self._run_stages(x, region)
+        y = self._run_stages(x if torch.is_grad_enabled() else x.clone(), region)
+        return y + self.bypass(x, region) if torch.is_grad_enabled() else y.add_(self.bypass(x, region))
+
+    def _run_stages(self, x: Tensor, region: Region) -> Tensor:
+        origin = x
+        for stage in self.stages():
+            arguments = (region, origin) if stage.conditioned else (region,)
+            if region.checkpoint and torch.is_grad_enabled() and not isinstance(stage, Chain):
+                # Stopping early could skip an exchange that another rank waits in.
+                x = checkpoint(stage, x, *arguments, use_reentrant=False, early_stop=False)
+            else:
+                x = stage(x, *arguments)
+            region = region.zoomed(stage.zoom)
+        return x
+
+
+class Series(Chain):
+    """The given stages, named by their positions."""
+
+    def __init__(self, *stages: Stage) -> None:
+        super().__init__()
+        for index, stage in enumerate(stages):
+            self.register_module(str(index), stage)
+        self.out_channels = stages[-1].out_channels
+
+    def stages(self) -> list[Stage]:
+        return stages_in(*self.children())
+
+
+def stages_in(*modules: nn.Module | None) -> list[Stage]:
+    """These stages, and the outermost ones inside these other modules, in order.
+
+    A chain without a shortcut is opened up too: calling it would keep its input alive to its end.
+    """
+    found = []
+    for module in modules:
+        if isinstance(module, Chain) and module.bypass is None:
+            found += module.stages()
+        elif module is not None:
+            found += [module] if isinstance(module, Stage) else stages_in(*module.children())
+    return found
+
+
+class Network(Chain):
+    """An encoder, decoder or discriminator. Its coarser end defines the latent units of its regions."""
+
+    in_channels: int
+    window: NormWindow = FRAME
+    params: dict[str, Any]
+    """The constructor's arguments, defaults included."""
+
+    @property
+    def in_scale(self) -> Scale:
+        return Scale(*(max(1, round(1 / factor)) for factor in self.zoom))
+
+    @property
+    def out_scale(self) -> Scale:
+        return self.in_scale.zoomed(self.zoom)

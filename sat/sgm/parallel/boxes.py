@@ -1,0 +1,109 @@
+"""The geometry of a video's parts: boxes, cuts, and the reach of a kernel."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+Shape = tuple[int, ...]
+
+
+class Box(NamedTuple):
+    """Ranges along the last three axes of a [B, C, T, H, W] tensor."""
+
+    time: range
+    rows: range
+    columns: range
+
+    @staticmethod
+    def of(shape: Sequence[int]) -> "Box":
+        return Box(*map(range, shape[-3:]))
+
+    @property
+    def shape(self) -> Shape:
+        return len(self.time), len(self.rows), len(self.columns)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.time and self.rows and self.columns)
+
+    def __and__(self, other: "Box") -> "Box":
+        return Box(*(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in self._beside(other)))
+
+    def within(self, outer: "Box") -> "Box":
+        """This box, counted from the corner of `outer`."""
+        return Box(*(range(a.start - b.start, a.stop - b.start) for a, b in self._beside(outer)))
+
+    def placed_in(self, outer: "Box") -> "Box":
+        """The inverse of `within`."""
+        return Box(*(range(a.start + b.start, a.stop + b.start) for a, b in self._beside(outer)))
+
+    def crop(self, x: Tensor) -> Tensor:
+        time, rows, columns = self
+        return x[:, :, time.start : time.stop, rows.start : rows.stop, columns.start : columns.stop]
+
+    def _beside(self, other: "Box") -> Iterable[tuple[range, range]]:
+        return zip(self, other, strict=True)
+
+
+NOWHERE = Box.of((0, 0, 0))
+
+
+class Reach(NamedTuple):
+    """How a kernel moves along one axis: its dilated size, its stride, and the padding at either end."""
+
+    size: int = 1
+    stride: int = 1
+    before: int = 0
+    after: int = 0
+
+    def output_length(self, length: int) -> int:
+        return max(0, (length + self.before + self.after - self.size) // self.stride + 1)
+
+    def outputs_of(self, held: range, length: int) -> range:
+        """The outputs that fall to whoever holds `held`, out of `length` inputs."""
+        total = self.output_length(length)
+        start, stop = (
+            total if edge == length else min(-(-edge // self.stride), total)
+            for edge in (held.start, held.stop)
+        )
+        return range(start, stop)
+
+    def inputs_of(self, outputs: range) -> range:
+        start = outputs.start * self.stride - self.before
+        return range(start, start + (len(outputs) - 1) * self.stride + self.size if outputs else start)
+
+
+def balanced_cuts(start: int, stop: int, parts: int) -> tuple[int, ...]:
+    """Boundaries of `parts` runs whose lengths differ by at most one, the longer first."""
+    length, longer = divmod(stop - start, parts)
+    return tuple(start + part * length + min(part, longer) for part in range(parts + 1))
+
+
+def boxes_between(cuts: Sequence[Sequence[int]]) -> list[Box]:
+    """The boxes that cuts along the three axes make, in rank order."""
+    runs = ([range(*edges) for edges in itertools.pairwise(axis)] for axis in cuts)
+    return [Box(*ranges) for ranges in itertools.product(*runs)]
+
+
+# Each axis shrinks to its floor before the next is touched: thick slices re-read less of their
+# halo, and whole rows stay contiguous.
+_FLOORS = ((8, 16, 32), (4, 4, 4), (1, 1, 1))
+
+
+def slices(shape: Sequence[int], fits: Callable[[Shape], bool], multiples: Shape = (1, 1, 1)) -> list[Box]:
+    """Cover `shape` with boxes of even size that `fits` accepts, or as small as `multiples` allows."""
+    if 0 in shape:
+        return []
+    size = list(shape)
+    for floors in _FLOORS:
+        for axis, (length, floor, multiple) in enumerate(zip(shape, floors, multiples, strict=True)):
+            steps = -(-length // multiple)
+            while size[axis] > max(floor, multiple) and not fits(tuple(size)):
+                # The fewest parts that are each a step shorter, evened out.
+                parts = -(-steps // (-(-size[axis] // multiple) - 1))
+                size[axis] = -(-steps // parts) * multiple
+    return boxes_between(
+        [(*range(0, length, step), length) for length, step in zip(shape, size, strict=True)]
+    )

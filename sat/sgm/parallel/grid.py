@@ -1,0 +1,138 @@
+"""The ranks that share a clip, arranged along time, height and width."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from sgm.parallel import groups
+from sgm.parallel.plan import Plan
+
+Shared = TypeVar("Shared")
+
+Message = tuple[int, Tensor]
+"""A peer's rank in the group, and the contiguous tensor to send or to receive into."""
+
+_connected: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class Grid:
+    """`Grid()` is this process alone. Width varies fastest among the ranks, time slowest."""
+
+    shape: tuple[int, int, int] = (1, 1, 1)
+    group: ProcessGroup | None = None
+
+    @classmethod
+    def for_plan(cls, plan: Plan | None) -> Self:
+        """The plan's grid; without a plan, the context group along time. Every rank must call it."""
+        if plan is None:
+            shared = groups.is_context_parallel_initialized()
+            return cls.along(0, groups.get_context_parallel_group()) if shared else cls()
+        if plan.ranks == 1:
+            return cls()
+        groups.start_distributed()
+        return cls(plan.shape, groups.group_of_size(plan.ranks))
+
+    @classmethod
+    def along(cls, axis: int, group: ProcessGroup | None = None) -> Self:
+        """A line of ranks along one axis: `group`, else the context group, else the world."""
+        if group is None and groups.is_context_parallel_initialized():
+            group = groups.get_context_parallel_group()
+        if group is None and dist.is_initialized():
+            group = dist.group.WORLD
+        if group is None or group.size() == 1:
+            return cls()
+        time, height, width = (group.size() if other == axis else 1 for other in range(3))
+        return cls((time, height, width), group)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.group is None else self.group.rank()
+
+    @property
+    def replicas(self) -> int:
+        return groups.world_size() // self.size
+
+    @property
+    def replica(self) -> int:
+        return groups.world_rank() if self.group is None else groups.group_index(self.group)
+
+    def wire(self, device: torch.device) -> torch.device:
+        """Where a tensor must lie to travel: NCCL carries only CUDA tensors, and gloo sends only host ones."""
+        if self.group is None:
+            return device
+        carried = dist.get_backend_config(self.group)
+        if "nccl" not in carried:
+            return torch.device("cpu")
+        if device.type == "cpu" and "gloo" not in carried:
+            return torch.device("cuda", torch.cuda.current_device())
+        return device
+
+    def share(self, value: Shared) -> Shared:
+        """Rank 0's picklable value, on every rank."""
+        parcel = [value]
+        if self.group is not None:
+            dist.broadcast_object_list(parcel, group=self.group, group_src=0)
+        return parcel[0]
+
+    def share_tensor(self, tensor: Tensor | None, device: torch.device | str) -> Tensor | None:
+        """Rank 0's tensor (or None), on every rank's `device`."""
+        form = self.share(None if tensor is None else (tensor.shape, tensor.dtype))
+        if form is None:
+            return None
+        wire = self.wire(torch.device(device))
+        if tensor is None or self.rank > 0:
+            tensor = torch.empty(form[0], dtype=form[1], device=wire)
+        if self.group is not None:
+            tensor = tensor.to(wire).contiguous()
+            dist.broadcast(tensor, group=self.group, group_src=0)
+        return tensor.to(device)
+
+    def gather_counts(self, count: int, device: torch.device) -> list[int]:
+        """Every rank's count, in rank order."""
+        counts = torch.zeros(self.size, dtype=torch.int64, device=self.wire(device))
+        counts[self.rank] = count
+        return self.sum(counts).tolist()
+
+    def sum(self, x: Tensor) -> Tensor:
+        """The sum over the ranks, on every rank. Its adjoint is itself."""
+        return x if self.group is None else _Sum.apply(x, self)
+
+    def post(self, sends: Sequence[Message], receives: Sequence[Message], device: torch.device) -> list[Any]:
+        """Start point-to-point messages and return what to wait on. Every rank calls it, with or without any."""
+        if self.group is None:
+            return []
+        if self.group not in _connected:
+            # NCCL needs all ranks in a group's first operation, which an exchange cannot promise.
+            dist.all_reduce(torch.zeros(1, device=self.wire(device)), group=self.group)
+            _connected.add(self.group)
+        operations = [
+            dist.P2POp(operation, tensor, dist.get_global_rank(self.group, peer), self.group)
+            for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, tensor in messages
+        ]
+        return dist.batch_isend_irecv(operations) if operations else []
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, grid: Grid) -> Tensor:
+        ctx.grid = grid
+        total = x.to(grid.wire(x.device), memory_format=torch.contiguous_format, copy=True)
+        dist.all_reduce(total, group=grid.group)
+        return total.to(x.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.grid.sum(gradient), None

@@ -1,0 +1,128 @@
+"""Process groups: starting torch.distributed, and the ranks that share a clip."""
+
+import os
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from sgm.errors import UserError
+
+
+@dataclass
+class _Groups:
+    world: ProcessGroup | None = None
+    timeout: timedelta | None = None
+    context: ProcessGroup | None = None
+    by_size: dict[int, ProcessGroup] = field(default_factory=dict)
+
+
+_groups = _Groups()
+
+
+def _current() -> _Groups:
+    """The groups of the running world: those of a destroyed one are forgotten."""
+    global _groups
+    world = dist.group.WORLD if dist.is_initialized() else None
+    if _groups.world is not world:
+        _groups = _Groups(world)
+    return _groups
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def world_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def start_distributed(timeout: float | None = None) -> torch.device:
+    """Start torch.distributed under torchrun if nobody has, and return this rank's device.
+
+    A rank gives up on its peers after `timeout` seconds.
+    """
+    launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ
+    if launched and not dist.is_initialized():
+        if torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        limit = None if timeout is None else timedelta(seconds=timeout)
+        dist.init_process_group(_backend(), timeout=limit)
+        _current().timeout = limit
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def _backend() -> str:
+    # NCCL refuses two ranks on one card.
+    own_cards = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return "cpu:gloo,cuda:nccl" if own_cards and dist.is_nccl_available() else "gloo"
+
+
+def group_of_size(size: int) -> ProcessGroup:
+    """This rank's group of `size` ranks: the context group if it matches, else consecutive ranks."""
+    if size < 1 or world_size() % size:
+        raise UserError(
+            f"{size} ranks are to share each clip, which does not divide the {world_size()} running. "
+            f"Start a multiple of {size} (torchrun --nproc_per_node {size}), or change plan.time, "
+            "plan.height and plan.width."
+        )
+    groups = _current()
+    if groups.context is not None and groups.context.size() == size:
+        return groups.context
+    if size not in groups.by_size:
+        group, _ = dist.new_subgroups(size, timeout=groups.timeout)
+        groups.by_size[size] = group
+    return groups.by_size[size]
+
+
+def group_index(group: ProcessGroup) -> int:
+    """The group's place among its equals, whether their ranks are consecutive or evenly spaced."""
+    ranks = dist.get_process_group_ranks(group)
+    spacing = ranks[1] - ranks[0] if len(ranks) > 1 else 1
+    return ranks[0] // (spacing * len(ranks)) * spacing + ranks[0] % spacing
+
+
+def initialize_context_parallel(context_parallel_size: int) -> None:
+    """Make context groups of that many consecutive ranks. Every rank must call it."""
+    start_distributed()
+    if dist.is_initialized() or context_parallel_size != 1:
+        _current().context = group_of_size(context_parallel_size)
+    else:
+        raise UserError(
+            "torch.distributed is not running, so there are no ranks to group. Launch with torchrun, "
+            "or leave initialize_context_parallel out: one process needs no group."
+        )
+
+
+def set_context_parallel_group(size: int, group: ProcessGroup) -> None:
+    """Adopt a host job's group, such as SAT's model-parallel group."""
+    if group.size() != size:
+        raise UserError(f"The context group has {group.size()} ranks, not the {size} stated.")
+    _current().context = group
+
+
+def is_context_parallel_initialized() -> bool:
+    return _current().context is not None
+
+
+def get_context_parallel_group() -> ProcessGroup:
+    group = _current().context
+    if group is None:
+        raise UserError("There is no context group. Call initialize_context_parallel(size) first.")
+    return group
+
+
+def get_context_parallel_world_size() -> int:
+    return get_context_parallel_group().size()
+
+
+def get_context_parallel_rank() -> int:
+    return get_context_parallel_group().rank()
+
+
+def get_context_parallel_group_rank() -> int:
+    return group_index(get_context_parallel_group())

@@ -1,0 +1,88 @@
+"""How to run a model. Nothing here changes the result, `tiles` aside."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from sgm.errors import UserError
+
+KERNELS = ("auto", "plain", "compiled")
+DEFAULT_TILE = 256
+
+_UNITS = {
+    "b": 1,
+    **{f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", start=1)},
+    **{f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", start=1)},
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Ranks, chunks and memory.
+
+    Attributes:
+        time, height, width: Ranks along each axis. The world's remaining ranks are data replicas.
+        chunk_frames: Video frames at a time, rounded up to whole norm windows.
+        micro_batch: Clips at a time.
+        memory: A rank's peak above the loaded weights, in bytes or as text such as "6GiB".
+        tiles: True, or a tile's side in pixels, to run overlapping tiles apart. Approximate.
+        kernels: "auto" for the fast paths, "plain" for none, "compiled" to add `torch.compile`.
+    """
+
+    time: int = 1
+    height: int = 1
+    width: int = 1
+    chunk_frames: int | None = None
+    micro_batch: int | None = None
+    memory: int | str | None = None
+    tiles: bool | int | None = None
+    kernels: str = "auto"
+
+    def __post_init__(self) -> None:
+        for name in ("time", "height", "width"):
+            _check_count(name, getattr(self, name))
+        for name in ("chunk_frames", "micro_batch"):
+            if getattr(self, name) is not None:
+                _check_count(name, getattr(self, name))
+        if self.memory is not None:
+            parse_bytes(self.memory)
+        if not isinstance(self.tiles, bool | None):
+            _check_count("tiles", self.tiles)
+        if self.kernels not in KERNELS:
+            raise UserError(f"plan.kernels is {self.kernels!r}. Choose one of: {', '.join(KERNELS)}.")
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.time, self.height, self.width
+
+    @property
+    def ranks(self) -> int:
+        """How many ranks share a clip."""
+        return self.time * self.height * self.width
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return None if self.memory is None else parse_bytes(self.memory)
+
+    @property
+    def tile_side(self) -> int | None:
+        return DEFAULT_TILE if self.tiles is True else self.tiles or None
+
+
+def parse_bytes(amount: int | str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d*)?)\s*([a-z]*)", str(amount).strip().lower())
+    size = int(float(match[1]) * _UNITS.get(match[2] or "b", 0)) if match else 0
+    if size <= 0:
+        raise UserError(f"plan.memory is {amount!r}. Give a positive size such as 6GiB, 500MiB or 8GB.")
+    return size
+
+
+def format_bytes(size: int) -> str:
+    """The size as `parse_bytes` reads it, rounded up so that it still suffices as a budget."""
+    unit = next((name for name in ("TiB", "GiB", "MiB") if size >= _UNITS[name.lower()]), "KiB")
+    return f"{-(-size * 100 // _UNITS[unit.lower()]) / 100:g}{unit}"
+
+
+def _check_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise UserError(f"plan.{name} is {value!r}. Give a whole number of at least 1.")

@@ -1,0 +1,155 @@
+"""Which part of the whole video a tensor is, and the answers about the rest."""
+
+import functools
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from sgm.parallel.boxes import NOWHERE, Box, Reach, balanced_cuts, boxes_between
+from sgm.parallel.exchange import Exchange, Fill, Routes, fetch
+from sgm.parallel.grid import Grid
+from sgm.parallel.volume import Volume, as_volume, default_slice_bytes
+
+
+class Scale(NamedTuple):
+    """Frames and pixels to a latent. Latent 0 is frame 0 alone at every scale."""
+
+    time: int = 1
+    space: int = 1
+
+    def frames(self, latents: int) -> int:
+        """How many frames the video's first `latents` latents stand for."""
+        return latents and 1 + (latents - 1) * self.time
+
+    def latents(self, frames: int) -> int:
+        """How many latents it takes to cover the video's first `frames` frames."""
+        return frames and 1 + -(-(frames - 1) // self.time)
+
+    def zoomed(self, zoom: tuple[float, float]) -> "Scale":
+        return Scale(round(self.time * zoom[0]), round(self.space * zoom[1]))
+
+
+@dataclass(frozen=True)
+class History:
+    """The frames that layers carry between chunks, keyed by layer. The first rank in time keeps them."""
+
+    past: dict[Hashable, Tensor] = field(default_factory=dict)
+    future: dict[Hashable, Tensor] | None = None  # None in the last chunk
+
+
+@dataclass(frozen=True)
+class Region:
+    """One rank's piece of one chunk, at one depth of a network."""
+
+    grid: Grid
+    cuts: tuple[tuple[int, ...], ...]  # boundaries between ranks along time, height and width, in latents
+    slice_bytes: int
+    scale: Scale = field(default_factory=Scale)
+    history: History = field(default_factory=History)
+    kernels: str = "auto"
+    checkpoint: bool = False
+
+    @classmethod
+    def balanced(cls, grid: Grid, latents: Box, **settings: Any) -> Self:
+        axes = zip(latents, grid.shape, strict=True)
+        return cls(
+            grid, tuple(balanced_cuts(span.start, span.stop, parts) for span, parts in axes), **settings
+        )
+
+    @classmethod
+    def of_shards(cls, x: Tensor, grid: Grid) -> Self:
+        """The region of a tensor that is already spread along a line of ranks, in shards of any size."""
+        cuts = tuple(
+            (0, length) if parts == 1 else (0, *itertools.accumulate(grid.gather_counts(length, x.device)))
+            for length, parts in zip(x.shape[2:], grid.shape, strict=True)
+        )
+        return cls(grid, cuts, default_slice_bytes(x.device))
+
+    def zoomed(self, zoom: tuple[float, float]) -> Self:
+        """The same piece after a layer that resamples time and space by these factors."""
+        return self if zoom == (1, 1) else replace(self, scale=self.scale.zoomed(zoom))
+
+    def bare(self) -> Self:
+        """The geometry alone, for a graph node to keep without keeping the history alive."""
+        return replace(self, history=History())
+
+    @functools.cached_property
+    def boxes(self) -> list[Box]:
+        """Every rank's frames and pixels at this depth."""
+        time, *space = self.cuts
+        pixels = ([cut * self.scale.space for cut in axis] for axis in space)
+        return boxes_between([[self.scale.frames(cut) for cut in time], *pixels])
+
+    @property
+    def box(self) -> Box:
+        return self.boxes[self.grid.rank]
+
+    @functools.cached_property
+    def chunk(self) -> Box:
+        """All the ranks' boxes together."""
+        return Box(*(range(a.start, b.stop) for a, b in zip(self.boxes[0], self.boxes[-1], strict=True)))
+
+    @property
+    def first(self) -> int:
+        """1 if this piece holds frame 0, else 0."""
+        return int(0 in self.box.time)
+
+    def routes(self, wanted: Sequence[Sequence[Box]]) -> Routes:
+        """Routes from the ranks' own boxes to the ones that each wants."""
+        return Routes(self.grid, [[box] for box in self.boxes], wanted, self.chunk, self.slice_bytes)
+
+    def output_box(self, reaches: Sequence[Reach], box: Box | None = None) -> Box:
+        """The outputs of a kernel that fall to this rank, or to the one that holds `box`."""
+        axes = zip(reaches, self.box if box is None else box, self.chunk, strict=True)
+        return Box(*(reach.outputs_of(held, whole.stop) for reach, held, whole in axes))
+
+    @contextmanager
+    def extend(
+        self, x: Tensor | Volume, key: Hashable, reaches: Sequence[Reach], fill: Fill = "zeros"
+    ) -> Iterator[Tensor | Volume]:
+        """Yield `x` with the borders that a kernel needs: from other ranks, the last chunk, or padding.
+
+        Without gradients nothing is copied: the result is a volume, and the borders travel while the
+        caller works on the interior.
+        """
+        routes = self._halo_routes(reaches, fill)
+        past, future = self.history.past, self.history.future
+        if torch.is_grad_enabled():
+            assert isinstance(x, Tensor)
+            # Every rank passes a past and gets a future, empty or not, so all build the same graph.
+            # The past stays in place and the future is written once: checkpointing runs this twice.
+            extended, tail = fetch(routes, x, *([past[key]] if key in past else []))
+            if future is not None:
+                future.setdefault(key, tail)
+            yield extended
+        else:
+            exchange = Exchange(routes, [as_volume(x), *([as_volume(past.pop(key))] if key in past else [])])
+            yield exchange.volume(0)
+            exchange.wait()
+            if future is not None:
+                future[key] = exchange.tensor(1)
+
+    def _halo_routes(self, reaches: Sequence[Reach], fill: Fill) -> Routes:
+        frames = self.chunk.time
+        past, future = (range(max(0, edge - reaches[0].before), edge) for edge in (frames.start, frames.stop))
+        held, wanted = [], []
+        for rank, box in enumerate(self.boxes):
+            keeps_history = rank < self.grid.size // self.grid.shape[0]
+            keeps_future = keeps_history and self.history.future is not None
+            outputs = self.output_box(reaches, box)
+            inputs = Box(*(reach.inputs_of(span) for reach, span in zip(reaches, outputs, strict=True)))
+            held.append((box, box._replace(time=past) if keeps_history else NOWHERE))
+            wanted.append((inputs, box._replace(time=future) if keeps_future else NOWHERE))
+        bounds = self.chunk._replace(time=range(frames.stop))
+        return Routes(self.grid, held, wanted, bounds, self.slice_bytes, fill)
+
+    def whole_frames(self, x: Tensor) -> Tensor:
+        """This rank's frames at full height and width. The backward pass is a reduce-scatter."""
+        if self.grid.shape[1:] == (1, 1):
+            return x
+        return fetch(self.routes([[self.chunk._replace(time=box.time)] for box in self.boxes]), x)[0]

@@ -1,0 +1,316 @@
+"""The autoencoder: an encoder, a regulariser and a decoder, run under a plan."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from sgm.config import instantiate_from_config
+from sgm.errors import UserError
+from sgm.files import PathLike
+from sgm.inference.footprint import Work
+from sgm.inference.runner import Runner, check_layout, free_memory
+from sgm.inference.schedule import describe
+from sgm.inference.streams import Stream
+from sgm.layers.network import Network
+from sgm.parallel import Grid, Plan
+from sgm.parallel.boxes import Box
+from sgm.parallel.region import Region, Scale
+from sgm.parallel.sharding import join, take
+from sgm.parallel.volume import default_slice_bytes
+from vae_modules.latent_scale import LatentScale
+from vae_modules.padding import pad_sides, pad_video
+from vae_modules.regularizers import draw_seeds
+from vae_modules.weights import load_into
+from vae_modules.weights.export import save_diffusers
+
+_GAUSSIAN = {"target": "vae_modules.regularizers.DiagonalGaussianRegularizer"}
+
+
+class VideoAutoencoder(nn.Module):
+    """Videos are [B, 3, T, H, W] in [-1, 1], and latents [B, C, t, h, w] with no scale applied.
+
+    Every rank of a plan passes the whole tensor and gets the whole result. After each calls `backward()`
+    on the same loss, the input's gradient is whole on every rank, and the parameters' gradients summed
+    over the ranks are one process's.
+
+    `cp_size=n` is `plan=Plan(time=n)`. `loss_config` is kept for the trainer.
+    """
+
+    def __init__(
+        self,
+        encoder_config: Mapping[str, Any],
+        decoder_config: Mapping[str, Any],
+        regularizer_config: Mapping[str, Any] | None = None,
+        loss_config: Mapping[str, Any] | None = None,
+        ckpt_path: str | None = None,
+        ignore_keys: Sequence[str] = (),
+        cp_size: int | None = None,
+        plan: Plan | None = None,
+    ) -> None:
+        super().__init__()
+        self.runner = Runner(Plan(time=cp_size) if plan is None and cp_size else plan)
+        self.encoder: Network = instantiate_from_config(encoder_config)
+        self.decoder: Network = instantiate_from_config(decoder_config)
+        _check_pair(self.encoder, self.decoder)
+        self.regularizer_config = _plain(regularizer_config or _GAUSSIAN)
+        self.regularizer = instantiate_from_config(self.regularizer_config)
+        self.loss_config = None if loss_config is None else _plain(loss_config)
+        self.latent_scale = LatentScale()
+        self.source_config: dict[str, Any] = {}
+        self.checkpoint_activations = False
+        self._carried: Stream | None = None
+        if ckpt_path is not None:
+            load_into(self, ckpt_path, ignore_keys)
+
+    @property
+    def plan(self) -> Plan | None:
+        return self.runner.plan
+
+    @plan.setter
+    def plan(self, plan: Plan | None) -> None:
+        self.runner, self._carried = Runner(plan), None
+
+    @property
+    def grid(self) -> Grid:
+        return self.runner.grid
+
+    @property
+    def last_layer(self) -> Tensor:
+        """The weight of the decoder's last convolution."""
+        return next(self.decoder.get_submodule("conv_out").parameters())
+
+    @property
+    def device(self) -> torch.device:
+        return self.last_layer.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.last_layer.dtype
+
+    @property
+    def time_factor(self) -> int:
+        return self.encoder.in_scale.time
+
+    @property
+    def space_factor(self) -> int:
+        return self.encoder.in_scale.space
+
+    @property
+    def latent_channels(self) -> int:
+        return self.decoder.in_channels
+
+    @property
+    def norm_window(self) -> str | int:
+        latents = self.encoder.window.latents
+        return "clip" if latents is None else latents * self.time_factor or "frame"
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        """A config that rebuilds this model, with every default written out."""
+        params = {
+            f"{name}_config": {"target": _target(network), "params": _plain(network.params)}
+            for name, network in (("encoder", self.encoder), ("decoder", self.decoder))
+        }
+        return {
+            "target": _target(self),
+            "params": {**params, "regularizer_config": _plain(self.regularizer_config)},
+        }
+
+    def encode(
+        self,
+        x: Tensor,
+        return_reg_log: bool = False,
+        unregularized: bool = False,
+        input_cp: bool = False,
+        output_cp: bool = False,
+        use_cp: bool = True,
+        seeds: Sequence[int] | None = None,
+    ) -> Any:
+        """A sample of the posterior. A size that the model does not take is padded by repeating the edge.
+
+        Args:
+            return_reg_log: Also return the regulariser's terms.
+            unregularized: Return `(moments, {})`: the mean and the log-variance along the channels.
+            input_cp, output_cp: Take, or return, this rank's shard instead of the whole.
+            use_cp: Ignored, since the rank count never changes the result.
+            seeds: One for each clip, which fixes its noise. By default they come from rank 0's generator.
+        """
+        check_layout(self.encoder, x)
+        z = self._run(self.encoder, pad_video(self._from_shards(x) if input_cp else x, self.encoder.in_scale))
+        terms: dict[str, Tensor] = {}
+        if not unregularized:
+            z, terms = self.regularizer(z, self._seeds(len(z), seeds))
+        z = self._to_shard(z, Scale()) if output_cp else z
+        return (z, terms) if return_reg_log or unregularized else z
+
+    def decode(
+        self,
+        z: Tensor,
+        input_cp: bool = False,
+        output_cp: bool = False,
+        clear_fake_cp_cache: bool = True,
+        use_cp: bool = True,
+    ) -> Tensor:
+        """`time_factor * (t - 1) + 1` frames.
+
+        With `clear_fake_cp_cache=False` the next call continues this video, so `z` must end a norm window.
+        """
+        check_layout(self.decoder, z)
+        z = self._from_shards(z) if input_cp else z
+        start = 0 if self._carried is None else self._carried.position
+        if start == 0 and clear_fake_cp_cache:
+            x = self._run(self.decoder, z)
+        else:
+            x = self._continue(z, last=clear_fake_cp_cache)
+        x = self._clamped(x)
+        return self._to_shard(x, self.decoder.out_scale, start) if output_cp else x
+
+    def forward(
+        self, x: Tensor, seeds: Sequence[int] | None = None
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """The latent, a reconstruction of the input's own size, and the regulariser's terms."""
+        check_layout(self.encoder, x)
+        both = (self.encoder, self.decoder)
+        moments = self._run(self.encoder, pad_video(x, self.encoder.in_scale), both)
+        z, terms = self.regularizer(moments, self._seeds(len(x), seeds))
+        reconstruction = self._clamped(self._run(self.decoder, z, both))
+        return z, Box.of(x.shape).crop(reconstruction).contiguous(), terms
+
+    def encode_stream(
+        self, chunks: Iterable[Tensor], unregularized: bool = False, seeds: Sequence[int] | None = None
+    ) -> Iterator[Tensor]:
+        """`encode` of the chunks joined in time, in pieces. Chunks may have any length."""
+        position = 0
+        for z in self._stream(self.encoder, chunks):
+            if not unregularized:
+                seeds = self._seeds(len(z), seeds)
+                z, _ = self.regularizer(z, seeds, position)
+            position += z.shape[2]
+            yield z
+
+    def decode_stream(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
+        """`decode` of the chunks joined in time, in pieces. Chunks may have any length."""
+        return map(self._clamped, self._stream(self.decoder, chunks))
+
+    def reconstruct_stream(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Through the posterior's mean and back, with as many frames and pixels as went in."""
+        owed, size = 0, (0, 0)
+
+        def counted() -> Iterator[Tensor]:
+            nonlocal owed, size
+            for x in chunks:
+                check_layout(self.encoder, x)
+                owed, size = owed + x.shape[2], (x.shape[3], x.shape[4])
+                yield x
+
+        both = (self.encoder, self.decoder)
+        means = (moments.chunk(2, dim=1)[0] for moments in self._stream(self.encoder, counted(), both))
+        for x in self._stream(self.decoder, means, both):
+            x = self._clamped(Box.of((owed, *size)).crop(x))
+            owed -= x.shape[2]
+            yield x
+
+    def describe_plan(
+        self,
+        task: Literal["encode", "decode", "reconstruct"],
+        frames: int,
+        height: int,
+        width: int,
+        batch: int = 1,
+        device: torch.device | str | None = None,
+        plan: Plan | None = None,
+    ) -> str:
+        """How a video of this size would be streamed, and its estimated peak. Needs no other rank."""
+        networks = {
+            "encode": [self.encoder],
+            "decode": [self.decoder],
+            "reconstruct": [self.encoder, self.decoder],
+        }
+        plan, device = plan or self.runner.effective_plan, torch.device(device or self.device)
+        latents = self.encoder.in_scale.latents(frames) if self.norm_window == "clip" else None
+        rows, columns = (-(-length // self.space_factor) for length in (height, width))
+        on_card = device.type == "cuda" and torch.cuda.is_available()
+        budget = plan.memory_bytes or (free_memory(device) if on_card else None)
+        return describe(Work(networks[task], batch, latents, rows, columns, self.dtype, device), plan, budget)
+
+    def save_pretrained(self, folder: PathLike) -> None:
+        """Write a folder that diffusers loads."""
+        save_diffusers(self, folder)
+
+    def _run(self, network: Network, x: Tensor, together: Sequence[Network] = ()) -> Tensor:
+        return self.runner(network, x, checkpoint=self.checkpoint_activations, together=together)
+
+    def _stream(
+        self, network: Network, chunks: Iterable[Tensor], together: Sequence[Network] = ()
+    ) -> Iterator[Tensor]:
+        def padded(x: Tensor) -> Tensor:
+            check_layout(network, x)
+            return pad_sides(x, network.in_scale)
+
+        return self.runner.stream(
+            network, map(padded, chunks), checkpoint=self.checkpoint_activations, together=together
+        )
+
+    def _continue(self, z: Tensor, last: bool) -> Tensor:
+        stream = self._carried or self.runner.open(self.decoder, z, checkpoint=self.checkpoint_activations)
+        stop = stream.position + z.shape[2]
+        if not last and not self.decoder.window.starts_at(stop):
+            step = self.decoder.window.latents or 1
+            raise UserError(
+                f"clear_fake_cp_cache=False after {stop} latents would cut a norm window in two. Pass "
+                f"{step + 1} latents and then {step} at a time, or use decode_stream, which takes any lengths."
+            )
+        self._carried = None  # a failure must not leave half a history behind
+        x = self.runner.feed(stream, z, last)
+        self._carried = None if last else stream
+        return x
+
+    def _clamped(self, x: Tensor) -> Tensor:
+        return x.clamp(-1, 1) if getattr(self.decoder, "clamps", False) and not self.training else x
+
+    def _seeds(self, count: int, seeds: Sequence[int] | None) -> Sequence[int]:
+        if seeds is not None and len(seeds) != count:
+            raise UserError(f"There are {len(seeds)} seeds for {count} clips. Give one for each.")
+        return self.grid.share(draw_seeds(count)) if seeds is None else seeds
+
+    def _from_shards(self, x: Tensor) -> Tensor:
+        x = x.to(self.device)
+        return join(x, Region.of_shards(x, self.grid))
+
+    def _to_shard(self, x: Tensor, scale: Scale, start: int = 0) -> Tensor:
+        time = range(start, scale.latents(scale.frames(start) + x.shape[2]))
+        latents = Box(time, *(range(length // scale.space) for length in x.shape[3:]))
+        return take(
+            x, Region.balanced(self.grid, latents, slice_bytes=default_slice_bytes(x.device), scale=scale)
+        )
+
+
+VideoAutoencoderInferenceWrapper = VideoAutoencoder
+"""The name in CogVideoX's configs."""
+
+
+def _check_pair(encoder: Network, decoder: Network) -> None:
+    if not (isinstance(encoder, Network) and isinstance(decoder, Network)):
+        raise UserError("encoder_config and decoder_config must each name a subclass of sgm.layers.Network.")
+    if (encoder.out_channels, encoder.in_scale) != (2 * decoder.in_channels, decoder.out_scale):
+        raise UserError(
+            f"The encoder gives {encoder.out_channels // 2} latent channels at {encoder.in_scale}, but the "
+            f"decoder takes {decoder.in_channels} at {decoder.out_scale}. Make their params agree."
+        )
+
+
+def _target(module: nn.Module) -> str:
+    return f"{type(module).__module__}.{type(module).__qualname__}"
+
+
+def _plain(config: Any) -> Any:
+    """A copy in JSON's types."""
+    if isinstance(config, Mapping):
+        return {key: _plain(value) for key, value in config.items()}
+    return (
+        [_plain(item) for item in config]
+        if isinstance(config, Sequence) and not isinstance(config, str)
+        else config
+    )

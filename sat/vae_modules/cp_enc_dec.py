@@ -1,0 +1,219 @@
+"""CogVideoX's causal 3-D VAE, with the module names of its SAT checkpoints."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from sgm.errors import UserError
+from sgm.layers import Conv, GroupNorm, Head, Network, ResidualBlock, Series, Stage
+from sgm.layers.blocks import Downsample, Upsample
+from sgm.layers.deferred import Deferred
+from sgm.layers.network import stages_in
+from sgm.layers.norm import Norm, group_affine, modulated
+from sgm.layers.patches import FromPatches, ToPatches
+from sgm.layers.resample import repeat
+from sgm.parallel import Grid, Region
+from sgm.parallel.windows import NormWindow
+
+
+class ContextParallelCausalConv3d(Stage):
+    """A causal convolution that repeats frame 0 into the past.
+
+    Without a region, `x` is this rank's frames of a video that the context group shares.
+    """
+
+    def __init__(
+        self, chan_in: int, chan_out: int, kernel_size: int | Sequence[int], stride: int | Sequence[int] = 1
+    ) -> None:
+        super().__init__()
+        self.conv = Conv(chan_in, chan_out, kernel_size, stride, fill="first")
+        self.out_channels, self.zoom = chan_out, self.conv.zoom
+
+    def forward(
+        self, x: Tensor | Deferred, region: Region | None = None, *, add_to: Tensor | None = None
+    ) -> Tensor:
+        if region is None:
+            assert isinstance(x, Tensor)
+            return self.conv(x, Region.of_shards(x, Grid.for_plan(None))).contiguous()
+        return self.conv(x, region, add_to=add_to)
+
+
+class SpatialNorm(Norm):
+    """A group norm, scaled and shifted by projections of the latent.
+
+    A 1x1x1 convolution commutes with nearest-neighbour enlargement, so the projections run at the
+    latent's size and fold into the norm's own scale and shift.
+    """
+
+    conditioned = True
+
+    def __init__(self, norm: GroupNorm, z_channels: int) -> None:
+        super().__init__()
+        self.norm_layer = norm
+        self.conv_y = ContextParallelCausalConv3d(z_channels, len(norm.weight), 1)
+        self.conv_b = ContextParallelCausalConv3d(z_channels, len(norm.weight), 1)
+
+    def deferred(self, x: Tensor, region: Region, *condition: Tensor, silu: bool) -> Deferred:
+        time, space = region.scale
+        coarse = region.zoomed((1 / time, 1 / space))
+        zoom = (time, space if region.kernels == "plain" else 1)
+        z = repeat(condition[0], coarse, *zoom)
+        gain, offset = (conv(z, coarse.zoomed(zoom)) for conv in (self.conv_y, self.conv_b))
+        scale, shift = group_affine(x, region, self.norm_layer, self.norm_layer.window)
+        return modulated(x, gain * scale, torch.addcmul(offset, gain, shift), region, silu=silu)
+
+
+class Block(ResidualBlock):
+    shortcut_name = "nin_shortcut"
+
+
+def _level(blocks: list[Block], resampler: Mapping[str, Stage]) -> nn.ModuleDict:
+    """The blocks at one resolution, and the step to the next if there is one."""
+    return nn.ModuleDict({"block": nn.ModuleList(blocks), **resampler})
+
+
+class _Half(Network):
+    """What the encoder and the decoder have in common, their arguments included.
+
+    Args:
+        resolution, gather_norm: Accepted and ignored: any size runs, and statistics always span the ranks.
+        norm_window: Which frames share norm statistics: "frame", "clip", or a count of frames.
+        patch_size: Frames and pixels that are folded into the channels before the first convolution.
+        linear_shortcut: Add a learnt linear map straight between each latent and its cell of the video.
+    """
+
+    def __init__(
+        self,
+        *,
+        ch: int = 128,
+        ch_mult: Sequence[int] = (1, 2, 2, 4),
+        num_res_blocks: int = 3,
+        z_channels: int = 16,
+        in_channels: int = 3,
+        out_ch: int = 3,
+        double_z: bool = True,
+        resolution: int = 256,
+        attn_resolutions: Sequence[int] = (),
+        dropout: float = 0.0,
+        gather_norm: bool = False,
+        temporal_compress_times: int = 4,
+        norm_groups: int = 32,
+        norm_eps: float = 1e-6,
+        norm_window: int | str = 8,
+        patch_size: Sequence[int] = (1, 1),
+        linear_shortcut: bool = False,
+    ) -> None:
+        self.params = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        super().__init__()
+        if not double_z or attn_resolutions or dropout:
+            raise UserError(
+                "CogVideoX's VAE is supported as published: double_z: true, attn_resolutions: [] and dropout: 0."
+            )
+        if (
+            len(patch_size) != 2
+            or not ch_mult
+            or min(ch, num_res_blocks, z_channels, *ch_mult, *patch_size) < 1
+        ):
+            raise UserError(
+                "ch, ch_mult, num_res_blocks, z_channels and patch_size ([frames, pixels]) must be positive."
+            )
+        halvings = range(len(ch_mult))
+        if temporal_compress_times not in (factors := [patch_size[0] * 2**count for count in halvings]):
+            raise UserError(
+                f"temporal_compress_times is {temporal_compress_times}, but with {len(ch_mult)} levels in "
+                f"ch_mult and a patch of {patch_size[0]} frames it can only be one of {factors}."
+            )
+        self.window = NormWindow.parse(norm_window, temporal_compress_times)
+        self.widths = [ch * multiple for multiple in ch_mult]
+        # Time is resampled at the first steps that either network takes.
+        self.time_steps = [
+            2 if count < factors.index(temporal_compress_times) else 1 for count in halvings[:-1]
+        ]
+        self.patch = (patch_size[0], patch_size[1])
+        self.cell = (temporal_compress_times, patch_size[1] * 2 ** (len(ch_mult) - 1))
+        self.build()
+
+    def build(self) -> None:
+        raise NotImplementedError
+
+    def norm(self, channels: int) -> Norm:
+        raise NotImplementedError
+
+    def group_norm(self, channels: int, eps: float = 1e-6) -> GroupNorm:
+        return GroupNorm(self.params["norm_groups"], channels, eps, self.window)
+
+    def blocks(self, in_channels: int, channels: int, count: int) -> list[Block]:
+        return [
+            Block(
+                self.norm(width),
+                ContextParallelCausalConv3d(width, channels, 3),
+                self.norm(channels),
+                ContextParallelCausalConv3d(channels, channels, 3),
+                None if width == channels else Conv(width, channels, 1),
+            )
+            for width in [in_channels] + [channels] * (count - 1)
+        ]
+
+    def middle(self) -> nn.ModuleDict:
+        first, second = self.blocks(self.widths[-1], self.widths[-1], 2)
+        return nn.ModuleDict({"block_1": first, "block_2": second})
+
+    def outer_conv(self, in_channels: int, out_channels: int) -> ContextParallelCausalConv3d:
+        """A convolution at the video's end. A patch already spans its neighbours, so it needs one tap."""
+        return ContextParallelCausalConv3d(in_channels, out_channels, 3 if self.patch == (1, 1) else 1)
+
+
+class ContextParallelEncoder3D(_Half):
+    def build(self) -> None:
+        params, widths = self.params, self.widths
+        self.in_channels, self.out_channels = params["in_channels"], 2 * params["z_channels"]
+        self.to_patches = ToPatches(self.in_channels, *self.patch)
+        self.conv_in = self.outer_conv(self.to_patches.out_channels, params["ch"])
+        self.down = nn.ModuleList()
+        for before, width, time in zip(
+            [params["ch"], *widths], widths, [*self.time_steps, None], strict=False
+        ):
+            step = {"downsample": Downsample(width, time)} if time else {}
+            self.down.append(_level(self.blocks(before, width, params["num_res_blocks"]), step))
+        self.mid = self.middle()
+        self.norm_out = self.group_norm(widths[-1])
+        self.conv_out = ContextParallelCausalConv3d(widths[-1], self.out_channels, 3)
+        if params["linear_shortcut"]:
+            cells = ToPatches(self.in_channels, *self.cell)
+            self.shortcut = Series(cells, Conv(cells.out_channels, self.out_channels, 1))
+
+    def norm(self, channels: int) -> Norm:
+        return self.group_norm(channels, self.params["norm_eps"])
+
+    def stages(self) -> list[Stage]:
+        body = stages_in(self.down, self.mid)
+        return [self.to_patches, self.conv_in, *body, Head(self.norm_out, self.conv_out)]
+
+
+class ContextParallelDecoder3D(_Half):
+    def build(self) -> None:
+        params, widths = self.params, self.widths
+        self.in_channels, self.out_channels = params["z_channels"], params["out_ch"]
+        self.from_patches = FromPatches(self.out_channels, *self.patch)
+        self.conv_in = ContextParallelCausalConv3d(self.in_channels, widths[-1], 3)
+        self.mid = self.middle()
+        self.up = nn.ModuleList()  # finest first, as in the checkpoints; it runs from the end
+        coarsest_first = widths[::-1]
+        for before, width, time in zip(
+            [widths[-1], *coarsest_first], coarsest_first, [*self.time_steps, None], strict=False
+        ):
+            step = {"upsample": Upsample(width, time)} if time else {}
+            self.up.insert(0, _level(self.blocks(before, width, params["num_res_blocks"] + 1), step))
+        self.norm_out = self.norm(widths[0])
+        self.conv_out = self.outer_conv(widths[0], self.from_patches.in_channels)
+        if params["linear_shortcut"]:
+            cells = FromPatches(self.out_channels, *self.cell)
+            self.shortcut = Series(Conv(self.in_channels, cells.in_channels, 1), cells)
+
+    def norm(self, channels: int) -> Norm:
+        return SpatialNorm(self.group_norm(channels), self.in_channels)
+
+    def stages(self) -> list[Stage]:
+        body = stages_in(self.mid, *reversed(self.up))
+        return [self.conv_in, *body, Head(self.norm_out, self.conv_out), self.from_patches]

@@ -1,0 +1,118 @@
+"""The image VAE of Stable Diffusion, SDXL and Flux, with diffusers' module names. Frames never meet."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from sgm.errors import UserError
+from sgm.layers import Conv, GroupNorm, Head, Network, ResidualBlock, Stage
+from sgm.layers.attention import attend_frames
+from sgm.layers.blocks import Downsample, Middle, Upsample
+from sgm.layers.deferred import channels_first, channels_last
+from sgm.layers.network import stages_in
+from sgm.parallel import Region
+
+
+class Attention(Stage):
+    scratch = 10
+
+    def __init__(self, channels: int, groups: int) -> None:
+        super().__init__()
+        self.out_channels = channels
+        self.group_norm = GroupNorm(groups, channels)
+        self.to_q, self.to_k, self.to_v = (nn.Linear(channels, channels) for _ in range(3))
+        self.to_out = nn.ModuleList([nn.Linear(channels, channels)])
+
+    def forward(self, x: Tensor, region: Region) -> Tensor:
+        tokens = channels_last(self.group_norm(x, region))
+        key_value = torch.cat([self.to_k(tokens), self.to_v(tokens)], dim=-1)
+        answer = attend_frames(channels_first(self.to_q(tokens)), channels_first(key_value), region)
+        return x + channels_first(self.to_out[0](channels_last(answer)))
+
+
+class _Half(Network):
+    """What the encoder and the decoder have in common. Flux has no `quant_conv` on either side."""
+
+    def __init__(
+        self,
+        *,
+        block_out_channels: Sequence[int] = (128, 256, 512, 512),
+        layers_per_block: int = 2,
+        latent_channels: int = 4,
+        norm_groups: int = 32,
+        image_channels: int = 3,
+        quant_conv: bool = True,
+        mid_attention: bool = True,
+    ) -> None:
+        self.params = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        super().__init__()
+        if not block_out_channels or min(layers_per_block, latent_channels, *block_out_channels) < 1:
+            raise UserError("block_out_channels, layers_per_block and latent_channels must be positive.")
+        self.groups = norm_groups
+        self.build(list(block_out_channels))
+
+    def build(self, widths: list[int]) -> None:
+        raise NotImplementedError
+
+    def blocks(self, in_channels: int, channels: int, count: int) -> nn.ModuleList:
+        return nn.ModuleList(
+            ResidualBlock(
+                GroupNorm(self.groups, width),
+                Conv(width, channels, (3, 3)),
+                GroupNorm(self.groups, channels),
+                Conv(channels, channels, (3, 3)),
+                None if width == channels else Conv(width, channels, (1, 1)),
+            )
+            for width in [in_channels] + [channels] * (count - 1)
+        )
+
+    def middle(self, channels: int) -> Middle:
+        attention = Attention(channels, self.groups) if self.params["mid_attention"] else None
+        return Middle(self.blocks(channels, channels, 2), attention)
+
+
+class ImageEncoder(_Half):
+    def build(self, widths: list[int]) -> None:
+        params = self.params
+        self.in_channels, self.out_channels = params["image_channels"], 2 * params["latent_channels"]
+        self.conv_in = Conv(self.in_channels, widths[0], (3, 3))
+        self.down_blocks = nn.ModuleList()
+        for index, (before, width) in enumerate(zip([widths[0], *widths], widths, strict=False), start=1):
+            level = {"resnets": self.blocks(before, width, params["layers_per_block"])}
+            if index < len(widths):
+                level["downsamplers"] = nn.ModuleList([Downsample(width)])
+            self.down_blocks.append(nn.ModuleDict(level))
+        self.mid_block = self.middle(widths[-1])
+        self.conv_norm_out = GroupNorm(self.groups, widths[-1])
+        self.conv_out = Conv(widths[-1], self.out_channels, (3, 3))
+        self.quant_conv = Conv(self.out_channels, self.out_channels, (1, 1)) if params["quant_conv"] else None
+
+    def stages(self) -> list[Stage]:
+        head = Head(self.conv_norm_out, self.conv_out)
+        return stages_in(self.conv_in, self.down_blocks, self.mid_block, head, self.quant_conv)
+
+
+class ImageDecoder(_Half):
+    def build(self, widths: list[int]) -> None:
+        params = self.params
+        self.in_channels, self.out_channels = params["latent_channels"], params["image_channels"]
+        self.post_quant_conv = (
+            Conv(self.in_channels, self.in_channels, (1, 1)) if params["quant_conv"] else None
+        )
+        self.conv_in = Conv(self.in_channels, widths[-1], (3, 3))
+        self.mid_block = self.middle(widths[-1])
+        self.up_blocks = nn.ModuleList()
+        for index, (before, width) in enumerate(
+            zip([widths[-1], *widths[::-1]], widths[::-1], strict=False), start=1
+        ):
+            level = {"resnets": self.blocks(before, width, params["layers_per_block"] + 1)}
+            if index < len(widths):
+                level["upsamplers"] = nn.ModuleList([Upsample(width)])
+            self.up_blocks.append(nn.ModuleDict(level))
+        self.conv_norm_out = GroupNorm(self.groups, widths[0])
+        self.conv_out = Conv(widths[0], self.out_channels, (3, 3))
+
+    def stages(self) -> list[Stage]:
+        head = Head(self.conv_norm_out, self.conv_out)
+        return stages_in(self.post_quant_conv, self.conv_in, self.mid_block, self.up_blocks, head)

@@ -1,0 +1,47 @@
+"""From the encoder's moments to a latent."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sgm.layers.deferred import wide_dtype
+
+LOG_VARIANCE_RANGE = (-30.0, 20.0)
+
+
+class DiagonalGaussianRegularizer(nn.Module):
+    """A sample of the posterior, or its mean, and its KL divergence from the standard normal."""
+
+    def __init__(self, sample: bool = True) -> None:
+        super().__init__()
+        self.sample = sample
+
+    def forward(
+        self, moments: Tensor, seeds: Sequence[int] | None = None, start: int = 0
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """`seeds` has one for each clip, and `start` is the index of the first latent frame."""
+        mean, log_variance = moments.to(wide_dtype(moments.dtype)).chunk(2, dim=1)
+        log_variance = log_variance.clamp(*LOG_VARIANCE_RANGE)
+        kl_loss = (mean.square() + log_variance.exp() - 1 - log_variance).sum() / (2 * len(moments))
+        z = mean
+        if self.sample:
+            noise = positional_noise(draw_seeds(len(mean)) if seeds is None else seeds, mean.shape[1:], start)
+            z = mean + (log_variance / 2).exp() * noise.to(mean)
+        return z.to(moments.dtype), {"kl_loss": kl_loss}
+
+
+def draw_seeds(count: int) -> list[int]:
+    """From PyTorch's global generator, so `torch.manual_seed` fixes them."""
+    return torch.randint(2**62, (count,), device="cpu").tolist()
+
+
+def positional_noise(seeds: Sequence[int], shape: Sequence[int], start: int = 0) -> Tensor:
+    """[B, C, t, h, w] noise in which each frame depends only on its clip's seed and its own index."""
+    channels, frames, *size = shape
+    noise = np.empty((len(seeds), frames, channels, *size), dtype=np.float32)
+    for clip, seed in zip(noise, seeds, strict=True):
+        for index, frame in enumerate(clip, start):
+            np.random.default_rng([seed % 2**64, index]).standard_normal(dtype=np.float32, out=frame)
+    return torch.from_numpy(noise).transpose(1, 2)

@@ -1,0 +1,249 @@
+"""The VAEs of Wan 2.1 and 2.2, with diffusers' module names."""
+
+import math
+from collections.abc import Sequence
+from typing import cast
+
+from torch import Tensor, nn
+
+from sgm.errors import UserError
+from sgm.layers import Chain, Conv, Head, Network, ResidualBlock, RMSNorm, Stage
+from sgm.layers.attention import attend_frames
+from sgm.layers.blocks import Middle
+from sgm.layers.deferred import evaluate
+from sgm.layers.network import stages_in
+from sgm.layers.patches import FromPatches, ToPatches
+from sgm.layers.resample import coarsen, refine, upsample_convolve
+from sgm.parallel import Region
+
+
+def _blocks(in_channels: int, channels: int, count: int) -> list[ResidualBlock]:
+    return [
+        ResidualBlock(
+            RMSNorm(width),
+            Conv(width, channels, 3),
+            RMSNorm(channels),
+            Conv(channels, channels, 3),
+            None if width == channels else Conv(width, channels, 1),
+        )
+        for width in [in_channels] + [channels] * (count - 1)
+    ]
+
+
+class Attention(Stage):
+    scratch = 10
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.out_channels = channels
+        self.norm = RMSNorm(channels, axes=2)
+        self.to_qkv = Conv(channels, 3 * channels, (1, 1))
+        self.proj = Conv(channels, channels, (1, 1))
+
+    def forward(self, x: Tensor, region: Region) -> Tensor:
+        projected = self.to_qkv(self.norm.deferred(x, region, silu=False), region)
+        query, key_value = projected.split([self.out_channels, 2 * self.out_channels], dim=1)
+        return self.proj(attend_frames(query, key_value, region), region, add_to=x)
+
+
+def _middle(channels: int) -> Middle:
+    return Middle(_blocks(channels, channels, 2), Attention(channels))
+
+
+class Downsample(Stage):
+    """Halves the height and width, and then time if asked. Frame 0 bypasses the convolution in time."""
+
+    scratch = 3
+
+    def __init__(self, channels: int, time: int) -> None:
+        super().__init__()
+        self.out_channels, self.zoom = channels, (1 / time, 1 / 2)
+        self.resample = nn.ModuleDict(
+            {"1": Conv(channels, channels, (3, 3), stride=(1, 2, 2), padding=(0, 1))}
+        )
+        self.time_conv = Conv(channels, channels, (3, 1, 1), stride=(2, 1, 1)) if time == 2 else None
+
+    def forward(self, x: Tensor, region: Region) -> Tensor:
+        x = self.resample["1"](x, region)
+        if self.time_conv is None:
+            return x
+        y = self.time_conv(x, region.zoomed((1, 1 / 2)))
+        y[:, :, : region.first] = x[:, :, : region.first]
+        return y
+
+
+class Upsample(Stage):
+    """Doubles time if asked, then the height and width. The convolution in time never sees frame 0."""
+
+    def __init__(self, in_channels: int, channels: int, time: int) -> None:
+        super().__init__()
+        self.out_channels, self.zoom = channels, (time, 2)
+        self.scratch = 2.05 + in_channels / channels / 4
+        self.resample = nn.ModuleDict({"1": Conv(in_channels, channels, (3, 3))})
+        self.time_conv = Conv(in_channels, 2 * in_channels, (3, 1, 1)) if time == 2 else None
+
+    def forward(self, x: Tensor, region: Region) -> Tensor:
+        if self.time_conv is not None:
+            x, region = self._double_time(x, self.time_conv, region), region.zoomed((2, 1))
+        return upsample_convolve(x, cast(Conv, self.resample["1"]), region)
+
+    @staticmethod
+    def _double_time(x: Tensor, conv: Conv, region: Region) -> Tensor:
+        channels, opening = x.shape[1], slice(region.first)
+        masked = x.clone()
+        masked[:, :, opening] = 0
+        y = refine(
+            conv(masked, region),
+            region,
+            2,
+            1,
+            channels,
+            lambda pairs: pairs.unflatten(4, (2, 1, 1, channels)),
+        )
+        y[:, :, opening] = x[:, :, opening]
+        return y
+
+
+class AverageDown(Stage):
+    """Wan 2.2's shortcut round a level of the encoder: cells into channels, averaged in runs."""
+
+    def __init__(self, channels: int, time: int, space: int) -> None:
+        super().__init__()
+        self.out_channels, self.cell, self.zoom = channels, (time, space), (1 / time, 1 / space)
+
+    def forward(self, x: Tensor, region: Region) -> Tensor:
+        def average(cells: Tensor) -> Tensor:
+            return cells.movedim(7, 4).flatten(4).unflatten(4, (self.out_channels, -1)).mean(5)
+
+        return evaluate(
+            coarsen(x, region, *self.cell, self.out_channels, average, "zeros"), region.slice_bytes
+        )
+
+
+class DuplicateUp(Stage):
+    """Wan 2.2's shortcut round a level of the decoder: channels repeated, then spread over cells."""
+
+    def __init__(self, channels: int, time: int) -> None:
+        super().__init__()
+        self.out_channels, self.cell = channels, (time, 2)
+        self.zoom = self.cell
+
+    def forward(self, x: Tensor, region: Region) -> Tensor:
+        shape = (self.out_channels, self.cell[0], 2, 2)
+
+        def spread(voxels: Tensor) -> Tensor:
+            repeated = voxels.repeat_interleave(math.prod(shape) // voxels.shape[4], dim=4)
+            return repeated.unflatten(4, shape).movedim(4, 7)
+
+        return refine(x, region, *self.cell, self.out_channels, spread)
+
+
+class Level(Chain):
+    """Blocks, then whichever resampler and shortcut are given, under the names that they are given."""
+
+    def __init__(self, blocks: list[ResidualBlock], **parts: nn.Module | None) -> None:
+        super().__init__()
+        self.resnets = nn.ModuleList(blocks)
+        for name, part in parts.items():
+            self.register_module(name, part)
+        self.out_channels = self.stages()[-1].out_channels
+
+    def stages(self) -> list[Stage]:
+        return stages_in(*(child for child in self.children() if child is not self.bypass))
+
+
+class _Half(Network):
+    """What the encoder and the decoder have in common. `is_residual` and `patch_size=2` make Wan 2.2."""
+
+    def __init__(
+        self,
+        *,
+        base_dim: int = 96,
+        z_dim: int = 16,
+        dim_mult: Sequence[int] = (1, 2, 4, 4),
+        num_res_blocks: int = 2,
+        temporal_downsample: Sequence[bool] = (False, True, True),
+        is_residual: bool = False,
+        patch_size: int = 1,
+        image_channels: int = 3,
+    ) -> None:
+        self.params = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        super().__init__()
+        if len(temporal_downsample) != len(dim_mult) - 1:
+            raise UserError(
+                f"temporal_downsample has {len(temporal_downsample)} entries, but the {len(dim_mult)} levels "
+                f"of dim_mult have {len(dim_mult) - 1} steps between them. Give one for each step."
+            )
+        if min(base_dim, z_dim, num_res_blocks, patch_size, *dim_mult) < 1:
+            raise UserError("base_dim, z_dim, dim_mult, num_res_blocks and patch_size must be positive.")
+        self.build(
+            [base_dim * multiple for multiple in dim_mult], [1 + halves for halves in temporal_downsample]
+        )
+
+    def build(self, widths: list[int], time_steps: list[int]) -> None:
+        raise NotImplementedError
+
+
+class WanEncoder(_Half):
+    def build(self, widths: list[int], time_steps: list[int]) -> None:
+        params = self.params
+        self.in_channels, self.out_channels = params["image_channels"], 2 * params["z_dim"]
+        self.to_patches = ToPatches(self.in_channels, 1, params["patch_size"])
+        self.conv_in = Conv(self.to_patches.out_channels, params["base_dim"], 3)
+        self.down_blocks = nn.ModuleList()
+        for before, width, time in zip(
+            [params["base_dim"], *widths], widths, [*time_steps, None], strict=False
+        ):
+            blocks = _blocks(before, width, params["num_res_blocks"])
+            step = Downsample(width, time) if time else None
+            if params["is_residual"]:
+                shortcut = AverageDown(width, time, 2) if time else AverageDown(width, 1, 1)
+                self.down_blocks.append(Level(blocks, downsampler=step, shortcut=shortcut))
+            else:
+                self.down_blocks.extend(stages_in(*blocks, step))
+        self.mid_block = _middle(widths[-1])
+        self.norm_out = RMSNorm(widths[-1])
+        self.conv_out = Conv(widths[-1], self.out_channels, 3)
+        self.quant_conv = Conv(self.out_channels, self.out_channels, 1)
+
+    def stages(self) -> list[Stage]:
+        body = stages_in(self.down_blocks, self.mid_block)
+        return [self.to_patches, self.conv_in, *body, Head(self.norm_out, self.conv_out), self.quant_conv]
+
+
+class WanDecoder(_Half):
+    clamps = True
+
+    def build(self, widths: list[int], time_steps: list[int]) -> None:
+        params = self.params
+        self.in_channels, self.out_channels = params["z_dim"], params["image_channels"]
+        self.post_quant_conv = Conv(self.in_channels, self.in_channels, 1)
+        self.conv_in = Conv(self.in_channels, widths[-1], 3)
+        self.mid_block = _middle(widths[-1])
+        self.up_blocks = nn.ModuleList()
+        before = widths[-1]
+        for width, time in zip(widths[::-1], [*time_steps[::-1], None], strict=True):
+            blocks = _blocks(before, width, params["num_res_blocks"] + 1)
+            if not time:
+                level = Level(blocks)
+            elif params["is_residual"]:
+                level = Level(
+                    blocks, upsampler=Upsample(width, width, time), shortcut=DuplicateUp(width, time)
+                )
+            else:
+                level = Level(blocks, upsamplers=nn.ModuleList([Upsample(width, width // 2, time)]))
+            self.up_blocks.append(level)
+            before = level.out_channels
+        self.from_patches = FromPatches(self.out_channels, 1, params["patch_size"])
+        self.norm_out = RMSNorm(widths[0])
+        self.conv_out = Conv(widths[0], self.from_patches.in_channels, 3)
+
+    def stages(self) -> list[Stage]:
+        body = stages_in(self.mid_block, self.up_blocks)
+        return [
+            self.post_quant_conv,
+            self.conv_in,
+            *body,
+            Head(self.norm_out, self.conv_out),
+            self.from_patches,
+        ]
