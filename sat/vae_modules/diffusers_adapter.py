@@ -7,21 +7,20 @@ the networks are replaced.
 
 import copy
 import functools
-import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar, cast
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from sgm.errors import UserError
+from sgm.inference.schedule import OverBudgetError
 from sgm.parallel import Plan
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.loading import load_vae
 from vae_modules.weights.matching import match_weights
-
-logger = logging.getLogger(__name__)
 
 DiffusersVae = TypeVar("DiffusersVae", bound=nn.Module)
 
@@ -33,7 +32,8 @@ def accelerate(diffusers_vae: DiffusersVae, plan: Plan | None = None) -> Diffuse
     model = load_vae(diffusers_vae, device="meta", plan=plan)
     names = match_weights(model, diffusers_vae.state_dict(), type(diffusers_vae).__name__)
     accelerated = copy.copy(diffusers_vae)
-    accelerated.__class__ = _accelerated_class(type(diffusers_vae))
+    diffusers_class: type = type(diffusers_vae)
+    accelerated.__class__ = _accelerated_class(diffusers_class)
     # Set past nn.Module, which would register the model and so list and save every weight twice.
     vars(accelerated).update(_model=model, _weight_names=names)
     return accelerated
@@ -45,29 +45,39 @@ class _Accelerated(nn.Module):
     _model: VideoAutoencoder
     _weight_names: dict[str, str]
 
-    def enable_tiling(self, *args: Any, **kwargs: Any) -> None:
-        cast(Any, super()).enable_tiling(*args, **kwargs)
-        logger.info("No tiles are needed: `Plan.memory` bounds memory exactly. `Plan.tiles` forces them.")
-
     def _encode(self, x: torch.Tensor) -> torch.Tensor:
         video = _as_video(x)
         # Pipelines count on diffusers' number of latents, which rounds down where ours rounds up.
         spare_frames = (video.shape[2] - 1) % self._model.time_factor
-        with self._lent_weights():
-            moments, _ = self._model.encode(video[:, :, : video.shape[2] - spare_frames], unregularized=True)
+        video = video[:, :, : video.shape[2] - spare_frames]
+        moments = self._run(lambda: self._model.encode(video, unregularized=True)[0])
         return _like(moments, x)
 
     def _decode(self, z: torch.Tensor, return_dict: bool = True) -> Any:
         from diffusers.models.autoencoders.vae import DecoderOutput
 
-        with self._lent_weights():
-            sample = _like(self._model.decode(_as_video(z)), z)
+        sample = _like(self._run(lambda: self._model.decode(_as_video(z))), z)
         return DecoderOutput(sample=sample) if return_dict else (sample,)
+
+    def _run(self, call: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """Scripts enable tiling to fit in memory, so tiles are used only where no exact way fits."""
+        model = self._model
+        model.checkpoint_activations = bool(self.is_gradient_checkpointing)
+        with self._lent_weights():
+            try:
+                return call()
+            except OverBudgetError:
+                if not self.use_tiling:
+                    raise
+            plan, model.plan = model.plan, replace(model.runner.effective_plan, tiles=True)
+            try:
+                return call()
+            finally:
+                model.plan = plan
 
     @contextmanager
     def _lent_weights(self) -> Iterator[None]:
         """Run our model on the parameters as they are now: loading and offloading replace them."""
-        self._model.checkpoint_activations = bool(self.is_gradient_checkpointing)
         try:
             with ExitStack() as stack:
                 for module in self.modules():
@@ -104,7 +114,8 @@ def _bring_weights(module: nn.Module, stack: ExitStack) -> None:
             "Leave the VAE out of it, or use `enable_model_cpu_offload`."
         )
     if getattr(getattr(module, "_hf_hook", None), "offload", False):
-        from accelerate.utils import align_module_device
+        # Hugging Face's package of that name, which set the hook.
+        from accelerate.utils import align_module_device  # type: ignore[import, unused-ignore]
 
         stack.enter_context(align_module_device(module))
 

@@ -14,6 +14,7 @@ from vae_modules.weights.family import (
     count,
     counts,
     extent,
+    number,
     rename,
     require,
     require_alike,
@@ -24,7 +25,12 @@ from vae_modules.weights.files import Tensors
 SAT_NORM_GROUPS = 32
 
 # Our additions to the architecture, at the values that give the published one.
-PUBLISHED = {"norm_window": 8, "patch_size": (1, 1), "linear_shortcut": False, "norm_eps": 1e-6}
+_NO_ADDITIONS = {"patch_size": (1, 1), "linear_shortcut": False}
+PUBLISHED = {**_NO_ADDITIONS, "norm_window": 8, "norm_eps": 1e-6}
+
+# diffusers' norm windows are the batches that it runs, whatever the compression in time.
+_ENCODER_WINDOW_FRAMES = 8
+_DECODER_WINDOW_LATENTS = 2
 
 _ENCODER_BLOCK = r"encoder\.down\.(\d+)\.block\.(\d+)\."
 
@@ -63,6 +69,7 @@ class CogVideoX(Family):
         require(config, **_fixed_options(len(widths)))
         if any(width % widths[0] for width in widths):
             raise UserError(f"`block_out_channels` is {widths}, and each must be a multiple of the first.")
+        time_factor = count(config, "temporal_compression_ratio")
         params = {
             "ch": widths[0],
             "ch_mult": [width // widths[0] for width in widths],
@@ -70,14 +77,18 @@ class CogVideoX(Family):
             "z_channels": count(config, "latent_channels"),
             "in_channels": count(config, "in_channels"),
             "out_ch": count(config, "out_channels"),
-            "temporal_compress_times": count(config, "temporal_compression_ratio"),
+            "temporal_compress_times": time_factor,
             "norm_groups": count(config, "norm_num_groups"),
+            "norm_eps": number(config, "norm_eps", 1e-6),
+            "norm_window": _ENCODER_WINDOW_FRAMES,
         }
-        return params, dict(params)
+        return params, params | {"norm_window": _DECODER_WINDOW_LATENTS * time_factor}
 
     def to_diffusers(self, encoder: Params, decoder: Params) -> Params:
-        require(encoder, **PUBLISHED, double_z=True)
-        require(decoder, **PUBLISHED)
+        require(encoder, **_NO_ADDITIONS, norm_window=_ENCODER_WINDOW_FRAMES)
+        require(
+            decoder, **_NO_ADDITIONS, norm_window=_DECODER_WINDOW_LATENTS * decoder["temporal_compress_times"]
+        )
         shared = ("ch", "ch_mult", "num_res_blocks", "z_channels", "temporal_compress_times", "norm_groups")
         require_alike(encoder, decoder, *shared)
         if encoder["ch_mult"][0] != 1:
@@ -91,6 +102,7 @@ class CogVideoX(Family):
             "out_channels": decoder["out_ch"],
             "temporal_compression_ratio": encoder["temporal_compress_times"],
             "norm_num_groups": encoder["norm_groups"],
+            "norm_eps": encoder["norm_eps"],
         }
 
     def diffusers_key(self, key: str, params: Params) -> str:
@@ -131,7 +143,6 @@ def _fixed_options(levels: int) -> Params:
         "down_block_types": ["CogVideoXDownBlock3D"] * levels,
         "up_block_types": ["CogVideoXUpBlock3D"] * levels,
         "act_fn": "silu",
-        "norm_eps": 1e-6,
         "use_quant_conv": False,
         "use_post_quant_conv": False,
     }

@@ -3,6 +3,7 @@
 import errno
 import json
 import logging
+import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ from safetensors.torch import save_file
 
 from sgm.errors import UserError
 from sgm.files import PathLike, atomic_output
+from vae_modules.latent_scale import LatentScale
 from vae_modules.weights.cogvideox import PUBLISHED, SAT_NORM_GROUPS, CogVideoX
 from vae_modules.weights.family import Family, Params, require
 from vae_modules.weights.files import Tensors
@@ -73,7 +75,12 @@ def _diffusers_config(vae: "VideoAutoencoder", family: Family) -> Params:
         raise UserError(f"diffusers cannot express this model: {error} {_KEEP_THE_RUN}") from None
     # Options that mean nothing to us, such as force_upcast, still steer diffusers' pipelines.
     config = family.diffusers_defaults | vae.source_config | architecture
-    if family.read_scale(config) != vae.latent_scale or not vae.source_config:
+    if not vae.source_config and vae.latent_scale == LatentScale():
+        logger.warning(
+            "The model records no latent scale, so the folder states a factor of 1. If its diffusion model "
+            "expects another, set `model.scale_factor`, or `vae.latent_scale` in Python."
+        )
+    if not vae.source_config or family.read_scale(config) != vae.latent_scale:
         config |= family.write_scale(vae.latent_scale, vae.latent_channels)
     return config | {"_class_name": family.diffusers_class}
 
@@ -104,3 +111,5 @@ def _write_model(config_path: Path, config: Params, weights_path: Path, tensors:
         save_file(tensors, weights_path, metadata={"format": "pt"})
     except SafetensorError as error:
         raise OSError(errno.ENOSPC if "No space" in str(error) else errno.EIO, str(error)) from error
+    # safetensors makes a file that only its owner can read, whatever the umask.
+    shutil.copymode(config_path, weights_path)
