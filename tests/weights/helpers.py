@@ -1,0 +1,32 @@
+"""What the tests of weights share."""
+
+import json
+
+import torch
+
+from tests.reference import relative_error
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def assert_same_weights(model, other):
+    state, other_state = model.state_dict(), other.state_dict()
+    assert state.keys() == other_state.keys()
+    assert all(torch.equal(state[key], other_state[key]) for key in state)
+
+
+@torch.no_grad()
+def assert_same_result(vae, reference, frames=5, size=16):
+    """Our model against diffusers', both ways through."""
+    is_image = type(reference).__name__ == "AutoencoderKL"
+    generator = torch.Generator().manual_seed(1)
+    video = torch.rand(1, 3, 1 if is_image else frames, size, 2 * size, generator=generator) * 2 - 1
+    posterior = reference.encode(video[:, :, 0] if is_image else video).latent_dist
+    moments, latent, decoded = posterior.parameters, posterior.mean, reference.decode(posterior.mean).sample
+    if is_image:
+        moments, latent, decoded = moments[:, :, None], latent[:, :, None], decoded[:, :, None]
+    assert relative_error(vae.encode(video, unregularized=True)[0], moments) < 1e-4
+    assert relative_error(vae.decode(latent), decoded) < 1e-4

@@ -1,0 +1,140 @@
+import copy
+import json
+import resource
+import signal
+from contextlib import contextmanager
+
+import diffusers
+import pytest
+import torch
+
+from sgm.config import instantiate_from_config
+from sgm.errors import UserError
+from tests.reference import TINY, tiny_diffusers_model
+from tests.weights.helpers import assert_same_result, assert_same_weights
+from vae_modules import load_vae
+from vae_modules.latent_scale import LatentScale
+from vae_modules.weights.export import save_sat
+
+
+def options(model):
+    return json.loads(json.dumps({key: value for key, value in model.config.items() if key[0] != "_"}))
+
+
+def from_scratch(family, networks=("encoder", "decoder"), **changes):
+    config = copy.deepcopy(load_vae(tiny_diffusers_model(family), device="meta").architecture)
+    for network in networks:
+        config["params"][f"{network}_config"]["params"].update(changes)
+    return instantiate_from_config(config).eval()
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("cogvideox", {"scaling_factor": 0.7, "invert_scale_latents": True, "sample_height": 768}),
+        ("cogvideox", {"temporal_compression_ratio": 2, "norm_eps": 1e-2}),
+        ("wan21", {}),
+        ("wan21", {"z_dim": 2}),
+        ("wan22", {}),
+        ("image", {"shift_factor": 0.1, "force_upcast": False, "use_quant_conv": False}),
+        ("image", {"latents_mean": [0.5] * 4, "latents_std": [3.0] * 4}),
+    ],
+)
+def test_a_round_trip_changes_nothing(tmp_path, family, overrides):
+    reference = tiny_diffusers_model(family, **overrides)
+    load_vae(reference).save_pretrained(tmp_path / "exported")
+    exported = diffusers.AutoModel.from_pretrained(str(tmp_path / "exported"))
+    assert type(exported) is type(reference)
+    assert options(exported) == options(reference)
+    assert_same_weights(exported, reference)
+
+
+@pytest.mark.parametrize("family", TINY)
+def test_a_model_of_our_own_exports_with_its_scale(tmp_path, family):
+    vae = from_scratch(family)
+    vae.latent_scale = LatentScale(0.5, 0.25, mean=(1.0, 2.0, 3.0, 4.0), std=(2.0, 4.0, 0.5, 1.0))
+    vae.save_pretrained(tmp_path / "exported")
+    exported = getattr(diffusers, TINY[family][0]).from_pretrained(tmp_path / "exported")
+    assert_same_result(vae, exported, frames=9)
+
+    config, z = exported.config, torch.randn(1, 4, 1, 2, 2)
+    mean, std = torch.tensor([config.latents_mean, config.latents_std]).view(2, 4, 1, 1, 1)
+    scaled = ((z - mean) / std - config.get("shift_factor", 0)) * config.get("scaling_factor", 1)
+    torch.testing.assert_close(vae.latent_scale.apply(z), scaled)
+    torch.testing.assert_close(load_vae(tmp_path / "exported").latent_scale.apply(z), scaled)
+
+
+def test_a_new_scale_replaces_the_sources(tmp_path):
+    vae = load_vae(tiny_diffusers_model("image", latents_mean=[0.5] * 4, latents_std=[3.0] * 4))
+    vae.latent_scale = LatentScale(2.0)
+    vae.save_pretrained(tmp_path)
+    assert load_vae(tmp_path).latent_scale == LatentScale(2.0)
+
+
+@pytest.mark.parametrize(
+    ("networks", "option", "value"),
+    [
+        (("encoder", "decoder"), "norm_window", "frame"),
+        (("encoder", "decoder"), "linear_shortcut", True),
+        (("encoder", "decoder"), "patch_size", (1, 2)),
+        (("encoder", "decoder"), "ch_mult", [2, 2, 2, 2]),
+        (("decoder",), "num_res_blocks", 2),
+    ],
+)
+def test_what_diffusers_cannot_express_is_refused(tmp_path, networks, option, value):
+    with pytest.raises(UserError, match=f"diffusers cannot express this model: `{option}`"):
+        from_scratch("cogvideox", networks, **{option: value}).save_pretrained(tmp_path / "exported")
+    assert not list(tmp_path.iterdir())
+
+
+def test_saving_over_a_model_replaces_its_shards_and_nothing_else(saved):
+    _, folder = saved(options={"max_shard_size": "50KB"})
+    (folder / "README.md").write_text("A model card.")
+    vae = from_scratch("cogvideox")
+    vae.save_pretrained(folder)
+    names = {file.name for file in folder.iterdir()}
+    assert names == {"README.md", "config.json", "diffusion_pytorch_model.safetensors"}
+    assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
+    assert_same_weights(load_vae(folder), vae)
+
+
+@contextmanager
+def files_limited_to(size):
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+def test_a_failed_write_leaves_what_was_there(saved, tmp_path):
+    reference, folder = saved()
+    vae = from_scratch("cogvideox")
+    before = sorted(tmp_path.rglob("*"))
+    for write, name in [
+        (type(vae).save_pretrained, "model"),
+        (type(vae).save_pretrained, "new"),
+        (save_sat, "a.pt"),
+    ]:
+        with pytest.raises(UserError, match="Cannot write"), files_limited_to(50_000):
+            write(vae, tmp_path / name)
+    assert sorted(tmp_path.rglob("*")) == before
+    assert_same_weights(load_vae(folder), load_vae(reference))
+
+
+def test_cogvideox_exports_to_sats_file(tmp_path):
+    reference = tiny_diffusers_model("cogvideox", block_out_channels=(32,) * 4, norm_num_groups=32)
+    save_sat(load_vae(reference), tmp_path / "3d-vae.pt")
+    tensors = torch.load(tmp_path / "3d-vae.pt", weights_only=True)["state_dict"]
+    expected = reference.decoder.up_blocks[0].upsamplers[0].conv.weight
+    assert torch.equal(tensors["decoder.up.3.upsample.conv.weight"], expected)
+    assert_same_result(load_vae(tmp_path / "3d-vae.pt"), reference, frames=9)
+
+
+def test_what_sat_cannot_express_is_refused(tmp_path):
+    with pytest.raises(UserError, match="Only CogVideoX"):
+        save_sat(from_scratch("wan21"), tmp_path / "3d-vae.pt")
+    with pytest.raises(UserError, match="`norm_window` is 'frame'"):
+        save_sat(from_scratch("cogvideox", norm_window="frame"), tmp_path / "3d-vae.pt")

@@ -1,0 +1,86 @@
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from sgm.errors import UserError
+from vae_modules.weights.files import MAX_JSON_BYTES, read_json, read_tensors
+
+TENSORS = {"a": torch.arange(600.0), "b": torch.ones(2, 3, dtype=torch.bfloat16)}
+
+WRITERS = {
+    "safetensors": save_file,
+    "pytorch": torch.save,
+    "old pytorch": lambda tensors, path: torch.save(tensors, path, _use_new_zipfile_serialization=False),
+    "cogvideox": lambda tensors, path: torch.save({"state_dict": tensors, "global_step": 7}, path),
+    "sat checkpoint": lambda tensors, path: torch.save({"module": tensors}, path),
+}
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_the_format_is_told_from_the_content(tmp_path, kind):
+    WRITERS[kind](TENSORS, tmp_path / "weights.bin")
+    torch.testing.assert_close(read_tensors(tmp_path / "weights.bin"), TENSORS, rtol=0, atol=0)
+
+
+def test_a_bare_tensor_is_named(tmp_path):
+    torch.save(TENSORS["a"], tmp_path / "latent.pt")
+    assert torch.equal(read_tensors(tmp_path / "latent.pt")["tensor"], TENSORS["a"])
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize("share", [0.02, 0.5, 0.99])
+def test_a_half_downloaded_file_is_called_that(tmp_path, kind, share):
+    path = tmp_path / "weights.bin"
+    WRITERS[kind](TENSORS, path)
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    with pytest.raises(UserError, match=r"weights\.bin is cut short"):
+        read_tensors(path)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 862388596\n", "Git LFS pointer"),
+        (b"<!doctype html><title>3d-vae.pt</title>", "web page"),
+        (b"some notes on the model", "not a safetensors or PyTorch file"),
+        (b"", "empty"),
+    ],
+)
+def test_other_files_are_called_what_they_are(tmp_path, content, cause):
+    (tmp_path / "3d-vae.pt").write_bytes(content)
+    with pytest.raises(UserError, match=rf"3d-vae\.pt is .*{cause}"):
+        read_tensors(tmp_path / "3d-vae.pt")
+
+
+class TouchesOnLoad:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+@pytest.mark.parametrize("kind", ["pytorch", "old pytorch"])
+def test_pickled_code_does_not_run(tmp_path, kind):
+    WRITERS[kind]({**TENSORS, "extra": TouchesOnLoad(tmp_path / "ran")}, tmp_path / "weights.pt")
+    with pytest.raises(UserError, match="pickled objects"):
+        read_tensors(tmp_path / "weights.pt")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [('{"a": ', "not valid"), ("[" * 10**5, "not valid"), ("[]", "object"), (None, "too large")],
+    ids=["cut short", "nested", "list", "huge"],
+)
+def test_bad_json_is_refused(tmp_path, text, cause):
+    (tmp_path / "config.json").write_text(text or " " * (MAX_JSON_BYTES + 1))
+    with pytest.raises(UserError, match=cause):
+        read_json(tmp_path / "config.json")
+
+
+def test_json_may_have_a_byte_order_mark(tmp_path):
+    (tmp_path / "config.json").write_text('{"a": 1}\r\n', encoding="utf-8-sig")
+    assert read_json(tmp_path / "config.json") == {"a": 1}
