@@ -1,7 +1,10 @@
 """A mistake gives a message that names it, and costs no file."""
 
 import errno
+import os
 import shutil
+import subprocess
+import sys
 from dataclasses import fields
 
 import pytest
@@ -9,8 +12,7 @@ import pytest
 from sgm.data import VideoWriter
 from sgm.data.latent_tensors import TensorSpool
 from sgm.errors import UserError
-from tests.sampling.helpers import CLEAN, VIDEOS, files_in, make_clip, run
-from vae_modules.commands.sample import build_parser
+from tests.sampling.helpers import CLEAN, ROOT, VIDEOS, files_in, make_clip, run
 from vae_modules.commands.sample_args import TASKS, SampleArgs
 
 
@@ -127,7 +129,19 @@ def test_a_flag_that_the_task_ignores_is_named():
     assert SampleArgs(task="decode", frames=5, lossless=True).unused_flags() == ["--frames"]
 
 
-def test_help_explains_every_task_and_key():
-    text = build_parser().format_help()
+def test_a_hanging_video_is_skipped(model, tmp_path, capsys):
+    make_clip(tmp_path / "in" / "good.mp4")
+    os.mkfifo(tmp_path / "in" / "silent.mp4")
+    run(task="encode", load=model, input=tmp_path / "in", output=tmp_path / "out", read_timeout=2)
+    os.close(os.open(tmp_path / "in" / "silent.mp4", os.O_WRONLY))  # lets the abandoned thread end
+    assert files_in(tmp_path / "out") == ["good.mp4.safetensors", "manifest.json"]
+    assert "silent.mp4 gave no frames for 2 s" in capsys.readouterr().out
+
+
+def test_help_explains_every_task_and_key_without_importing_pytorch():
+    line = [sys.executable, "-X", "importtime", ROOT / "sample_video.py", "--help"]
+    result = subprocess.run(line, capture_output=True, text=True, check=True)
+    assert "torch" not in result.stderr.split()
+    text = result.stdout
     assert all(f"\n  {task} " in text for task in TASKS)
     assert all(f"--{option.name.replace('_', '-')}" in text for option in fields(SampleArgs))

@@ -11,6 +11,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from sgm.errors import UserError
 from sgm.training.backbones import ResNet18
+from sgm.training.checkpoint import Checkpoint
 from sgm.training.perceptual import PerceptualDistance
 from tests.sampling.helpers import CLEAN, VIDEOS, assert_shows, files_in, frames_of, make_clip, run
 from vae_modules import Plan, load_vae
@@ -73,6 +74,15 @@ def test_export_writes_what_diffusers_loads(model, reference, tmp_path):
     exported = type(reference).from_pretrained(tmp_path / "exported")
     torch.testing.assert_close(exported.state_dict(), reference.state_dict(), rtol=0, atol=0)
     assert exported.config.scaling_factor == 0.7
+
+
+def test_a_run_gives_its_averaged_weights_unless_the_raw_ones_are_asked_for(model, tmp_path):
+    vae, key = load_vae(model), "decoder.conv_out.conv.bias"
+    record = {"architecture": vae.architecture, "latent_scale": {}, "source_config": {}}
+    Checkpoint(tmp_path / "10").write(record, vae.state_dict(), {key: torch.ones(3)}, {})
+    for ema, expected in ((True, vae.state_dict()[key]), (False, torch.ones(3))):
+        run(task="export", load=tmp_path / "10", output=tmp_path / "out", ema=ema, overwrite=True)
+        assert torch.equal(load_vae(tmp_path / "out").state_dict()[key], expected)
 
 
 def test_a_cogvideox_config_with_a_sat_file_needs_no_load(model, reference, tmp_path):

@@ -1,5 +1,7 @@
 import re
 import shutil
+import subprocess
+import sys
 from fractions import Fraction
 
 import av
@@ -11,7 +13,17 @@ from skimage.metrics import peak_signal_noise_ratio
 from sgm.data import VideoReader, VideoWriter
 from sgm.errors import UserError
 from tests.reference import tiny_diffusers_model
-from tests.sampling.helpers import CLEAN, VIDEOS, assert_shows, files_in, frames_of, make_clip, run
+from tests.sampling.helpers import (
+    CLEAN,
+    ROOT,
+    VIDEOS,
+    assert_shows,
+    command_line,
+    files_in,
+    frames_of,
+    make_clip,
+    run,
+)
 from vae_modules import load_vae
 
 
@@ -137,6 +149,32 @@ def test_frames_are_written_while_others_are_still_to_be_read(model, tmp_path, m
     run("plan.chunk_frames=8", load=model, input=clip, output=tmp_path / "out.mp4")
     assert written == [121]
     assert max(in_flight) <= 40
+
+
+@pytest.mark.full
+def test_ten_times_the_frames_take_no_more_memory(model, tmp_path):
+    def peak(**flags):
+        line = [sys.executable, ROOT / "sample_video.py", *command_line(load=model, overwrite=True, **flags)]
+        # A small parent, since a child's peak starts at that of the process that forked it.
+        measure = (
+            "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+            "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        )
+        return int(subprocess.check_output([sys.executable, "-c", measure, *line], text=True).split()[-1])
+
+    def peaks(frames):
+        clip, latent, output = (tmp_path / name for name in ("in.mp4", "z.safetensors", "out.mp4"))
+        with VideoWriter(clip, 24) as writer:
+            for index in range(frames):
+                writer.write(torch.full((3, 1, 128, 192), index / frames))
+        return [
+            peak(input=clip, output=output),
+            peak(task="encode", input=clip, output=latent),
+            peak(task="decode", input=latent, output=output),
+        ]
+
+    for short, long in zip(peaks(81), peaks(801), strict=True):
+        assert long <= 1.15 * short
 
 
 def test_a_folder_keeps_its_layout_and_counts_failures(model, clips, capsys):

@@ -1,11 +1,14 @@
-"""`sample_video.py`: its command line, and the choice of task."""
+"""`sample_video.py`: its command line, and the choice of task.
+
+PyTorch and the codecs are imported inside the functions, so that `--help` does not wait for them.
+"""
 
 import argparse
 import importlib
+import sys
 from collections.abc import Sequence
 from dataclasses import fields
 
-from vae_modules.commands.common import CommandParser, parse_command_line, run_command
 from vae_modules.commands.sample_args import SampleArgs
 
 _USAGE = "%(prog)s --load MODEL --input PATH --output PATH [--task TASK] [options] [dotted.key=value ...]"
@@ -20,6 +23,10 @@ tasks:
   evaluate     videos -> a table of PSNR, SSIM, perceptual distance and flicker; JSON at --output
   export       model -> a diffusers folder, or SAT's 3d-vae.pt if --output ends in .pt; takes no input"""
 _EPILOG = """\
+config:
+  --base YAML ...       config files, merged left to right; configs/... also finds the shipped ones
+  dotted.key=value      settings that win over the files
+
 plan (how to run; only tiles change the result):
   plan.time=N plan.height=N plan.width=N
                         ranks that share each video, under torchrun; the rest take other files
@@ -37,27 +44,38 @@ Every flag is also a key of a config's `args` section: --side-by-side is args.si
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if {"-h", "--help"} & {*(sys.argv[1:] if argv is None else argv)}:
+        print(help_text())
+        return
+    from vae_modules.commands.common import run_command
+
     run_command(lambda: sample(argv))
 
 
 def sample(argv: Sequence[str] | None = None) -> None:
     """Do what a command line asks. A mistake in it raises UserError."""
-    config = parse_command_line(build_parser(), argv)
-    # Imported only now, so that --help does not wait for the models and codecs.
+    from vae_modules.commands.common import CommandParser, parse_command_line
     from vae_modules.commands.sampling.context import Context
 
-    context = Context(config)
+    parser = CommandParser(add_help=False)
+    _add_flags(parser)
+    context = Context(parse_command_line(parser, argv))
     name = "dry_run" if context.args.dry_run else context.args.task
     importlib.import_module(f"vae_modules.commands.sampling.{name}").run(context)
 
 
-def build_parser() -> CommandParser:
-    parser = CommandParser(
+def help_text() -> str:
+    parser = argparse.ArgumentParser(
         usage=_USAGE,
         description=_DESCRIPTION,
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    _add_flags(parser)
+    return parser.format_help().rstrip()
+
+
+def _add_flags(parser: argparse.ArgumentParser) -> None:
     groups: dict[str | None, argparse._ActionsContainer] = {None: parser}
     for option in fields(SampleArgs):
         details = dict(option.metadata)
@@ -70,4 +88,3 @@ def build_parser() -> CommandParser:
         elif option.default is not None:
             details["help"] += f" (default: {option.default})"
         groups[title].add_argument(f"--{option.name.replace('_', '-')}", **details)
-    return parser

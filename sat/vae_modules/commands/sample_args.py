@@ -48,6 +48,13 @@ class SampleArgs:
         type=float,
         metavar="SHARE",
     )
+    read_timeout: float = _option(
+        120.0,
+        "a video that gives no frames for this long fails",
+        tasks=_READ_VIDEO,
+        type=float,
+        metavar="SECONDS",
+    )
 
     dtype: str = _option(
         "float32", "the type to compute in", "model", choices=("float32", "bfloat16", "float16", "float64")
@@ -128,7 +135,7 @@ class SampleArgs:
             value, choices = getattr(self, option.name), option.metadata.get("choices")
             if choices and value not in choices:
                 raise UserError(f"args.{option.name} is {value!r}. Choose one of: {', '.join(choices)}.")
-        for name, value in (("frames", self.frames), ("fps", self.fps)):
+        for name, value in (("frames", self.frames), ("fps", self.fps), ("read-timeout", self.read_timeout)):
             if value is not None and not 0 < value < float("inf"):
                 raise UserError(f"--{name} must be a positive number, not {value}.")
         if not 0 <= self.seed < 2**63:

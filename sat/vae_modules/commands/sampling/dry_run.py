@@ -15,8 +15,9 @@ from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.sampling.context import Context
 from vae_modules.commands.sampling.decode import footage
-from vae_modules.commands.sampling.frames import FRAMES_AT_A_TIME, open_video
+from vae_modules.commands.sampling.frames import FRAMES_AT_A_TIME
 from vae_modules.commands.sampling.jobs import Job, find_latent_jobs, find_video_jobs
+from vae_modules.commands.sampling.reading import InputVideo
 
 logger = logging.getLogger(__name__)
 
@@ -75,6 +76,6 @@ def _latent_shape(job: Job, vae: VideoAutoencoder, args: SampleArgs) -> Shape:
 
 
 def _video_shape(job: Job, args: SampleArgs) -> Shape:
-    with open_video(job, args) as reader:
+    with InputVideo(job, args) as reader:
         frames = reader.info.frames or sum(chunk.shape[1] for chunk in reader.chunks(FRAMES_AT_A_TIME))
         return frames, reader.info.height, reader.info.width

@@ -17,8 +17,9 @@ from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.sampling.context import Context
 from vae_modules.commands.sampling.fingerprint import load_with_fingerprint
-from vae_modules.commands.sampling.frames import describe, encoding, open_video
+from vae_modules.commands.sampling.frames import describe, encoding
 from vae_modules.commands.sampling.jobs import LATENT_SUFFIX, Job, find_video_jobs, name_outputs
+from vae_modules.commands.sampling.reading import InputVideo
 from vae_modules.commands.sampling.reports import is_report, write_report
 from vae_modules.commands.sampling.sharing import Outcomes, run_jobs
 from vae_modules.commands.sampling.team import Team
@@ -61,7 +62,7 @@ def _encode(team: Team, job: Job, output: Path, recipe: Recipe, args: SampleArgs
     # Each file has noise of its own, whichever replica takes it.
     seed = zlib.crc32(f"{args.seed}/{job.name}".encode(errors="replace"))
     seeds = [seed] if args.store == "sample" else None
-    with open_video(job, args) as reader, encoding(team, job, reader, seeds) as latents:
+    with InputVideo(job, args) as reader, encoding(team, job, reader, seeds) as latents:
         if recipe.scaled:
             latents = (_scaled(chunk, team.vae.latent_scale, recipe.kind) for chunk in latents)
         write_latent(

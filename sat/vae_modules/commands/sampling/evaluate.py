@@ -10,8 +10,9 @@ from sgm.metrics import ClipMeter, LatentMeter, mean_scores
 from sgm.training.perceptual import PerceptualDistance
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.sampling.context import Context
-from vae_modules.commands.sampling.frames import encoding, open_video, round_trip
+from vae_modules.commands.sampling.frames import encoding, round_trip
 from vae_modules.commands.sampling.jobs import Job, find_video_jobs
+from vae_modules.commands.sampling.reading import InputVideo
 from vae_modules.commands.sampling.reports import write_report
 from vae_modules.commands.sampling.sharing import Outcomes, run_jobs
 from vae_modules.commands.sampling.team import Team
@@ -42,10 +43,10 @@ def run(context: Context) -> None:
 
     def measure(team: Team, job: Job) -> _Clip:
         meter, latents = ClipMeter(perceptual), LatentMeter()
-        with open_video(job, args) as reader, encoding(team, job, reader) as chunks:
+        with InputVideo(job, args) as reader, encoding(team, job, reader) as chunks:
             for chunk in chunks:
                 latents.update(chunk[:, : vae.latent_channels])
-        with open_video(job, args) as reader, round_trip(team, job, reader) as pairs:
+        with InputVideo(job, args) as reader, round_trip(team, job, reader) as pairs:
             for original, result in pairs:
                 if not result.isfinite().all():
                     raise UserError(

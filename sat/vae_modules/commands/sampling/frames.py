@@ -14,17 +14,12 @@ from tqdm import tqdm
 from sgm.data import VideoReader, VideoWriter
 from sgm.data.latents import Footage
 from sgm.data.pictures import check_frame_size
-from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.sampling import computations
 from vae_modules.commands.sampling.jobs import Job
 from vae_modules.commands.sampling.team import Team
 
 # How much is read and sent at a time. The model regroups it as its plan says.
 FRAMES_AT_A_TIME, LATENTS_AT_A_TIME = 8, 2
-
-
-def open_video(job: Job, args: SampleArgs) -> VideoReader:
-    return VideoReader(job.source, args.frame_size, args.fps, args.frames)
 
 
 def _frame_bar(team: Team, job: Job, total: int | None) -> tqdm:

@@ -1,5 +1,6 @@
 """From `--input` and `--output` to the files to read and write."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from sgm.data.latent_tensors import TORCH_SUFFIXES
 from sgm.errors import UserError
 from sgm.files import check_output
 from vae_modules.commands.sample_args import SampleArgs
+
+logger = logging.getLogger(__name__)
 
 LATENT_SUFFIX = ".safetensors"
 
@@ -30,7 +33,10 @@ def find_video_jobs(args: SampleArgs) -> list[Job]:
     given = Path(args.require("input")).expanduser()
     if given.suffix.lower() in _LATENT_SUFFIXES and given.is_file():
         raise UserError(f"{given} is a latent, and --task {args.task} reads videos. Pass --task decode.")
-    return _jobs(given, find_videos(given, args.frame_folders), args)
+    videos = find_videos(given, args.frame_folders)
+    if folder := next((video for video in videos if video.is_dir()), None):
+        logger.info("Numbered images, as in %s, are one video. --no-frame-folders keeps them stills.", folder)
+    return _jobs(given, videos, args)
 
 
 def find_latent_jobs(args: SampleArgs) -> list[Job]:
@@ -54,7 +60,8 @@ def name_outputs(jobs: Sequence[Job], args: SampleArgs, rename: Callable[[str], 
     """Where each result goes: at `--output` itself, or under it by `rename` of the job's name."""
     written = args.require("output")
     output = Path(written).expanduser()
-    if jobs[0].alone and not (output.is_dir() or written.endswith(("/", os.sep))):
+    is_folder = output.is_dir() or written.endswith(os.sep) or (jobs[0].source.is_dir() and not output.suffix)
+    if jobs[0].alone and not is_folder:
         return {jobs[0]: output}
     looks_like_file = output.suffix.lower() in (".mp4", ".mov", ".mkv", ".webm", LATENT_SUFFIX)
     if not output.is_dir() and (output.exists() or looks_like_file):

@@ -7,8 +7,9 @@ import torch
 from sgm.data import VideoWriter
 from sgm.metrics import ClipMeter, mean_scores
 from vae_modules.commands.sampling.context import Context
-from vae_modules.commands.sampling.frames import open_video, round_trip
+from vae_modules.commands.sampling.frames import round_trip
 from vae_modules.commands.sampling.jobs import Job, find_video_jobs, name_video_outputs
+from vae_modules.commands.sampling.reading import InputVideo
 from vae_modules.commands.sampling.sharing import Outcomes, run_jobs
 from vae_modules.commands.sampling.team import Team
 
@@ -19,7 +20,7 @@ def run(context: Context) -> None:
 
     def reconstruct(team: Team, job: Job) -> dict[str, float]:
         meter = ClipMeter(psnr_only=True)
-        with open_video(job, args) as reader:
+        with InputVideo(job, args) as reader:
             info = reader.info
             sound = job.source if info.has_audio else None
             with (

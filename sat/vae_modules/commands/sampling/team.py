@@ -44,10 +44,10 @@ class Team:
             try:
                 for chunk in chunks:
                     self.grid.share(_Next.CHUNK)
-                    yield self.grid.share_tensor(chunk, self.vae.device)
+                    yield self._share(chunk)
                     if abandoned:
                         raise _AbortedError
-            except (UserError, _AbortedError):
+            except (UserError, OSError, _AbortedError):
                 self.grid.share(_Next.ABORT)
                 raise
             self.grid.share(_Next.END)
@@ -74,9 +74,14 @@ class Team:
 
     def _receive(self) -> Iterator[Tensor]:
         while (following := self.grid.share(None)) is _Next.CHUNK:
-            yield self.grid.share_tensor(None, self.vae.device)
+            yield self._share(None)
         if following is _Next.ABORT:
             raise _AbortedError
+
+    def _share(self, chunk: Tensor | None) -> Tensor:
+        shared = self.grid.share_tensor(chunk, self.vae.device)
+        assert shared is not None
+        return shared
 
 
 def _finish(results: Iterator[Tensor]) -> None:
