@@ -8,7 +8,6 @@ from typing import cast
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from sgm.training.checkpoint import Checkpoint, Tensors
@@ -96,7 +95,7 @@ class Learner:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """The model as sampling will see it: averaged weights, no dropout, no gradients."""
+        """The model as sampling will see it: averaged weights, eval mode, no gradients."""
         self.model.train(False)
         try:
             with self._average.applied(), torch.no_grad():
@@ -127,7 +126,8 @@ class Learner:
         clips, samples = batch
         scale = self.precision.loss_scale.value
         # All randomness follows from the seed and the place in the data, so there is no other state to save.
-        _seed_dropout(derive_seed(self._args.seed, samples[0], 1 + dist.get_rank()), clips.device)
+        # The global generator is for a user's own layers and losses.
+        _seed_global_generator(derive_seed(self._args.seed, samples[0], 1), clips.device)
         with self.precision.autocast():
             _, reconstruction, reg_log = self.model(
                 clips, seeds=[derive_seed(self._args.seed, i) for i in samples]
@@ -168,7 +168,7 @@ def derive_seed(*numbers: int) -> int:
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
 
 
-def _seed_dropout(seed: int, device: torch.device) -> None:
+def _seed_global_generator(seed: int, device: torch.device) -> None:
     # `torch.manual_seed` visits every kind of device, which takes too long for each step.
     generator = (
         torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator

@@ -90,7 +90,7 @@ class Trainer:
         if self._is_resumed:
             logger.info("Resuming from step %d", self._progress.step)
         logger.info(
-            "Training %.2f M parameters on %s. Replicas: %d, ranks to a clip: %d, batch: %d, accumulation: %d.",
+            "Training %.2f M parameters on %s. Replicas: %d, shards: %d, batch: %d, accumulation: %d.",
             sum(p.numel() for _, p in model.named_parameters() if p.requires_grad) / 1e6,
             *(model.device.type, batch.replicas, model.grid.size, batch.total, batch.accumulation),
         )

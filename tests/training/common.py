@@ -1,0 +1,71 @@
+"""Tiny models, weights and runs for the training tests."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from sgm.config import load_config
+from sgm.training.backbones import VGG16, ResNet18
+from sgm.training.checkpoint import list_checkpoints
+
+ROOT = Path(__file__).parents[2]
+QUICK = sorted((ROOT / "configs").glob("*.yaml"))
+
+ENCODER = "model.params.encoder_config.params"
+LOSS = "model.loss_config.params"
+ADVERSARIAL = f"{LOSS}.adversarial_config.params"
+DISCRIMINATOR = f"{ADVERSARIAL}.discriminator_config.params"
+
+SMALL_DATA = [
+    "data.params.num_frames=5",
+    "data.params.size=[16,16]",
+    "args.eval_iters=2",
+    "args.num_workers=0",
+]
+TINY = [*SMALL_DATA, f"{ENCODER}.ch=8", f"{ENCODER}.norm_groups=2", f"{ENCODER}.z_channels=4"]
+TINY_DISCRIMINATOR = [f"{DISCRIMINATOR}.ch=4", f"{DISCRIMINATOR}.depth=2", f"{DISCRIMINATOR}.norm_groups=2"]
+GAN = [
+    f"{LOSS}.adversarial_config.target=sgm.training.adversarial.AdversarialLoss",
+    f"{ADVERSARIAL}.start_step=1",
+    f"{ADVERSARIAL}.lecam_weight=0.5",
+    f"{ADVERSARIAL}.lecam_decay=0.5",
+    f"{ADVERSARIAL}.discriminator_config.target=sgm.training.discriminator.PatchDiscriminator",
+    *TINY_DISCRIMINATOR,
+]
+
+
+def noisy_l1():
+    return lambda a, b: ((a - b).abs() * torch.rand_like(a)).mean()
+
+
+def train(save, *overrides, files=QUICK, shrink=TINY):
+    """The training command's work, in this process."""
+    from vae_modules.commands.train import train
+
+    return train(load_config(files, [*shrink, f"args.save={save}", *overrides]))
+
+
+def write_random_backbone(folder, backbone):
+    """A perceptual weights folder in the published formats, with random values."""
+    torch.manual_seed(0)
+    network = {"vgg": VGG16, "resnet18": ResNet18}[backbone]()
+    for parameter in network.parameters():
+        if parameter.ndim == 4:
+            torch.nn.init.kaiming_normal_(parameter)  # the default lets deep features fade into the biases
+    folder.mkdir(exist_ok=True)
+    save_file(network.state_dict(), folder / "model.safetensors")
+    heads = {f"lin{i}.model.1.weight": torch.rand(1, width, 1, 1) for i, width in enumerate(network.widths)}
+    torch.save(heads, folder / "vgg.pth")
+    return folder
+
+
+def everything_saved(run):
+    """Every tensor of a run's newest checkpoint."""
+    checkpoint = list_checkpoints(run)[0]
+    averaged = {f"averaged/{name}": tensor for name, tensor in checkpoint.weights(ema=True).items()}
+    return checkpoint.weights(ema=False) | averaged | checkpoint.training_state()
+
+
+def assert_identical(ours, expected):
+    torch.testing.assert_close(ours, expected, rtol=0, atol=0)

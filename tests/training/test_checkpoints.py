@@ -1,0 +1,152 @@
+"""Nothing lost: saving, resuming, damage and full disks."""
+
+import os
+import resource
+import shutil
+from argparse import Namespace
+
+import pytest
+import torch
+
+from sgm.errors import UserError
+from sgm.training.checkpoint import is_run, list_checkpoints, read_model
+from tests.training.common import DISCRIMINATOR, ENCODER, GAN, LOSS, assert_identical, everything_saved, train
+from vae_modules import load_vae
+
+# A random loss, images, a discriminator and a falling rate: every kind of state there is to resume.
+RUN = [*GAN, "args.train_iters=4", "args.save_interval=1", "args.keep_checkpoints=2", "args.eval_interval=0"]
+RUN += ["data.params.image_share=0.3", f"{LOSS}.pixel_config.target=tests.training.common.noisy_l1"]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, data):
+    """A finished run, and copies of its folder as a kill would leave it at each point of its third save."""
+    root, copies, fsync = tmp_path_factory.mktemp("finished"), {}, os.fsync
+
+    def copy_then_sync(descriptor):
+        names = sorted(path.name.partition("-")[0] for path in (root / "run").iterdir())
+        latest = (root / "run/latest").read_text() if "latest" in names else None
+        if "2" in names and "4" not in names and (latest, *names) not in copies:
+            copies[latest, *names] = shutil.copytree(root / "run", root / f"killed{len(copies)}")
+        fsync(descriptor)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", copy_then_sync)
+        train(root / "run", data, *RUN)
+    return root / "run", list(copies.values())
+
+
+@pytest.fixture
+def run(finished, tmp_path):
+    return shutil.copytree(finished[0], tmp_path / "run")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def test_a_kill_at_any_point_of_a_save_loses_nothing(finished, data):
+    run, killed = finished
+    assert len(killed) >= 5
+    for folder in killed:
+        train(folder, data, *RUN)
+        assert_identical(everything_saved(folder), everything_saved(run))
+        assert sorted(os.listdir(folder)) == sorted(os.listdir(run))  # noqa: PTH208
+
+
+def test_a_finished_run_is_left_as_it_is(run, data, caplog):
+    before = contents(run / "4")
+    with caplog.at_level("INFO", "sgm"):
+        assert train(run, data, *RUN)
+    assert "Resuming from step 4" in caplog.text
+    assert contents(run / "4") == before
+
+
+@pytest.mark.parametrize("name", ["training.safetensors", "mp_rank_00_model_states.pt", "checkpoint.json"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(name, run, finished, data, caplog):
+    flip_a_bit(run / "4" / name)
+    with caplog.at_level("INFO", "sgm"):
+        train(run, data, *RUN)
+    assert f"{name} does not match its checksum" in caplog.text
+    assert "Resuming from step 3" in caplog.text
+    assert_identical(everything_saved(run), everything_saved(finished[0]))
+
+
+def test_sampling_passes_over_a_damaged_checkpoint_but_never_starts_afresh(run, data):
+    (run / "4/raw_weights.safetensors").unlink()
+    assert_identical(read_model(run).state_dict, read_model(run / "3").state_dict)
+    with pytest.raises(UserError, match=r"raw_weights\.safetensors is missing"):
+        read_model(run / "4")
+    flip_a_bit(run / "3/training.safetensors")
+    with pytest.raises(UserError, match="No whole checkpoint is left"):
+        train(run, data, *RUN)
+
+
+@pytest.mark.parametrize("filling", ["mp_rank_00_model_states.pt", "training.safetensors"])
+def test_a_full_disk_leaves_the_last_checkpoint_whole(filling, run, data):
+    before, limits = contents(run / "4"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, ((run / "4" / filling).stat().st_size - 1000, limits[1]))
+    try:
+        with pytest.raises(UserError, match=r"Cannot write .*5: .*File too large"):
+            train(run, data, *RUN, "args.train_iters=6")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(run / "4") == before and (run / "latest").read_text() == "4"
+    assert not list(run.glob(".partial*")) and not (run / "5").exists()
+
+
+def test_the_last_few_and_the_best_are_kept(tmp_path, data, monkeypatch):
+    scores = iter([0.0, 10.0, 30.0, 20.0, float("nan"), 25.0, 15.0])
+    monkeypatch.setattr("sgm.training.validation.mean_scores", lambda _: {"psnr": next(scores)})
+    every_step = ["args.save_interval=1", "args.eval_interval=1", "args.keep_checkpoints=2"]
+    train(tmp_path, data, "args.train_iters=4", *every_step)
+    train(tmp_path, data, "args.train_iters=6", *every_step)
+    assert [checkpoint.folder.name for checkpoint in list_checkpoints(tmp_path)] == ["6", "5", "2"]
+    assert is_run(tmp_path / "best")
+    assert_identical(read_model(tmp_path / "best").state_dict, read_model(tmp_path / "2").state_dict)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (f"{ENCODER}.norm_groups=4", "encoder_config.params.norm_groups was 2 and is now 4"),
+        (f"{DISCRIMINATOR}.ch=8", "discriminator_config.params.ch was 4 and is now 8"),
+        ("args.decoder_only=true", "args.decoder_only was False"),
+        ("args.load=elsewhere", "args.load was None"),
+        ("deepspeed.optimizer.target=torch.optim.SGD", "deepspeed.optimizer.target was"),
+    ],
+)
+def test_a_config_that_changes_the_model_is_refused(change, named, run, data):
+    before = contents(run)
+    with pytest.raises(UserError, match=named):
+        train(run, data, *RUN, change)
+    assert contents(run) == before
+
+
+def test_a_newer_format_is_refused(tmp_path, data, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("sgm.training.checkpoint.FORMAT_VERSION", 2)
+        train(tmp_path, data, "args.train_iters=0")
+    with pytest.raises(UserError, match="has checkpoint format 2"):
+        read_model(tmp_path)
+
+
+def test_sat_reads_the_weights_that_sampling_uses(run):
+    from sat.training.model_io import load_checkpoint
+
+    from sat import mpu
+
+    averaged, model = load_vae(run), load_vae(run, ema=False)
+    assert not torch.equal(model.last_layer, averaged.last_layer)
+    mpu.initialize_model_parallel(1)
+    try:
+        assert load_checkpoint(model, Namespace(load=str(run), mode="inference")) == 4
+    finally:
+        mpu.destroy_model_parallel()
+    assert_identical(model.state_dict(), averaged.state_dict())

@@ -1,0 +1,219 @@
+"""The training command's work, in this process."""
+
+import io
+
+import pytest
+import torch
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from sgm.data import ClipDataset, read_video
+from sgm.errors import UserError
+from sgm.training.checkpoint import list_checkpoints
+from tests.reference import TINY as FAMILIES
+from tests.reference import tiny_diffusers_model
+from tests.training.common import (
+    ADVERSARIAL,
+    ENCODER,
+    GAN,
+    LOSS,
+    QUICK,
+    ROOT,
+    SMALL_DATA,
+    TINY,
+    TINY_DISCRIMINATOR,
+    assert_identical,
+    everything_saved,
+    train,
+)
+from vae_modules import load_vae
+
+CONFIGS = ROOT / "configs"
+
+
+@pytest.fixture(scope="module")
+def quick(tmp_path_factory):
+    """The quick run, on the clips that it draws for itself."""
+    run = tmp_path_factory.mktemp("quick")
+    train(run, "args.train_iters=40", "args.log_interval=10", "args.eval_interval=20", "args.num_workers=1")
+    return run, EventAccumulator(str(run / "tensorboard")).Reload()
+
+
+def validation_clips(run):
+    dataset = ClipDataset([run / "clips/valid"], num_frames=5, size=16)
+    return torch.stack(list(dataset.validation_clips(2)))
+
+
+def test_the_quick_run_learns_and_reports(quick):
+    run, board = quick
+    psnr = {event.step: event.value for event in board.Scalars("validation/psnr")}
+    assert list(psnr) == [0, 20, 40] and psnr[40] > psnr[0] + 1
+    assert [event.step for event in board.Scalars("train/loss")] == [10, 20, 30, 40]
+    names = ("ssim", "flicker", "frames_per_second", "peak_memory_gib")
+    for tag in ("latent_std/03", "train/learning_rate", *(f"validation/{name}" for name in names)):
+        assert board.Scalars(tag)[-1].value > 0
+    gif = Image.open(io.BytesIO(board.Images("validation/side_by_side")[-1].encoded_image_string))
+    assert (gif.size, gif.n_frames) == ((32, 16), 5)
+    assert read_video(run / "validation/40.mp4")[0].shape == (3, 5, 16, 32)
+
+
+@torch.no_grad()
+def test_validation_and_the_latent_scale_are_those_of_the_model_that_loads(quick):
+    run, board = quick
+    vae, clips = load_vae(run), validation_clips(run)
+    latents = vae.encode(clips, unregularized=True)[0].chunk(2, dim=1)[0]
+    errors = (vae.decode(latents).clamp(-1, 1) - clips).square().mean((1, 2, 3, 4))
+    assert board.Scalars("validation/psnr")[-1].value == pytest.approx(
+        (10 * (4 / errors).log10()).mean().item(), 1e-4
+    )
+    assert vae.latent_scale.apply(latents).std(correction=0).item() == pytest.approx(1, 1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_fine_tuning_the_decoder_keeps_every_latent(family, tmp_path, data):
+    tiny_diffusers_model(family).save_pretrained(tmp_path / "source")
+    source = load_vae(tmp_path / "source")
+    tuning = [
+        data,
+        f"args.load={tmp_path / 'source'}",
+        "args.decoder_only=true",
+        "deepspeed.bf16.enabled=true",
+    ]
+    tuning += ["deepspeed.optimizer.params.weight_decay=0.1", "deepspeed.zero_optimization.stage=1"]
+    train(tmp_path / "run", *tuning, "args.train_iters=1")
+    (tmp_path / "source").rename(tmp_path / "moved")  # a resume does not need it
+    train(tmp_path / "run", *tuning, "args.train_iters=2")
+
+    for ema in (True, False):
+        tuned = load_vae(tmp_path / "run", ema=ema)
+        assert_identical(tuned.encoder.state_dict(), source.encoder.state_dict())
+        assert not torch.equal(tuned.last_layer, source.last_layer)
+        assert (tuned.latent_scale, tuned.source_config) == (source.latent_scale, source.source_config)
+
+
+@torch.no_grad()
+def test_fine_tuning_all_of_wan_measures_its_channels_again(tmp_path):
+    tiny_diffusers_model("wan21").save_pretrained(tmp_path / "source")
+    with torch.enable_grad():
+        train(tmp_path / "run", f"args.load={tmp_path / 'source'}", "args.train_iters=1")
+    vae = load_vae(tmp_path / "run")
+    latents = vae.encode(validation_clips(tmp_path / "run"), unregularized=True)[0].chunk(2, dim=1)[0]
+    std, mean = torch.std_mean(vae.latent_scale.apply(latents), dim=(0, 2, 3, 4), correction=0)
+    torch.testing.assert_close((mean, std), (torch.zeros(4), torch.ones(4)), atol=1e-3, rtol=0)
+
+
+NARROW = {
+    "cogvideox": [f"{ENCODER}.ch=4", f"{ENCODER}.norm_groups=2", f"{ENCODER}.num_res_blocks=1"],
+    "wan2_1": [f"{ENCODER}.base_dim=4", f"{ENCODER}.num_res_blocks=1"],
+    "wan2_2": [f"{ENCODER}.base_dim=4", "model.params.decoder_config.params.base_dim=6"],
+    "stable_diffusion": [f"{ENCODER}.block_out_channels=[4,8]", f"{ENCODER}.norm_groups=2"],
+    "flux": [f"{ENCODER}.block_out_channels=[4,8]", f"{ENCODER}.norm_groups=2"],
+}
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("models/*.yaml")), ids=lambda path: path.stem)
+def test_every_shipped_model_trains(path, tmp_path, data):
+    shrink = SMALL_DATA + NARROW[path.stem]
+    train(
+        tmp_path,
+        data,
+        "args.train_iters=1",
+        "deepspeed.train_batch_size=1",
+        files=[*QUICK, path],
+        shrink=shrink,
+    )
+    assert any(name.startswith("model_optimizer/encoder") for name in everything_saved(tmp_path))
+
+
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("recipes/*.yaml")), ids=lambda path: path.stem)
+def test_every_shipped_recipe_trains(path, tmp_path, data, quick, vgg_folder):
+    files, shrink = [path], [*SMALL_DATA, "args.train_iters=2", "deepspeed.train_batch_size=1", "plan.time=1"]
+    if path.stem == "cpu_10min":
+        shrink += TINY
+    else:
+        shrink += [f"{LOSS}.perceptual_config.params.weights={vgg_folder}", f"{ADVERSARIAL}.start_step=1"]
+        shrink += [*TINY_DISCRIMINATOR, "args.eval_iters=1"]
+        if path.stem == "cogvideox_stage1":
+            files, shrink = [CONFIGS / "models/cogvideox.yaml", path], shrink + NARROW["cogvideox"]
+        else:
+            shrink.append(f"args.load={quick[0]}")
+    train(tmp_path, data, files=files, shrink=shrink)
+    steps = {name: value for name, value in everything_saved(tmp_path).items() if name.endswith("/step")}
+    assert {(name.partition("_")[0], value.item()) for name, value in steps.items()} == (
+        {("model", 2)} if path.stem == "cpu_10min" else {("model", 2), ("discriminator", 1)}
+    )
+
+
+def test_frames_of_any_count_and_size_train(tmp_path, data):
+    train(tmp_path, data, *GAN, "args.train_iters=2", "data.params.num_frames=6", "data.params.size=[17,27]")
+    assert read_video(tmp_path / "validation/2.mp4")[0].shape == (3, 6, 17, 54)
+    assert everything_saved(tmp_path)["adversarial/mean_real"] != 0
+
+
+def test_a_run_of_steps_that_are_not_finite_stops_the_job(tmp_path, data):
+    with pytest.raises(UserError, match=r"3 steps in a row were not finite \(loss"):
+        train(tmp_path, data, "deepspeed.optimizer.params.lr=1e30", "args.max_skipped_steps=3")
+    assert not list_checkpoints(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("args.train_data=[nowhere]", "nowhere"),
+        ("args.load=./nowhere", "nowhere"),
+        ("args.train_iter=5", "nearest valid key is train_iters"),
+        ("args.warmup=100", r"args\.warmup is 100"),
+        ("args.decoder_only=true", "would freeze a random encoder"),
+        ("plan.time=2", "does not divide"),
+        ("data.params.num_frame=5", "nearest valid key is num_frames"),
+        ("deepspeed.zero_optimization.stage=3", "0, 1 or 2"),
+        ("deepspeed.optimizer.params.beta=0.9", "nearest valid key is betas"),
+        ("deepspeed.fp16.enabled=true", "needs a CUDA device"),
+        ("model.loss_config.target=torch.nn.L1Loss", "goes in its pixel_config"),
+        (f"{LOSS}.pixel_config.target=torch.nn.L2Loss", "Unknown target"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(mistake, message, tmp_path, data):
+    if "fp16" in mistake and torch.cuda.is_available():
+        pytest.skip("float16 is no mistake here")
+    with pytest.raises(UserError, match=message):
+        train(tmp_path / "run", data, mistake)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_that_holds_something_else_is_left_alone(tmp_path, data):
+    (tmp_path / "latest").write_text("100")
+    for save in (tmp_path, tmp_path / "latest"):
+        with pytest.raises(UserError, match="is not a training run"):
+            train(save, data)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("latest", "100")]
+
+
+def test_validation_videos_that_give_no_clip_are_an_error(tmp_path, data):
+    with pytest.raises(UserError, match="None of the videos for validation"):
+        train(tmp_path, data, "data.params.num_frames=61")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("zero", [0, 2])
+@pytest.mark.parametrize("half", ["fp16", "bf16"])
+def test_half_precision_on_cuda_learns_as_float32_does_and_resumes(half, zero, tmp_path, data, resnet_folder):
+    recipe = [data, *GAN, f"{ADVERSARIAL}.start_step=30", "args.lr_decay_iters=40", "args.num_workers=1"]
+    recipe += [f"{LOSS}.perceptual_config.target=sgm.training.losses.PerceptualLoss"]
+    recipe += [
+        f"{LOSS}.perceptual_config.params={{backbone: resnet18, weight: 0.1, weights: {resnet_folder}}}"
+    ]
+    recipe += [f"deepspeed.zero_optimization.stage={zero}", "args.checkpoint_activations=true"]
+    train(tmp_path / "full", *recipe, "args.train_iters=40")
+    for steps in (35, 40):
+        train(tmp_path / "half", *recipe, f"deepspeed.{half}.enabled=true", f"args.train_iters={steps}")
+
+    full, halved = (
+        EventAccumulator(str(tmp_path / name / "tensorboard")).Reload().Scalars("validation/psnr")
+        for name in ("full", "half")
+    )
+    assert [event.step for event in halved] == [0, 35, 40]
+    assert halved[-1].value > halved[0].value + 1 and abs(halved[-1].value - full[-1].value) < 1
+    state = everything_saved(tmp_path / "half")
+    assert all(tensor.dtype == torch.float32 and tensor.isfinite().all() for tensor in state.values())
+    assert state["discriminator_optimizer/conv_out.bias/step"] > 5

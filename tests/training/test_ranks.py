@@ -1,0 +1,227 @@
+"""Training on four real ranks, all in one launch."""
+
+import os
+import shutil
+from dataclasses import dataclass
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from sgm.parallel import Plan
+from sgm.training.settings import DeepSpeedSettings, TrainArgs, Zero
+from tests.ranks import launch
+from tests.reference import relative_error
+from tests.training.common import ADVERSARIAL, GAN, assert_identical, everything_saved, train
+
+BATCH, STEPS, LR, EMA_DECAY = 4, 3, 0.05, 0.15
+
+
+@dataclass(frozen=True)
+class Case:
+    plan: Plan | None  # None adopts SAT's model-parallel group
+    zero: int = 0
+    accumulation: int = 1
+    max_norm: float = 0.0
+    perceptual: bool = False
+    checkpointing: bool = False
+
+
+CASES = {
+    "2 replicas x 2 shards, ZeRO 0": Case(Plan(time=2), perceptual=True),
+    "2 replicas x 2 shards, ZeRO 1": Case(Plan(time=2), zero=1),
+    "2 replicas x 2 shards, ZeRO 2": Case(Plan(time=2), zero=2, checkpointing=True),
+    "4 replicas": Case(Plan(), zero=1),
+    "height x width": Case(Plan(height=2, width=2), zero=2, perceptual=True),
+    "chunks and micro-batches": Case(Plan(height=2, chunk_frames=4, micro_batch=1), checkpointing=True),
+    "accumulation and clipping, ZeRO 0": Case(Plan(time=2), accumulation=2, max_norm=0.05),
+    "accumulation and clipping, ZeRO 1": Case(Plan(time=2), zero=1, accumulation=2, max_norm=0.05),
+    "accumulation and clipping, ZeRO 2": Case(Plan(time=2), zero=2, accumulation=2, max_norm=0.05),
+    "SAT's group": Case(None),
+}
+
+
+def build(case, plan, resnet_folder):
+    from sgm.training.losses import AutoencoderLoss
+    from vae_modules.autoencoder import VideoAutoencoder
+
+    torch.manual_seed(0)
+    params = {"ch": 4, "ch_mult": [1, 2], "num_res_blocks": 1, "z_channels": 2, "norm_groups": 2}
+    params |= {"temporal_compress_times": 2, "norm_window": 4}
+    encoder, decoder = (
+        {"target": f"vae_modules.cp_enc_dec.ContextParallel{half}3D", "params": params}
+        for half in ("Encoder", "Decoder")
+    )
+    perceptual = {"weight": 0.1, "backbone": "resnet18", "weights": str(resnet_folder), "frames_at_once": 12}
+    adversarial = {
+        "start_step": 1,
+        "lecam_weight": 0.5,
+        "lecam_decay": 0.5,
+        "adaptive": case.accumulation == 1,  # it is measured on each pass, so accumulation changes it
+        "discriminator_config": {
+            "target": "sgm.training.discriminator.PatchDiscriminator",
+            "params": {"ch": 2, "depth": 2, "norm_groups": 2},
+        },
+    }
+    return VideoAutoencoder(encoder, decoder, plan=plan), AutoencoderLoss(
+        {"target": "torch.nn.MSELoss"},
+        0.01,
+        {"target": "sgm.training.losses.PerceptualLoss", "params": perceptual} if case.perceptual else None,
+        {"target": "sgm.training.adversarial.AdversarialLoss", "params": adversarial},
+    )
+
+
+def step_data(step):
+    frames = 1 if step == 2 else 9  # a step of images leaves some ranks without a frame
+    clips = torch.rand(BATCH, 3, frames, 16, 20, generator=torch.Generator().manual_seed(step)) * 2 - 1
+    return clips, list(range(step * BATCH, (step + 1) * BATCH))
+
+
+def start(case, resnet_folder, optimizer="torch.optim.SGD"):
+    """A learner, and a function that takes a step with it."""
+    from sgm.training.learner import Learner
+
+    vae, loss = build(case, case.plan, resnet_folder)
+    settings = DeepSpeedSettings(
+        train_batch_size=BATCH,
+        gradient_accumulation_steps=case.accumulation,
+        gradient_clipping=case.max_norm,
+        zero_optimization=Zero(case.zero, reduce_bucket_size=10_000),
+        optimizer={"target": optimizer, "params": {"lr": LR}},
+    )
+    args = TrainArgs(
+        warmup=0, lr_decay_style="constant", ema_decay=EMA_DECAY, checkpoint_activations=case.checkpointing
+    )
+    shape = settings.batch_shape(vae.grid.replicas)
+    learner = Learner(vae, loss, args, settings, shape)
+
+    def take_step(step, spoil=lambda clips: clips):
+        clips, samples = step_data(step)
+        starts = range(vae.grid.replica * shape.micro, BATCH, shape.micro * shape.replicas)
+        return learner.step(
+            ((spoil(clips[i : i + shape.micro]), samples[i : i + shape.micro]) for i in starts), step
+        )
+
+    return learner, take_step
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().flatten() for tensor in tensors])
+
+
+def weights(vae, loss):
+    return {
+        "model": flat(vae.parameters()),
+        "discriminator": flat(loss.adversarial.discriminator.parameters()),
+    }
+
+
+def run_case(case, resnet_folder):
+    if case.plan is None:
+        from sat import mpu
+        from sgm.util import set_context_parallel_group
+
+        mpu.initialize_model_parallel(2)
+        set_context_parallel_group(2, mpu.get_model_parallel_group())
+    learner, take_step = start(case, resnet_folder)
+    for step in range(STEPS):
+        take_step(step)
+    with learner.evaluating():
+        averaged = flat(learner.model.parameters())
+    return {**weights(learner.model, learner.loss), "averaged": averaged, "shards": learner.model.grid.size}
+
+
+def run_bad_steps(zero, resnet_folder):
+    """The state after a bad clip, a bad gradient and a bad discriminator gradient, each on the last rank."""
+    case, is_last = Case(Plan(time=2), zero), dist.get_rank() == 3
+    unbroken, take_step = start(case, resnet_folder, "torch.optim.AdamW")
+    take_step(1)
+    take_step(2)
+
+    learner, take_step = start(case, resnet_folder, "torch.optim.AdamW")
+    applied = [take_step(1, lambda clips: clips * float("nan") if is_last else clips)[1], take_step(1)[1]]
+    for parameter in (learner.model.last_layer, learner.loss.adversarial.discriminator.conv_out.bias):
+        with parameter.register_hook(lambda gradient: gradient + float("inf") if is_last else gradient):
+            applied.append(take_step(2)[1])
+    applied.append(take_step(2)[1])
+    return applied, learner.snapshot()[1:], unbroken.snapshot()[1:]
+
+
+RESUMED = [
+    *GAN,
+    "args.lr_decay_iters=5",
+    "data.params.image_share=0.3",
+    "deepspeed.optimizer.params.eps=1e-3",
+]
+RESUMED += ["deepspeed.train_batch_size=null", "deepspeed.train_micro_batch_size_per_gpu=2"]
+RESUMED += ["deepspeed.zero_optimization.reduce_bucket_size=100000", f"{ADVERSARIAL}.adaptive=false"]
+
+
+def run_commands(folder, data):
+    def run(name, steps, *overrides):
+        train(folder / name, data, *RESUMED, f"args.train_iters={steps}", *overrides)
+        dist.barrier()
+
+    first_plan = "plan.time=2", "deepspeed.zero_optimization.stage=2"
+    run("unbroken", 5, *first_plan)
+    run("same", 3, *first_plan)
+    if dist.get_rank() == 0:
+        for name in ("other_plan", "one_rank"):
+            shutil.copytree(folder / "same", folder / name)
+    run("same", 5, *first_plan)
+    run("other_plan", 5, "plan.height=2", "plan.width=2", "deepspeed.zero_optimization.stage=1")
+
+
+def on_each_rank(folder, data, resnet_folder):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or DeepSpeed would move the models to a card
+    run_commands(folder, data)
+    bad_steps = {zero: run_bad_steps(zero, resnet_folder) for zero in (0, 1, 2)}
+    return {name: run_case(case, resnet_folder) for name, case in CASES.items()}, bad_steps
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("runs")
+
+
+@pytest.fixture(scope="module")
+def ranks(folder, data, resnet_folder):
+    return launch(on_each_rank, 4, folder, data, resnet_folder, timeout=600)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_steps_equal_a_plain_loop_across_the_gans_start(name, ranks, resnet_folder):
+    from tests.training.plain import train_plainly
+
+    case = CASES[name]
+    vae, loss = build(case, Plan(), resnet_folder)
+    initial = weights(vae, loss)
+    initial["averaged"] = initial["model"]
+    steps = [step_data(step) for step in range(STEPS)]
+    averaged = train_plainly(vae, loss, steps, lr=LR, max_norm=case.max_norm, ema_decay=EMA_DECAY)
+    expected = {**weights(vae, loss), "averaged": flat(averaged.values())}
+
+    for cases, _ in ranks:
+        assert cases[name]["shards"] == (case.plan.ranks if case.plan else 2)
+        for part, start_value in initial.items():
+            # Of the change in the weights: the weights themselves would hide most of a wrong gradient.
+            assert relative_error(cases[name][part] - start_value, expected[part] - start_value) < 2e-4, part
+
+
+@pytest.mark.parametrize("zero", [0, 1, 2])
+def test_a_step_that_is_not_finite_on_one_rank_leaves_no_trace_on_any(zero, ranks):
+    for _, bad_steps in ranks:
+        assert bad_steps[zero][0] == [False, True, False, False, True]
+    _, state, unbroken_state = ranks[0][1][zero]
+    assert len(state[2]) > 0
+    assert_identical(state, unbroken_state)
+
+
+def test_a_resumed_run_ends_as_an_unbroken_one(ranks, folder):
+    assert_identical(everything_saved(folder / "same"), everything_saved(folder / "unbroken"))
+
+
+def test_a_run_resumes_on_another_plan_and_rank_count_with_the_same_batch(ranks, folder, data):
+    train(folder / "one_rank", data, *RESUMED, "args.train_iters=5")
+    for name in ("other_plan", "one_rank"):
+        torch.testing.assert_close(everything_saved(folder / name), everything_saved(folder / "unbroken"))
