@@ -17,9 +17,10 @@ mp.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
 def launch(function, world_size, *args, timeout=240):
     """Call `function(*args)` on every rank and return the results in rank order."""
     with tempfile.TemporaryDirectory() as folder:
+        torch.save(args, Path(folder, "args.pt"))  # as arguments, each tensor would take a file descriptor
         context = mp.start_processes(
             _rank_main,
-            (world_size, Path(folder), timeout, function, args),
+            (world_size, Path(folder), timeout, function),
             nprocs=world_size,
             join=False,
             start_method="forkserver",
@@ -35,7 +36,7 @@ def launch(function, world_size, *args, timeout=240):
         return [torch.load(Path(folder, f"{rank}.pt"), weights_only=False) for rank in range(world_size)]
 
 
-def _rank_main(rank, world_size, folder, timeout, function, args):
+def _rank_main(rank, world_size, folder, timeout, function):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     torch.set_num_threads(1)
     dist.init_process_group(
@@ -45,6 +46,7 @@ def _rank_main(rank, world_size, folder, timeout, function, args):
         world_size=world_size,
         timeout=timedelta(seconds=timeout),
     )
+    args = torch.load(folder / "args.pt", weights_only=False)
     torch.save(function(*args), folder / f"{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

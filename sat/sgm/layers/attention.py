@@ -1,10 +1,13 @@
 """Attention within each frame."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sgm.layers.deferred import channels_first, channels_last
 from sgm.parallel.region import Region
+
+_MOST_SCORES = 2**29  # in one call, in case PyTorch falls back on the kernel that stores them
 
 
 def attend_frames(query: Tensor, key_value: Tensor, region: Region) -> Tensor:
@@ -20,5 +23,6 @@ def attend_frames(query: Tensor, key_value: Tensor, region: Region) -> Tensor:
         return channels_last(x).flatten(2, 3).contiguous()  # [B, T, pixels, C]: frames stand as heads
 
     key, value = map(tokens, key_value.chunk(2, dim=1))
-    answer = F.scaled_dot_product_attention(tokens(query), key, value)
+    parts = tokens(query).split(max(1, _MOST_SCORES // key.shape[:3].numel()), dim=2)
+    answer = torch.cat([F.scaled_dot_product_attention(part, key, value) for part in parts], dim=2)
     return channels_first(answer.unflatten(2, query.shape[3:]))

@@ -26,7 +26,7 @@ def choose_algorithm(
 ) -> Algorithm:
     if not weight.is_cpu or weight.dtype == torch.float64:
         return Direct(weight, stepping, weight.dtype)
-    speedup = _native_speedup(weight.dtype)
+    speedup = native_speedup(weight.dtype)
     if kernels != "plain" and stepping == Stepping() and batch * math.prod(outputs) > 0:
         tile = _cheapest_tile(tuple(weight.shape), batch, outputs, speedup or 1, WEIGHT_SLICES * slice_bytes)
         if tile is not None:
@@ -35,9 +35,9 @@ def choose_algorithm(
 
 
 @functools.cache
-def _native_speedup(dtype: torch.dtype) -> int | None:
+def native_speedup(dtype: torch.dtype) -> int | None:
     """How much faster than float32 this CPU multiplies the type, or None if it only emulates it."""
-    features = getattr(torch.cpu, "get_capabilities", dict)()
+    features: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
     if dtype == torch.bfloat16 and features.get("amx_bf16"):
         return 8
     return 2 if dtype == torch.bfloat16 and features.get("avx512_bf16") else None

@@ -1,0 +1,1 @@
+"""Speed and memory beside diffusers: `python -m benchmarks --help`."""

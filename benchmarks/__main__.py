@@ -1,0 +1,60 @@
+"""Speed and memory of the full-size models, beside diffusers. Run nothing else meanwhile."""
+
+import argparse
+import platform
+
+import torch
+
+from benchmarks import limits, memory, ranks, speed
+from benchmarks.setting import FAMILIES, Setting
+from sgm.parallel.plan import KERNELS
+
+# Each with its default size.
+SECTIONS = {
+    "sampling": (speed.sampling, "17x128x192"),
+    "training": (speed.training, "17x64x96"),
+    "memory": (memory.memory, "17x256x384"),
+    "budgets": (memory.budgets, "25x128x192"),
+    "streaming": (memory.streaming, "25x64x96"),
+    "scaling": (ranks.scaling, "17x128x192"),
+    "activations": (ranks.activations, "17x64x96"),
+    "limits": (limits.limits, "17x128x192"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; default: all"
+    )
+    parser.add_argument("--model", choices=FAMILIES, default="cogvideox")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument(
+        "--size", help="frames x height x width, such as 49x480x720; default: each section's own"
+    )
+    parser.add_argument(
+        "--dtype", nargs="+", choices=("float32", "bfloat16"), default=["float32", "bfloat16"]
+    )
+    parser.add_argument("--kernels", choices=KERNELS, default="auto")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(SECTIONS):
+        parser.error(f"unknown section {unknown.pop()}; choose from {', '.join(SECTIONS)}")
+
+    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    print(f"torch {torch.__version__} on {cpu if args.device == 'cpu' else torch.cuda.get_device_name()}")
+    for name in args.sections or SECTIONS:
+        if name == "scaling" and args.device == "cuda" and torch.cuda.device_count() < 2:
+            print("scaling: skipped, since it needs two cards")
+            continue
+        section, default_size = SECTIONS[name]
+        size = tuple(map(int, (args.size or default_size).split("x")))
+        dtypes = [getattr(torch, dtype) for dtype in args.dtype]
+        for line in section(
+            [Setting(args.model, size, args.device, dtype, args.repeats, args.kernels) for dtype in dtypes]
+        ):
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

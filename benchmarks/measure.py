@@ -1,0 +1,89 @@
+"""Clocks, memory gauges, and fresh processes to use them in."""
+
+import ctypes
+import gc
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing as mp
+
+Run = Callable[[], Any]
+
+
+def seconds(run: Run) -> float:
+    """On several ranks, until the slowest is done."""
+    _settle()
+    start = time.perf_counter()
+    run()
+    _settle()
+    return time.perf_counter() - start
+
+
+def _settle() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def medians(runs: Mapping[str, Run], repeats: int) -> dict[str, float]:
+    """The runs take turns, so that a drifting machine slows them alike. Warm them up first."""
+    rounds = [{name: seconds(run) for name, run in runs.items()} for _ in range(repeats)]
+    return {name: statistics.median(times[name] for times in rounds) for name in runs}
+
+
+def peak_bytes(run: Run, device: str) -> int:
+    """The peak above what is in use now: resident memory on the CPU (Linux), allocated memory on CUDA."""
+    gc.collect()
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
+    ctypes.CDLL(None).malloc_trim(0)  # free memory that the heap keeps would hide that much of the peak
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status("VmRSS")
+    run()
+    return _status("VmHWM") - before
+
+
+def _status(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def in_fresh_processes(function: Callable[..., Any], *arguments: Any, ranks: int = 1) -> list[Any]:
+    """Each rank's result. Several ranks get a process group, and one thread or one card each."""
+    with tempfile.TemporaryDirectory() as folder:
+        mp.spawn(_rank_main, (ranks, Path(folder), function, arguments), nprocs=ranks)
+        return [torch.load(Path(folder, f"{rank}.pt")) for rank in range(ranks)]
+
+
+def _rank_main(
+    rank: int, ranks: int, folder: Path, function: Callable[..., Any], arguments: tuple[Any, ...]
+) -> None:
+    if ranks > 1:
+        torch.set_num_threads(1)
+        cards = torch.cuda.device_count() >= ranks
+        if cards:
+            torch.cuda.set_device(rank)
+        store = (folder / "store").as_uri()
+        dist.init_process_group("cpu:gloo,cuda:nccl" if cards else "gloo", store, rank=rank, world_size=ranks)
+    torch.save(function(*arguments), folder / f"{rank}.pt")
+    if ranks > 1:
+        dist.destroy_process_group()
+
+
+def errors(result: torch.Tensor, reference: torch.Tensor) -> str:
+    difference = result.float() - reference
+    return f"{difference.norm() / reference.norm():.1e} (max {difference.abs().max():.1e})"
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"

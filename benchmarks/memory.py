@@ -1,0 +1,89 @@
+"""Peak memory above the loaded weights, each figure from a fresh process."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from benchmarks.measure import gib, in_fresh_processes, peak_bytes, seconds
+from benchmarks.setting import Setting
+from benchmarks.speed import our_run, peer_is_emulated, peer_run
+from sgm.data import VideoWriter
+from sgm.errors import UserError
+from sgm.parallel.plan import Plan, parse_bytes
+from vae_modules.commands.sample import main as sample_video
+
+
+@torch.no_grad()
+def _decode_peak(setting: Setting, ours: bool, budget: int | None = None) -> int:
+    run = (
+        our_run(setting, "decode", setting.ours(memory=budget))
+        if ours
+        else peer_run(setting, "decode", setting.peer())
+    )
+    return peak_bytes(run, setting.device)
+
+
+def memory(settings: list[Setting]) -> Iterator[str]:
+    for setting in settings:
+        (ours,) = in_fresh_processes(_decode_peak, setting, True)
+        line = f"decode peak {setting}: ours {gib(ours)}"
+        if not peer_is_emulated(setting):
+            (theirs,) = in_fresh_processes(_decode_peak, setting, False)
+            line += f"; diffusers {gib(theirs)}: {ours / theirs:.2f}"
+        yield line
+
+
+def budgets(settings: list[Setting]) -> Iterator[str]:
+    """The least budget that is accepted, the default schedule's estimate, and one between."""
+    setting = settings[0]
+    vae, (frames, height, width) = replace(setting, device="meta").ours(), setting.size
+
+    def stated(budget: int | None) -> int:
+        try:
+            text = vae.describe_plan("decode", frames, height, width, 1, setting.device, Plan(memory=budget))
+        except UserError as refusal:
+            text = str(refusal)
+        return parse_bytes(re.findall(r"(?:would do is|peak:) ([\d.]+\w+)", text)[0])
+
+    least, most = stated(1), stated(None)
+    for budget in (least, (least + most) // 2, most):
+        (peak,) = in_fresh_processes(_decode_peak, setting, True, budget)
+        yield f"decode {setting} within {gib(budget)}: peak {gib(peak)}"
+
+
+def _file_to_file(setting: Setting, folder: Path) -> tuple[float, int]:
+    frames, *size = setting.size
+    with VideoWriter(folder / f"{frames}.mp4", 24) as writer:
+        for _ in range(frames):
+            writer.write(torch.rand(3, 1, *size) * 2 - 1)
+    arguments = {
+        "--load": folder / "model",
+        "--input": folder / f"{frames}.mp4",
+        "--output": folder / f"{frames}_out.mp4",
+        "--device": setting.device,
+        "--dtype": str(setting.dtype).removeprefix("torch."),
+    }
+    times = []
+    argv = [str(word) for pair in arguments.items() for word in pair]
+    peak = peak_bytes(lambda: times.append(seconds(lambda: sample_video(argv))), setting.device)
+    return times[0], peak
+
+
+def streaming(settings: list[Setting]) -> Iterator[str]:
+    """`sample_video.py` from file to file, loading and weights included."""
+    short = settings[0]
+    long = replace(short, size=(10 * short.size[0], *short.size[1:]))
+    with tempfile.TemporaryDirectory() as folder:
+        short.peer().save_pretrained(Path(folder, "model"))
+        (first,), (second,) = (
+            in_fresh_processes(_file_to_file, each, Path(folder)) for each in (short, long)
+        )
+    yield f"reconstruct {short}: {first[0]:.1f} s, peak {gib(first[1])}"
+    yield (
+        f"reconstruct {long}: {second[0]:.1f} s ({second[0] / first[0]:.1f}x), "
+        f"peak {gib(second[1])} ({second[1] / first[1]:.2f}x)"
+    )

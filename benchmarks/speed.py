@@ -1,0 +1,102 @@
+"""One process against diffusers: encoding, decoding and a training step."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.measure import Run, errors, medians
+from benchmarks.setting import Setting
+from sgm.layers.kernels.choice import native_speedup
+from vae_modules.autoencoder import VideoAutoencoder
+
+EMULATED_SIZE = (1, 16, 16)
+
+
+def peer_is_emulated(setting: Setting) -> bool:
+    """Without bfloat16 instructions, PyTorch's convolution is hundreds of times slower than in float32."""
+    return setting.device == "cpu" and setting.dtype != torch.float32 and not native_speedup(setting.dtype)
+
+
+def peer_run(setting: Setting, task: str, peer: Any) -> Run:
+    x = setting.latent() if task == "decode" else setting.video()
+    return lambda: peer.decode(x).sample if task == "decode" else peer.encode(x).latent_dist.parameters
+
+
+def our_run(setting: Setting, task: str, vae: VideoAutoencoder) -> Run:
+    x = setting.latent() if task == "decode" else setting.video()
+    return lambda: vae.decode(x) if task == "decode" else vae.encode(x, unregularized=True)[0]
+
+
+@contextmanager
+def _true_float32() -> Iterator[None]:
+    """CUDA convolves float32 in TF32 unless told otherwise."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@torch.no_grad()
+def sampling(settings: list[Setting]) -> Iterator[str]:
+    """Errors are relative L2, and the largest absolute, against diffusers in float32."""
+    for task in ("decode", "encode"):
+        emulated = [setting for setting in settings if peer_is_emulated(setting)]
+        yield from _compare(task, settings, without_peer=emulated)
+        if emulated:
+            yield f"(This CPU emulates bfloat16, in which diffusers can only finish a tiny {task}.)"
+            yield from _compare(task, [replace(each, size=EMULATED_SIZE, repeats=1) for each in emulated], [])
+
+
+def _compare(task: str, settings: list[Setting], without_peer: list[Setting]) -> Iterator[str]:
+    exact = replace(settings[0], dtype=torch.float32)
+    exact_peer = exact.peer()
+    with _true_float32():
+        reference = peer_run(exact, task, exact_peer)()
+    runs, notes = {}, {}
+    for setting in settings:
+        peer = exact_peer if setting == exact else setting.peer()
+        named = {f"{setting} ours": our_run(setting, task, setting.ours(peer))}
+        if setting not in without_peer:
+            named[f"{setting} diffusers"] = peer_run(setting, task, peer)
+        for name, run in named.items():  # also the warm-up
+            is_reference = name == f"{exact} diffusers" and exact.device == "cpu"
+            notes[name] = errors(reference if is_reference else run(), reference)
+        runs.update(named)
+    times = medians(runs, exact.repeats)
+    for setting in settings:
+        ours, theirs = f"{setting} ours", f"{setting} diffusers"
+        line = f"{task} {setting}: ours {times[ours]:.3f} s, error {notes[ours]}"
+        if theirs in times:
+            line += f"; diffusers {times[theirs]:.3f} s, error {notes[theirs]}: {times[theirs] / times[ours]:.2f}x"
+        yield line
+
+
+def our_step(vae: VideoAutoencoder, x: Tensor) -> None:
+    vae.zero_grad()
+    _, reconstruction, terms = vae(x)
+    ((reconstruction - x).abs().mean() + 1e-6 * terms["kl_loss"]).backward()
+
+
+def _peer_step(peer: Any, x: Tensor) -> None:
+    peer.zero_grad()
+    posterior = peer.encode(x).latent_dist
+    ((peer.decode(posterior.sample()).sample - x).abs().mean() + 1e-6 * posterior.kl().sum()).backward()
+
+
+def training(settings: list[Setting]) -> Iterator[str]:
+    """Forward and backward with L1 and KL, no checkpointing."""
+    for setting in settings:
+        if peer_is_emulated(setting):
+            continue
+        peer, x = setting.peer().train(), setting.video()
+        runs = {
+            "ours": partial(our_step, setting.ours(peer).train(), x),
+            "diffusers": partial(_peer_step, peer, x),
+        }
+        for run in runs.values():
+            run()
+        ours, theirs = medians(runs, setting.repeats).values()
+        yield f"training step {setting}: ours {ours:.3f} s; diffusers {theirs:.3f} s: {theirs / ours:.2f}x"

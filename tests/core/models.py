@@ -1,0 +1,76 @@
+"""Tiny models in float64, and their outputs and gradients."""
+
+import functools
+
+import torch
+
+from sgm.config import instantiate_from_config
+from tests.reference import relative_error, tiny_diffusers_model
+from vae_modules import load_vae
+from vae_modules.autoencoder import VideoAutoencoder
+
+EXACT = 1e-10
+
+
+def cogvideox(**params):
+    """For the options that diffusers lacks."""
+    params = {"ch": 4, "ch_mult": [1, 2, 2], "num_res_blocks": 1, "z_channels": 2, "norm_groups": 2, **params}
+    torch.manual_seed(0)
+    halves = [
+        {"target": f"vae_modules.cp_enc_dec.ContextParallel{half}3D", "params": params}
+        for half in ("Encoder", "Decoder")
+    ]
+    return VideoAutoencoder(*halves).double().eval()
+
+
+OWN_OPTIONS = {
+    "frame_norms": {"norm_window": "frame"},
+    "clip_norms": {"norm_window": "clip"},
+    "patched": {"ch_mult": [1, 2], "patch_size": [2, 2], "linear_shortcut": True, "norm_window": 4},
+}
+
+
+@functools.cache
+def saved(name):
+    """A picklable model, so that ranks need not import diffusers."""
+    vae = (
+        cogvideox(**OWN_OPTIONS[name])
+        if name in OWN_OPTIONS
+        else load_vae(tiny_diffusers_model(name), torch.float64)
+    )
+    return vae.architecture, vae.state_dict()
+
+
+def restore(architecture, state, plan=None):
+    vae = instantiate_from_config(architecture, plan=plan).double().eval()
+    vae.load_state_dict(state)
+    return vae
+
+
+def model(name, plan=None):
+    return restore(*saved(name), plan)
+
+
+def noise(*shape, seed=0):
+    return torch.randn(*shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
+
+
+def weighted_sum(*tensors):
+    """A loss whose gradient differs at every position."""
+    return sum((tensor * noise(*tensor.shape, seed=7).to(tensor)).sum() for tensor in tensors)
+
+
+def gradients(module):
+    return {name: parameter.grad.clone() for name, parameter in module.named_parameters()}
+
+
+def assert_same_gradients(ours, reference, tolerance=EXACT):
+    assert ours.keys() == reference.keys()
+    # A bias that a norm or a softmax cancels has a gradient of rounding errors alone.
+    floor = 1e-4 * max(gradient.norm() for gradient in reference.values())
+    for name, gradient in reference.items():
+        assert (ours[name] - gradient).norm() <= tolerance * max(gradient.norm(), floor), name
+
+
+def assert_same(ours, reference, tolerance=EXACT):
+    assert relative_error(ours, reference) <= tolerance

@@ -1,0 +1,140 @@
+"""The fast paths against their plain forms."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from sgm.layers.kernels import convolve
+from sgm.layers.kernels.choice import choose_algorithm
+from sgm.layers.kernels.direct import Direct, Stepping
+from sgm.layers.kernels.winograd import Winograd
+from tests.core.models import (
+    assert_same,
+    assert_same_gradients,
+    cogvideox,
+    gradients,
+    model,
+    noise,
+    weighted_sum,
+)
+from tests.reference import TINY, relative_error, tiny_diffusers_model
+from vae_modules import Plan, load_vae
+
+
+@pytest.mark.parametrize(
+    ("taps", "tile"),
+    [
+        ((3, 3, 3), (4, 4, 4)),
+        ((3, 3, 3), (2, 3, 4)),
+        ((1, 3, 3), (1, 4, 2)),
+        ((1, 2, 2), (1, 4, 3)),
+        ((3, 1, 1), (3, 1, 1)),
+    ],
+)
+@pytest.mark.parametrize("size", [(3, 3, 3), (7, 10, 12)])
+def test_winograd_equals_conv3d(taps, tile, size):
+    x, weight = noise(2, 3, *size).requires_grad_(), noise(5, 3, *taps, seed=1).requires_grad_()
+    expected = F.conv3d(x, weight)
+    gradient = noise(*expected.shape, seed=2)
+    expected.backward(gradient)
+    with torch.no_grad():
+        winograd = Winograd(weight, tile, torch.float64)
+        winograd.add_weight_gradient(x, gradient)
+        assert_same(winograd.forward(x), expected, 1e-13)
+        assert_same(winograd.input_gradient(x, gradient), x.grad, 1e-13)
+        assert_same(winograd.weight_gradient(), weight.grad, 1e-13)
+
+
+def outputs_and_gradients(vae, x):
+    z, reconstruction, _ = vae.train()(x, seeds=[0])
+    weighted_sum(z, reconstruction).backward()
+    with torch.no_grad():
+        return reconstruction.detach(), vae(x, seeds=[0])[1], gradients(vae)
+
+
+def assert_equals_plain(name, plan, x, tolerance=1e-10):
+    ours, plain = (outputs_and_gradients(model(name, each), x) for each in (plan, Plan(kernels="plain")))
+    assert_same(ours[0], plain[0], tolerance)
+    assert_same(ours[1], plain[0], tolerance)
+    assert_same_gradients(ours[2], plain[2], tolerance)
+
+
+@pytest.mark.parametrize("name", [*TINY, "patched"])
+def test_models_in_small_winograd_slices_equal_the_plain_path(name, monkeypatch):
+    def always_winograd(weight, stepping, batch, outputs, kernels, slice_bytes):
+        if kernels == "plain" or stepping != Stepping():
+            return Direct(weight, stepping, weight.dtype)
+        return Winograd(weight, tuple(1 if taps == 1 else 4 for taps in weight.shape[2:]), weight.dtype)
+
+    monkeypatch.setattr(convolve, "choose_algorithm", always_winograd)
+    monkeypatch.setattr("sgm.inference.schedule.default_slice_bytes", lambda device: 60_000)
+    assert_equals_plain(name, Plan(chunk_frames=8), noise(1, 3, 2 if name == "image" else 13, 32, 16))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["cogvideox", "wan21"])
+def test_compiled_kernels_equal_the_plain_path(name):
+    assert_equals_plain(name, Plan(kernels="compiled"), noise(1, 3, 5, 16, 16))
+
+
+def test_the_rule_picks_winograd_only_where_it_was_measured_to_win():
+    def chosen(channels=128, dtype=torch.float32, device="cpu", kernels="auto"):
+        weight = torch.zeros(channels, channels, 3, 3, 3, dtype=dtype, device=device)
+        return type(choose_algorithm(weight, Stepping(), 1, (8, 64, 64), kernels, 2**25))
+
+    assert chosen() is Winograd
+    assert {
+        chosen(channels=3),
+        chosen(dtype=torch.float64),
+        chosen(device="meta"),
+        chosen(kernels="plain"),
+    } == {Direct}
+
+
+@torch.no_grad()
+def test_a_model_wide_enough_for_winograd_matches_diffusers_and_repeats():
+    reference = tiny_diffusers_model("cogvideox", block_out_channels=(64, 64, 64, 64))
+    z = noise(1, 4, 3, 3, 4).float()
+    expected, vae = reference.decode(z).sample, load_vae(reference)
+    decoded = vae.decode(z)
+    assert (decoded - expected).abs().max() < 1e-4
+    assert torch.equal(decoded, vae.decode(z))
+    vae.plan = Plan(kernels="plain")
+    assert not torch.equal(decoded, vae.decode(z))
+
+
+@pytest.mark.parametrize("family", TINY)
+@torch.no_grad()
+def test_bfloat16_is_as_near_float32_as_diffusers_is(family):
+    reference, z = tiny_diffusers_model(family), noise(1, 4, 1, 4, 4).float()
+    given = z[:, :, 0] if family == "image" else z
+    expected = reference.decode(given).sample
+    ours = load_vae(reference, torch.bfloat16).decode(z)
+    theirs = reference.bfloat16().decode(given.bfloat16()).sample
+    assert ours.dtype == torch.bfloat16
+    assert relative_error(ours.view_as(expected), expected) <= 1.5 * relative_error(theirs, expected)
+
+
+def test_autocast_gives_float32_gradients_near_the_true_ones():
+    x = noise(1, 3, 5, 16, 16).float()
+    expected = outputs_and_gradients(cogvideox().float(), x)
+    vae = cogvideox().float()
+    with torch.autocast("cpu", torch.bfloat16):
+        reconstruction, sampled, ours = outputs_and_gradients(vae, x)
+    assert reconstruction.dtype == sampled.dtype == torch.bfloat16
+    flat, expected_flat = (
+        torch.cat([part.flatten() for part in parts.values()]) for parts in (ours, expected[2])
+    )
+    assert flat.dtype == torch.float32
+    assert_same(flat, expected_flat, 0.1)
+
+
+@torch.no_grad()
+def test_transformed_weights_follow_the_parameters():
+    vae, z = cogvideox(ch=64, ch_mult=[1, 1, 1]).float(), noise(1, 2, 3, 6, 6).float()
+    before = vae.decode(z)
+    for parameter in vae.parameters():
+        parameter.data.mul_(1.1)  # as ZeRO does it, unseen by version counters
+    after = vae.decode(z)
+    assert relative_error(after, before) > 1e-2
+    assert_same(after, vae.double().decode(z), 1e-4)

@@ -1,0 +1,119 @@
+"""Context groups, shards in and out, and plans that cannot work."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from sgm.errors import UserError
+from sgm.parallel import Grid, Plan, groups
+from tests.core.models import assert_same, noise, restore, saved, weighted_sum
+from tests.ranks import launch
+from vae_modules.cp_enc_dec import ContextParallelCausalConv3d
+
+
+def sum_of_ranks(group):
+    total = torch.tensor(float(dist.get_rank()))
+    dist.all_reduce(total, group=group)
+    return total.item()
+
+
+def check_groups():
+    rank = dist.get_rank()
+    with pytest.raises(UserError, match="3 ranks are to share each clip, which does not divide the 4"):
+        Grid.for_plan(Plan(time=3))
+    assert not groups.is_context_parallel_initialized()
+    assert Grid.for_plan(None) == Grid()
+
+    groups.initialize_context_parallel(2)
+    assert groups.get_context_parallel_world_size() == 2
+    assert (groups.get_context_parallel_group_rank(), groups.get_context_parallel_rank()) == divmod(rank, 2)
+    assert sum_of_ranks(groups.get_context_parallel_group()) == [1, 5][rank // 2]
+    assert Grid.for_plan(Plan(height=2)).group is groups.get_context_parallel_group()
+
+    later = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])][rank % 2]
+    assert sum_of_ranks(later) == [2, 4][rank % 2]
+    groups.set_context_parallel_group(2, later)
+    grid = Grid.for_plan(None)
+    assert (grid.shape, grid.rank, grid.replica, grid.replicas) == ((2, 1, 1), rank // 2, rank % 2, 2)
+    assert grid.share(rank) == rank % 2
+    assert (
+        grid.share_tensor(torch.full((2, 3), rank).T if grid.rank == 0 else None, "cpu").tolist()
+        == [[rank % 2] * 2] * 3
+    )
+
+
+def check_shards(weights):
+    whole = restore(*weights, Plan())
+    vae = restore(*weights)  # no plan: the context group splits time
+    rank, x = vae.grid.rank, noise(1, 3, 17, 8, 8, seed=vae.grid.replica).requires_grad_()
+    moments, _ = whole.encode(x, unregularized=True)
+    decoded = whole.decode(moments[:, :4])
+    (decoded**2).sum().backward()
+
+    part = x.detach().split([9, 8], dim=2)[rank].requires_grad_()
+    moments_part, _ = vae.encode(part, unregularized=True, input_cp=True, output_cp=True)
+    decoded_part = vae.decode(moments_part[:, :4], input_cp=True, output_cp=True)
+    (decoded_part**2).sum().backward()
+    assert_same(moments_part, moments.split([3, 2], dim=2)[rank])
+    assert_same(decoded_part, decoded.split([9, 8], dim=2)[rank])
+    assert_same(part.grad, x.grad.split([9, 8], dim=2)[rank])
+
+
+def check_lone_convolution():
+    groups.initialize_context_parallel(4)
+    rank, lengths = dist.get_rank(), [1, 1, 0, 5]
+    for stride in (1, 2):
+        torch.manual_seed(0)
+        layer, x = (
+            ContextParallelCausalConv3d(2, 3, 3, stride).double(),
+            noise(1, 2, 7, 4, 5).requires_grad_(),
+        )
+        expected = F.conv3d(
+            F.pad(x, (0, 0, 0, 0, 2, 0), "replicate"), layer.conv.weight, layer.conv.bias, stride, (0, 1, 1)
+        )
+        pieces = expected.split(lengths if stride == 1 else [1, 0, 0, 3], dim=2)
+        (x_gradient,) = torch.autograd.grad(weighted_sum(*pieces), x)
+
+        part = x.detach().split(lengths, dim=2)[rank].requires_grad_()
+        y = layer(part)
+        weighted_sum(y).backward()
+        assert_same(y, pieces[rank])
+        assert_same(part.grad, x_gradient.split(lengths, dim=2)[rank])
+
+
+def on_four_ranks(weights):
+    check_groups()
+    check_shards(weights)
+    check_lone_convolution()
+    return dist.get_rank()
+
+
+def test_groups_and_shards_on_four_ranks():
+    assert launch(on_four_ranks, 4, saved("cogvideox")) == [0, 1, 2, 3]
+
+
+def test_one_process_cannot_run_a_plan_for_two():
+    with pytest.raises(UserError, match="torchrun --nproc_per_node 2"):
+        restore(*saved("cogvideox"), Plan(time=2))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"time": 0},
+        {"height": 1.5},
+        {"chunk_frames": -8},
+        {"memory": "lots"},
+        {"memory": "6 parsecs"},
+        {"kernels": "fast"},
+    ],
+)
+def test_a_bad_setting_is_named(settings):
+    with pytest.raises(UserError, match=f"plan.{next(iter(settings))} is"):
+        Plan(**settings)
+
+
+def test_memory_is_read_as_people_write_it():
+    sizes = [Plan(memory=memory).memory_bytes for memory in ("6GiB", "1.5 mib", "8GB", 4096)]
+    assert sizes == [6 * 2**30, 3 * 2**19, 8 * 10**9, 4096]

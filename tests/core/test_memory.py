@@ -1,0 +1,135 @@
+"""Memory budgets against the tensors that are really alive, and the size of single kernel calls."""
+
+import re
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from sgm.errors import UserError
+from tests.core.models import assert_same, model, noise, weighted_sum
+from tests.reference import TINY
+from vae_modules import Plan
+from vae_modules.autoencoder import VideoAutoencoder
+
+
+class Watch(TorchDispatchMode):
+    """The peak of the storage allocated inside it, and the largest tensor that each operator met."""
+
+    def __init__(self):
+        super().__init__()
+        self.alive, self.peak, self.largest = {}, 0, {}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        given, made = (
+            [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+            for tree in ((args, kwargs), result)
+        )
+        old = {id(tensor.untyped_storage()) for tensor in given}
+        for storage in (tensor.untyped_storage() for tensor in made):
+            if id(storage) not in old and id(storage) not in self.alive:
+                self.alive[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self.alive.pop, id(storage))
+                self.peak = max(self.peak, sum(self.alive.values()))
+        if not operator.is_view and not re.search("empty|new_", str(operator)):
+            self.largest[operator] = max(
+                [self.largest.get(operator, 0), *(tensor.numel() for tensor in given + made)]
+            )
+        return result
+
+
+def least_budget(vae, run):
+    vae.plan = Plan(memory=1)
+    with pytest.raises(UserError, match=r"more ranks .* tiles") as refusal, Watch() as watch:
+        run()
+    assert watch.peak == 0
+    return Plan(memory=re.search(r"least that would do is (\S+)\. ", str(refusal.value))[1]).memory_bytes
+
+
+@pytest.mark.parametrize("name", TINY)
+@torch.no_grad()
+def test_the_least_budget_holds_and_changes_nothing(name):
+    vae = model(name).float()
+    x = noise(2, 3, 5 if name == "image" else 25, 64, 64).float()
+    z = vae.encode(x, seeds=[0, 1])
+    for run in (lambda: vae.encode(x, seeds=[0, 1]), lambda: vae.decode(z)):
+        vae.plan = None
+        expected = run()
+        vae.plan = Plan(memory=least_budget(vae, run))
+        with Watch() as watch:
+            result = run()
+        assert watch.peak <= vae.plan.memory
+        assert_same(result, expected, 1e-5)
+
+
+def test_a_budget_in_training_turns_to_checkpointing():
+    vae, x = model("wan21").float(), noise(1, 3, 33, 32, 32).float()
+
+    def step():
+        vae.zero_grad()
+        weighted_sum(vae(x, seeds=[0])[1]).backward()
+        return vae.last_layer.grad
+
+    with Watch() as free:
+        expected = step()
+    vae.plan = Plan(memory=least_budget(vae, step))
+    with Watch() as bounded:
+        assert_same(step(), expected, 1e-4)
+    assert bounded.peak <= vae.plan.memory
+    assert bounded.peak < free.peak / 2
+
+
+@torch.no_grad()
+def test_a_stream_takes_the_same_memory_at_any_length():
+    vae, peaks = model("cogvideox").float(), []
+    for chunks in (4, 12):
+        with Watch() as watch:
+            for _ in vae.reconstruct_stream(torch.zeros(1, 3, 8, 16, 16) for _ in range(chunks)):
+                pass
+        peaks.append(watch.peak)
+    assert peaks[1] <= peaks[0]
+
+
+FULL_SIZE = {
+    "cogvideox": ("cp_enc_dec.ContextParallelEncoder3D", "cp_enc_dec.ContextParallelDecoder3D"),
+    "wan": ("wan.WanEncoder", "wan.WanDecoder"),
+    "image": ("image_vae.ImageEncoder", "image_vae.ImageDecoder"),
+}
+
+
+def full_size(family):
+    with torch.device("meta"):
+        return VideoAutoencoder(*({"target": f"vae_modules.{name}"} for name in FULL_SIZE[family])).bfloat16()
+
+
+@pytest.mark.parametrize(
+    ("family", "height", "width"),
+    [
+        ("cogvideox", 1080, 1920),
+        *(pytest.param(family, 2160, 3840, marks=pytest.mark.full) for family in FULL_SIZE),
+    ],
+)
+@torch.no_grad()
+def test_no_kernel_call_nears_the_limits_of_cuda(family, height, width):
+    vae = full_size(family)
+    x = torch.empty(1, 3, 1 if family == "image" else 9, height, width, device="meta")
+    with Watch() as watch:
+        assert vae.decode(vae.encode(x, unregularized=True)[0].chunk(2, dim=1)[0]).shape == x.shape
+    sizes = watch.largest
+    assert max(sizes.values()) < 2**30, sorted(sizes.items(), key=lambda item: item[1])[-3:]
+
+
+def test_a_dry_run_needs_neither_weights_nor_ranks():
+    vae = full_size("cogvideox")
+
+    def peak(**plan):
+        text = vae.describe_plan("decode", 161, 1080, 1920, plan=Plan(**plan))
+        return Plan(memory=re.search(r"Estimated peak: (\S+)", text)[1]).memory_bytes
+
+    assert peak(height=4) < 0.4 * peak()
+    assert peak(tiles=True) < 0.3 * peak()
+    with pytest.raises(UserError, match="does not fit in 6GiB"):
+        peak(memory="6GiB")

@@ -1,0 +1,145 @@
+"""Every plan gives one process's outputs and gradients, on real ranks."""
+
+import functools
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from tests.core.models import (
+    assert_same,
+    assert_same_gradients,
+    gradients,
+    noise,
+    restore,
+    saved,
+    weighted_sum,
+)
+from tests.ranks import launch
+from vae_modules import Plan
+
+
+class Case(NamedTuple):
+    model: str
+    latents: tuple[int, int, int]
+    plan: Plan
+    checkpoint: bool = False
+    batch: int = 1
+
+    def __str__(self):
+        settings = "-".join(
+            f"{key}{value}" for key, value in vars(self.plan).items() if value != getattr(Plan(), key)
+        )
+        return f"{self.model}-{'x'.join(map(str, self.latents))}-{settings}{'-checkpoint' * self.checkpoint}"
+
+
+CASES = {
+    1: [
+        Case("cogvideox", (6, 1, 2), Plan(chunk_frames=8, micro_batch=1), batch=2),
+        Case("cogvideox", (6, 1, 2), Plan(chunk_frames=8), checkpoint=True),
+        Case("cogvideox", (3, 2, 2), Plan(kernels="plain")),
+        Case("wan21", (4, 1, 2), Plan(chunk_frames=4), checkpoint=True),
+        Case("wan22", (3, 1, 1), Plan(chunk_frames=4, kernels="plain")),
+    ],
+    2: [
+        Case("cogvideox", (5, 1, 2), Plan(time=2)),
+        Case("cogvideox", (4, 1, 2), Plan(time=2), checkpoint=True),
+        Case("cogvideox", (1, 2, 2), Plan(time=2), checkpoint=True),
+        Case("cogvideox", (1, 135, 1), Plan(height=2)),
+        Case("cogvideox", (3, 2, 3), Plan(width=2, kernels="plain")),
+        Case("wan21", (2, 2, 2), Plan(time=2)),
+        Case("wan22", (2, 3, 1), Plan(height=2), checkpoint=True),
+        Case("image", (1, 3, 2), Plan(height=2)),
+        Case("clip_norms", (5, 2, 2), Plan(time=2)),
+    ],
+    3: [
+        Case("cogvideox", (9, 1, 1), Plan(time=3)),
+        Case("cogvideox", (7, 1, 1), Plan(time=3, chunk_frames=8), checkpoint=True),
+        Case("cogvideox", (3, 4, 1), Plan(height=3)),
+        Case("wan21", (5, 1, 1), Plan(time=3, chunk_frames=4)),
+        Case("wan21", (2, 1, 2), Plan(width=3), checkpoint=True),
+        Case("patched", (5, 2, 2), Plan(time=3)),
+    ],
+    4: [
+        Case("cogvideox", (5, 1, 1), Plan(time=4)),
+        Case("cogvideox", (4, 1, 1), Plan(time=4), checkpoint=True),
+        Case("cogvideox", (1, 135, 1), Plan(height=4)),
+        Case("cogvideox", (6, 3, 1), Plan(time=2, height=2, chunk_frames=8, micro_batch=1), True, batch=2),
+        Case("cogvideox", (4, 3, 3), Plan(height=2, width=2, chunk_frames=8)),
+        Case("cogvideox", (1, 1, 1), Plan(time=2, width=2), checkpoint=True),
+        Case("cogvideox", (3, 1, 2), Plan(time=2)),  # two replicas
+        Case("wan21", (4, 3, 1), Plan(time=2, height=2, chunk_frames=8), checkpoint=True),
+        Case("wan22", (4, 1, 3), Plan(time=2, width=2, chunk_frames=4)),
+        Case("image", (2, 3, 3), Plan(height=2, width=2), checkpoint=True),
+        Case("image", (3, 1, 2), Plan(time=2, height=2, chunk_frames=1)),
+        Case("frame_norms", (4, 3, 2), Plan(time=2, height=2, chunk_frames=4)),
+        Case("patched", (3, 3, 3), Plan(height=2, width=2), checkpoint=True),
+    ],
+}
+
+
+def video(vae, case, replica):
+    frames, rows, columns = case.latents
+    size = (1 + (frames - 1) * vae.time_factor, rows * vae.space_factor, columns * vae.space_factor)
+    return noise(case.batch, 3, *size, seed=replica)
+
+
+def train(vae, x):
+    x = x.clone().requires_grad_()
+    z, reconstruction, terms = vae.train()(x)
+    (weighted_sum(z, reconstruction) + terms["kl_loss"]).backward()
+    return {"z": z.detach(), "reconstruction": reconstruction.detach(), "x.grad": x.grad}, gradients(vae)
+
+
+def run_cases(cases, models):
+    results = []
+    for case in cases:
+        vae = restore(*models[case.model], case.plan)
+        vae.checkpoint_activations = case.checkpoint
+        x = video(vae, case, vae.grid.replica)
+        torch.manual_seed(vae.grid.rank)  # rank 0's generator decides
+        trained, parameters = train(vae, x)
+        torch.manual_seed(vae.grid.rank)
+        with torch.no_grad():
+            z, reconstruction, _ = vae(x)
+            sampled = {"z": z, "reconstruction": reconstruction}
+            if vae.norm_window != "clip":
+                torch.manual_seed(vae.grid.rank)
+                sampled["streamed z"] = torch.cat(list(vae.encode_stream(x.split(3, dim=2))), dim=2)
+                sampled["streamed reconstruction"] = torch.cat(
+                    list(vae.decode_stream(z.split(1, dim=2))), dim=2
+                )
+        results.append((trained, parameters, sampled))
+    return results
+
+
+@functools.cache
+def on_ranks(world):
+    models = {case.model: saved(case.model) for case in CASES[world]}
+    return launch(run_cases, world, CASES[world], models)
+
+
+@pytest.mark.parametrize(
+    ("world", "index"),
+    [
+        pytest.param(world, index, id=f"{world}ranks-{case}")
+        for world in CASES
+        for index, case in enumerate(CASES[world])
+    ],
+)
+def test_plan_equals_one_process(world, index):
+    case = CASES[world][index]
+    for replica in range(world // case.plan.ranks):
+        vae = restore(*saved(case.model))
+        x = video(vae, case, replica)
+        torch.manual_seed(0)
+        expected, expected_gradients = train(vae, x)
+
+        ranks = [results[index] for results in on_ranks(world)][replica * case.plan.ranks :][
+            : case.plan.ranks
+        ]
+        for trained, _, sampled in ranks:
+            for name, tensor in (*trained.items(), *sampled.items()):
+                assert_same(tensor, expected[name.removeprefix("streamed ")])
+        summed = {name: sum(shares[name] for _, shares, _ in ranks) for name in expected_gradients}
+        assert_same_gradients(summed, expected_gradients)
