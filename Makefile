@@ -1,0 +1,37 @@
+PYTHON ?= python3.11
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+DEMO := runs/demo
+
+.PHONY: install demo test test-full lint bench
+
+install: $(INSTALLED)
+
+$(INSTALLED): requirements.txt pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -r requirements.txt
+# The tests read LPIPS's reference code. Its dependency, torchvision, would replace PyTorch.
+	$(BIN)/pip install --no-deps lpips==0.1.4 --editable .
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/torchrun --standalone --nproc_per_node 2 train_video_vae.py --base configs/*.yaml \
+		plan.time=2 args.save=$(DEMO)
+	$(BIN)/python -m sgm.data.synthetic $(DEMO)/unseen.mp4 --seed 1000 --overwrite
+	$(BIN)/python sample_video.py --load $(DEMO) --input $(DEMO)/unseen.mp4 \
+		--output $(DEMO)/side_by_side.mp4 --side-by-side --overwrite
+
+test: $(INSTALLED)
+	$(BIN)/pytest -m "not full" $(ARGS)
+
+test-full: $(INSTALLED)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks $(ARGS)
