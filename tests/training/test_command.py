@@ -4,6 +4,7 @@ import io
 
 import pytest
 import torch
+import yaml
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -27,6 +28,7 @@ from tests.training.common import (
     train,
 )
 from vae_modules import load_vae
+from vae_modules.weights.export import save_sat
 
 CONFIGS = ROOT / "configs"
 
@@ -39,8 +41,8 @@ def quick(tmp_path_factory):
     return run, EventAccumulator(str(run / "tensorboard")).Reload()
 
 
-def validation_clips(run):
-    dataset = ClipDataset([run / "clips/valid"], num_frames=5, size=16)
+def validation_clips(folder):
+    dataset = ClipDataset([folder], num_frames=5, size=16)
     return torch.stack(list(dataset.validation_clips(2)))
 
 
@@ -60,7 +62,7 @@ def test_the_quick_run_learns_and_reports(quick):
 @torch.no_grad()
 def test_validation_and_the_latent_scale_are_those_of_the_model_that_loads(quick):
     run, board = quick
-    vae, clips = load_vae(run), validation_clips(run)
+    vae, clips = load_vae(run), validation_clips(run / "clips/valid")
     latents = vae.encode(clips, unregularized=True)[0].chunk(2, dim=1)[0]
     errors = (vae.decode(latents).clamp(-1, 1) - clips).square().mean((1, 2, 3, 4))
     assert board.Scalars("validation/psnr")[-1].value == pytest.approx(
@@ -91,15 +93,35 @@ def test_fine_tuning_the_decoder_keeps_every_latent(family, tmp_path, data):
         assert (tuned.latent_scale, tuned.source_config) == (source.latent_scale, source.source_config)
 
 
-@torch.no_grad()
-def test_fine_tuning_all_of_wan_measures_its_channels_again(tmp_path):
+def test_fine_tuning_all_of_wan_measures_its_channels_again(tmp_path, data, clips):
     tiny_diffusers_model("wan21").save_pretrained(tmp_path / "source")
-    with torch.enable_grad():
-        train(tmp_path / "run", f"args.load={tmp_path / 'source'}", "args.train_iters=1")
+    train(tmp_path / "run", data, f"args.load={tmp_path / 'source'}", "args.train_iters=1")
     vae = load_vae(tmp_path / "run")
-    latents = vae.encode(validation_clips(tmp_path / "run"), unregularized=True)[0].chunk(2, dim=1)[0]
+    latents = vae.encode(validation_clips(clips), unregularized=True)[0].chunk(2, dim=1)[0]
     std, mean = torch.std_mean(vae.latent_scale.apply(latents), dim=(0, 2, 3, 4), correction=0)
     torch.testing.assert_close((mean, std), (torch.zeros(4), torch.ones(4)), atol=1e-3, rtol=0)
+
+
+def test_a_cogvideox_config_fine_tunes_its_weight_file(tmp_path, data):
+    """As CogVideoX's users have it: `first_stage_config` with `ckpt_path`, and an Identity for a loss."""
+    tiny_diffusers_model("cogvideox").save_pretrained(tmp_path / "source")
+    source = load_vae(tmp_path / "source")
+    save_sat(source, tmp_path / "3d-vae.pt")
+    block = source.architecture
+    block["params"] |= {"cp_size": 1, "ckpt_path": str(tmp_path / "3d-vae.pt")}
+    block["params"]["loss_config"] = {"target": "torch.nn.Identity"}
+    file = tmp_path / "model.yaml"
+    file.write_text(yaml.safe_dump({"model": {"scale_factor": 0.7, "first_stage_config": block}}))
+
+    tuning = [data, *SMALL_DATA, "args.train_iters=1", "args.decoder_only=true"]
+    train(tmp_path / "run", files=[file], shrink=tuning)
+    tuned = load_vae(tmp_path / "run")
+    assert_identical(tuned.encoder.state_dict(), source.encoder.state_dict())
+    assert tuned.latent_scale.scaling_factor == 0.7 and not torch.equal(tuned.last_layer, source.last_layer)
+
+    wider = "model.first_stage_config.params.decoder_config.params.ch=8"
+    with pytest.raises(UserError, match=r"decoder\.conv_in"):
+        train(tmp_path / "other", f"args.load={tmp_path / '3d-vae.pt'}", wider, files=[file], shrink=tuning)
 
 
 NARROW = {

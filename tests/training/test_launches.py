@@ -89,6 +89,22 @@ def test_sigterm_to_torchrun_saves_and_the_run_goes_on_from_there(launch, tmp_pa
     assert stopped >= 2 and state["discriminator_optimizer/conv_out.bias/step"] == stopped  # it began at 1
 
 
+def test_the_watchdog_ends_a_process_that_stops_making_progress():
+    program = """
+import time
+from sgm.training.guards import Watchdog
+with Watchdog(timeout=2) as watchdog:
+    for _ in range(30):
+        time.sleep(0.1)
+        watchdog.beat()
+    print("stalling", flush=True)
+    time.sleep(60)
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (1, "stalling\n")
+    assert "No progress for 2 seconds" in result.stderr
+
+
 @pytest.mark.full
 def test_sigkill_during_a_save_and_between_saves_changes_nothing(launch, tmp_path):
     run, common = (

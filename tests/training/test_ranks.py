@@ -25,16 +25,17 @@ class Case:
     max_norm: float = 0.0
     perceptual: bool = False
     checkpointing: bool = False
+    loss_scale: float = 1.0  # float16's, which must cancel out
 
 
 CASES = {
     "2 replicas x 2 shards, ZeRO 0": Case(Plan(time=2), perceptual=True),
     "2 replicas x 2 shards, ZeRO 1": Case(Plan(time=2), zero=1),
     "2 replicas x 2 shards, ZeRO 2": Case(Plan(time=2), zero=2, checkpointing=True),
-    "4 replicas": Case(Plan(), zero=1),
+    "4 replicas": Case(Plan(), zero=1, loss_scale=1024),
     "height x width": Case(Plan(height=2, width=2), zero=2, perceptual=True),
     "chunks and micro-batches": Case(Plan(height=2, chunk_frames=4, micro_batch=1), checkpointing=True),
-    "accumulation and clipping, ZeRO 0": Case(Plan(time=2), accumulation=2, max_norm=0.05),
+    "accumulation and clipping, ZeRO 0": Case(Plan(time=2), accumulation=2, max_norm=0.05, loss_scale=8),
     "accumulation and clipping, ZeRO 1": Case(Plan(time=2), zero=1, accumulation=2, max_norm=0.05),
     "accumulation and clipping, ZeRO 2": Case(Plan(time=2), zero=2, accumulation=2, max_norm=0.05),
     "SAT's group": Case(None),
@@ -94,6 +95,7 @@ def start(case, resnet_folder, optimizer="torch.optim.SGD"):
     )
     shape = settings.batch_shape(vae.grid.replicas)
     learner = Learner(vae, loss, args, settings, shape)
+    learner.precision.loss_scale.value = case.loss_scale
 
     def take_step(step, spoil=lambda clips: clips):
         clips, samples = step_data(step)

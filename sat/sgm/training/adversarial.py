@@ -53,9 +53,6 @@ class AdversarialLoss(nn.Module):
         self.register_buffer("mean_real", torch.zeros(()))
         self.register_buffer("mean_fake", torch.zeros(()))
 
-    def has_started(self, step: int) -> bool:
-        return step >= self.start_step
-
     def forward(
         self, reconstruction: torch.Tensor, fidelity: torch.Tensor, context: LossContext
     ) -> tuple[torch.Tensor, torch.Tensor]:

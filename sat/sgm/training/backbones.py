@@ -13,7 +13,7 @@ class VGG16(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.features = nn.Sequential()
-        self.stage_ends = []
+        self.stage_ends: list[int] = []
         channels = 3
         for width, depth in zip(self.widths, (2, 2, 3, 3, 3), strict=True):
             if self.stage_ends:

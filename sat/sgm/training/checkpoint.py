@@ -111,7 +111,7 @@ def list_checkpoints(run: Path) -> list[Checkpoint]:
 
 def newest_whole(run: Path, names: Iterable[str] = _ALL_FILES) -> Checkpoint | None:
     """The newest checkpoint whose named files are undamaged; None if the run has saved nothing."""
-    problems = []
+    problems: list[str] = []
     for checkpoint in list_checkpoints(run):
         damage = checkpoint.damage(names)
         if damage is None:

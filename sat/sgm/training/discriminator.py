@@ -34,7 +34,7 @@ class PatchDiscriminator(Network):
         self.conv_out = Conv(widths[-1], 1, 3, fill="first")
 
     def stages(self) -> list[Stage]:
-        return [*self.blocks, self.conv_out]  # type: ignore[list-item]
+        return [*self.blocks, self.conv_out]
 
 
 class _Block(Stage):

@@ -5,7 +5,6 @@ One rank of a group reads the videos and hands them to the others, so all agree 
 
 import signal
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
 from itertools import chain, repeat
 
 import torch
@@ -20,15 +19,18 @@ Batch = tuple[torch.Tensor, Sequence[int]]  # clips [B, 3, T, H, W], and their p
 def train_batches(
     dataset: ClipDataset, start: int, shape: BatchShape, workers: int, grid: Grid, device: torch.device
 ) -> Generator[Batch, None, None]:
-    """This replica's micro-batches from sample `start` on, without end."""
-    loader = load_batches(
-        dataset, start, shape.micro, grid.replica, grid.replicas, workers, shape.accumulation
-    )
-    with closing(loader):
-        for clips, samples in _started(loader) if grid.rank == 0 else repeat((None, [])):
-            clips = grid.share_tensor(clips, device)
-            assert clips is not None
-            yield clips, grid.share(samples)
+    """This replica's micro-batches from sample `start` on, without end. Closing it stops the workers."""
+    batches: Iterator[tuple[torch.Tensor | None, Sequence[int]]] = repeat((None, []))
+    if grid.rank == 0:
+        batches = _started(
+            load_batches(
+                dataset, start, shape.micro, grid.replica, grid.replicas, workers, shape.accumulation
+            )
+        )
+    for own_clips, samples in batches:
+        clips = grid.share_tensor(own_clips, device)
+        assert clips is not None
+        yield clips, grid.share(samples)
 
 
 def validation_clips(

@@ -70,11 +70,11 @@ class Learner:
 
     def step(self, batches: Iterator[Batch], done: int) -> tuple[dict[str, float], bool]:
         """Take the step after `done` others. Return its figures, and whether it was finite and so applied."""
-        is_adversarial = self.loss.adversarial is not None and self.loss.adversarial.has_started(done)
-        engines = self._engines if is_adversarial else {_MODEL: self._engines[_MODEL]}
+        adversary = self.loss.adversary_at(done)
+        engines = self._engines if adversary else {_MODEL: self._engines[_MODEL]}
         context, scale = LossContext(self.model, self.precision, done), self.precision.loss_scale.value
 
-        passes = [self._accumulate(next(batches), context, is_adversarial) for _ in range(self._accumulation)]
+        passes = [self._accumulate(next(batches), context) for _ in range(self._accumulation)]
         terms = {name: torch.stack([each[name] for each in passes]).mean() for name in passes[0]}
         norms = {f"{name}_gradient_norm": engine.gradient_norm() / scale for name, engine in engines.items()}
         figures = average(terms | norms)
@@ -88,8 +88,8 @@ class Learner:
                 engine.skip()
         if finite:
             self._average.update(done)
-        if finite and is_adversarial:
-            self.loss.adversarial.observe(figures)
+            if adversary:
+                adversary.observe(figures)
         self.precision.update(finite)
         return {**figures, "learning_rate": engines[_MODEL].learning_rate, "loss_scale": scale}, finite
 
@@ -122,7 +122,7 @@ class Learner:
         raw_weights = {name: weights[name] for name in self._average.weights}
         return record, weights | _copied(self._average.weights), raw_weights, training
 
-    def _accumulate(self, batch: Batch, context: LossContext, is_adversarial: bool) -> Terms:
+    def _accumulate(self, batch: Batch, context: LossContext) -> Terms:
         clips, samples = batch
         scale = self.precision.loss_scale.value
         # All randomness follows from the seed and the place in the data, so there is no other state to save.
@@ -138,8 +138,8 @@ class Learner:
             loss, terms = self.loss(clips, reconstruction, reg_log, context)
             self._engines[_MODEL].backward(scale * loss)
         terms = {"loss": loss, **terms}
-        if is_adversarial:
-            loss, own_terms = self.loss.adversarial.discriminator_loss(clips, reconstruction, context)
+        if adversary := self.loss.adversary_at(context.step):
+            loss, own_terms = adversary.discriminator_loss(clips, reconstruction, context)
             self._engines[_DISCRIMINATOR].backward(scale * loss)
             terms |= own_terms
         return {name: term.detach() for name, term in terms.items()}

@@ -49,6 +49,10 @@ class AutoencoderLoss(nn.Module):
         self.perceptual = instantiate_from_config(perceptual_config) if perceptual_config else None
         self.adversarial = instantiate_from_config(adversarial_config) if adversarial_config else None
 
+    def adversary_at(self, step: int) -> Any:
+        """The adversarial loss, if there is one and it has started after `step` steps."""
+        return self.adversarial if self.adversarial and step >= self.adversarial.start_step else None
+
     def forward(
         self, clips: torch.Tensor, reconstruction: torch.Tensor, reg_log: Terms, context: LossContext
     ) -> tuple[torch.Tensor, Terms]:
@@ -58,10 +62,8 @@ class AutoencoderLoss(nn.Module):
             terms["perceptual"] = self.perceptual(clips, reconstruction, context)
             fidelity = fidelity + self.perceptual.weight * terms["perceptual"]
         loss = fidelity + self.kl_weight * terms["kl"]
-        if self.adversarial is not None and self.adversarial.has_started(context.step):
-            terms["generator"], terms["generator_weight"] = self.adversarial(
-                reconstruction, fidelity, context
-            )
+        if adversary := self.adversary_at(context.step):
+            terms["generator"], terms["generator_weight"] = adversary(reconstruction, fidelity, context)
             loss = loss + terms["generator_weight"] * terms["generator"]
         return loss, terms
 

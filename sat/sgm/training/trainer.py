@@ -81,6 +81,9 @@ class Trainer:
                     self._report.log_steps(progress.step)
                 if not is_last and self._any_rank(stop.is_set):
                     self._save()  # at once: the kill may be seconds away
+                    logger.info(
+                        "Stopped by SIGTERM and saved step %d. Run the same command to resume.", progress.step
+                    )
                     return False
                 self._validate_and_save(is_last)
         return True

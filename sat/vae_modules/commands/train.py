@@ -23,11 +23,10 @@ from sgm.training.resume import check_unchanged, fixed_settings
 from sgm.training.run_folder import RunFolder
 from sgm.training.settings import DeepSpeedSettings, TrainArgs
 from sgm.training.world import join_world, on_first_rank
-from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.common import CommandParser, parse_command_line, run_command
 from vae_modules.commands.sample_args import SampleArgs
-from vae_modules.commands.settings import read_settings
-from vae_modules.commands.train_model import build_model, fit_latent_scale
+from vae_modules.commands.settings import ModelSettings, read_settings
+from vae_modules.commands.train_model import autoencoder_params, build_model, fit_latent_scale
 
 logger = logging.getLogger(__name__)
 
@@ -47,11 +46,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     for library in ("DeepSpeed", "sat"):  # a filter, since each sets its logger's level on import
         logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)
 
+    finished = False
+
     def command() -> None:
-        if not train(parse_command_line(CommandParser(description=_DESCRIPTION), argv)):
-            sys.exit(128 + signal.SIGTERM)  # so that whatever follows in a script does not take it for done
+        nonlocal finished
+        finished = train(parse_command_line(CommandParser(description=_DESCRIPTION), argv))
 
     run_command(command)
+    if not finished:
+        sys.exit(128 + signal.SIGTERM)  # so that whatever follows in a script does not take it for done
 
 
 def train(config: Config) -> bool:
@@ -76,7 +79,7 @@ def train(config: Config) -> bool:
         resume = on_first_rank(run.find_resume_point)
         torch.manual_seed(args.seed)
         vae = build_model(settings, resume, device)
-        loss = _build_loss(settings.model.loss_config, vae)
+        loss = _build_loss(settings.model)
         if resume:
             check_unchanged(fixed_settings(vae, loss, args, deepspeed), resume)
         # Mistakes in the data show before the run's folder is made; the drawn clips need that folder.
@@ -96,8 +99,6 @@ def train(config: Config) -> bool:
         finished = Trainer(job, run, resume).train()
     if finished:
         logger.info("Done. Try it: sample_video.py --load %s --input VIDEO --output out.mp4", run.path)
-    else:
-        logger.info("Stopped by SIGTERM and saved in %s. Run the same command to resume.", run.path)
     return finished
 
 
@@ -111,8 +112,8 @@ def _fill_default_targets(config: Config) -> None:
             config.merge(values, config.origin(key) or "the defaults")
 
 
-def _build_loss(config: dict[str, Any] | None, vae: VideoAutoencoder) -> AutoencoderLoss:
-    config = config or vae.loss_config
+def _build_loss(model: ModelSettings) -> AutoencoderLoss:
+    config = model.loss_config or autoencoder_params(model).get("loss_config")
     # CogVideoX's published configs, which are for inference, have an Identity in the loss's place.
     if not config or config.get("target") == "torch.nn.Identity":
         return AutoencoderLoss()

@@ -10,14 +10,19 @@ import torch
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
 from sgm.metrics import LatentMeter
+from sgm.parallel import Plan
 from sgm.training.checkpoint import Checkpoint, is_run
 from sgm.training.settings import TrainArgs
 from vae_modules.autoencoder import VideoAutoencoder
-from vae_modules.commands.settings import Settings
+from vae_modules.commands.settings import ModelSettings, Settings
 from vae_modules.latent_scale import LatentScale
 from vae_modules.loading import load_vae
 
 logger = logging.getLogger(__name__)
+
+
+def autoencoder_params(model: ModelSettings) -> dict[str, Any]:
+    return dict((model.autoencoder or {}).get("params") or {})
 
 
 def build_model(
@@ -29,13 +34,22 @@ def build_model(
         raise UserError(
             f"This machine cannot see {resume.folder}. args.save must be a folder that all share."
         )
+    params = autoencoder_params(settings.model)
+    cp_size = params.pop("cp_size", None)
+    plan = settings.plan or (Plan(time=cp_size) if cp_size else None)
     if args.load and resume:
         _check_same_source(args, resume)
-        vae = load_vae(resume.folder, device=device, plan=settings.plan)
+        vae = load_vae(resume.folder, device=device, plan=plan)
     elif args.load:
-        vae = _load(args.load, settings, device)
+        vae = load_vae(args.load, device=device, plan=plan, config=_config_for(args.load, config))
     elif config:
-        vae = _instantiate(config, settings, is_resumed=resume is not None).to(device)
+        if resume:
+            params.pop("ckpt_path", None)
+        elif args.decoder_only and not params.get("ckpt_path"):
+            raise UserError(
+                "args.decoder_only would freeze a random encoder. Set args.load to a trained model."
+            )
+        vae = _instantiate({**config, "params": params}, plan).to(device)
     else:
         raise UserError(
             "There is no model to train. Give a config with a `model` section, as in "
@@ -47,7 +61,6 @@ def build_model(
         vae.latent_scale, vae.source_config = LatentScale(**record["latent_scale"]), record["source_config"]
     elif settings.model.scale_factor is not None:
         vae.latent_scale = dataclasses.replace(vae.latent_scale, scaling_factor=settings.model.scale_factor)
-    vae.grid  # noqa: B018 (refuses a plan that does not divide the ranks)
     return vae
 
 
@@ -68,30 +81,20 @@ def fit_latent_scale(vae: VideoAutoencoder, latents: LatentMeter) -> None:
         vae.latent_scale = LatentScale(scaling_factor=variance.rsqrt().item(), shift_factor=shift)
 
 
-def _load(source: str, settings: Settings[TrainArgs], device: torch.device) -> VideoAutoencoder:
-    config = settings.model.autoencoder
-    # A bare weight file does not state its architecture; every other source does.
+def _config_for(source: str, config: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The `model` section counts only for a bare weight file: every other source states its architecture."""
     if config and (is_run(source) or not Path(source).expanduser().is_file()):
         logger.info("The architecture is that of %s, not the one in the `model` section.", source)
-        config = None
-    return load_vae(source, device=device, plan=settings.plan, config=config)
+        return None
+    return config
 
 
-def _instantiate(config: dict[str, Any], settings: Settings[TrainArgs], is_resumed: bool) -> VideoAutoencoder:
-    params = dict(config.get("params") or {})
-    if is_resumed:
-        params.pop("ckpt_path", None)
-    elif settings.args.decoder_only and not params.get("ckpt_path"):
-        raise UserError("args.decoder_only would freeze a random encoder. Set args.load to a trained model.")
-    if settings.plan is not None:
-        params.pop("cp_size", None)
-    vae = instantiate_from_config({**config, "params": params})
+def _instantiate(config: dict[str, Any], plan: Plan | None) -> VideoAutoencoder:
+    vae = instantiate_from_config(config)
     if not isinstance(vae, VideoAutoencoder):
-        raise UserError(
-            f"The `model` section builds a {type(vae).__name__}. It must build a VideoAutoencoder."
-        )
-    if settings.plan is not None:
-        vae.plan = settings.plan
+        raise UserError(f"The `model` section builds a {type(vae).__name__}, not a VideoAutoencoder.")
+    if plan is not None:
+        vae.plan = plan
     return vae
 
 
