@@ -16,6 +16,7 @@ Args = TypeVar("Args")
 # Keys of CogVideoX's published configs that set up its diffusion model or SAT's trainer.
 COGVIDEOX_KEYS = {
     "args": (
+        "batch_size",
         "bf16",
         "eval_batch_size",
         "force_inference",
