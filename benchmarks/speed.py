@@ -70,7 +70,8 @@ def _compare(task: str, settings: list[Setting], without_peer: list[Setting]) ->
         ours, theirs = f"{setting} ours", f"{setting} diffusers"
         line = f"{task} {setting}: ours {times[ours]:.3f} s, error {notes[ours]}"
         if theirs in times:
-            line += f"; diffusers {times[theirs]:.3f} s, error {notes[theirs]}: {times[theirs] / times[ours]:.2f}x"
+            line += f"; diffusers {times[theirs]:.3f} s, error {notes[theirs]}"
+            line += f": {times[theirs] / times[ours]:.2f}x"
         yield line
 
 

@@ -10,6 +10,7 @@ SOURCE = Path(__file__).parents[1] / "sat"
 LAYERS = [
     "sgm.errors",
     "sgm.files",
+    "sgm.tensor_files",
     "sgm.config",
     "sgm.parallel",
     "sgm.layers",

@@ -1,6 +1,6 @@
 """The autoencoder: an encoder, a regulariser and a decoder, run under a plan."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -194,8 +194,10 @@ class VideoAutoencoder(nn.Module):
         """`decode` of the chunks joined in time, in pieces. Chunks may have any length."""
         return map(self._clamped, self._stream(self.decoder, chunks))
 
-    def reconstruct_stream(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
-        """Through the posterior's mean and back, with as many frames and pixels as went in."""
+    def reconstruct_stream(
+        self, chunks: Iterable[Tensor], on_latent: Callable[[Tensor], None] | None = None
+    ) -> Iterator[Tensor]:
+        """Through the posterior's mean, which `on_latent` sees, and back to the input's frames and size."""
         owed, size = 0, (0, 0)
 
         def counted() -> Iterator[Tensor]:
@@ -206,8 +208,15 @@ class VideoAutoencoder(nn.Module):
                 yield x
 
         both = (self.encoder, self.decoder)
-        means = (moments.chunk(2, dim=1)[0] for moments in self._stream(self.encoder, counted(), both))
-        for x in self._stream(self.decoder, means, both):
+
+        def means() -> Iterator[Tensor]:
+            for moments in self._stream(self.encoder, counted(), both):
+                z = moments[:, : self.latent_channels]
+                if on_latent is not None:
+                    on_latent(z)
+                yield z
+
+        for x in self._stream(self.decoder, means(), both):
             x = self._clamped(Box.of((owed, *size)).crop(x))
             owed -= x.shape[2]
             yield x
@@ -259,8 +268,8 @@ class VideoAutoencoder(nn.Module):
         if not last and not self.decoder.window.starts_at(stop):
             step = self.decoder.window.latents or 1
             raise UserError(
-                f"clear_fake_cp_cache=False after {stop} latents would cut a norm window in two. Pass "
-                f"{step + 1} latents and then {step} at a time, or use decode_stream, which takes any lengths."
+                f"clear_fake_cp_cache=False after {stop} latents cuts a norm window in two. Pass "
+                f"{step + 1} latents and then {step} at a time, or any lengths to decode_stream."
             )
         self._carried = None  # a failure must not leave half a history behind
         x = self.runner.feed(stream, z, last)

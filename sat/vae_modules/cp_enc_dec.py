@@ -16,6 +16,8 @@ from sgm.layers.resample import repeat
 from sgm.parallel import Grid, Region
 from sgm.parallel.windows import NormWindow
 
+_FIRST_LOG_VARIANCE = -10.0  # noise of variance 1 would drown an untrained encoder's latents
+
 
 class ContextParallelCausalConv3d(Stage):
     """A causal convolution that repeats frame 0 into the past.
@@ -53,6 +55,11 @@ class SpatialNorm(Norm):
         self.norm_layer = norm
         self.conv_y = ContextParallelCausalConv3d(z_channels, len(norm.weight), 1)
         self.conv_b = ContextParallelCausalConv3d(z_channels, len(norm.weight), 1)
+        # From scratch, start as the plain norm.
+        for conv, start in ((self.conv_y.conv, 1), (self.conv_b.conv, 0)):
+            weight, bias = conv.parameters()
+            nn.init.normal_(weight, std=0.05 / z_channels**0.5)
+            nn.init.constant_(bias, start)
 
     def deferred(self, x: Tensor, region: Region, *condition: Tensor, silu: bool) -> Deferred:
         time, space = region.scale
@@ -108,7 +115,7 @@ class _Half(Network):
         super().__init__()
         if not double_z or attn_resolutions or dropout:
             raise UserError(
-                "CogVideoX's VAE is supported as published: double_z: true, attn_resolutions: [] and dropout: 0."
+                "CogVideoX's VAE runs as published: double_z: true, attn_resolutions: [] and dropout: 0."
             )
         if (
             len(patch_size) != 2
@@ -159,6 +166,11 @@ class _Half(Network):
         first, second = self.blocks(self.widths[-1], self.widths[-1], 2)
         return nn.ModuleDict({"block_1": first, "block_2": second})
 
+    def silence_body(self) -> Tensor:
+        """Zero the last convolution, so that a shortcut learns undisturbed at first. Returns its bias."""
+        _, bias = map(nn.init.zeros_, self.get_submodule("conv_out").parameters())
+        return bias
+
     def outer_conv(self, in_channels: int, out_channels: int) -> ContextParallelCausalConv3d:
         """A convolution at the video's end. A patch already spans its neighbours, so it needs one tap."""
         return ContextParallelCausalConv3d(in_channels, out_channels, 3 if self.patch == (1, 1) else 1)
@@ -181,7 +193,11 @@ class ContextParallelEncoder3D(_Half):
         self.conv_out = ContextParallelCausalConv3d(widths[-1], self.out_channels, 3)
         if params["linear_shortcut"]:
             cells = ToPatches(self.in_channels, *self.cell)
-            self.shortcut = Series(cells, Conv(cells.out_channels, self.out_channels, 1))
+            linear = Conv(cells.out_channels, self.out_channels, 1)
+            self.shortcut = Series(cells, linear)
+            log_variance = slice(params["z_channels"], None)
+            nn.init.zeros_(linear.weight[log_variance])
+            nn.init.constant_(self.silence_body()[log_variance], _FIRST_LOG_VARIANCE)
 
     def norm(self, channels: int) -> Norm:
         return self.group_norm(channels, self.params["norm_eps"])
@@ -209,7 +225,10 @@ class ContextParallelDecoder3D(_Half):
         self.conv_out = self.outer_conv(widths[0], self.from_patches.in_channels)
         if params["linear_shortcut"]:
             cells = FromPatches(self.out_channels, *self.cell)
-            self.shortcut = Series(Conv(self.in_channels, cells.in_channels, 1), cells)
+            linear = Conv(self.in_channels, cells.in_channels, 1, bias=False)
+            self.shortcut = Series(linear, cells)
+            nn.init.normal_(linear.weight, std=0.05 / self.in_channels**0.5)
+            self.silence_body()
 
     def norm(self, channels: int) -> Norm:
         return SpatialNorm(self.group_norm(channels), self.in_channels)

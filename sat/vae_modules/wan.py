@@ -16,6 +16,8 @@ from sgm.layers.patches import FromPatches, ToPatches
 from sgm.layers.resample import coarsen, refine, upsample_convolve
 from sgm.parallel import Region
 
+_PATCH_ORDER = "ctwh"  # columns before rows
+
 
 def _blocks(in_channels: int, channels: int, count: int) -> list[ResidualBlock]:
     return [
@@ -188,7 +190,7 @@ class WanEncoder(_Half):
     def build(self, widths: list[int], time_steps: list[int]) -> None:
         params = self.params
         self.in_channels, self.out_channels = params["image_channels"], 2 * params["z_dim"]
-        self.to_patches = ToPatches(self.in_channels, 1, params["patch_size"])
+        self.to_patches = ToPatches(self.in_channels, 1, params["patch_size"], _PATCH_ORDER)
         self.conv_in = Conv(self.to_patches.out_channels, params["base_dim"], 3)
         self.down_blocks = nn.ModuleList()
         for before, width, time in zip(
@@ -234,7 +236,7 @@ class WanDecoder(_Half):
                 level = Level(blocks, upsamplers=nn.ModuleList([Upsample(width, width // 2, time)]))
             self.up_blocks.append(level)
             before = level.out_channels
-        self.from_patches = FromPatches(self.out_channels, 1, params["patch_size"])
+        self.from_patches = FromPatches(self.out_channels, 1, params["patch_size"], _PATCH_ORDER)
         self.norm_out = RMSNorm(widths[0])
         self.conv_out = Conv(widths[0], self.from_patches.in_channels, 3)
 

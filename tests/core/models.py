@@ -20,7 +20,10 @@ def cogvideox(**params):
         {"target": f"vae_modules.cp_enc_dec.ContextParallel{half}3D", "params": params}
         for half in ("Encoder", "Decoder")
     ]
-    return VideoAutoencoder(*halves).double().eval()
+    vae = VideoAutoencoder(*halves).double().eval()
+    for parameter in vae.parameters():
+        parameter.data += 0.02 * torch.randn_like(parameter)  # some start at zero, which would hide faults
+    return vae
 
 
 OWN_OPTIONS = {

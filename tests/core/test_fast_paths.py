@@ -39,9 +39,8 @@ def test_winograd_equals_conv3d(taps, tile, size):
     expected.backward(gradient)
     with torch.no_grad():
         winograd = Winograd(weight, tile, torch.float64)
-        winograd.add_weight_gradient(x, gradient)
         assert_same(winograd.forward(x), expected, 1e-13)
-        assert_same(winograd.input_gradient(x, gradient), x.grad, 1e-13)
+        assert_same(winograd.backward(x, gradient, True, True), x.grad, 1e-13)
         assert_same(winograd.weight_gradient(), weight.grad, 1e-13)
 
 

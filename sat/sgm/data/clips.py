@@ -62,7 +62,7 @@ class ClipReader:
             return _choose(path, span, video.frames_from, video.fps, video.duration)
         if path not in self._hanging:
             try:
-                return _within(self._timeout, lambda: _seek_clip(path, least, span))
+                return within_timeout(self._timeout, lambda: _seek_clip(path, least, span))
             except TimeoutError:
                 self._hanging.add(path)
         raise UserError(
@@ -71,7 +71,7 @@ class ClipReader:
 
     def _admit(self, path: Path, least: Size, fps: Fraction | None) -> _Decoded | None:
         try:
-            video = _within(self._timeout, lambda: _decode_whole(path, least, fps, self._free_bytes))
+            video = within_timeout(self._timeout, lambda: _decode_whole(path, least, fps, self._free_bytes))
         except (UserError, TimeoutError):  # parts of it may still give clips, as they would without a cache
             return None
         if video:
@@ -127,7 +127,7 @@ def _choose(
         first //= 2  # the header overstated the length
 
 
-def _within(seconds: float, work: Callable[[], T]) -> T:
+def within_timeout(seconds: float, work: Callable[[], T]) -> T:
     """Raise TimeoutError if `work` takes too long. A blocked read cannot be stopped, so it is left behind."""
     outcome: Future[T] = Future()
 

@@ -1,18 +1,15 @@
 """Write a model in diffusers' format, or in SAT's."""
 
-import errno
 import json
 import logging
-import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from sgm.errors import UserError
 from sgm.files import PathLike, atomic_output
+from sgm.tensor_files import write_safetensors, write_torch
 from vae_modules.latent_scale import LatentScale
 from vae_modules.weights.cogvideox import PUBLISHED, SAT_NORM_GROUPS, CogVideoX
 from vae_modules.weights.family import Family, Params, require
@@ -60,12 +57,8 @@ def save_sat(vae: "VideoAutoencoder", path: PathLike) -> None:
             logger.warning("%s does not record `%s: %s`. Load it with the model's config.", path, name, value)
     if (factor := vae.latent_scale.scaling_factor) != 1:
         logger.info("%s holds no latent scale. Its config needs `scale_factor: %s`.", path, factor)
-    with atomic_output(path) as partial, partial.open("wb") as file:
-        try:
-            torch.save({"state_dict": _weights(vae)}, file)
-        except RuntimeError as error:
-            # PyTorch trips over a failed write as it closes the archive, which hides the cause.
-            raise error.__context__ or error from None
+    with atomic_output(path) as partial:
+        write_torch({"state_dict": _weights(vae)}, partial)
 
 
 def _diffusers_config(vae: "VideoAutoencoder", family: Family) -> Params:
@@ -107,9 +100,4 @@ def _replace_model(folder: Path, config: Params, tensors: Tensors) -> None:
 
 def _write_model(config_path: Path, config: Params, weights_path: Path, tensors: Tensors) -> None:
     config_path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
-    try:
-        save_file(tensors, weights_path, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(errno.ENOSPC if "No space" in str(error) else errno.EIO, str(error)) from error
-    # safetensors makes a file that only its owner can read, whatever the umask.
-    shutil.copymode(config_path, weights_path)
+    write_safetensors(tensors, weights_path)

@@ -14,7 +14,7 @@ from sgm.parallel.boxes import Shape
 WEIGHT_SLICES = 4
 """A transformed weight may take this many times the bytes of a slice."""
 
-# Costs in float32 multiply-adds of a batched matrix product, from `python -m benchmarks.rates`.
+# Costs in float32 multiply-adds of a batched matrix product, from `python -m benchmarks limits`.
 _DIRECT_COST = 0.75  # a multiply-add of the direct convolution
 _TRANSFORM_COST = 32  # a transformed activation
 _WEIGHT_COST = 80  # a transformed weight

@@ -109,10 +109,9 @@ class _Convolve(torch.autograd.Function):
                     tensor.to(algorithm.dtype).contiguous(memory_format=torch.channels_last_3d)
                     for tensor in (inputs.crop(x), box.crop(gradient))
                 )
-                if x_total is not None:
-                    inputs.crop(x_total).add_(algorithm.input_gradient(part, part_gradient))
-                if for_weight:
-                    algorithm.add_weight_gradient(part, part_gradient)
+                share = algorithm.backward(part, part_gradient, for_x, for_weight)
+                if x_total is not None and share is not None:
+                    inputs.crop(x_total).add_(share)
                 if bias_total is not None:
                     bias_total += part_gradient.sum((0, 2, 3, 4), dtype=bias_total.dtype)
             weight_total = algorithm.weight_gradient().contiguous() if for_weight else None

@@ -28,12 +28,11 @@ class Algorithm(Protocol):
 
     def forward(self, x: Tensor) -> Tensor: ...
 
-    def input_gradient(self, x: Tensor, gradient: Tensor) -> Tensor: ...
-
-    def add_weight_gradient(self, x: Tensor, gradient: Tensor) -> None: ...
+    def backward(self, x: Tensor, gradient: Tensor, for_input: bool, for_weight: bool) -> Tensor | None:
+        """Return the slice's gradient, and add to the weight's, as asked."""
 
     def weight_gradient(self) -> Tensor:
-        """The sum of what `add_weight_gradient` was given."""
+        """The sum over the calls to `backward`."""
 
 
 class Direct:
@@ -50,18 +49,15 @@ class Direct:
             return channels_first(F.linear(channels_last(x).contiguous(), self.weight.flatten(1)))
         return F.conv3d(x, self.weight, None, stepping.stride, 0, stepping.dilation, stepping.groups)
 
-    def input_gradient(self, x: Tensor, gradient: Tensor) -> Tensor:
-        return self._backward(x, gradient, [True, False, False])[0]
-
-    def add_weight_gradient(self, x: Tensor, gradient: Tensor) -> None:
-        share = self._backward(x, gradient, [False, True, False])[1].to(wide_dtype(self.dtype))
-        self._total = share if self._total is None else self._total.add_(share)
+    def backward(self, x: Tensor, gradient: Tensor, for_input: bool, for_weight: bool) -> Tensor | None:
+        stride, dilation, groups = self.stepping.stride, self.stepping.dilation, self.stepping.groups
+        none, wanted = [0, 0, 0], [for_input, for_weight, False]
+        x_gradient, share, _ = torch.ops.aten.convolution_backward(
+            gradient, x, self.weight, None, stride, none, dilation, False, none, groups, wanted
+        )
+        if for_weight:
+            self._total = share.to(wide_dtype(self.dtype)) if self._total is None else self._total.add_(share)
+        return x_gradient
 
     def weight_gradient(self) -> Tensor:
         return torch.zeros_like(self.weight) if self._total is None else self._total
-
-    def _backward(self, x: Tensor, gradient: Tensor, wanted: list[bool]) -> tuple[Tensor, ...]:
-        stride, dilation, groups = self.stepping.stride, self.stepping.dilation, self.stepping.groups
-        return torch.ops.aten.convolution_backward(
-            gradient, x, self.weight, None, stride, [0] * 3, dilation, False, [0] * 3, groups, wanted
-        )

@@ -132,22 +132,26 @@ class Winograd:
         self._total: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        shape = [length - taps + 1 for length, taps in zip(x.shape[2:], self.taps, strict=True)]
-        return self._through(x, self.inputs, self.weight, self.outputs, shape)
+        frames, *size = (length - taps + 1 for length, taps in zip(x.shape[2:], self.taps, strict=True))
+        planes = self.inputs[0].spread(channels_last(x), 1)  # [products, B, tiles, H, W, C]
+        results = planes.new_empty(*planes.shape[:3], *size, self.weight.shape[-1])
+        for plane, weight, result in zip(planes, self.weight, results, strict=True):
+            _mix_and_collect(_spread_plane(plane, self.inputs), weight, self.outputs, result)
+        return channels_first(self.outputs[0].collect(results, 1, frames))
 
-    def input_gradient(self, x: Tensor, gradient: Tensor) -> Tensor:
-        return self._through(gradient, self.outputs, self.weight.mT, self.inputs, list(x.shape[2:]))
-
-    def add_weight_gradient(self, x: Tensor, gradient: Tensor) -> None:
-        if self._total is None:
+    def backward(self, x: Tensor, gradient: Tensor, for_input: bool, for_weight: bool) -> Tensor | None:
+        if for_weight and self._total is None:
             self._total = allocate(self.weight.shape, self.dtype, x.device).zero_()
         planes = self.inputs[0].spread(channels_last(x), 1)
-        gradients = self.outputs[0].spread(channels_last(gradient), 1)
-        for total, plane, plane_gradient in zip(self._total, planes, gradients, strict=True):
-            total.baddbmm_(
-                _as_matrices(_spread_plane(plane, self.inputs)).mT,
-                _as_matrices(_spread_plane(plane_gradient, self.outputs)),
-            )
+        results = planes.new_empty(planes.shape)
+        for index, plane_gradient in enumerate(self.outputs[0].spread(channels_last(gradient), 1)):
+            tiles = _spread_plane(plane_gradient, self.outputs)
+            if self._total is not None:
+                x_tiles = _spread_plane(planes[index], self.inputs)
+                self._total[index].baddbmm_(_as_matrices(x_tiles).mT, _as_matrices(tiles))
+            if for_input:
+                _mix_and_collect(tiles, self.weight[index].mT, self.inputs, results[index])
+        return channels_first(self.inputs[0].collect(results, 1, x.shape[2])) if for_input else None
 
     def weight_gradient(self) -> Tensor:
         assert self._total is not None
@@ -168,17 +172,11 @@ class Winograd:
             torch.mm(space, torch.kron(row[None], identity) @ taps.T, out=plane.flatten(1))
         return planes
 
-    @staticmethod
-    def _through(
-        x: Tensor, entering: list[_Transform], weight: Tensor, leaving: list[_Transform], shape: list[int]
-    ) -> Tensor:
-        planes = entering[0].spread(channels_last(x), 1)  # [products, B, tiles, H, W, C]
-        results = planes.new_empty(*planes.shape[:3], *shape[1:], weight.shape[-1])
-        for plane, plane_weight, result in zip(planes, weight, results, strict=True):
-            tiles = _spread_plane(plane, entering)
-            mixed = torch.bmm(_as_matrices(tiles), plane_weight).view(*tiles.shape[:-1], -1)
-            result.copy_(leaving[2].collect(leaving[1].collect(mixed, 3, shape[1]), 3, shape[2]))
-        return channels_first(leaving[0].collect(results, 1, shape[0]))
+
+def _mix_and_collect(tiles: Tensor, weight: Tensor, transforms: list[_Transform], out: Tensor) -> None:
+    """Multiply each product's tiles by its matrix of channels, and turn the tiles back into pixels."""
+    mixed = torch.bmm(_as_matrices(tiles), weight).view(*tiles.shape[:-1], -1)
+    out.copy_(transforms[2].collect(transforms[1].collect(mixed, 3, out.shape[2]), 3, out.shape[3]))
 
 
 def _spread_plane(plane: Tensor, transforms: list[_Transform]) -> Tensor:

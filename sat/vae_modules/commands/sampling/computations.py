@@ -1,7 +1,7 @@
 """What a team computes: the model's streams, or one whole clip where its norms span the clip."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -28,14 +28,18 @@ def decode(vae: VideoAutoencoder, chunks: Iterator[Tensor]) -> Iterator[Tensor]:
         yield vae.decode(_join(chunks))
 
 
-def reconstruct(vae: VideoAutoencoder, chunks: Iterator[Tensor]) -> Iterator[Tensor]:
+def reconstruct(
+    vae: VideoAutoencoder, chunks: Iterator[Tensor], on_latent: Callable[[Tensor], None] | None = None
+) -> Iterator[Tensor]:
     if vae.norm_window != "clip":
-        yield from vae.reconstruct_stream(chunks)
+        yield from vae.reconstruct_stream(chunks, on_latent)
     else:
         video = _join(chunks)
         frames, height, width = video.shape[2:]
-        moments, _ = vae.encode(video, unregularized=True)
-        yield vae.decode(moments[:, : vae.latent_channels])[:, :, :frames, :height, :width]
+        z = vae.encode(video, unregularized=True)[0][:, : vae.latent_channels]
+        if on_latent is not None:
+            on_latent(z)
+        yield vae.decode(z)[:, :, :frames, :height, :width]
 
 
 def _join(chunks: Iterator[Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ from sgm.metrics import ClipMeter, LatentMeter, mean_scores
 from sgm.training.perceptual import PerceptualDistance
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.sampling.context import Context
-from vae_modules.commands.sampling.frames import encoding, round_trip
+from vae_modules.commands.sampling.frames import round_trip
 from vae_modules.commands.sampling.jobs import Job, find_video_jobs
 from vae_modules.commands.sampling.reading import InputVideo
 from vae_modules.commands.sampling.reports import write_report
@@ -43,10 +43,7 @@ def run(context: Context) -> None:
 
     def measure(team: Team, job: Job) -> _Clip:
         meter, latents = ClipMeter(perceptual), LatentMeter()
-        with InputVideo(job, args) as reader, encoding(team, job, reader) as chunks:
-            for chunk in chunks:
-                latents.update(chunk[:, : vae.latent_channels])
-        with InputVideo(job, args) as reader, round_trip(team, job, reader) as pairs:
+        with InputVideo(job, args) as reader, round_trip(team, job, reader, latents.update) as pairs:
             for original, result in pairs:
                 if not result.isfinite().all():
                     raise UserError(

@@ -1,7 +1,7 @@
 """Frames on their way into and out of the model."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from functools import partial
@@ -45,7 +45,9 @@ def encoding(
 
 
 @contextmanager
-def round_trip(team: Team, job: Job, reader: VideoReader) -> Iterator[Iterator[tuple[Tensor, Tensor]]]:
+def round_trip(
+    team: Team, job: Job, reader: VideoReader, on_latent: Callable[[Tensor], None] | None = None
+) -> Iterator[Iterator[tuple[Tensor, Tensor]]]:
     """Yield chunks of a video, each with its reconstruction, both `[3, t, H, W]` on the model's device."""
     waiting: deque[Tensor] = deque()  # frames that the model has taken and not yet returned
 
@@ -62,7 +64,7 @@ def round_trip(team: Team, job: Job, reader: VideoReader) -> Iterator[Iterator[t
 
     with (
         _frame_bar(team, job, reader.info.frames) as bar,
-        team.stream(computations.reconstruct, read()) as chunks,
+        team.stream(partial(computations.reconstruct, on_latent=on_latent), read()) as chunks,
     ):
         yield pair(chunks)
 

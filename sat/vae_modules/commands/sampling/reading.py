@@ -7,7 +7,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from sgm.data import VideoReader
-from sgm.data.clips import _within
+from sgm.data.clips import within_timeout
 from sgm.errors import UserError
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.sampling.jobs import Job
@@ -33,7 +33,7 @@ class InputVideo(VideoReader):
 
     def _wait_for(self, work: Callable[[], T]) -> T:
         try:
-            return _within(self._timeout, work)
+            return within_timeout(self._timeout, work)
         except TimeoutError:
             self._stuck = True
             raise UserError(
