@@ -18,11 +18,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from sgm.errors import UserError
 from sgm.files import PathLike, atomic_output
+from sgm.tensor_files import write_safetensors, write_torch
 
 logger = logging.getLogger(__name__)
 
@@ -61,15 +61,9 @@ class Checkpoint:
             partial.mkdir()
             text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2)
             (partial / _RECORD).write_text(text, encoding="utf-8")
-            try:
-                with (partial / _WEIGHTS).open("wb") as file:
-                    torch.save({"module": weights}, file)
-                save_file(raw_weights, partial / _RAW_WEIGHTS)
-                save_file(training, partial / _TRAINING)
-            except (RuntimeError, SafetensorError) as error:
-                # Both writers hide the system's error, a full disk for one, in a type of their own.
-                cause = error.__context__
-                raise cause if isinstance(cause, OSError) else OSError(str(error)) from None
+            write_torch({"module": weights}, partial / _WEIGHTS)
+            write_safetensors(raw_weights, partial / _RAW_WEIGHTS)
+            write_safetensors(training, partial / _TRAINING)
             lines = (f"{_sha256(partial / name)}  {name}\n" for name in _ALL_FILES)
             (partial / _CHECKSUMS).write_text("".join(lines))
 
