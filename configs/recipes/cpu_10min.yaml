@@ -2,15 +2,15 @@
 #   torchrun --nproc_per_node 2 train_video_vae.py --base configs/recipes/cpu_10min.yaml args.train_data=[clips]
 args:
   experiment_name: cpu_10min
-  train_iters: 5000
+  train_iters: 1600
   warmup: 0.02
   lr_decay_ratio: 0.02
-  ema_decay: 0.995
+  ema_decay: 0.99
   num_workers: 0
   log_interval: 100
-  eval_interval: 1000
+  eval_interval: 400
   eval_iters: 4
-  save_interval: 1000
+  save_interval: 400
 
 model:
   target: vae_modules.autoencoder.VideoAutoencoder
@@ -18,12 +18,12 @@ model:
     encoder_config:
       target: vae_modules.cp_enc_dec.ContextParallelEncoder3D
       params:
-        ch: 64
+        ch: 32
         ch_mult: [1]
         num_res_blocks: 1
         z_channels: 16
         temporal_compress_times: 4
-        norm_groups: 8
+        norm_groups: 1
         norm_window: frame
         patch_size: [4, 8]
         linear_shortcut: true
@@ -44,7 +44,7 @@ model:
     params:
       pixel_config:
         target: torch.nn.MSELoss
-      kl_weight: 1.0e-6
+      kl_weight: 1.0e-8
 
 data:
   target: sgm.data.ClipDataset
@@ -56,15 +56,16 @@ data:
     vertical_flip: true
     reverse_time: true
     shuffle_channels: true
+    jitter: 0.2
     cache_bytes: 500_000_000
 
 deepspeed:
-  train_batch_size: 4
+  train_batch_size: 16
   gradient_clipping: 1.0
   optimizer:
     target: torch.optim.AdamW
     params:
-      lr: 2.0e-3
+      lr: 4.0e-3
       betas: [0.9, 0.95]
       weight_decay: 0.0
       fused: true

@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 
+from benchmarks.quality import excerpt, real_clip
 from sgm.data import ClipDataset, load_batches
-from tests.footage import held_out_video, real_clip
 from tests.reference import random_diffusers_model, relative_error
 from vae_modules import load_vae
 
@@ -33,7 +33,10 @@ def test_trained_weights_on_real_video_match_diffusers(device, widths, steps, ra
     reference = random_diffusers_model(
         "AutoencoderKLCogVideoX", block_out_channels=widths, layers_per_block=depth
     )
-    vae, x = load_vae(reference, device=device), held_out_video()[:, :, :9, :64, :64].to(device)
+    vae, x = (
+        load_vae(reference, device=device),
+        excerpt(real_clip("carphone_pristine"))[:, :, :9, :64, :64].to(device),
+    )
     untrained = relative_error(vae(x)[1], x)
     train(vae.train(), steps, rate, size)
     assert relative_error(vae(x)[1], x) < 0.7 * untrained

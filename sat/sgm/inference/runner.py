@@ -62,6 +62,7 @@ class Runner:
 
     def feed(self, stream: Stream, x: Tensor, last: bool) -> Tensor:
         check_input(stream.network, x, first=stream.position == 0)
+        stream.check_continues(x)
         with torch.set_grad_enabled(_tracks_gradients(stream.network, x)):
             return stream.feed(x, last)
 
@@ -76,12 +77,8 @@ class Runner:
         """The output for chunks of any length. A last latent that lacks frames repeats the last one."""
         stream, waiting = None, None
         for x in chunks:
-            if waiting is not None and (x.shape[:2], x.shape[3:]) != (waiting.shape[:2], waiting.shape[3:]):
-                raise UserError(
-                    f"A chunk of shape {list(x.shape)} follows one of shape {list(waiting.shape)}. "
-                    "The chunks of a stream may differ only in length."
-                )
             stream = stream or self.open(network, x, checkpoint=checkpoint, together=together)
+            stream.check_continues(x)
             waiting = x if waiting is None else torch.cat([waiting, x], dim=2)
             while (frames := stream.next_frames) and waiting.shape[2] >= frames:
                 yield self.feed(stream, waiting[:, :, :frames], last=False)

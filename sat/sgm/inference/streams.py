@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from sgm.errors import UserError
 from sgm.inference.footprint import TILED_CONTEXT, TILED_LATENTS, Schedule
 from sgm.inference.microbatch import scatter
 from sgm.inference.tile_sharing import ALONE
@@ -27,6 +28,7 @@ class Stream:
     plan: Plan
     schedule: Schedule
     position: int = 0  # latents done
+    _form: tuple[int, ...] | None = None  # of every chunk: [B, C, H, W]
     _pasts: dict[int, dict[Hashable, Tensor]] = field(default_factory=dict)  # by micro-batch
 
     @property
@@ -39,6 +41,15 @@ class Stream:
         if self.chunk is None:
             return None
         return self.chunk * self.network.in_scale.time + (self.position == 0)
+
+    def check_continues(self, x: Tensor) -> None:
+        form = (*x.shape[:2], *x.shape[3:])
+        self._form = self._form or form
+        if form != self._form:
+            raise UserError(
+                f"A chunk whose [B, C, H, W] is {list(form)} follows one with {list(self._form)}. "
+                "The chunks of a video may differ only in length."
+            )
 
     def feed(self, x: Tensor, last: bool) -> Tensor:
         """The output for the next latents' worth of input. Unless `last`, it must end a norm window."""

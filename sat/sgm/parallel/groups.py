@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from sgm.errors import UserError
+from sgm.parallel.world import join_world
 
 
 @dataclass
@@ -64,6 +65,11 @@ def _backend() -> str:
 
 def group_of_size(size: int) -> ProcessGroup:
     """This rank's group of `size` ranks: the context group if it matches, else consecutive ranks."""
+    context = _current().context
+    return context if context is not None and context.size() == size else _consecutive_group(size)
+
+
+def _consecutive_group(size: int) -> ProcessGroup:
     if size < 1 or world_size() % size:
         raise UserError(
             f"{size} ranks are to share each clip, which does not divide the {world_size()} running. "
@@ -71,8 +77,6 @@ def group_of_size(size: int) -> ProcessGroup:
             "plan.height and plan.width."
         )
     groups = _current()
-    if groups.context is not None and groups.context.size() == size:
-        return groups.context
     if size not in groups.by_size:
         group, _ = dist.new_subgroups(size, timeout=groups.timeout)
         groups.by_size[size] = group
@@ -88,14 +92,10 @@ def group_index(group: ProcessGroup) -> int:
 
 def initialize_context_parallel(context_parallel_size: int) -> None:
     """Make context groups of that many consecutive ranks. Every rank must call it."""
-    start_distributed()
-    if dist.is_initialized() or context_parallel_size != 1:
-        _current().context = group_of_size(context_parallel_size)
-    else:
-        raise UserError(
-            "torch.distributed is not running, so there are no ranks to group. Launch with torchrun, "
-            "or leave initialize_context_parallel out: one process needs no group."
-        )
+    device = start_distributed()
+    if context_parallel_size == 1:
+        join_world(device)
+    _current().context = _consecutive_group(context_parallel_size)
 
 
 def set_context_parallel_group(size: int, group: ProcessGroup) -> None:

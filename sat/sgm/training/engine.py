@@ -15,10 +15,10 @@ from torch.optim import Optimizer
 from sgm.config import load_partial_from_config
 from sgm.errors import UserError
 from sgm.parallel import Grid
+from sgm.parallel.world import is_first_rank
 from sgm.training.checkpoint import Tensors
 from sgm.training.schedule import build_schedule
 from sgm.training.settings import BatchShape, DeepSpeedSettings, TrainArgs
-from sgm.training.world import is_first_rank
 
 
 class Engine:

@@ -3,9 +3,8 @@
 One rank of a group reads the videos and hands them to the others, so all agree on what replaces a broken one.
 """
 
-import signal
 from collections.abc import Generator, Iterator, Sequence
-from itertools import chain, repeat
+from itertools import repeat
 
 import torch
 
@@ -22,10 +21,8 @@ def train_batches(
     """This replica's micro-batches from sample `start` on, without end. Closing it stops the workers."""
     batches: Iterator[tuple[torch.Tensor | None, Sequence[int]]] = repeat((None, []))
     if grid.rank == 0:
-        batches = _started(
-            load_batches(
-                dataset, start, shape.micro, grid.replica, grid.replicas, workers, shape.accumulation
-            )
+        batches = load_batches(
+            dataset, start, shape.micro, grid.replica, grid.replicas, workers, shape.accumulation
         )
     for own_clips, samples in batches:
         clips = grid.share_tensor(own_clips, device)
@@ -40,16 +37,3 @@ def validation_clips(
     clips = dataset.validation_clips(count, grid.replica, grid.replicas) if grid.rank == 0 else iter(())
     while (clip := grid.share_tensor(next(clips, None), device)) is not None:
         yield clip[None]
-
-
-def _started(loader: Iterator[Batch]) -> Iterator[Batch]:
-    """Start the loader's workers with SIGTERM blocked, which they inherit.
-
-    torchrun and Slurm signal the workers too, and PyTorch raises in a rank whose worker dies: here, in the
-    midst of its last save.
-    """
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    try:
-        return chain([next(loader)], loader)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from sgm.parallel.world import average, is_first_rank
 from sgm.training.checkpoint import Checkpoint, Tensors
 from sgm.training.ema import MovingAverage
 from sgm.training.engine import Engine
@@ -18,7 +19,6 @@ from sgm.training.losses import AutoencoderLoss, LossContext, Terms
 from sgm.training.precision import LossScale, Precision
 from sgm.training.protocol import Autoencoder
 from sgm.training.settings import BatchShape, DeepSpeedSettings, TrainArgs
-from sgm.training.world import average, is_first_rank
 
 _MODEL, _DISCRIMINATOR = "model", "discriminator"
 

@@ -13,6 +13,7 @@ import torch
 from sgm.data import ClipDataset
 from sgm.errors import UserError
 from sgm.metrics import LatentMeter
+from sgm.parallel.world import average, is_first_rank, on_first_rank
 from sgm.training.checkpoint import Checkpoint
 from sgm.training.feed import Batch, train_batches, validation_clips
 from sgm.training.guards import StopRequest, Watchdog
@@ -24,7 +25,6 @@ from sgm.training.resume import Progress, batch_settings, choose_batch, fixed_se
 from sgm.training.run_folder import RunFolder
 from sgm.training.settings import DeepSpeedSettings, TrainArgs
 from sgm.training.validation import measure_latents, validate
-from sgm.training.world import average, is_first_rank, on_first_rank
 
 logger = logging.getLogger(__name__)
 

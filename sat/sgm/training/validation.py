@@ -8,9 +8,9 @@ import torch
 
 from sgm.errors import UserError
 from sgm.metrics import ClipMeter, ImageDistance, LatentMeter, mean_scores
+from sgm.parallel.world import gather
 from sgm.training.precision import Precision
 from sgm.training.protocol import Autoencoder
-from sgm.training.world import gather
 
 
 @dataclass(frozen=True)

@@ -18,12 +18,13 @@ from sgm.data import ClipDataset, synthetic
 from sgm.data.timing import parse_rate
 from sgm.errors import UserError
 from sgm.parallel import start_distributed
+from sgm.parallel.world import join_world, on_first_rank
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.resume import check_unchanged, fixed_settings
 from sgm.training.run_folder import RunFolder
 from sgm.training.settings import DeepSpeedSettings, TrainArgs
-from sgm.training.world import join_world, on_first_rank
 from vae_modules.commands.common import CommandParser, parse_command_line, run_command
+from vae_modules.commands.heap import keep_freed_memory
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.settings import ModelSettings, read_settings
 from vae_modules.commands.train_model import autoencoder_params, build_model, fit_latent_scale
@@ -74,6 +75,8 @@ def train(config: Config) -> bool:
     if deepspeed.fp16.enabled and device.type != "cuda":
         raise UserError("deepspeed.fp16.enabled needs a CUDA device. Use deepspeed.bf16.enabled instead.")
     torch.backends.cudnn.deterministic = True  # or a resumed run would drift from an unbroken one
+    if device.type == "cpu":
+        keep_freed_memory()
     join_world(device)
     with closing(RunFolder(args.run_folder)) as run:
         resume = on_first_rank(run.find_resume_point)

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from sgm.errors import UserError
+from sgm.parallel.groups import world_rank, world_size
+from sgm.parallel.world import on_first_rank
 
 T = TypeVar("T")
 
@@ -17,23 +18,11 @@ _PATIENCE = timedelta(days=365)
 
 class World:
     def __init__(self) -> None:
-        self.size = dist.get_world_size() if dist.is_initialized() else 1
-        self.rank = dist.get_rank() if dist.is_initialized() else 0
+        self.size, self.rank = world_size(), world_rank()
         self._group = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.size > 1 else None
 
     def once(self, action: Callable[[], T]) -> T:
-        """Run `action` on rank 0. Every rank gets its result, or raises its UserError."""
-        outcome: list[Any] = [None]
-        if self.rank == 0:
-            try:
-                outcome = [action()]
-            except UserError as error:
-                outcome = [error]
-        if self._group is not None:
-            dist.broadcast_object_list(outcome, src=0, group=self._group)
-        if isinstance(outcome[0], UserError):
-            raise outcome[0]
-        return outcome[0]
+        return on_first_rank(action, self._group)
 
     def collect(self, items: list[T]) -> list[T]:
         """The items of all ranks on rank 0, and none on the others."""

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def join_world(device: torch.device) -> None:
-    """DeepSpeed needs a process group, so a lone process gets one of its own, without a port."""
+    """For what needs a process group, such as DeepSpeed: a lone process gets its own, without a port."""
     if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
@@ -22,15 +22,17 @@ def is_first_rank() -> bool:
     return dist.get_rank() == 0
 
 
-def on_first_rank(function: Callable[[], T]) -> T:
+def on_first_rank(function: Callable[[], T], group: dist.ProcessGroup | None = None) -> T:
     """Call `function` on rank 0 alone. Every rank gets its result, or its `UserError`."""
+    if not dist.is_initialized():
+        return function()
     outcome: list[Any] = [None]
     if is_first_rank():
         try:
             outcome[0] = function()
         except UserError as error:
             outcome[0] = error
-    dist.broadcast_object_list(outcome)
+    dist.broadcast_object_list(outcome, src=0, group=group)
     if isinstance(outcome[0], UserError):
         raise outcome[0]
     return outcome[0]
