@@ -18,7 +18,7 @@ class OverBudgetError(UserError):
 
 
 def choose_schedule(work: Work, plan: Plan, budget: int | None, checkpoint: bool = False) -> Schedule:
-    """The fastest schedule that fits. It depends only on its arguments, so all ranks agree without talking."""
+    """The fastest schedule that fits. It follows from its arguments, so ranks agree without talking."""
     peaks = []
     for schedule in _fastest_first(work, plan, checkpoint):
         if budget is None:

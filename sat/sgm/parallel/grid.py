@@ -69,7 +69,7 @@ class Grid:
         return groups.world_rank() if self.group is None else groups.group_index(self.group)
 
     def wire(self, device: torch.device) -> torch.device:
-        """Where a tensor must lie to travel: NCCL carries only CUDA tensors, and gloo sends only host ones."""
+        """Where a tensor must lie to travel: NCCL carries only CUDA tensors, and gloo only host ones."""
         if self.group is None:
             return device
         carried = dist.get_backend_config(self.group)
@@ -110,7 +110,7 @@ class Grid:
         return x if self.group is None else _Sum.apply(x, self)
 
     def post(self, sends: Sequence[Message], receives: Sequence[Message], device: torch.device) -> list[Any]:
-        """Start point-to-point messages and return what to wait on. Every rank calls it, with or without any."""
+        """Start messages and return what to wait on. Every rank calls it, with or without any."""
         if self.group is None:
             return []
         if self.group not in _connected:
