@@ -1,13 +1,42 @@
-"""Writing tensors as any other file is written: the umask holds, and a failure is an OSError."""
+"""Tensor files, read without running anything in them.
+
+They are written as any other file is: the umask holds, and a failure is an OSError.
+"""
 
 import errno
+import pickle
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+
+from sgm.errors import UserError
+
+
+def read_safetensors(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        return load_file(path)
+    except SafetensorError as error:
+        raise _damaged(path) from error
+
+
+def read_torch(path: Path) -> Any:
+    """What `torch.save` wrote. The tensors may be mapped from the file: copy those you keep."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        if "GLOBAL" not in str(error):
+            raise _damaged(path) from error
+        raise UserError(
+            f"{path} holds pickled objects, and loading those could run code. "
+            "If you trust the file, load it yourself and save its tensors alone."
+        ) from error
+    except Exception as error:  # a cut can fall anywhere, and PyTorch raises whatever it trips over
+        raise _damaged(path) from error
 
 
 def write_safetensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
@@ -27,3 +56,7 @@ def write_torch(contents: Mapping[str, Any], path: Path) -> None:
         except RuntimeError as error:
             # PyTorch trips over a failed write as it closes the archive, which hides the cause.
             raise error.__context__ or error from None
+
+
+def _damaged(path: Path) -> UserError:
+    return UserError(f"{path} is cut short or damaged, as a half-downloaded file is. Download it again.")

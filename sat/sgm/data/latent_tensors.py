@@ -1,10 +1,8 @@
 """Latent tensors in files, written and read a few frames at a time."""
 
 import json
-import pickle
 import struct
 import tempfile
-import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +14,7 @@ from torch import Tensor
 
 from sgm.errors import UserError
 from sgm.files import check_input
+from sgm.tensor_files import read_torch
 
 TORCH_SUFFIXES = (".pt", ".pth")
 
@@ -78,8 +77,9 @@ class StoredTensor:
     @classmethod
     def open(cls, path: Path) -> "StoredTensor":
         check_input(path)
+        metadata: dict[str, str] = {}
         if path.suffix.lower() in TORCH_SUFFIXES:
-            shapes, metadata = {name: tuple(tensor.shape) for name, tensor in _load_torch(path).items()}, {}
+            shapes = {name: tuple(tensor.shape) for name, tensor in _load_torch(path).items()}
         else:
             with _open_safetensors(path) as file:
                 shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
@@ -115,14 +115,7 @@ def _open_safetensors(path: Path) -> Any:
 
 
 def _load_torch(path: Path) -> dict[str, Tensor]:
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError as error:
-        raise UserError(
-            f"{path} holds more than plain tensors, and loading it could run code. Save the tensor alone."
-        ) from error
-    except Exception as error:  # a damaged pickle raises whatever its bytes lead to
-        raise UserError(f"{path} is cut short or is not a PyTorch file. Copy it again.") from error
+    content = read_torch(path)
     if isinstance(content, list | tuple):
         content = dict(enumerate(content))
     named = content if isinstance(content, dict) else {"latent": content}

@@ -1,19 +1,17 @@
 """The perceptual distance between images: LPIPS (Zhang et al., 2018), or its like on a ResNet."""
 
 import hashlib
-import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 import torch
 from huggingface_hub import hf_hub_download
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import nn
 
 from sgm.errors import UserError
 from sgm.files import PathLike, check_input
+from sgm.tensor_files import read_safetensors, read_torch
 from sgm.training.backbones import VGG16, ResNet18
 
 # backbone: (network, Hugging Face id, torchvision's name for the file)
@@ -118,11 +116,7 @@ def _download_heads() -> Path:
 def _read(path: Path, shapes: Mapping[str, Sequence[int]]) -> dict[str, torch.Tensor]:
     """The tensors named in `shapes`, in that order. Published files also hold a classifier."""
     check_input(path)
-    try:
-        is_pickle = path.suffix == ".pth"
-        tensors = torch.load(path, map_location="cpu", weights_only=True) if is_pickle else load_file(path)
-    except (SafetensorError, RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
-        raise UserError(f"{path} is damaged or is not a weight file. Download it again.") from error
+    tensors = read_torch(path) if path.suffix == ".pth" else read_safetensors(path)
     # Older files lack the batch norms' counters, which nothing reads in eval mode.
     tensors = {name: torch.tensor(0) for name in shapes if name.endswith("num_batches_tracked")} | tensors
     for name, shape in shapes.items():
@@ -130,4 +124,4 @@ def _read(path: Path, shapes: Mapping[str, Sequence[int]]) -> dict[str, torch.Te
             raise UserError(
                 f"{path} has no {name} of shape {tuple(shape)}. Give the weights of the chosen backbone."
             )
-    return {name: tensors[name] for name in shapes}
+    return {name: tensors[name].clone() for name in shapes}

@@ -1,17 +1,14 @@
 """Read files that came from elsewhere, without running anything in them."""
 
 import json
-import pickle
-import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from sgm.errors import UserError
 from sgm.files import PathLike, check_input
+from sgm.tensor_files import read_safetensors, read_torch
 
 Tensors = dict[str, torch.Tensor]
 
@@ -32,18 +29,11 @@ def read_tensors(path: PathLike) -> Tensors:
     check_input(path)
     with path.open("rb") as file:
         start = file.read(9)
-    if start.startswith(_ZIP_START):
-        if not zipfile.is_zipfile(path):
-            raise _damaged(path)
-        return _read_pytorch(path, mmap=True)
     # A safetensors file opens with the 8-byte length of its JSON header.
     if start[4:] == b"\0\0\0\0{":
-        try:
-            return load_file(path)
-        except SafetensorError as error:
-            raise _damaged(path) from error
-    if start.startswith(_PICKLE_START):
-        return _read_pytorch(path, mmap=False)
+        return read_safetensors(path)
+    if start.startswith((_ZIP_START, _PICKLE_START)):
+        return _read_pytorch(path)
     if start.lstrip().startswith(b"<"):
         raise UserError(f"{path} is a web page, not the file that it links to. Download the file itself.")
     raise UserError(f"{path} is not a safetensors or PyTorch file. Check the path, or download it again.")
@@ -62,25 +52,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _read_pytorch(path: Path, mmap: bool) -> Tensors:
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-    except pickle.UnpicklingError as error:
-        if "GLOBAL" not in str(error):
-            raise _damaged(path) from error
-        raise UserError(
-            f"{path} holds pickled objects, and loading those could run code. "
-            "If you trust the file, load it yourself and save its tensors alone."
-        ) from error
-    except Exception as error:  # a cut can fall anywhere, and PyTorch raises whatever it trips over
-        raise _damaged(path) from error
+def _read_pytorch(path: Path) -> Tensors:
+    content = read_torch(path)
     if isinstance(content, torch.Tensor):
         return {"tensor": content}
     if not isinstance(content, dict):
         raise UserError(f"{path} holds a {type(content).__name__}, not named tensors. Check the path.")
     content = next((content[key] for key in _WRAPPERS if isinstance(content.get(key), dict)), content)
     return {str(name): value for name, value in content.items() if isinstance(value, torch.Tensor)}
-
-
-def _damaged(path: Path) -> UserError:
-    return UserError(f"{path} is cut short or damaged, as a half-downloaded file is. Download it again.")
