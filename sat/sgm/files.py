@@ -1,5 +1,6 @@
 """Inputs that are what they seem, and outputs that appear whole or not at all."""
 
+import codecs
 import errno
 import os
 import shutil
@@ -28,7 +29,22 @@ def check_input(path: PathLike) -> None:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if not start:
         raise UserError(f"{path} is empty. Download or copy it again.")
-    if start == _LFS_POINTER:
+    _refuse_lfs_pointer(start, path)
+
+
+def decode_text(data: bytes, path: PathLike) -> str:
+    """A text file's bytes, in UTF-8 with or without a byte order mark, or in UTF-16 with one."""
+    _refuse_lfs_pointer(data, path)
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from error
+
+
+def _refuse_lfs_pointer(start: bytes, path: PathLike) -> None:
+    if start.startswith(_LFS_POINTER):
         raise UserError(f"{path} is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
 
 

@@ -267,3 +267,14 @@ def test_validation_takes_first_frames_and_the_centre(folder, caplog):
 def test_bad_options(folder, options):
     with pytest.raises(UserError, match=f"{next(iter(options))} must be"):
         ClipDataset(folder, **options)
+
+
+def test_a_folder_of_numbered_images_is_announced_and_not_listed_for_each_clip(tmp_path, caplog, monkeypatch):
+    for index, picture in enumerate(noise(6)):
+        Image.fromarray(picture).save(tmp_path / f"IMG_{index}.png")
+    with caplog.at_level("INFO", "sgm"):
+        dataset = ClipDataset([tmp_path], **SMALL)
+    assert "frame_folders=false" in caplog.text
+    dataset.sample(0)
+    monkeypatch.setattr("sgm.data.discovery._scan", None)
+    assert dataset.sample(1).path == tmp_path

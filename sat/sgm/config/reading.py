@@ -1,6 +1,5 @@
 """YAML as people save it, read within limits."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import yaml
 
 from sgm.errors import UserError
-from sgm.files import PathLike
+from sgm.files import PathLike, decode_text
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -56,16 +55,7 @@ def read_file(path: PathLike) -> dict[str, Any]:
         raise UserError(f"Cannot read the config {path}: {error.strerror}. Check the path.") from error
     if len(data) > MAX_BYTES:
         raise UserError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a config. Is it a YAML file?")
-    if data.startswith(b"version https://git-lfs"):
-        raise UserError(f"{path} is a Git LFS pointer, not the config itself. Run `git lfs pull`.")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: not UTF-8 text. Save the config as UTF-8 YAML.") from error
-
-    document = _parse(text, str(path))
+    document = _parse(decode_text(data, path), str(path))
     if not isinstance(document, dict | None):
         raise UserError(f"{path} is not a config. It should hold sections, such as `args:` and `model:`.")
     return document or {}

@@ -12,7 +12,7 @@ import torch
 
 from sgm.data.augment import Augmentation
 from sgm.data.clips import ClipReader, Span
-from sgm.data.discovery import Sources, find_videos, is_still
+from sgm.data.discovery import Sources, find_videos, is_frame_folder, is_still
 from sgm.data.pictures import Size, crop, parse_size, to_tensor
 from sgm.data.timing import Rate, parse_rate
 from sgm.errors import UserError
@@ -81,6 +81,12 @@ class ClipDataset:
         self._reader = ClipReader(timeout, int(cache_bytes))
 
         self.paths = find_videos(sources, frame_folders)
+        if folder := next(filter(is_frame_folder, self.paths), None):
+            logger.info(
+                "Numbered images, as in %s, are read as the frames of one video. If they are separate "
+                "photos, set data.params.frame_folders=false.",
+                folder,
+            )
         self._videos = [path for path in self.paths if num_frames == 1 or not is_still(path)]
         if not self._videos and image_share < 1:
             raise UserError(

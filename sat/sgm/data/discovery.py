@@ -1,14 +1,14 @@
 """From the folders, files and list files that a user names to a list of videos. No video is opened."""
 
-import codecs
 import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from sgm.errors import UserError
-from sgm.files import PathLike, check_input
+from sgm.files import PathLike, check_input, decode_text
 
 VIDEO_SUFFIXES = frozenset(
     {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".gif"}
@@ -50,10 +50,20 @@ def is_still(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
-def numbered_frames(folder: Path) -> list[Path]:
-    """The folder's images in order if they are the frames of one video, else nothing."""
+def is_frame_folder(video: Path) -> bool:
+    """Of a path that `find_videos` gave. The suffix goes first, to spare a look at each file on disk."""
+    return video.suffix.lower() not in _MEDIA_SUFFIXES and video.is_dir()
+
+
+def numbered_frames(folder: Path) -> tuple[str, ...]:
+    """The names of the folder's images in order if they are the frames of one video, else nothing."""
+    return _frame_names(folder.absolute(), folder.stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=64)  # listing a long video's frames takes longer than reading a clip of them
+def _frame_names(folder: Path, modified_ns: int) -> tuple[str, ...]:
     _, files = _scan(folder)
-    return files if _are_frames(files) else []
+    return tuple(file.name for file in files) if _are_frames(files) else ()
 
 
 def _are_frames(files: list[Path]) -> bool:
@@ -94,13 +104,7 @@ def _walk(root: Path, frame_folders: bool) -> Iterator[Path]:
 
 def _read_list(path: Path, frame_folders: bool) -> Iterator[Path]:
     check_input(path)
-    data = path.read_bytes()
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line_number = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line_number}, is not UTF-8 text. Save the list as UTF-8.") from None
+    text = decode_text(path.read_bytes(), path)
     for line_number, line in enumerate(text.splitlines(), start=1):
         line = line.strip()
         if not line or (line.startswith("#") and not os.path.lexists(path.parent / line)):

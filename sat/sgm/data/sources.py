@@ -253,30 +253,31 @@ class VideoFile(Source):
 
 class FrameFolder(Source):
     def __init__(self, folder: Path, fps: Fraction) -> None:
-        self._files = numbered_frames(folder)
-        if not self._files:
+        self._folder, self._names = folder, numbered_frames(folder)
+        if not self._names:
             raise UserError(
                 f"{folder} is not a folder of numbered frames (images whose names differ only in a number). "
                 "Name one video."
             )
-        with closing(VideoFile(self._files[0])) as first:
-            self.info = replace(first.info, fps=fps, frames=len(self._files))
+        with closing(VideoFile(folder / self._names[0])) as first:
+            self.info = replace(first.info, fps=fps, frames=len(self._names))
             self.deep = first.deep
 
     def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
         fps = self.info.fps
-        for index in range(int(start * fps), len(self._files)):
-            with closing(VideoFile(self._files[index])) as image:
+        for index in range(int(start * fps), len(self._names)):
+            file = self._folder / self._names[index]
+            with closing(VideoFile(file)) as image:
                 if (image.info.height, image.info.width) != (self.info.height, self.info.width):
                     raise UserError(
-                        f"{self._files[index]} differs in size from {self._files[0].name}, so they are not "
+                        f"{file} differs in size from {self._names[0]}, so they are not "
                         "frames of one video. If they are stills, name them in a list file."
                     )
                 picture = next(image.frames()).item
             yield Timed(float(index / fps), float((index + 1) / fps), picture)
 
     def duration(self) -> float:
-        return float(len(self._files) / self.info.fps)
+        return float(len(self._names) / self.info.fps)
 
     def close(self) -> None:
         """Each image is closed once it is read."""
