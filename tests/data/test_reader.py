@@ -58,6 +58,16 @@ def test_ten_bits_are_kept():
     assert np.abs(ramp - shown(VIDEOS / "ramp_10bit.mkv")).max() <= FFMPEG_ROUNDING
 
 
+def test_ten_bit_chroma_is_taken_from_where_the_stream_places_it(tmp_path):
+    def on_the_left(stream):
+        stream.options = {"x264-params": "chromaloc=0"}
+
+    path = encode(tmp_path / "edges.mp4", noise(1), pix_fmt="yuv420p10le", setup=on_the_left)
+    left, centre = (shown(path, f"scale=in_chroma_loc={place}") for place in ("left", "center"))
+    assert np.abs(pixels(path) - left).max() <= 4  # FFmpeg's rounding to 8 bits
+    assert np.abs(pixels(path) - centre).max() > 20
+
+
 def test_odd_size_without_a_frame_count():
     frames, fps = read_video(VIDEOS / "odd_85x49.webm")
     assert (frames.shape, fps) == ((3, 14, 49, 85), Fraction(30000, 1001))

@@ -91,7 +91,9 @@ class Converter:
             if frame.interlaced_frame:  # swscale would resize each field alone, and keep the combing
                 frame = av.VideoFrame.from_ndarray(frame.to_ndarray(format=self._format), self._format)
         elif self._deep:
-            flags = Interpolation.BICUBIC  # as the ffmpeg program does; at 16 bits its rounding is harmless
+            # The ffmpeg program's filter; at 16 bits its rounding is harmless. Unlike that program,
+            # this follows the file's chroma position, which is nearer the original.
+            flags = Interpolation.BICUBIC
         elif frame.format.name in _REPEATED_CHROMA and frame.height % 2 == 0:
             frame = _repeat_chroma(frame)
         rgb = self._reformatter.reformat(frame, width, height, self._format, interpolation=flags, threads=1)
