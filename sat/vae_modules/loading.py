@@ -1,6 +1,7 @@
 """Open a saved model, whatever its format."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from sgm.files import PathLike
 from sgm.parallel import Plan
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.weights.matching import match_weights
-from vae_modules.weights.sources import open_source
+from vae_modules.weights.sources import is_weight_file, open_source
+
+logger = logging.getLogger(__name__)
 
 
 def load_vae(
@@ -39,26 +42,41 @@ def load_vae(
     if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise UserError(f"dtype is {dtype!r}. Give a floating-point type, such as torch.float32.")
     saved = open_source(source, variant, ema)
-    vae = _build_empty(saved.architecture() if config is None else config, plan).to(dtype)
+    config = saved.architecture() if config is None else config
+    vae = _build(config, plan, "meta").to(dtype)
     vae.latent_scale, vae.source_config = saved.latent_scale, saved.diffusers_config
     if torch.device(device).type != "meta":
         tensors, empty = saved.tensors(), vae.state_dict()
+        names = match_weights(vae, tensors, saved.name, _ignored_keys(config, source))
+        weights = {ours: tensors[theirs] for ours, theirs in names.items()}
+        if left_out := len(empty) - len(weights):
+            logger.warning("ignore_keys leaves %d weights at their initial values, untrained.", left_out)
+            weights = _build(config, plan, "cpu").state_dict() | weights
         # Copies, so that the model neither pages its weights in from the file nor changes with it.
         state = {
-            ours: tensors[theirs].to(
-                device, empty[ours].dtype, copy=True, memory_format=torch.contiguous_format
-            )
-            for ours, theirs in match_weights(vae, tensors, saved.name).items()
+            key: tensor.to(device, empty[key].dtype, copy=True, memory_format=torch.contiguous_format)
+            for key, tensor in weights.items()
         }
         vae.load_state_dict(state, assign=True)
     return vae.eval()
 
 
-def _build_empty(config: Mapping[str, Any], plan: Plan | None) -> VideoAutoencoder:
+def _ignored_keys(config: Mapping[str, Any], source: PathLike | nn.Module) -> Sequence[str]:
+    """They describe the file that a config starts from. A run that it then trained must load whole."""
+    params = config.get("params") or {}
+    if isinstance(source, nn.Module) or not (
+        is_weight_file(source) or str(source) == params.get("ckpt_path")
+    ):
+        return ()
+    keys = params.get("ignore_keys") or ()
+    return [keys] if isinstance(keys, str) else keys
+
+
+def _build(config: Mapping[str, Any], plan: Plan | None, device: str) -> VideoAutoencoder:
     # The source stands in for a config's own weights, and the plan for its cp_size.
     replaced = {"ckpt_path", "ignore_keys"} | (set() if plan is None else {"cp_size", "plan"})
     params = {key: value for key, value in (config.get("params") or {}).items() if key not in replaced}
-    with torch.device("meta"):
+    with torch.device(device):
         vae = instantiate_from_config({**config, "params": params})
     if not isinstance(vae, VideoAutoencoder):
         raise UserError(f"The config builds a {type(vae).__name__}. Its target must be a VideoAutoencoder.")

@@ -194,3 +194,16 @@ def test_wans_files_tell_their_architecture_and_statistics(tmp_path, family, z_d
     assert_same_weights(vae, expected)
     scale = vae.latent_scale
     assert (len(scale.mean), len(scale.std), scale.mean[0]) == (z_dim, z_dim, first_mean)
+
+
+def test_load_vae_leaves_out_the_ignored_keys_of_a_file_but_not_of_a_folder(tmp_path, small):
+    tensors = small.state_dict() | {"decoder.conv_out.conv.bias": torch.ones(7), "spare": torch.ones(1)}
+    path = write_sat_file(tmp_path / "3d-vae.pt", tensors)
+    config = first_stage_config(path, **SMALL)
+    config["params"]["ignore_keys"] = ["decoder.conv_out", "spare"]
+    state = load_vae(path, config=config).state_dict()
+    changed = [key for key in state if not torch.equal(state[key], small.state_dict()[key])]
+    assert changed == ["decoder.conv_out.conv.weight", "decoder.conv_out.conv.bias"]
+
+    small.save_pretrained(tmp_path / "trained")
+    assert_same_weights(load_vae(tmp_path / "trained", config=config), small)

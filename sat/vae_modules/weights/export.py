@@ -28,6 +28,7 @@ _KEEP_THE_RUN = "`load_vae` and `--load` read such a model from its run's folder
 
 def save_diffusers(vae: "VideoAutoencoder", folder: PathLike) -> None:
     """Write a folder that diffusers loads. As with diffusers' own, other files in it stay."""
+    check_not_pipeline(Path(folder))
     family = family_of_model(vae)
     if family is None:
         raise UserError(f"diffusers has no class for this encoder and decoder. Supported: {SUPPORTED}.")
@@ -41,6 +42,14 @@ def save_diffusers(vae: "VideoAutoencoder", folder: PathLike) -> None:
         with atomic_output(folder) as partial:
             partial.mkdir()
             _write_model(partial / CONFIG_NAME, config, partial / f"{WEIGHTS_STEM}.safetensors", tensors)
+
+
+def check_not_pipeline(folder: Path) -> None:
+    if (folder / "vae" / CONFIG_NAME).is_file():
+        raise UserError(
+            f"{folder} is a pipeline's folder, and loaders would go on reading the VAE in {folder / 'vae'}. "
+            "Export to that folder to replace it."
+        )
 
 
 def save_sat(vae: "VideoAutoencoder", path: PathLike) -> None:

@@ -24,6 +24,10 @@ _OWN_TARGETS = (
 _ARCHITECTURE_KEYS = ("encoder_config", "decoder_config", "regularizer_config")
 
 
+class ForeignClassError(UserError):
+    """A saved model names a class that only a config of the user's may name."""
+
+
 def family_of_class(diffusers_class: object) -> Family:
     for family in FAMILIES:
         if family.diffusers_class == diffusers_class:
@@ -44,7 +48,7 @@ def check_own_classes(architecture: Params, origin: str) -> None:
     foreign = [target for target in _targets(architecture) if target not in _OWN_TARGETS]
     foreign += [key for key in architecture.get("params", {}) if key not in _ARCHITECTURE_KEYS]
     if foreign:
-        raise UserError(
+        raise ForeignClassError(
             f"{origin} names {foreign[0]}, and a saved model may name only this package's own networks. "
             "If you trust it, give its model config yourself: `--base`, or `config=` in Python."
         )

@@ -51,6 +51,12 @@ def open_source(source: PathLike | nn.Module, variant: str | None = None, ema: b
     return _diffusers_source(folder.source, folder.config, lambda: folder.read_weights(variant))
 
 
+def is_weight_file(source: PathLike) -> bool:
+    """Whether `source` is a bare file of weights, or is named like one and has gone."""
+    path = Path(source).expanduser()
+    return not is_run(path) if path.is_file() else not path.exists() and path.suffix in _WEIGHT_SUFFIXES
+
+
 def _diffusers_source(name: str, config: Params, tensors: Callable[[], Tensors]) -> Source:
     try:
         family = family_of_class(config.get("_class_name", f"a {CONFIG_NAME} without `_class_name`"))

@@ -7,7 +7,7 @@ from sgm.errors import UserError
 from sgm.files import check_output
 from sgm.parallel import Plan
 from vae_modules.commands.sampling.context import Context
-from vae_modules.weights.export import save_diffusers, save_sat
+from vae_modules.weights.export import check_not_pipeline, save_diffusers, save_sat
 
 
 def run(context: Context) -> None:
@@ -20,6 +20,7 @@ def _export(context: Context) -> None:
     if not is_sat and (output.is_file() or output.suffix.lower() == ".safetensors"):
         raise UserError(f"{output} names a file. Give a folder for diffusers, or a .pt file for SAT.")
     source = Path(context.model_source or context.args.require("load")).expanduser()
+    check_not_pipeline(output)
     # A pipeline's folder stands for the vae/ in it.
     check_output(output, overwrite=context.args.overwrite, inputs=[source, source / "vae"])
     save = save_sat if is_sat else save_diffusers
