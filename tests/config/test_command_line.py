@@ -78,7 +78,7 @@ def test_cogvideox_keys_are_named_in_one_notice(write, caplog):
     (notice,) = caplog.messages
     for key in ("args.mode", "args.force_train", "model.network_config", "zero_optimization.cpu_offload"):
         assert key in notice
-    assert (settings.args.train_iters, settings.model.scale_factor, settings.plan) == (7, 0.7, None)
+    assert (settings.args.train_iters, settings.model.scale_factor, settings.plan) == (7, 0.7, Plan(time=1))
     assert settings.model.autoencoder["params"]["cp_size"] == 1
     assert config.section("deepspeed", DeepSpeedSettings).zero_optimization.stage == 2
 
@@ -109,3 +109,19 @@ def test_one_file_serves_both_commands():
 def test_every_section_is_strict(write, override, message):
     with pytest.raises(UserError, match=message):
         read_settings(load_config([write(COGVIDEOX)], [override]), TrainArgs, SampleArgs)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "plan"),
+    [([], Plan(time=2)), (["plan.memory=1GiB"], Plan(time=2, memory="1GiB")), (["plan.time=1"], Plan())],
+)
+def test_only_plan_time_replaces_cp_size(write, overrides, plan):
+    config = load_config([write(COGVIDEOX)], ["model.first_stage_config.params.cp_size=2", *overrides])
+    assert read_settings(config, TrainArgs, SampleArgs).plan == plan
+
+
+def test_an_ignored_key_names_ours(caplog):
+    with caplog.at_level(logging.INFO):
+        settings = read_settings(load_config([], ["args.bf16=1", "args.batch_size=8"]), TrainArgs, SampleArgs)
+    assert "deepspeed.bf16.enabled" in caplog.text and "deepspeed.train_batch_size" in caplog.text
+    assert settings.plan is None

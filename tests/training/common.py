@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from sgm.config import load_config
 from sgm.training.backbones import VGG16, ResNet18
 from sgm.training.checkpoint import list_checkpoints
+from vae_modules.cp_enc_dec import ContextParallelEncoder3D
 
 ROOT = Path(__file__).parents[2]
 QUICK = sorted((ROOT / "configs").glob("*.yaml"))
@@ -69,3 +70,7 @@ def everything_saved(run):
 
 def assert_identical(ours, expected):
     torch.testing.assert_close(ours, expected, rtol=0, atol=0)
+
+
+class OwnEncoder(ContextParallelEncoder3D):
+    """A network that is not one of the package's."""

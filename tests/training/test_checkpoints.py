@@ -1,15 +1,18 @@
 """Nothing lost: saving, resuming, damage and full disks."""
 
+import errno
 import os
 import resource
 import shutil
 from argparse import Namespace
+from contextlib import closing
 
 import pytest
 import torch
 
 from sgm.errors import UserError
 from sgm.training.checkpoint import is_run, list_checkpoints, read_model
+from sgm.training.run_folder import RunFolder
 from tests.training.common import DISCRIMINATOR, ENCODER, GAN, LOSS, assert_identical, everything_saved, train
 from vae_modules import load_vae
 
@@ -65,7 +68,29 @@ def test_a_finished_run_is_left_as_it_is(run, data, caplog):
     with caplog.at_level("INFO", "sgm"):
         assert train(run, data, *RUN)
     assert "Resuming from step 4" in caplog.text
+    assert "Nothing was left to train" in caplog.text and "other data" not in caplog.text
     assert contents(run / "4") == before
+
+
+def test_a_resume_on_other_data_says_so(run, clips, caplog):
+    with caplog.at_level("INFO"):
+        train(run, f"args.train_data=[{next(clips.iterdir())}]", *RUN)
+    assert "other data: args.train_data was" in caplog.text and "Done" not in caplog.text
+
+
+def test_the_resume_point_is_chosen_under_the_lock(run, tmp_path, monkeypatch):
+    with closing(RunFolder(tmp_path / "new")) as late:
+        assert late.find_resume_point() is None
+        shutil.copytree(run, late.path)
+        with pytest.raises(UserError, match="Another job has trained"):
+            late.claim(None)
+
+    def held_elsewhere(*_):
+        raise OSError(errno.EAGAIN, "held")
+
+    monkeypatch.setattr("fcntl.lockf", held_elsewhere)
+    with closing(RunFolder(run)) as second, pytest.raises(UserError, match="Another job is training"):
+        second.find_resume_point()
 
 
 @pytest.mark.parametrize("name", ["training.safetensors", "mp_rank_00_model_states.pt", "checkpoint.json"])

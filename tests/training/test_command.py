@@ -8,6 +8,7 @@ import yaml
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from sgm.config import load_config
 from sgm.data import ClipDataset, read_video
 from sgm.errors import UserError
 from sgm.training.checkpoint import list_checkpoints
@@ -28,6 +29,7 @@ from tests.training.common import (
     train,
 )
 from vae_modules import load_vae
+from vae_modules.commands.train import read_command_line
 from vae_modules.weights.export import save_sat
 
 CONFIGS = ROOT / "configs"
@@ -124,6 +126,45 @@ def test_a_cogvideox_config_fine_tunes_its_weight_file(tmp_path, data):
         train(tmp_path / "other", f"args.load={tmp_path / '3d-vae.pt'}", wider, files=[file], shrink=tuning)
 
 
+def test_the_defaults_and_a_stated_scale_hold_and_sampling_keys_are_named(tmp_path, data, caplog):
+    words = [data, "args.train_iters=1", "args.dry_run=true", "args.fps=8", "model.scale_factor=0.7"]
+    train(tmp_path, *words, files=[CONFIGS / "model.yaml"])
+    assert "sample_video.py: args.dry_run, args.fps." in caplog.text
+    assert load_vae(tmp_path).latent_scale.scaling_factor == 0.7
+    optimizer = list_checkpoints(tmp_path)[0].record()["config"]["deepspeed"]["optimizer"]
+    assert optimizer == {"target": "torch.optim.AdamW", "params": {"lr": 1e-4}}
+
+
+def test_the_seed_is_also_a_flag():
+    assert read_command_line(["--seed", "7"]).get("args.seed") == 7
+
+
+def test_a_run_can_start_from_the_raw_weights_of_another(tmp_path, data, quick):
+    train(tmp_path, data, f"args.load={quick[0]}", "args.ema=false", "args.train_iters=0")
+    assert_identical(load_vae(tmp_path).state_dict(), load_vae(quick[0], ema=False).state_dict())
+
+
+def test_a_run_of_the_users_own_classes_is_fine_tuned_and_resumed(tmp_path, data):
+    config = load_config([CONFIGS / "model.yaml"], TINY).get("model")
+    config["params"]["encoder_config"]["target"] = "tests.training.common.OwnEncoder"
+    (tmp_path / "own.yaml").write_text(yaml.safe_dump({"model": config}))
+    own = {"files": [tmp_path / "own.yaml"], "shrink": [data, *SMALL_DATA, "args.train_iters=0"]}
+    train(tmp_path / "first", **own)
+    for _ in range(2):
+        train(tmp_path / "second", f"args.load={tmp_path / 'first'}", "args.seed=1", **own)
+    assert_identical(everything_saved(tmp_path / "second"), everything_saved(tmp_path / "first"))
+
+
+def test_a_run_from_a_bare_weight_file_refuses_another_model(tmp_path, data, quick):
+    torch.save(load_vae(quick[0]).state_dict(), tmp_path / "weights.pt")
+    words = [data, f"args.load={tmp_path / 'weights.pt'}", "args.train_iters=0"]
+    train(tmp_path / "run", *words)
+    (tmp_path / "weights.pt").unlink()  # a resume does not need it
+    train(tmp_path / "run", *words)
+    with pytest.raises(UserError, match="norm_groups was 2 and is now 4"):
+        train(tmp_path / "run", *words, f"{ENCODER}.norm_groups=4")
+
+
 NARROW = {
     "cogvideox": [f"{ENCODER}.ch=4", f"{ENCODER}.norm_groups=2", f"{ENCODER}.num_res_blocks=1"],
     "wan2_1": [f"{ENCODER}.base_dim=4", f"{ENCODER}.num_res_blocks=1"],
@@ -184,6 +225,8 @@ def test_a_run_of_steps_that_are_not_finite_stops_the_job(tmp_path, data):
         ("args.train_data=[nowhere]", "nowhere"),
         ("args.load=./nowhere", "nowhere"),
         ("args.train_iter=5", "nearest valid key is train_iters"),
+        ("args.lr=1e-4", r"deepspeed\.optimizer\.params\.lr"),
+        ("deepspeed.optimizer.type=AdamW", r"deepspeed\.optimizer\.target, such as"),
         ("args.warmup=100", r"args\.warmup is 100"),
         ("args.decoder_only=true", "would freeze a random encoder"),
         ("plan.time=2", "does not divide"),

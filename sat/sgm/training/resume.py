@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,8 @@ from sgm.training.checkpoint import Checkpoint
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.protocol import Autoencoder
 from sgm.training.settings import BatchShape, DeepSpeedSettings, TrainArgs
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -46,6 +49,21 @@ def check_unchanged(fixed: dict[str, Any], checkpoint: Checkpoint) -> None:
             + "\n  ".join(changes)
             + "\nRestore these keys, or set args.save to a new folder."
         )
+
+
+def warn_of_other_data(config: dict[str, Any], checkpoint: Checkpoint) -> None:
+    """Other data may be meant, or may be a new job that was given an old run's folder."""
+    before, now = _data_settings(checkpoint.record()["config"]), _data_settings(config)
+    if changes := [line for key in now for line in _differences(key, before[key], now[key])]:
+        logger.warning(
+            "The run in %s goes on with other data: %s. To start a new run, set args.save to a new folder.",
+            *(checkpoint.folder.parent, "; ".join(changes)),
+        )
+
+
+def _data_settings(config: dict[str, Any]) -> dict[str, Any]:
+    sources = {f"args.{name}": config.get("args", {}).get(name) for name in ("train_data", "valid_data")}
+    return sources | {"data": config.get("data")}
 
 
 def batch_settings(settings: DeepSpeedSettings) -> list[int | None]:

@@ -30,8 +30,9 @@ class RunFolder:
         return Checkpoint(self.path / str(step))
 
     def find_resume_point(self) -> Checkpoint | None:
-        """The checkpoint to go on from, or None for a new run. Changes nothing."""
+        """The checkpoint to go on from, or None for a new run. Changes nothing, but locks an earlier run."""
         if (self.path / RUN_MARKER).is_file():
+            self._take_lock()  # first, or what another job saves meanwhile would be taken for damaged
             return newest_whole(self.path)
         if self.path.is_file() or any(not _is_partial(entry) for entry in self.path.glob("*")):
             raise UserError(
@@ -43,7 +44,10 @@ class RunFolder:
         """Take the folder for this job, and clear up after one that was killed."""
         if not (self.path / RUN_MARKER).exists():
             self._write(RUN_MARKER, json.dumps({"format_version": FORMAT_VERSION}))
-        self._take_lock()
+        if self._lock is None:
+            self._take_lock()
+            if list_checkpoints(self.path):
+                raise UserError(f"Another job has trained in {self.path} meanwhile. Run again to resume it.")
         for leftover in list(self.path.rglob(f"{PARTIAL_PREFIX}*")):
             if leftover.is_dir():
                 shutil.rmtree(leftover)

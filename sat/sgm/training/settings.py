@@ -9,6 +9,8 @@ from sgm.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+DEFAULT_OPTIMIZER, DEFAULT_RATE = "torch.optim.AdamW", 1e-4
+
 
 def require(condition: bool, key: str, value: object, expected: str) -> None:
     if not condition:
@@ -28,6 +30,8 @@ class TrainArgs:
     experiment_name: str = "vae"
     save: str | None = None
     load: str | None = None
+    variant: str | None = None  # this and `ema` choose among the weights of `load`
+    ema: bool = True
     decoder_only: bool = False
     seed: int = 0
 
@@ -121,7 +125,7 @@ class DeepSpeedSettings:
     bf16: BFloat16 = field(default_factory=BFloat16)
     fp16: Float16 = field(default_factory=Float16)
     optimizer: dict[str, Any] = field(
-        default_factory=lambda: {"target": "torch.optim.AdamW", "params": {"lr": 1e-4}}
+        default_factory=lambda: {"target": DEFAULT_OPTIMIZER, "params": {"lr": DEFAULT_RATE}}
     )
     scheduler: dict[str, Any] | None = None
 

@@ -63,6 +63,11 @@ COGVIDEOX_KEYS = {
         "zero_optimization.load_from_fp32_weights",
     ),
 }
+_OUR_KEYS = {
+    "args.batch_size": "deepspeed.train_batch_size to train",
+    "args.bf16": "deepspeed.bf16.enabled to train, or --dtype to sample",
+    "args.fp16": "deepspeed.fp16.enabled to train, or --dtype to sample",
+}
 
 
 @dataclass(frozen=True)
@@ -73,12 +78,17 @@ class ModelSettings:
     loss_config: dict[str, Any] | None
     scale_factor: float | None
 
+    @property
+    def params(self) -> dict[str, Any]:
+        """A copy of the autoencoder's."""
+        return dict((self.autoencoder or {}).get("params") or {})
+
 
 @dataclass(frozen=True)
 class Settings(Generic[Args]):
     args: Args
     model: ModelSettings
-    plan: Plan | None  # None without a `plan` section, which leaves the choice to the model's `cp_size`.
+    plan: Plan | None  # None with neither a `plan` section nor a `cp_size`
 
 
 @dataclass(frozen=True)
@@ -97,17 +107,24 @@ def read_settings(config: Config, args: type[Args], other_args: type) -> Setting
     CogVideoX's keys are removed from `config`.
     """
     _remove_cogvideox_keys(config)
-    return Settings(
-        args=config.section("args", args, tolerate=_field_names(other_args) - _field_names(args)),
-        model=_read_model(config),
-        plan=config.section("plan", Plan) if config.get("plan") else None,
-    )
+    own_args = config.section("args", args, tolerate=_field_names(other_args) - _field_names(args))
+    model = _read_model(config)
+    return Settings(own_args, model, _read_plan(config, model))
+
+
+def _read_plan(config: Config, model: ModelSettings) -> Plan | None:
+    """The model's `cp_size` is the default of `plan.time`."""
+    plan = config.section("plan", Plan) if config.get("plan") else None
+    if (cp_size := model.params.get("cp_size")) and config.get("plan.time") is None:
+        return dataclasses.replace(plan or Plan(), time=cp_size)
+    return plan
 
 
 def _remove_cogvideox_keys(config: Config) -> None:
     keys = (f"{section}.{name}" for section, names in COGVIDEOX_KEYS.items() for name in names)
     if removed := [key for key in keys if config.remove(key)]:
-        logger.info("Ignoring CogVideoX's keys that mean nothing here: %s.", ", ".join(removed))
+        named = (f"{key} (use {_OUR_KEYS[key]})" if key in _OUR_KEYS else key for key in removed)
+        logger.info("Ignoring CogVideoX's keys that mean nothing here: %s.", ", ".join(named))
 
 
 def _read_model(config: Config) -> ModelSettings:

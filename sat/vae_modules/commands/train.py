@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import fields
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,14 +21,14 @@ from sgm.errors import UserError
 from sgm.parallel import start_distributed
 from sgm.parallel.world import join_world, on_first_rank
 from sgm.training.losses import AutoencoderLoss
-from sgm.training.resume import check_unchanged, fixed_settings
+from sgm.training.resume import check_unchanged, fixed_settings, warn_of_other_data
 from sgm.training.run_folder import RunFolder
-from sgm.training.settings import DeepSpeedSettings, TrainArgs
+from sgm.training.settings import DEFAULT_OPTIMIZER, DEFAULT_RATE, DeepSpeedSettings, TrainArgs
 from vae_modules.commands.common import CommandParser, parse_command_line, run_command
 from vae_modules.commands.heap import keep_freed_memory
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.settings import ModelSettings, read_settings
-from vae_modules.commands.train_model import autoencoder_params, build_model, fit_latent_scale
+from vae_modules.commands.train_model import build_model, fit_latent_scale
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,12 @@ configs/recipes/, and set args.train_data=[folder] and args.save=folder. args.lo
 fine-tune. The same command run again resumes. docs/training.md lists every key."""
 
 # The target of a block that gives only params, or is absent.
-_DEFAULT_TARGETS = {"data": "sgm.data.ClipDataset", "deepspeed.optimizer": "torch.optim.AdamW"}
+_DEFAULT_TARGETS = {"data": "sgm.data.ClipDataset", "deepspeed.optimizer": DEFAULT_OPTIMIZER}
+# Keys of SAT and DeepSpeed, for which the nearest valid key would mislead.
+_ELSEWHERE = {
+    "args.lr": "Set the rate as deepspeed.optimizer.params.lr.",
+    "deepspeed.optimizer.type": f"Give a class as deepspeed.optimizer.target, such as {DEFAULT_OPTIMIZER}.",
+}
 _TRAINING_PACKAGES = ("deepspeed", "sat", "tensorboard")
 _SYNTHETIC_CLIPS = {"train": 32, "valid": 4}
 _SPARE_FRAMES = 16  # so that a clip can start at many places
@@ -51,17 +57,27 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     def command() -> None:
         nonlocal finished
-        finished = train(parse_command_line(CommandParser(description=_DESCRIPTION), argv))
+        finished = train(read_command_line(argv))
 
     run_command(command)
     if not finished:
         sys.exit(128 + signal.SIGTERM)  # so that whatever follows in a script does not take it for done
 
 
+def read_command_line(argv: Sequence[str] | None = None) -> Config:
+    parser = CommandParser(description=_DESCRIPTION)
+    parser.add_argument("--seed", type=int, metavar="N", help="fixes the initial weights, data and noise")
+    return parse_command_line(parser, argv)
+
+
 def train(config: Config) -> bool:
     """Run the job that `config` describes. Return whether it finished, rather than stopped on SIGTERM."""
-    _fill_default_targets(config)
+    for key, fix in _ELSEWHERE.items():
+        if config.get(key) is not None:
+            raise UserError(f"In {config.origin(key)}: Unknown key {key}. {fix}")
+    _fill_defaults(config)
     settings = read_settings(config, TrainArgs, SampleArgs)
+    _warn_of_sampling_keys(config, settings.args)
     args, deepspeed = settings.args, config.section("deepspeed", DeepSpeedSettings)
     data = config.target("data") or {}
     for key in ("deepspeed.optimizer", "deepspeed.scheduler"):
@@ -80,11 +96,13 @@ def train(config: Config) -> bool:
     join_world(device)
     with closing(RunFolder(args.run_folder)) as run:
         resume = on_first_rank(run.find_resume_point)
+        was_finished = resume is not None and resume.record()["progress"]["step"] >= args.train_iters
         torch.manual_seed(args.seed)
         vae = build_model(settings, resume, device)
         loss = _build_loss(settings.model)
         if resume:
             check_unchanged(fixed_settings(vae, loss, args, deepspeed), resume)
+            warn_of_other_data(config.to_dict(), resume)
         # Mistakes in the data show before the run's folder is made; the drawn clips need that folder.
         datasets = _datasets(data, args.train_data, args.valid_data, args.seed) if args.train_data else None
         on_first_rank(partial(run.claim, resume))
@@ -97,26 +115,51 @@ def train(config: Config) -> bool:
         # DeepSpeed and SAT take many seconds to import, which a mistake above should not wait for.
         from sgm.training.trainer import Job, Trainer
 
-        fit = None if args.decoder_only else partial(fit_latent_scale, vae)
+        keeps_scale = args.decoder_only or settings.model.scale_factor is not None
+        fit = None if keeps_scale else partial(fit_latent_scale, vae)
         job = Job(vae, loss, *datasets, args, deepspeed, config.to_dict(), fit)
         finished = Trainer(job, run, resume).train()
-    if finished:
+    if was_finished:
+        logger.warning(
+            "Nothing was left to train: %s has already reached args.train_iters (%d). Raise that to go on, "
+            "or set args.save to a new folder.",
+            *(run.path, args.train_iters),
+        )
+    elif finished:
         logger.info("Done. Try it: sample_video.py --load %s --input VIDEO --output out.mp4", run.path)
     return finished
 
 
-def _fill_default_targets(config: Config) -> None:
+def _fill_defaults(config: Config) -> None:
     for key, target in _DEFAULT_TARGETS.items():
         block = config.get(key) or {}
         if isinstance(block, dict) and "target" not in block:
-            values: dict[str, Any] = {"target": target}
-            for name in reversed(key.split(".")):
-                values = {name: values}
-            config.merge(values, config.origin(key) or "the defaults")
+            _set_default(config, f"{key}.target", target)
+    params = config.get("deepspeed.optimizer.params") or {}
+    is_default = config.get("deepspeed.optimizer.target") == DEFAULT_OPTIMIZER
+    if is_default and isinstance(params, dict) and "lr" not in params:
+        _set_default(config, "deepspeed.optimizer.params.lr", DEFAULT_RATE)
+
+
+def _set_default(config: Config, key: str, value: Any) -> None:
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    config.merge(value, config.origin(key) or "the defaults")
+
+
+def _warn_of_sampling_keys(config: Config, args: TrainArgs) -> None:
+    used = {option.name for option in fields(TrainArgs)} - (set() if args.load else {"variant", "ema"})
+    keys = [f"args.{option.name}" for option in fields(SampleArgs) if option.name not in used]
+    if given := [key for key in keys if config.get(key) is not None]:
+        logger.warning(
+            "Training makes no use of these keys of sample_video.py: %s. Its clips are set by data.params, "
+            "and its precision by deepspeed.bf16.enabled.",
+            ", ".join(given),
+        )
 
 
 def _build_loss(model: ModelSettings) -> AutoencoderLoss:
-    config = model.loss_config or autoencoder_params(model).get("loss_config")
+    config = model.loss_config or model.params.get("loss_config")
     # CogVideoX's published configs, which are for inference, have an Identity in the loss's place.
     if not config or config.get("target") == "torch.nn.Identity":
         return AutoencoderLoss()

@@ -2,27 +2,25 @@
 
 import dataclasses
 import logging
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
 from sgm.metrics import LatentMeter
-from sgm.parallel import Plan
-from sgm.training.checkpoint import Checkpoint, is_run
+from sgm.training.checkpoint import Checkpoint
 from sgm.training.settings import TrainArgs
 from vae_modules.autoencoder import VideoAutoencoder
-from vae_modules.commands.settings import ModelSettings, Settings
+from vae_modules.commands.settings import Settings
 from vae_modules.latent_scale import LatentScale
 from vae_modules.loading import load_vae
+from vae_modules.weights.registry import ForeignClassError
+from vae_modules.weights.sources import is_weight_file
 
 logger = logging.getLogger(__name__)
-
-
-def autoencoder_params(model: ModelSettings) -> dict[str, Any]:
-    return dict((model.autoencoder or {}).get("params") or {})
 
 
 def build_model(
@@ -34,22 +32,16 @@ def build_model(
         raise UserError(
             f"This machine cannot see {resume.folder}. args.save must be a folder that all share."
         )
-    params = autoencoder_params(settings.model)
-    cp_size = params.pop("cp_size", None)
-    plan = settings.plan or (Plan(time=cp_size) if cp_size else None)
-    if args.load and resume:
-        _check_same_source(args, resume)
-        vae = load_vae(resume.folder, device=device, plan=plan)
-    elif args.load:
-        vae = load_vae(args.load, device=device, plan=plan, config=_config_for(args.load, config))
-    elif config:
+    if args.load:
         if resume:
-            params.pop("ckpt_path", None)
-        elif args.decoder_only and not params.get("ckpt_path"):
+            _check_same_source(args, resume)
+        vae = _load(settings, resume, device)
+    elif config:
+        if args.decoder_only and not resume and not settings.model.params.get("ckpt_path"):
             raise UserError(
                 "args.decoder_only would freeze a random encoder. Set args.load to a trained model."
             )
-        vae = _instantiate({**config, "params": params}, plan).to(device)
+        vae = _instantiate(settings, resume).to(device)
     else:
         raise UserError(
             "There is no model to train. Give a config with a `model` section, as in "
@@ -59,7 +51,7 @@ def build_model(
     if resume:
         record = resume.record()
         vae.latent_scale, vae.source_config = LatentScale(**record["latent_scale"]), record["source_config"]
-    elif settings.model.scale_factor is not None:
+    if settings.model.scale_factor is not None:
         vae.latent_scale = dataclasses.replace(vae.latent_scale, scaling_factor=settings.model.scale_factor)
     return vae
 
@@ -81,20 +73,35 @@ def fit_latent_scale(vae: VideoAutoencoder, latents: LatentMeter) -> None:
         vae.latent_scale = LatentScale(scaling_factor=variance.rsqrt().item(), shift_factor=shift)
 
 
-def _config_for(source: str, config: dict[str, Any] | None) -> dict[str, Any] | None:
-    """The `model` section counts only for a bare weight file: every other source states its architecture."""
-    if config and (is_run(source) or not Path(source).expanduser().is_file()):
-        logger.info("The architecture is that of %s, not the one in the `model` section.", source)
-        return None
-    return config
+def _load(settings: Settings[TrainArgs], resume: Checkpoint | None, device: torch.device) -> VideoAutoencoder:
+    """The `model` section counts for a bare weight file, and for a run of the user's own classes.
+
+    Every other source states its architecture.
+    """
+    args, config = settings.args, settings.model.autoencoder
+    source = resume.folder if resume else str(args.load)
+    load = partial(load_vae, source, device=device, plan=settings.plan, variant=args.variant, ema=args.ema)
+    if config is None:
+        return load()
+    if not is_weight_file(str(args.load)):
+        with suppress(ForeignClassError):
+            vae = load()
+            logger.info("The architecture is that of %s, not the one in the `model` section.", source)
+            return vae
+    return _instantiate(settings, resume).to(device) if resume else load(config=config)
 
 
-def _instantiate(config: dict[str, Any], plan: Plan | None) -> VideoAutoencoder:
-    vae = instantiate_from_config(config)
+def _instantiate(settings: Settings[TrainArgs], resume: Checkpoint | None) -> VideoAutoencoder:
+    """The `model` section's. On a resume, the trainer fills in its weights once the two are known to fit."""
+    params = settings.model.params
+    params.pop("cp_size", None)  # it is in the plan
+    if resume:
+        params.pop("ckpt_path", None)
+    vae = instantiate_from_config({**(settings.model.autoencoder or {}), "params": params})
     if not isinstance(vae, VideoAutoencoder):
         raise UserError(f"The `model` section builds a {type(vae).__name__}, not a VideoAutoencoder.")
-    if plan is not None:
-        vae.plan = plan
+    if settings.plan is not None:
+        vae.plan = settings.plan
     return vae
 
 
