@@ -1,10 +1,12 @@
 import copy
+from fractions import Fraction
 
 import pytest
 import torch
 import yaml
 from safetensors.torch import save_file
 
+from sgm.data import read_video
 from sgm.errors import UserError
 from tests.sampling.helpers import assert_shows, files_in, frames_of, make_clip, run
 from vae_modules import load_vae
@@ -92,3 +94,24 @@ def test_a_non_finite_latent_is_reported_not_written(decode, tmp_path):
     with pytest.raises(UserError, match=r"z.pt holds non-finite"):
         decode(tmp_path / "z.pt", "plan.chunk_frames=8", scaled=False)
     assert files_in(tmp_path / "out") == []
+
+
+def test_a_model_without_a_latent_scale_asks_for_one(decode, model, tmp_path, caplog):
+    run(task="export", load=model, output=tmp_path / "3d-vae.pt")
+    (tmp_path / "model.yaml").write_text(yaml.safe_dump({"model": load_vae(model).architecture}))
+    bare = {"load": tmp_path / "3d-vae.pt", "base": tmp_path / "model.yaml"}
+    encode = {"task": "encode", "input": make_clip(tmp_path / "in.mp4"), "output": tmp_path / "z.safetensors"}
+    with pytest.raises(UserError, match=r"no latent scale.*model\.scale_factor"):
+        run(**encode, **bare, scaled=True)
+    run("model.scale_factor=1", **encode, **bare, scaled=True)
+
+    torch.save(torch.randn(1, 4, 1, 2, 3), tmp_path / "z.pt")
+    decode(tmp_path / "z.pt", **bare, scaled=False)
+    assert "model.scale_factor" not in caplog.text
+    decode(tmp_path / "z.pt", **bare)
+    assert "model.scale_factor" in caplog.text
+
+
+def test_the_rate_may_be_a_ratio(decode, tmp_path):
+    torch.save(torch.randn(1, 4, 2, 2, 3), tmp_path / "z.pt")
+    assert read_video(decode(tmp_path / "z.pt", scaled=False, fps="30000/1001"))[1] == Fraction(30000, 1001)

@@ -47,6 +47,7 @@ def test_a_latent_holds_diffusers_moments_and_describes_itself(model, reference,
         "name": "in.mp4",
         "bytes": clip.stat().st_size,
         "modified_ns": clip.stat().st_mtime_ns,
+        "path": "in.mp4",
     }
     assert [info["video"][key] for key in ("frames", "height", "width", "fps")] == [17, 16, 24, "24"]
     recipe = info["recipe"]
@@ -137,3 +138,21 @@ def test_files_that_are_not_ours_to_refresh_need_overwrite(encode, model, clips,
     run(input=clips / "b" / "x.mp4", **flags)
     with pytest.raises(UserError, match="--overwrite"):
         run(input=clips / "b" / "x.mov", **flags)
+
+
+@pytest.mark.parametrize(("name", "victim"), [("a/x.mp4", LATENTS[0]), ("y.mp4", "manifest.json")])
+def test_another_data_set_needs_overwrite(name, victim, encode, clips, tmp_path):
+    encode()
+    shutil.rmtree(clips)  # so that its latents cannot be made again
+    make_clip(tmp_path / "other" / name, seed=9)
+    with pytest.raises(UserError, match=rf"{victim} was made from another source, .*clips.*--overwrite"):
+        encode(input=tmp_path / "other")
+    encode(input=tmp_path / "other", overwrite=True)
+
+
+def test_a_moved_data_set_is_still_done_and_still_refreshed(encode, clips, tmp_path):
+    encode()
+    moved = clips.rename(tmp_path / "moved")
+    assert encode(input=moved) == []
+    make_clip(moved / "a" / "x.mp4", frames=2)
+    assert encode(input=moved) == LATENTS[:1]

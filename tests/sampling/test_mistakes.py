@@ -13,6 +13,7 @@ from sgm.data import VideoWriter
 from sgm.data.latent_tensors import TensorSpool
 from sgm.errors import UserError
 from tests.sampling.helpers import CLEAN, ROOT, VIDEOS, files_in, make_clip, run
+from vae_modules import load_vae
 from vae_modules.commands.sample_args import TASKS, SampleArgs
 
 
@@ -145,3 +146,28 @@ def test_help_explains_every_task_and_key_without_importing_pytorch():
     text = result.stdout
     assert all(f"\n  {task} " in text for task in TASKS)
     assert all(f"--{option.name.replace('_', '-')}" in text for option in fields(SampleArgs))
+
+
+def test_videos_are_not_written_inside_the_input_folder(model, tmp_path):
+    data = tmp_path / "data"
+    make_clip(data / "x.mp4")
+    precious = make_clip(data / "val" / "x.mp4", seed=1)
+    before = precious.read_bytes()
+    for name, message in (("val", "would replace the input"), ("new", "inside the input folder")):
+        with pytest.raises(UserError, match=message):
+            run(load=model, input=data, output=data / name, overwrite=True)
+    assert precious.read_bytes() == before and files_in(data) == ["val/x.mp4", "x.mp4"]
+
+    run(task="encode", load=model, input=data, output=data / "val")
+    assert files_in(data / "val") == ["manifest.json", "val/x.mp4.safetensors", "x.mp4", "x.mp4.safetensors"]
+
+
+def test_a_pipelines_folder_is_not_exported_onto(model, tmp_path):
+    shutil.copytree(model, tmp_path / "pipe" / "vae")
+    before = files_in(tmp_path)
+    for overwrite in ({}, {"overwrite": True}):
+        with pytest.raises(UserError, match=r"is a pipeline.*pipe/vae"):
+            run(task="export", load=model, output=tmp_path / "pipe", **overwrite)
+    with pytest.raises(UserError, match=r"is a pipeline.*pipe/vae"):
+        load_vae(model).save_pretrained(tmp_path / "pipe")
+    assert files_in(tmp_path) == before

@@ -12,6 +12,7 @@ from PIL import Image
 
 from sgm.data.pictures import EXACT_BICUBIC, Size
 from sgm.data.sound import Sound
+from sgm.data.timing import STAMP_ROUNDING
 from sgm.errors import UserError
 
 
@@ -44,7 +45,6 @@ IMAGE_OPTIONS: dict[str, dict] = {
 }
 
 _BT709_MATRIX, _RGB_MATRIX = 1, 0  # FFmpeg's AVColorSpace
-_STAMP_ROUNDING = 0.001  # seconds; Matroska keeps no finer time
 
 
 def check_format(path: Path, lossless: bool, pixel_aspect: Fraction) -> None:
@@ -112,7 +112,7 @@ class VideoEncoder:
             threads=1,
         )
         tick = self._count / self._fps
-        stamp = round(self._clock * (tick if time is None or abs(time - tick) <= _STAMP_ROUNDING else time))
+        stamp = round(self._clock * (tick if time is None or abs(time - tick) <= STAMP_ROUNDING else time))
         if self._count:
             self._gap = max(1, stamp - self._stamp)
             stamp = self._stamp + self._gap

@@ -1,9 +1,10 @@
 """Latent files: a safetensors file with one `[1, C, t, h, w]` tensor, which describes itself."""
 
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from sgm.config.schema import convert
 from sgm.data.latent_tensors import StoredTensor, TensorSpool
 from sgm.data.sources import VideoInfo
+from sgm.data.timing import STAMP_ROUNDING
 from sgm.errors import UserError
 from sgm.files import PathLike, atomic_output
 
@@ -20,24 +22,30 @@ FORMAT_VERSION = 1
 
 _METADATA_KEY = "halo_vae_latent"
 _HEADER_START = f'{{"__metadata__": {{"{_METADATA_KEY}"'.encode()
-_STAMP_ROUNDING = 0.001  # seconds; Matroska keeps no finer time
 
 
 @dataclass(frozen=True)
 class Origin:
-    """The file that was encoded. If any of this changes, the latent is stale."""
+    """The file that was encoded. If its name, size or time changes, the latent is stale; it may move."""
 
     name: str
     bytes: int
     modified_ns: int
+    path: str | None = field(default=None, compare=False)  # from the latent's folder
 
     @classmethod
-    def of(cls, path: Path, name: str) -> "Origin":
+    def of(cls, path: Path, name: str, latent: Path) -> "Origin":
         try:
             stats = [file.stat() for file in ([path, *path.iterdir()] if path.is_dir() else [path])]
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-        return cls(name, sum(stat.st_size for stat in stats), max(stat.st_mtime_ns for stat in stats))
+        size, modified = sum(stat.st_size for stat in stats), max(stat.st_mtime_ns for stat in stats)
+        return cls(name, size, modified, path_from(latent, path))
+
+
+def path_from(file: Path, source: Path) -> str:
+    """How `file` records where `source` is: relative to its folder, so that the two can move together."""
+    return os.path.relpath(source.parent.resolve() / source.name, file.parent.resolve())
 
 
 @dataclass(frozen=True)
@@ -64,13 +72,14 @@ class Footage:
     timestamps: list[float] | None = None  # seconds; only where they do not follow from the rate
 
     def __post_init__(self) -> None:
-        if min(self.frames, self.height, self.width, Fraction(self.fps), Fraction(self.pixel_aspect)) <= 0:
+        sizes = self.frames, self.height, self.width, self.fps, self.pixel_aspect
+        if any(Fraction(size) <= 0 for size in sizes):
             raise ValueError("sizes and rates must be positive")
 
     @classmethod
     def of(cls, video: VideoInfo, timestamps: Sequence[float]) -> "Footage":
         times = [time - timestamps[0] for time in timestamps]
-        regular = all(abs(time - index / video.fps) <= _STAMP_ROUNDING for index, time in enumerate(times))
+        regular = all(abs(time - index / video.fps) <= STAMP_ROUNDING for index, time in enumerate(times))
         rate, aspect = str(video.fps), str(video.pixel_aspect)
         return cls(len(times), video.height, video.width, rate, aspect, None if regular else times)
 

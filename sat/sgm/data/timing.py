@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 Rate = Fraction | float | str
 
+STAMP_ROUNDING = 0.001  # seconds; Matroska keeps no finer time
+
 
 class Timed(NamedTuple, Generic[T]):
     """Something on screen from `start` until `end`, in seconds."""

@@ -80,11 +80,10 @@ class SampleArgs:
     )
     fps: float | None = _option(
         None,
-        "resample the input to this rate; for generate and bare latents, the rate to write "
-        f"(default: {DEFAULT_FPS})",
+        "resample the input to this rate (16, or 30000/1001); for generate and bare latents, the rate to "
+        f"write (default: {DEFAULT_FPS})",
         "video",
         (*_READ_VIDEO, *_WRITE_VIDEO),
-        type=float,
     )
     frame_folders: bool = _option(
         True,

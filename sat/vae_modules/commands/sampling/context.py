@@ -14,6 +14,7 @@ from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.sampling.world import World
 from vae_modules.commands.settings import read_settings
+from vae_modules.latent_scale import LatentScale
 from vae_modules.loading import load_vae
 
 logger = logging.getLogger(__name__)
@@ -23,8 +24,7 @@ class Context:
     def __init__(self, config: Config) -> None:
         settings = read_settings(config, SampleArgs, TrainArgs)
         self.args, self._model = settings.args, settings.model
-        self._params = (settings.model.autoencoder or {}).get("params") or {}
-        self.plan = settings.plan or Plan(time=self._params.get("cp_size") or 1)
+        self.plan = settings.plan or Plan()
         self.dtype: torch.dtype = getattr(torch, self.args.dtype)
         if not self.args.dry_run and (unused := self.args.unused_flags()):
             logger.warning("--task %s makes no use of %s.", self.args.task, ", ".join(unused))
@@ -45,7 +45,12 @@ class Context:
     @property
     def model_source(self) -> str | None:
         """`--load`, or else the `ckpt_path` of a model in the config."""
-        return self.args.load or self._params.get("ckpt_path")
+        return self.args.load or self._model.params.get("ckpt_path")
+
+    def knows_scale(self, vae: VideoAutoencoder) -> bool:
+        """Whether the model or the user states a latent scale, be it 1. SAT's 3d-vae.pt has none."""
+        is_stated = self._model.scale_factor is not None or bool(vae.source_config)
+        return is_stated or vae.latent_scale != LatentScale()
 
     def load_model(self) -> VideoAutoencoder:
         """The model as the user chose it. Every rank must call this."""
@@ -58,6 +63,7 @@ class Context:
                 vae = instantiate_from_config(config, ckpt_path=None, plan=plan).to(dtype)
         else:
             source = self.model_source or self.args.require("load")
+            torch.manual_seed(self.args.seed)  # ranks must agree on weights that `ignore_keys` leaves out
             vae = load_vae(
                 source, dtype, device, plan, config=config, variant=self.args.variant, ema=self.args.ema
             )

@@ -26,7 +26,7 @@ def run(context: Context) -> None:
     def decode(team: Team, job: Job) -> Footage:
         latent = LatentReader(job.source, vae.latent_channels, args.axes)
         _check_model(latent, vae, fingerprint, context)
-        scale, video = _applied_scale(latent, vae, args), footage(latent, vae, args)
+        scale, video = _applied_scale(latent, vae, context), footage(latent, vae, args)
         # Of moments, these channels are the mean.
         chunks = (chunk[:, : vae.latent_channels] for chunk in latent.chunks(LATENTS_AT_A_TIME))
         latents = (scale.remove(chunk.double()).to(vae.dtype) for chunk in chunks)
@@ -69,16 +69,21 @@ def _check_model(
         )
 
 
-def _applied_scale(latent: LatentReader, vae: VideoAutoencoder, args: SampleArgs) -> LatentScale:
+def _applied_scale(latent: LatentReader, vae: VideoAutoencoder, context: Context) -> LatentScale:
     """The scale that is in the stored values."""
     if latent.info is not None:
         recipe = latent.info.recipe
         return LatentScale(**recipe.scale) if recipe.scaled else LatentScale()
-    if args.scaled is None and vae.latent_scale != LatentScale():
+    scaled = context.args.scaled
+    if scaled is None and vae.latent_scale != LatentScale():
         raise UserError(
             f"{latent.path} is a bare tensor and does not say whether the model's latent scale is applied. "
             "Pass --scaled if it comes from a diffusion model, or --no-scaled if straight from the encoder."
         )
-    if args.scaled and vae.latent_scale == LatentScale():
-        logger.warning("The model records no latent scale to remove. Give one with model.scale_factor=...")
-    return vae.latent_scale if args.scaled else LatentScale()
+    if scaled is not False and not context.knows_scale(vae):
+        logger.warning(
+            "The model records no latent scale, so %s is decoded as it is. If it comes from a diffusion "
+            "model, pass --scaled and that model's model.scale_factor=...; if not, pass --no-scaled.",
+            latent.path,
+        )
+    return vae.latent_scale if scaled else LatentScale()

@@ -10,7 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgm.data.latents import Footage, LatentInfo, LatentReader, Origin, Recipe, is_own_latent, write_latent
+from sgm.data.latents import (
+    Footage,
+    LatentInfo,
+    LatentReader,
+    Origin,
+    Recipe,
+    is_own_latent,
+    path_from,
+    write_latent,
+)
 from sgm.errors import UserError
 from sgm.files import check_output
 from vae_modules.autoencoder import VideoAutoencoder
@@ -20,7 +29,7 @@ from vae_modules.commands.sampling.fingerprint import load_with_fingerprint
 from vae_modules.commands.sampling.frames import describe, encoding
 from vae_modules.commands.sampling.jobs import LATENT_SUFFIX, Job, find_video_jobs, name_outputs
 from vae_modules.commands.sampling.reading import InputVideo
-from vae_modules.commands.sampling.reports import is_report, write_report
+from vae_modules.commands.sampling.reports import read_report, write_report
 from vae_modules.commands.sampling.sharing import Outcomes, run_jobs
 from vae_modules.commands.sampling.team import Team
 from vae_modules.latent_scale import LatentScale
@@ -32,6 +41,11 @@ def run(context: Context) -> None:
     args = context.args
     outputs = context.world.once(lambda: _name_latents(args))
     vae, fingerprint = load_with_fingerprint(context)
+    if args.scaled and not context.knows_scale(vae):
+        raise UserError(
+            f"--scaled has nothing to apply: {context.model_source} records no latent scale. "
+            "Give the one that its diffusion model expects, as model.scale_factor=..."
+        )
     recipe = _recipe(vae, fingerprint, args)
     jobs = list(outputs)
     pending = context.world.once(
@@ -48,7 +62,7 @@ def run(context: Context) -> None:
         whole = Outcomes({job: None for job in jobs if job not in outcomes.failed}, outcomes.failed)
         latents = [_manifest_entry(job, outputs[job]) for job in whole.done]
         content = {"recipe": asdict(recipe), "latents": latents, "failed": whole.failures}
-        write_report(_manifest_path(args), _MANIFEST_FORMAT, content)
+        write_report(_manifest_path(args), _MANIFEST_FORMAT, {"input": _input_path(args), **content})
         kept = len(jobs) - len(pending)
         print(f"Encoded {len(outcomes.done)}, {kept} up to date, {len(outcomes.failed)} failed.")
         print(f"Wrote {_manifest_path(args)}")
@@ -58,7 +72,7 @@ def run(context: Context) -> None:
 
 
 def _encode(team: Team, job: Job, output: Path, recipe: Recipe, args: SampleArgs) -> None:
-    origin = Origin.of(job.source, job.name)  # first, so that a file that changes meanwhile stays stale
+    origin = Origin.of(job.source, job.name, output)  # first, so that a change meanwhile leaves it stale
     # Each file has noise of its own, whichever replica takes it.
     seed = zlib.crc32(f"{args.seed}/{job.name}".encode(errors="replace"))
     seeds = [seed] if args.store == "sample" else None
@@ -96,24 +110,53 @@ def _recipe(vae: VideoAutoencoder, fingerprint: list[str], args: SampleArgs) -> 
 def _name_latents(args: SampleArgs) -> dict[Job, Path]:
     """Where each latent goes. Only our own files, made from the same source, may be replaced unasked."""
     outputs = name_outputs(find_video_jobs(args), args, lambda name: name + LATENT_SUFFIX)
+    origins = {job: info.source for job, path in outputs.items() if (info := _stored_info(path))}
+    ours = {job for job, origin in origins.items() if _is_same_source(origin, job, outputs[job])}
     for job, path in outputs.items():
         if path.suffix != LATENT_SUFFIX:
             raise UserError(f"A latent is a safetensors file. End the name {path} in {LATENT_SUFFIX}.")
-        info = _stored_info(path)
-        refreshable = is_own_latent(path) if info is None else info.source.name == job.name
+        origin = origins.get(job)
+        if origin and job not in ours and not args.overwrite:
+            earlier = path.parent / (origin.path or origin.name)
+            # A file that has both moved and changed is known by the rest of its data set.
+            if origin.name != job.name or earlier.exists() or not ours:
+                raise _another_source(path, earlier)
+        refreshable = origin is not None or is_own_latent(path)
         check_output(
             path, overwrite=args.overwrite or refreshable, inputs=filter(None, [job.source, args.load])
         )
     if not next(iter(outputs)).alone:
         manifest = _manifest_path(args)
-        check_output(manifest, overwrite=args.overwrite or is_report(manifest, _MANIFEST_FORMAT))
+        listed = read_report(manifest, _MANIFEST_FORMAT)
+        if listed and listed.get("latents") and not args.overwrite:
+            shares_a_latent = {job.name for job in ours} & {entry["source"] for entry in listed["latents"]}
+            if not shares_a_latent and listed.get("input") != _input_path(args):
+                raise _another_source(manifest, manifest.parent / listed.get("input", ""))
+        check_output(manifest, overwrite=args.overwrite or listed is not None)
     return outputs
+
+
+def _is_same_source(origin: Origin, job: Job, latent: Path) -> bool:
+    """Whether the job's file is where the latent's source was, or is that file, moved."""
+    in_place = origin.name == job.name and origin.path in (None, path_from(latent, job.source))
+    return in_place or _is_unchanged(origin, job, latent)
+
+
+def _is_unchanged(origin: Origin, job: Job, latent: Path) -> bool:
+    return job.source.exists() and origin == Origin.of(job.source, job.name, latent)
+
+
+def _another_source(path: Path, source: Path) -> UserError:
+    return UserError(
+        f"{path} was made from another source, {source.resolve()}. "
+        "Choose another output, or pass --overwrite to replace it."
+    )
 
 
 def _is_done(job: Job, output: Path, recipe: Recipe, args: SampleArgs) -> bool:
     if args.overwrite or (info := _stored_info(output)) is None:
         return False
-    return info.recipe == recipe and job.source.exists() and info.source == Origin.of(job.source, job.name)
+    return info.recipe == recipe and _is_unchanged(info.source, job, output)
 
 
 def _stored_info(path: Path) -> LatentInfo | None:
@@ -124,6 +167,10 @@ def _stored_info(path: Path) -> LatentInfo | None:
 
 def _manifest_path(args: SampleArgs) -> Path:
     return Path(args.require("output")).expanduser() / _MANIFEST
+
+
+def _input_path(args: SampleArgs) -> str:
+    return path_from(_manifest_path(args), Path(args.require("input")).expanduser())
 
 
 def _manifest_entry(job: Job, path: Path) -> dict[str, Any]:

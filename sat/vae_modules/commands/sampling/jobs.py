@@ -8,7 +8,7 @@ from fractions import Fraction
 from pathlib import Path
 
 from sgm.data import find_videos
-from sgm.data.discovery import is_still
+from sgm.data.discovery import is_frame_folder, is_still
 from sgm.data.encoders import check_format
 from sgm.data.latent_tensors import TORCH_SUFFIXES
 from sgm.errors import UserError
@@ -34,9 +34,9 @@ def find_video_jobs(args: SampleArgs) -> list[Job]:
     if given.suffix.lower() in _LATENT_SUFFIXES and given.is_file():
         raise UserError(f"{given} is a latent, and --task {args.task} reads videos. Pass --task decode.")
     videos = find_videos(given, args.frame_folders)
-    if folder := next((video for video in videos if video.is_dir()), None):
+    if folder := next(filter(is_frame_folder, videos), None):
         logger.info("Numbered images, as in %s, are one video. --no-frame-folders keeps them stills.", folder)
-    return _jobs(given, videos, args)
+    return _jobs(given, videos)
 
 
 def find_latent_jobs(args: SampleArgs) -> list[Job]:
@@ -44,7 +44,7 @@ def find_latent_jobs(args: SampleArgs) -> list[Job]:
     if not given.exists():
         raise UserError(f"{given} does not exist. Name a latent file, or a folder of them.")
     if not given.is_dir():
-        return _jobs(given, [given], args)
+        return _jobs(given, [given])
     files = [
         file
         for file in sorted(given.rglob("*"))
@@ -53,7 +53,7 @@ def find_latent_jobs(args: SampleArgs) -> list[Job]:
     ]
     if not files:
         raise UserError(f"{given} holds no latents. Looked for {' '.join(_LATENT_SUFFIXES)}.")
-    return _jobs(given, files, args)
+    return _jobs(given, files)
 
 
 def name_outputs(jobs: Sequence[Job], args: SampleArgs, rename: Callable[[str], str]) -> dict[Job, Path]:
@@ -78,10 +78,17 @@ def name_video_outputs(jobs: Sequence[Job], args: SampleArgs) -> dict[Job, Path]
     """As `name_outputs`, and refuse before any work a video that could not or may not be written."""
     outputs = name_outputs(jobs, args, _video_name)
     sources = {os.path.realpath(job.source): job.source for job in jobs}
+    given = Path(args.require("input")).expanduser().resolve()
     for job, path in outputs.items():
         check_format(path, args.lossless, pixel_aspect=Fraction(1))
-        endangered = sources.get(os.path.realpath(path), job.source)
-        check_output(path, overwrite=args.overwrite, inputs=[endangered])
+        target = os.path.realpath(path)
+        # Nothing tells an earlier run's videos from the user's own. Decoding reads no videos.
+        if args.task != "decode" and target not in sources and given in Path(target).parents:
+            raise UserError(
+                f"The output {path} is inside the input folder {args.input}, where it would count as an "
+                "input. Choose an --output outside that folder."
+            )
+        check_output(path, overwrite=args.overwrite, inputs=[sources.get(target, job.source)])
     return outputs
 
 
@@ -93,15 +100,11 @@ def _video_name(name: str) -> str:
     return name if name.lower().endswith(suffix) else name + suffix
 
 
-def _jobs(given: Path, files: list[Path], args: SampleArgs) -> list[Job]:
+def _jobs(given: Path, files: list[Path]) -> list[Job]:
     if files == [given]:
         return [Job(given, _absolute(given).name, alone=True)]
     base = _absolute(given if given.is_dir() else given.parent)
     paths = {file: _absolute(file) for file in files}
-    output = _absolute(Path(args.output or "").expanduser())
-    if args.output and given.is_dir() and base in output.parents:
-        # An earlier run's results are not this run's inputs.
-        paths = {file: path for file, path in paths.items() if not path.is_relative_to(output)} or paths
     root = Path(os.path.commonpath([base, *paths.values()]))
     return [
         Job(file, path.name if path == root else path.relative_to(root).as_posix(), alone=False)

@@ -15,9 +15,10 @@ def write_report(path: Path, format_name: str, content: dict[str, Any]) -> None:
         file.write("\n")
 
 
-def is_report(path: Path, format_name: str) -> bool:
+def read_report(path: Path, format_name: str) -> dict[str, Any] | None:
+    """The file's content, if it is such a report."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError):
-        return False
-    return isinstance(content, dict) and content.get("format") == format_name
+        return None
+    return content if isinstance(content, dict) and content.get("format") == format_name else None
