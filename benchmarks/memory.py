@@ -1,6 +1,5 @@
 """Peak memory above the loaded weights, each figure from a fresh process."""
 
-import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,8 +11,7 @@ from benchmarks.measure import gib, in_fresh_processes, peak_bytes, seconds
 from benchmarks.setting import Setting
 from benchmarks.speed import our_run, peer_is_emulated, peer_run
 from sgm.data import VideoWriter
-from sgm.errors import UserError
-from sgm.parallel.plan import Plan, parse_bytes
+from sgm.inference.schedule import OverBudgetError
 from vae_modules.commands.sample import main as sample_video
 
 
@@ -37,20 +35,20 @@ def memory(settings: list[Setting]) -> Iterator[str]:
         yield line
 
 
+@torch.no_grad()
+def _least_budget(setting: Setting) -> int:
+    try:
+        our_run(setting, "decode", setting.ours(memory=1))()
+    except OverBudgetError as refusal:
+        return refusal.least
+    raise AssertionError("A budget of one byte was accepted.")
+
+
 def budgets(settings: list[Setting]) -> Iterator[str]:
-    """The least budget that is accepted, the default schedule's estimate, and one between."""
+    """The least budget that is accepted, and two larger ones."""
     setting = settings[0]
-    vae, (frames, height, width) = replace(setting, device="meta").ours(), setting.size
-
-    def stated(budget: int | None) -> int:
-        try:
-            text = vae.describe_plan("decode", frames, height, width, 1, setting.device, Plan(memory=budget))
-        except UserError as refusal:
-            text = str(refusal)
-        return parse_bytes(re.findall(r"(?:would do is|peak:) ([\d.]+\w+)", text)[0])
-
-    least, most = stated(1), stated(None)
-    for budget in (least, (least + most) // 2, most):
+    least = _least_budget(setting)
+    for budget in (least, int(1.2 * least), int(1.5 * least)):
         (peak,) = in_fresh_processes(_decode_peak, setting, True, budget)
         yield f"decode {setting} within {gib(budget)}: peak {gib(peak)}"
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from sgm.errors import UserError
-from sgm.inference.tiling import ALONE, ParallelHelper, TileProcessor
+from sgm.inference import ALONE, ParallelHelper, TileProcessor
 from sgm.parallel import Plan
 from sgm.parallel.groups import initialize_context_parallel
 from tests.ranks import launch

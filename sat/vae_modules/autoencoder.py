@@ -20,7 +20,6 @@ from sgm.parallel.region import Region, Scale
 from sgm.parallel.sharding import join, take
 from sgm.parallel.volume import default_slice_bytes
 from vae_modules.latent_scale import LatentScale
-from vae_modules.padding import pad_sides, pad_video
 from vae_modules.regularizers import draw_seeds
 from vae_modules.weights import load_into
 from vae_modules.weights.export import save_diffusers
@@ -138,7 +137,7 @@ class VideoAutoencoder(nn.Module):
             seeds: One for each clip, which fixes its noise. By default they come from rank 0's generator.
         """
         check_layout(self.encoder, x)
-        z = self._run(self.encoder, pad_video(self._from_shards(x) if input_cp else x, self.encoder.in_scale))
+        z = self._run(self.encoder, self._from_shards(x) if input_cp else x)
         terms: dict[str, Tensor] = {}
         if not unregularized:
             z, terms = self.regularizer(z, self._seeds(len(z), seeds))
@@ -171,9 +170,8 @@ class VideoAutoencoder(nn.Module):
         self, x: Tensor, seeds: Sequence[int] | None = None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The latent, a reconstruction of the input's own size, and the regulariser's terms."""
-        check_layout(self.encoder, x)
         both = (self.encoder, self.decoder)
-        moments = self._run(self.encoder, pad_video(x, self.encoder.in_scale), both)
+        moments = self._run(self.encoder, x, both)
         z, terms = self.regularizer(moments, self._seeds(len(x), seeds))
         reconstruction = self._clamped(self._run(self.decoder, z, both))
         return z, Box.of(x.shape).crop(reconstruction).contiguous(), terms
@@ -254,13 +252,7 @@ class VideoAutoencoder(nn.Module):
     def _stream(
         self, network: Network, chunks: Iterable[Tensor], together: Sequence[Network] = ()
     ) -> Iterator[Tensor]:
-        def padded(x: Tensor) -> Tensor:
-            check_layout(network, x)
-            return pad_sides(x, network.in_scale)
-
-        return self.runner.stream(
-            network, map(padded, chunks), checkpoint=self.checkpoint_activations, together=together
-        )
+        return self.runner.stream(network, chunks, checkpoint=self.checkpoint_activations, together=together)
 
     def _continue(self, z: Tensor, last: bool) -> Tensor:
         stream = self._carried or self.runner.open(self.decoder, z, checkpoint=self.checkpoint_activations)

@@ -12,6 +12,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from sgm.errors import UserError
 from sgm.layers import DistriGroupNorm, PatchConv, SafeConv3d
 from sgm.parallel import DePatchify, Patchify
 from tests.core.models import assert_same, assert_same_gradients, gradients, noise, weighted_sum
@@ -123,6 +124,10 @@ def run_cases():
     for name, (_, x) in CASES.items():
         module = build(name)
         results[name] = (*run(over_bands(module), x), gradients(module))
+    results["band sizes"] = {
+        PatchConv(nn.Conv2d(1, 1, 3, padding=1, padding_mode=mode))(torch.zeros(1, 1, 4, 4)).shape[2]
+        for mode in ("zeros", "replicate", "reflect", "circular")
+    }
     results["far from zero"] = over_bands(nn.GroupNorm(2, 4))((noise(1, 4, 9, 8) + 1000).float()).detach()
     return results
 
@@ -146,6 +151,22 @@ def test_bands_equal_the_whole(name, world):
 
 def test_bands_are_balanced():
     assert [results["rows"] for results in on_ranks(4)] == [3, 2, 2, 2]
+
+
+def test_bands_keep_their_rows_so_that_a_residual_can_be_added():
+    assert [results["band sizes"] for results in on_ranks(4)] == [{4}] * 4
+
+
+def test_a_module_that_does_more_than_its_class_is_refused():
+    class Causal(nn.Conv3d):
+        def forward(self, x):
+            return super().forward(nn.functional.pad(x, (0, 0, 0, 0, 2, 0)))
+
+    for module in (Causal(1, 1, 3), nn.utils.spectral_norm(nn.Conv2d(1, 1, 3))):
+        with pytest.raises(UserError, match="would skip"):
+            PatchConv(module)
+    module, x = nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 3).double()), noise(1, 4, 5, 5)
+    assert_same(PatchConv(module)(x), module(x))
 
 
 def test_a_mean_of_1000_keeps_its_precision_in_float32():

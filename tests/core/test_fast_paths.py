@@ -15,8 +15,11 @@ from tests.core.models import (
     gradients,
     model,
     noise,
+    restore,
+    saved,
     weighted_sum,
 )
+from tests.ranks import launch
 from tests.reference import TINY, relative_error, tiny_diffusers_model
 from vae_modules import Plan, load_vae
 
@@ -58,16 +61,32 @@ def assert_equals_plain(name, plan, x, tolerance=1e-10):
     assert_same_gradients(ours[2], plain[2], tolerance)
 
 
+def always_winograd(weight, stepping, batch, outputs, kernels, slice_bytes):
+    if kernels == "plain" or stepping != Stepping() or 0 in outputs:
+        return Direct(weight, stepping, weight.dtype)
+    return Winograd(weight, tuple(1 if taps == 1 else 4 for taps in weight.shape[2:]), weight.dtype)
+
+
 @pytest.mark.parametrize("name", [*TINY, "patched"])
 def test_models_in_small_winograd_slices_equal_the_plain_path(name, monkeypatch):
-    def always_winograd(weight, stepping, batch, outputs, kernels, slice_bytes):
-        if kernels == "plain" or stepping != Stepping():
-            return Direct(weight, stepping, weight.dtype)
-        return Winograd(weight, tuple(1 if taps == 1 else 4 for taps in weight.shape[2:]), weight.dtype)
-
     monkeypatch.setattr(convolve, "choose_algorithm", always_winograd)
     monkeypatch.setattr("sgm.inference.schedule.default_slice_bytes", lambda device: 60_000)
     assert_equals_plain(name, Plan(chunk_frames=8), noise(1, 3, 2 if name == "image" else 13, 32, 16))
+
+
+def winograd_on_ranks(weights, x):
+    convolve.choose_algorithm = always_winograd
+    return outputs_and_gradients(restore(*weights, Plan(time=2, height=2)), x)
+
+
+def test_winograd_on_ranks_with_empty_shards_equals_the_plain_path():
+    x = noise(1, 3, 5, 4, 4)
+    plain = outputs_and_gradients(model("patched", Plan(kernels="plain")), x)
+    ranks = launch(winograd_on_ranks, 4, saved("patched"), x)
+    for trained, sampled, _ in ranks:
+        assert_same(trained, plain[0])
+        assert_same(sampled, plain[0])
+    assert_same_gradients({name: sum(rank[2][name] for rank in ranks) for name in plain[2]}, plain[2])
 
 
 @pytest.mark.full

@@ -1,5 +1,7 @@
 """Context groups, shards in and out, and plans that cannot work."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -60,6 +62,22 @@ def check_shards(weights):
     assert_same(part.grad, x.grad.split([9, 8], dim=2)[rank])
 
 
+def check_shards_of_a_grid(weights):
+    vae, x = restore(*weights, Plan(time=2, height=2)), noise(1, 3, 9, 24, 8)
+    moments_part, _ = vae.encode(x, unregularized=True, output_cp=True)
+    whole = restore(*weights, Plan())
+    expected = whole.decode(whole.encode(x, unregularized=True)[0][:, :4])
+    assert_same(vae.decode(moments_part[:, :4], input_cp=True, use_cp=False), expected)
+
+
+def check_cp_size(weights):
+    architecture, state = weights
+    vae = restore({**architecture, "params": {**architecture["params"], "cp_size": 4}}, state)
+    z = noise(1, 4, 3, 1, 1)
+    assert vae.grid.shape == (4, 1, 1)
+    assert_same(vae.decode(z), restore(*weights, Plan()).decode(z))
+
+
 def check_lone_convolution():
     groups.initialize_context_parallel(4)
     rank, lengths = dist.get_rank(), [1, 1, 0, 5]
@@ -85,12 +103,27 @@ def check_lone_convolution():
 def on_four_ranks(weights):
     check_groups()
     check_shards(weights)
+    check_shards_of_a_grid(weights)
+    check_cp_size(weights)
     check_lone_convolution()
     return dist.get_rank()
 
 
 def test_groups_and_shards_on_four_ranks():
     assert launch(on_four_ranks, 4, saved("cogvideox")) == [0, 1, 2, 3]
+
+
+def start_by_a_plan():
+    dist.destroy_process_group()
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    Grid.for_plan(None)
+    started_without = dist.is_initialized()
+    Grid.for_plan(Plan(chunk_frames=8))
+    return started_without, dist.is_initialized()
+
+
+def test_a_plan_of_replicas_starts_the_world():
+    assert launch(start_by_a_plan, 1) == [(False, True)]
 
 
 def test_one_process_cannot_run_a_plan_for_two():

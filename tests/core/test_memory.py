@@ -1,5 +1,6 @@
 """Memory budgets against the tensors that are really alive, and the size of single kernel calls."""
 
+import gc
 import re
 import weakref
 
@@ -41,8 +42,8 @@ class Watch(TorchDispatchMode):
         return result
 
 
-def least_budget(vae, run):
-    vae.plan = Plan(memory=1)
+def least_budget(vae, run, **plan):
+    vae.plan = Plan(memory=1, **plan)
     with pytest.raises(UserError, match=r"more ranks .* tiles") as refusal, Watch() as watch:
         run()
     assert watch.peak == 0
@@ -80,6 +81,36 @@ def test_a_budget_in_training_turns_to_checkpointing():
         assert_same(step(), expected, 1e-4)
     assert bounded.peak <= vae.plan.memory
     assert bounded.peak < free.peak / 2
+
+
+@torch.no_grad()
+def test_padding_never_copies_the_whole_video():
+    vae, x = model("cogvideox").float(), torch.zeros(1, 3, 24, 15, 15)
+    with Watch() as watch:
+        vae.encode(x)
+    assert watch.largest[torch.ops.aten.cat.default] < x.numel()
+
+
+def test_the_budget_counts_the_graph_of_every_tile():
+    vae, z = model("image").float(), noise(1, 4, 1, 13, 13).float()
+
+    def least(rows):
+        return least_budget(vae, lambda: vae.decode(z[..., :rows, :]), tiles=4 * vae.space_factor)
+
+    vae.plan = Plan(tiles=4 * vae.space_factor, memory=least(13))
+    with Watch() as watch:
+        vae.decode(z)
+    assert watch.peak <= vae.plan.memory
+    assert least(13) > 1.5 * least(4)
+
+
+def test_checkpointed_chunks_are_freed_without_a_backward_pass():
+    vae = model("cogvideox", Plan(chunk_frames=8))
+    vae.checkpoint_activations = True
+    with Watch() as watch:
+        vae.decode(noise(1, 4, 4, 1, 1))
+    gc.collect()
+    assert sum(watch.alive.values()) < 0.01 * watch.peak
 
 
 @torch.no_grad()

@@ -49,6 +49,23 @@ def test_a_stream_carries_gradients():
     )
 
 
+def test_a_stream_that_keeps_its_graph_unasked_says_so(caplog):
+    vae, z = model("cogvideox"), noise(1, 4, 1, 1, 1)
+    with torch.no_grad():
+        list(vae.decode_stream([z]))
+    assert not caplog.text
+    list(vae.decode_stream([z]))
+    assert "torch.no_grad()" in caplog.text
+
+
+def test_a_frozen_model_passes_gradients_back_through_its_history():
+    vae = model("cogvideox").requires_grad_(False)
+    first, second = noise(1, 4, 3, 1, 1).requires_grad_(), noise(1, 4, 1, 1, 1, seed=1)
+    (expected,) = torch.autograd.grad(weighted_sum(vae.decode(joined([first, second]))), first)
+    x = joined([vae.decode(first, clear_fake_cp_cache=False), vae.decode(second)])
+    assert_same(torch.autograd.grad(weighted_sum(x), first)[0], expected)
+
+
 @torch.no_grad()
 def test_decode_carries_its_history_when_asked():
     vae, z = model("cogvideox"), noise(1, 4, 8, 1, 1)

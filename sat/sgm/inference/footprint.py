@@ -1,6 +1,7 @@
 """An estimate of a rank's peak memory, from the shapes of a network's stages."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,6 +19,7 @@ TILED_LATENTS = 8
 """Tiles run this many new latents at a time..."""
 TILED_CONTEXT = 2
 """...after at least this many old ones, which stand in for the history and are thrown away."""
+TILE_OVERLAP = 0.25
 
 _SLACK = 1.05  # for the allocator
 _RUNTIME_BYTES = 2**27  # kernels' code, their plans and index tables, and the heap's fragments
@@ -85,14 +87,17 @@ def estimate_peak(work: Work, schedule: Schedule, plan: Plan) -> int:
         piece = _Piece(
             work, schedule, plan.time, -(-work.rows // plan.height), -(-work.columns // plan.width)
         )
-        in_flight = piece.chunk_latents
+        in_flight, graphs = piece.chunk_latents, 1.0
     else:
         side = max(1, plan.tile_side // video.scale.space)
         piece = _Piece(work, schedule, 1, min(side, work.rows), min(side, work.columns))
         in_flight = min(1 + TILED_CONTEXT + TILED_LATENTS, work.latents or 2**31)
+        stride = side - int(side * TILE_OVERLAP)
+        tiles = math.prod(1 + -(-max(0, length - side) // stride) for length in (work.rows, work.columns))
+        graphs = -(-tiles // plan.ranks) * max(1, in_flight / TILED_LATENTS)  # all kept for the backward pass
     kept += _CHUNKS_IN_FLIGHT * whole(video, in_flight) * max(4, work.dtype.itemsize)
 
-    activations = piece.training_bytes(steps) if work.gradients else piece.sampling_bytes(steps)
+    activations = graphs * piece.training_bytes(steps) if work.gradients else piece.sampling_bytes(steps)
     if plan.kernels == "plain":
         activations += piece.unfused_bytes(steps)
     weights = [weight.numel() for net in work.networks for weight in net.parameters()]

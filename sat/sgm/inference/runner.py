@@ -9,9 +9,10 @@ from torch import Tensor
 from sgm.errors import UserError
 from sgm.inference.footprint import Schedule, Work
 from sgm.inference.schedule import OverBudgetError, choose_schedule
-from sgm.inference.streams import Stream, TiledStream, concatenate, micro_batches
+from sgm.inference.streams import Stream, TiledStream, in_micro_batches
 from sgm.layers.network import Network
 from sgm.parallel.grid import Grid
+from sgm.parallel.groups import ranks_per_card
 from sgm.parallel.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class Runner:
             raise UserError(f"plan is {plan!r}. Give a Plan, such as Plan(time=2).")
         self.plan = plan
         self._free_memory: dict[torch.device, int] = {}
+        self._warned_of_gradients = False
         Grid.for_plan(plan)  # refuses a plan that does not fit the world, before any work
         if plan is not None and plan.tiles:
             log.warning("plan.tiles is on, so the result is approximate: tiles do not see each other.")
@@ -43,27 +45,34 @@ class Runner:
     def __call__(
         self, network: Network, x: Tensor, *, checkpoint: bool = False, together: Sequence[Network] = ()
     ) -> Tensor:
-        check_input(network, x, first=True)
+        _check_input(network, x)
         with torch.set_grad_enabled(_tracks_gradients(network, x)):
             latents = network.in_scale.latents(x.shape[2])
             schedule = self._schedule(
                 network, x, latents, checkpoint, together if torch.is_grad_enabled() else ()
             )
-            batches = micro_batches(x, schedule)
-            return concatenate(
-                [self._stream(network, schedule).feed(clips, last=True) for clips in batches], 0
+            return in_micro_batches(
+                lambda _, clips: self._stream(network, schedule).feed(clips, last=True), x, schedule
             )
 
     def open(
         self, network: Network, x: Tensor, *, checkpoint: bool = False, together: Sequence[Network] = ()
     ) -> Stream:
         """A stream for chunks like `x`."""
+        unexpected = self.effective_plan.memory is not None or not (network.training or x.requires_grad)
+        if unexpected and _tracks_gradients(network, x) and not self._warned_of_gradients:
+            self._warned_of_gradients = True
+            log.warning(
+                "Gradients are on, so this stream keeps all its activations, whatever plan.memory says. "
+                "To sample, run it under torch.no_grad()."
+            )
         return self._stream(network, self._schedule(network, x, None, checkpoint, together))
 
     def feed(self, stream: Stream, x: Tensor, last: bool) -> Tensor:
-        check_input(stream.network, x, first=stream.position == 0)
+        _check_input(stream.network, x)
         stream.check_continues(x)
-        with torch.set_grad_enabled(_tracks_gradients(stream.network, x)):
+        stream.tracks_gradients |= _tracks_gradients(stream.network, x)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and stream.tracks_gradients):
             return stream.feed(x, last)
 
     def stream(
@@ -74,9 +83,10 @@ class Runner:
         checkpoint: bool = False,
         together: Sequence[Network] = (),
     ) -> Iterator[Tensor]:
-        """The output for chunks of any length. A last latent that lacks frames repeats the last one."""
+        """The output for chunks of any length."""
         stream, waiting = None, None
         for x in chunks:
+            check_layout(network, x)
             stream = stream or self.open(network, x, checkpoint=checkpoint, together=together)
             stream.check_continues(x)
             waiting = x if waiting is None else torch.cat([waiting, x], dim=2)
@@ -85,8 +95,7 @@ class Runner:
                 waiting = waiting[:, :, frames:]
             waiting = waiting.clone()  # the caller may reuse its buffer
         if stream is not None and waiting is not None and waiting.shape[2]:
-            missing = -(waiting.shape[2] - (stream.position == 0)) % network.in_scale.time
-            yield self.feed(stream, torch.cat([waiting] + [waiting[:, :, -1:]] * missing, dim=2), last=True)
+            yield self.feed(stream, waiting, last=True)
 
     def _stream(self, network: Network, schedule: Schedule) -> Stream:
         plan = self.effective_plan
@@ -96,7 +105,7 @@ class Runner:
         self, network: Network, x: Tensor, latents: int | None, checkpoint: bool, together: Sequence[Network]
     ) -> Schedule:
         plan, like = self.effective_plan, next(network.parameters())
-        rows, columns = (length // network.in_scale.space for length in x.shape[3:])
+        rows, columns = (-(-length // network.in_scale.space) for length in x.shape[3:])
         # What a stream's consumer keeps of the graph is the consumer's to count.
         gradients = latents is not None and torch.is_grad_enabled()
         work = Work(together or [network], len(x), latents, rows, columns, like.dtype, like.device, gradients)
@@ -114,7 +123,7 @@ class Runner:
 def free_memory(device: torch.device) -> int:
     """What a CUDA device can still give this process, counting the allocator's idle blocks."""
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + idle
+    return torch.cuda.mem_get_info(device)[0] // ranks_per_card() + idle
 
 
 def check_layout(network: Network, x: Tensor) -> None:
@@ -125,16 +134,10 @@ def check_layout(network: Network, x: Tensor) -> None:
         raise UserError(f"The input's type is {x.dtype}. Give floating-point values; videos are in [-1, 1].")
 
 
-def check_input(network: Network, x: Tensor, first: bool) -> None:
+def _check_input(network: Network, x: Tensor) -> None:
     check_layout(network, x)
-    time, space = network.in_scale
     if x.numel() == 0:
         raise UserError(f"The input is empty: its shape is {list(x.shape)}.")
-    if (x.shape[2] - first) % time or x.shape[3] % space or x.shape[4] % space:
-        raise UserError(
-            f"{type(network).__name__} takes {time}k+1 frames whose sides are multiples of {space}, "
-            f"not {'x'.join(map(str, x.shape[2:]))}."
-        )
 
 
 def _tracks_gradients(network: Network, x: Tensor) -> bool:

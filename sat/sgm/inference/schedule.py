@@ -16,6 +16,8 @@ _SLICE_HALVINGS = 5
 class OverBudgetError(UserError):
     """No exact schedule fits."""
 
+    least: int  # the bytes that would do
+
 
 def choose_schedule(work: Work, plan: Plan, budget: int | None, checkpoint: bool = False) -> Schedule:
     """The fastest schedule that fits. It follows from its arguments, so ranks agree without talking."""
@@ -31,11 +33,13 @@ def choose_schedule(work: Work, plan: Plan, budget: int | None, checkpoint: bool
         "smaller tiles (plan.tiles=128)" if plan.tiles else "tiles (plan.tiles=true), which are approximate"
     )
     pinned = [f"plan.{name}" for name in ("chunk_frames", "micro_batch") if getattr(plan, name)]
-    raise OverBudgetError(
+    refusal = OverBudgetError(
         f"This does not fit in {format_bytes(budget)} a rank: the least that would do is "
         f"{format_bytes(min(peaks))}. Raise plan.memory, share each frame among more ranks "
         f"(plan.height, plan.width), {''.join(f'unset {name}, ' for name in pinned)}or use {tiles}."
     )
+    refusal.least = min(peaks)
+    raise refusal
 
 
 def _fastest_first(work: Work, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
@@ -43,7 +47,7 @@ def _fastest_first(work: Work, plan: Plan, checkpoint: bool) -> Iterator[Schedul
     chunks = _chunk_lengths(work, plan)
     schedule = Schedule(
         # With gradients every chunk's activations are kept, so chunks alone would save nothing.
-        None if work.gradients and work.latents is not None and plan.chunk_frames is None else chunks[0],
+        None if work.gradients and plan.chunk_frames is None else chunks[0],
         max(1, min(plan.micro_batch or work.batch, work.batch)),
         default_slice_bytes(work.device),
         checkpoint,

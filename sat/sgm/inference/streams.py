@@ -1,18 +1,19 @@
 """One video on its way through a network, chunk after chunk."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from sgm.errors import UserError
-from sgm.inference.footprint import TILED_CONTEXT, TILED_LATENTS, Schedule
-from sgm.inference.microbatch import scatter
+from sgm.inference.footprint import TILE_OVERLAP, TILED_CONTEXT, TILED_LATENTS, Schedule
+from sgm.inference.microbatch import gather, scatter
 from sgm.inference.tile_sharing import ALONE
 from sgm.inference.tiling import TileProcessor
 from sgm.layers.network import Network
-from sgm.parallel.boxes import Box
+from sgm.parallel.boxes import Box, Shape
 from sgm.parallel.grid import Grid
 from sgm.parallel.plan import Plan
 from sgm.parallel.region import History, Region
@@ -28,6 +29,7 @@ class Stream:
     plan: Plan
     schedule: Schedule
     position: int = 0  # latents done
+    tracks_gradients: bool = False  # from the first chunk that needs them, since the history passes them on
     _form: tuple[int, ...] | None = None  # of every chunk: [B, C, H, W]
     _pasts: dict[int, dict[Hashable, Tensor]] = field(default_factory=dict)  # by micro-batch
 
@@ -52,22 +54,27 @@ class Stream:
             )
 
     def feed(self, x: Tensor, last: bool) -> Tensor:
-        """The output for the next latents' worth of input. Unless `last`, it must end a norm window."""
-        outputs = []
+        """The output for the next input. Unless `last`, that must end a norm window.
+
+        Sides and a last latent that fall short are filled by repeating the edge, a chunk at a time.
+        """
+        scale, outputs = self.network.in_scale, []
         while x.shape[2]:
             frames = min(self.next_frames or x.shape[2], x.shape[2])
             chunk, x = x.split([frames, x.shape[2] - frames], dim=2)
-            stop = self.network.in_scale.latents(self.network.in_scale.frames(self.position) + frames)
-            outputs.append(self._step(chunk, stop, last and not x.shape[2]))
+            done = scale.frames(self.position)
+            stop = scale.latents(done + frames)
+            size = (scale.frames(stop) - done, *(side + -side % scale.space for side in x.shape[3:]))
+            outputs.append(self._step(_grown(chunk, size), stop, last and not x.shape[2]))
             self.position = stop
-        return concatenate(outputs, 2)
+        return _join_in_time(outputs)
 
     def _step(self, x: Tensor, stop: int, last: bool) -> Tensor:
         network, schedule, like = self.network, self.schedule, next(self.network.parameters())
         scale = network.in_scale
         latents = Box(range(self.position, stop), *(range(length // scale.space) for length in x.shape[3:]))
-        outputs = []
-        for index, clips in enumerate(micro_batches(x, schedule)):
+
+        def run(index: int, clips: Tensor) -> Tensor:
             history = History(self._pasts.pop(index, {}), None if last else {})
             region = Region.balanced(
                 self.grid,
@@ -79,10 +86,11 @@ class Stream:
                 checkpoint=schedule.checkpoint,
             )
             piece = take(clips.to(like.device), region).to(like.dtype, memory_format=torch.channels_last_3d)
-            outputs.append(join(network(piece, region), region.zoomed(network.zoom)))
             if history.future is not None:
                 self._pasts[index] = history.future
-        return concatenate(outputs, 0)
+            return join(network(piece, region), region.zoomed(network.zoom)).contiguous()
+
+        return in_micro_batches(run, x, schedule)
 
 
 @dataclass
@@ -120,6 +128,7 @@ class TiledStream(Stream):
             tile_sample_min_length=factors.time * x.shape[2],
             spatial_downsample_factor=factors.space,
             temporal_downsample_factor=factors.time,
+            spatial_tile_overlap_factor=TILE_OVERLAP,
             first_frame_as_image=True,
             parallel_group=self.grid.group or ALONE,
         )
@@ -127,10 +136,20 @@ class TiledStream(Stream):
         return run(x.to(next(self.network.parameters()).device))[:, :, out_scale.frames(old) :]
 
 
-def micro_batches(x: Tensor, schedule: Schedule) -> list[Tensor]:
-    return [batch.tensor for batch in scatter(x, chunks=-(-len(x) // schedule.micro_batch))]
+def in_micro_batches(run: Callable[[int, Tensor], Tensor], x: Tensor, schedule: Schedule) -> Tensor:
+    """`run(index, clips)` for each micro-batch, joined."""
+    batches = scatter(x, chunks=-(-len(x) // schedule.micro_batch))
+    results = [batch.call(partial(run, index)) for index, batch in enumerate(batches)]
+    return results[0].tensor if len(results) == 1 else gather(results)
 
 
-def concatenate(parts: list[Tensor], dim: int) -> Tensor:
+def _grown(x: Tensor, size: Shape) -> Tensor:
+    for dim, length in enumerate(size, start=2):
+        if missing := length - x.shape[dim]:
+            x = torch.cat([x] + [x.narrow(dim, -1, 1)] * missing, dim)
+    return x
+
+
+def _join_in_time(parts: list[Tensor]) -> Tensor:
     """Contiguous, as callers expect, and without a copy of a part that already is."""
-    return parts[0].contiguous() if len(parts) == 1 else torch.cat([part.contiguous() for part in parts], dim)
+    return parts[0].contiguous() if len(parts) == 1 else torch.cat([part.contiguous() for part in parts], 2)

@@ -43,7 +43,8 @@ class ParallelHelper:
         frames: Sequence[Tensor], global_tile_idxs: Sequence[int], parallel_group: ParallelGroup = None
     ) -> list[Tensor]:
         """Every rank's `frames`, in tile order. Their shapes may differ, and a rank may have none."""
-        return gather_tiles(frames, global_tile_idxs, grid_of(parallel_group))
+        device = frames[0].device if frames else None
+        return gather_tiles(frames, global_tile_idxs, grid_of(parallel_group), device=device)
 
     @staticmethod
     def index_dot(index: Sequence[int], loop_size: Sequence[int]) -> int:
@@ -64,10 +65,12 @@ def gather_tiles(
     order: Sequence[int],
     grid: Grid,
     unused: Tensor | None = None,
+    device: torch.device | None = None,
 ) -> list[Tensor]:
     """Every rank's `tiles`, sorted by `order`, which numbers them rank by rank.
 
-    `unused` is not sent, but joins the graph and gets a gradient of zeros.
+    `unused` is not sent, but joins the graph and gets a gradient of zeros. Tiles from devices of
+    `device`'s type arrive on it, and others on the current device of their type.
     """
     if grid.size > 1:
         # Shapes go first, so that each tile is sent once, unpadded.
@@ -75,6 +78,8 @@ def gather_tiles(
         dist.all_gather_object(
             ranks, [(tile.shape, tile.dtype, tile.device.type) for tile in tiles], grid.group
         )
+        own = {} if device is None else {device.type: device}
+        ranks = [[(shape, dtype, own.get(kind, kind)) for shape, dtype, kind in rank] for rank in ranks]
         tiles = _GatherTiles.apply(grid, ranks, unused, *tiles)
     if len(tiles) != len(order):
         raise UserError(f"The ranks hold {len(tiles)} tiles, but {len(order)} are numbered. Pass one each.")

@@ -10,15 +10,12 @@ from tqdm import tqdm
 from sgm.errors import UserError
 from sgm.inference.tile_geometry import Axis, Span, blend_weights, fade_in
 from sgm.inference.tile_sharing import (
-    ALONE,
     ParallelGroup,
     ParallelHelper,
     SumGradient,
     gather_tiles,
     grid_of,
 )
-
-__all__ = ["ALONE", "ParallelHelper", "TileProcessor"]
 
 Codec = Callable[[Tensor], Tensor]
 
@@ -114,7 +111,7 @@ class TileProcessor:
         quiet = not verbose or grid.rank > 0
         tiles = [codec(pieces[index]) for index in tqdm(mine, unit="tile", leave=False, disable=quiet)]
         unused = codec(min(pieces, key=torch.numel)) if not mine and torch.is_grad_enabled() else None
-        return _blend(gather_tiles(tiles, order, grid, unused), spans)
+        return _blend(gather_tiles(tiles, order, grid, unused, x.device), spans)
 
 
 def _axis(name: str, tile: int, factor: int, overlap: float, lone_first: bool = False) -> Axis:

@@ -1,13 +1,15 @@
 """A network as a list of stages, which is all that a runner needs to know of it."""
 
 import math
+from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from sgm.parallel.region import Region, Scale
+from sgm.parallel.region import History, Region, Scale
 from sgm.parallel.windows import FRAME, NormWindow
 
 
@@ -51,14 +53,28 @@ class Chain(Stage):
     def _run_stages(self, x: Tensor, region: Region) -> Tensor:
         origin = x
         for stage in self.stages():
-            arguments = (region, origin) if stage.conditioned else (region,)
+            condition = (origin,) if stage.conditioned else ()
             if region.checkpoint and torch.is_grad_enabled() and not isinstance(stage, Chain):
-                # Stopping early could skip an exchange that another rank waits in.
-                x = checkpoint(stage, x, *arguments, use_reentrant=False, early_stop=False)
+                x = _checkpointed(stage, x, region, *condition)
             else:
-                x = stage(x, *arguments)
+                x = stage(x, region, *condition)
             region = region.zoomed(stage.zoom)
         return x
+
+
+def _checkpointed(stage: Stage, x: Tensor, region: Region, *condition: Tensor) -> Tensor:
+    # The graph keeps `run`. If that kept the future, which keeps the graph, neither would ever be freed.
+    past, last, bare = region.history.past, region.history.future is None, region.bare()
+
+    def run(x: Tensor, *condition: Tensor) -> tuple[Tensor, dict[Hashable, Tensor] | None]:
+        history = History(past, None if last else {})
+        return stage(x, replace(bare, history=history), *condition), history.future
+
+    # Stopping early could skip an exchange that another rank waits in.
+    y, tails = checkpoint(run, x, *condition, use_reentrant=False, early_stop=False)
+    if region.history.future is not None:
+        region.history.future.update(tails)
+    return y
 
 
 class Series(Chain):

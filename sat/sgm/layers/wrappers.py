@@ -1,22 +1,19 @@
 """PyTorch's own layers, run in slices or over bands of rows, for users' own networks."""
 
-import itertools
 import math
 from dataclasses import replace
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from sgm.errors import UserError
 from sgm.layers.conv import convolve_piece
-from sgm.layers.deferred import evaluate
+from sgm.layers.deferred import Deferred, evaluate
 from sgm.layers.kernels.direct import Stepping
 from sgm.layers.norm import group_affine, modulated
+from sgm.layers.padding import padded_inputs
 from sgm.parallel.bands import BandLayer
-from sgm.parallel.boxes import NOWHERE, Reach
-from sgm.parallel.exchange import fetch
+from sgm.parallel.boxes import Reach
 from sgm.parallel.grid import Grid
 from sgm.parallel.region import Region
 from sgm.parallel.windows import CLIP
@@ -43,8 +40,7 @@ class PatchConv(BandLayer):
 
     def __init__(self, module: nn.Conv2d | nn.Conv3d, group: ProcessGroup | None = None) -> None:
         super().__init__(group)
-        if not isinstance(module, nn.Conv2d | nn.Conv3d):
-            raise UserError(f"PatchConv wraps an nn.Conv2d or nn.Conv3d, not {type(module).__name__}.")
+        _check_plain(self, module, nn.Conv2d, nn.Conv3d, SafeConv3d)
         self.module = module
 
     def forward(self, band: Tensor) -> Tensor:
@@ -59,8 +55,7 @@ class DistriGroupNorm(BandLayer):
 
     def __init__(self, module: nn.GroupNorm, group: ProcessGroup | None = None) -> None:
         super().__init__(group)
-        if not isinstance(module, nn.GroupNorm):
-            raise UserError(f"DistriGroupNorm wraps an nn.GroupNorm, not {type(module).__name__}.")
+        _check_plain(self, module, nn.GroupNorm)
         self.module = module
 
     def forward(self, part: Tensor) -> Tensor:
@@ -68,6 +63,19 @@ class DistriGroupNorm(BandLayer):
         region = Region.of_shards(x, self.grid_for(part))
         y = modulated(x, *group_affine(x, region, self.module, CLIP), region, silu=False)
         return _in_layout_of(part, evaluate(y, region.slice_bytes).reshape(part.shape))
+
+
+def _check_plain(wrapper: nn.Module, module: nn.Module, *kinds: type[nn.Module]) -> None:
+    """A wrapper reads the module's weights and never calls it, so it would skip what the module adds."""
+    name, wrapped = type(wrapper).__name__, type(module).__name__
+    if not isinstance(module, kinds):
+        raise UserError(f"{name} wraps {' or '.join(kind.__name__ for kind in kinds)}, not {wrapped}.")
+    own_forward = all(type(module).forward is not kind.forward for kind in kinds)
+    if own_forward or module._forward_pre_hooks or module._forward_hooks:
+        raise UserError(
+            f"This {wrapped} has a forward method or hooks of its own, which {name} would skip. Wrap a "
+            "plain layer; for weight or spectral norm, use torch.nn.utils.parametrizations."
+        )
 
 
 def _reaches(conv: nn.Conv2d | nn.Conv3d) -> list[Reach]:
@@ -87,39 +95,13 @@ def _reaches(conv: nn.Conv2d | nn.Conv3d) -> list[Reach]:
 
 def _convolve(conv: nn.Conv2d | nn.Conv3d, x: Tensor, region: Region) -> Tensor:
     reaches = _reaches(conv)
+    inputs: Tensor | Deferred = x
     if conv.padding_mode != "zeros":
-        x = _pad_bands(x, region, reaches, conv.padding_mode)
-        region = replace(region, cuts=Region.of_shards(x, region.grid).cuts)
+        inputs = padded_inputs(x, region, reaches, conv.padding_mode)
+        region = replace(region, grid=Grid(), cuts=tuple((0, length) for length in inputs.shape[2:]))
         reaches = [Reach(reach.size, reach.stride) for reach in reaches]
     stepping = Stepping((1, *conv.stride)[-3:], (1, *conv.dilation)[-3:], conv.groups)
-    return convolve_piece(x, conv.weight, conv.bias, region, reaches, stepping)
-
-
-def _pad_bands(x: Tensor, region: Region, reaches: list[Reach], mode: str) -> Tensor:
-    """Pad the whole tensor as `F.pad` would. The first and last rank take the new rows."""
-    time, rows, columns = reaches
-    height, last = len(region.chunk.rows), region.grid.size - 1
-    index = torch.arange(height, dtype=torch.float64, device="cpu")[None]
-    sources = F.pad(index, (rows.before, rows.after), mode)[0].long().tolist()
-    top, bottom = sources[: rows.before], sources[rows.before + height :]
-    if top or bottom:
-        owners = itertools.chain([0] * len(top), [last] * len(bottom))
-        needs = list(zip(owners, top + bottom, strict=True))
-        wanted = [
-            [
-                region.chunk._replace(rows=range(row, row + 1)) if owner == rank else NOWHERE
-                for owner, row in needs
-            ]
-            for rank in range(region.grid.size)
-        ]
-        # The band comes back through the exchange too, so that every rank's backward pass joins in.
-        wanted = [
-            [*boxes[: len(top)], own, *boxes[len(top) :]]
-            for boxes, own in zip(wanted, region.boxes, strict=True)
-        ]
-        x = torch.cat([part for part in fetch(region.routes(wanted), x) if part.shape[2]], dim=3)
-    pads = (columns.before, columns.after, 0, 0, time.before, time.after)
-    return F.pad(x, pads, mode if x.numel() else "constant")
+    return convolve_piece(inputs, conv.weight, conv.bias, region, reaches, stepping)
 
 
 def _in_layout_of(x: Tensor, y: Tensor) -> Tensor:

@@ -35,10 +35,8 @@ class Grid:
         if plan is None:
             shared = groups.is_context_parallel_initialized()
             return cls.along(0, groups.get_context_parallel_group()) if shared else cls()
-        if plan.ranks == 1:
-            return cls()
         groups.start_distributed()
-        return cls(plan.shape, groups.group_of_size(plan.ranks))
+        return cls() if plan.ranks == 1 else cls(plan.shape, groups.group_of_size(plan.ranks))
 
     @classmethod
     def along(cls, axis: int, group: ProcessGroup | None = None) -> Self:

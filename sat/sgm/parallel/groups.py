@@ -1,5 +1,6 @@
 """Process groups: starting torch.distributed, and the ranks that share a clip."""
 
+import logging
 import os
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -10,6 +11,8 @@ from torch.distributed import ProcessGroup
 
 from sgm.errors import UserError
 from sgm.parallel.world import join_world
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -57,10 +60,21 @@ def start_distributed(timeout: float | None = None) -> torch.device:
     return torch.device("cpu")
 
 
+def ranks_per_card() -> int:
+    """How many of this machine's ranks share a CUDA device."""
+    return -(-int(os.environ.get("LOCAL_WORLD_SIZE", 1)) // max(1, torch.cuda.device_count()))
+
+
 def _backend() -> str:
-    # NCCL refuses two ranks on one card.
-    own_cards = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return "cpu:gloo,cuda:nccl" if own_cards and dist.is_nccl_available() else "gloo"
+    if not (torch.cuda.is_available() and dist.is_nccl_available()):
+        return "gloo"
+    if ranks_per_card() > 1:
+        log.warning(
+            "This machine has more ranks than cards, which NCCL refuses, so tensors travel through host "
+            "memory (gloo). In a job on several machines, give every rank a card of its own."
+        )
+        return "gloo"
+    return "cpu:gloo,cuda:nccl"
 
 
 def group_of_size(size: int) -> ProcessGroup:

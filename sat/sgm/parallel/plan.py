@@ -79,7 +79,7 @@ def parse_bytes(amount: int | str) -> int:
 
 def format_bytes(size: int) -> str:
     """The size as `parse_bytes` reads it, rounded up so that it still suffices as a budget."""
-    unit = next((name for name in ("TiB", "GiB", "MiB") if size >= _UNITS[name.lower()]), "KiB")
+    unit = next((name for name in ("TiB", "GiB", "MiB", "KiB") if size >= _UNITS[name.lower()]), "B")
     return f"{-(-size * 100 // _UNITS[unit.lower()]) / 100:g}{unit}"
 
 

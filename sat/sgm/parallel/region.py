@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -63,12 +64,13 @@ class Region:
 
     @classmethod
     def of_shards(cls, x: Tensor, grid: Grid) -> Self:
-        """The region of a tensor that is already spread along a line of ranks, in shards of any size."""
-        cuts = tuple(
-            (0, length) if parts == 1 else (0, *itertools.accumulate(grid.gather_counts(length, x.device)))
-            for length, parts in zip(x.shape[2:], grid.shape, strict=True)
-        )
-        return cls(grid, cuts, default_slice_bytes(x.device))
+        """The region of a tensor that is already spread over the ranks, in shards of any size."""
+        cuts = []
+        for axis, (length, parts) in enumerate(zip(x.shape[2:], grid.shape, strict=True)):
+            lengths = [length] if parts == 1 else grid.gather_counts(length, x.device)
+            stride = math.prod(grid.shape[axis + 1 :])  # between neighbours along this axis
+            cuts.append((0, *itertools.accumulate(lengths[::stride][:parts])))
+        return cls(grid, tuple(cuts), default_slice_bytes(x.device))
 
     def zoomed(self, zoom: tuple[float, float]) -> Self:
         """The same piece after a layer that resamples time and space by these factors."""
@@ -122,10 +124,10 @@ class Region:
         if torch.is_grad_enabled():
             assert isinstance(x, Tensor)
             # Every rank passes a past and gets a future, empty or not, so all build the same graph.
-            # The past stays in place and the future is written once: checkpointing runs this twice.
+            # The past stays in place, since checkpointing runs this twice.
             extended, tail = fetch(routes, x, *([past[key]] if key in past else []))
             if future is not None:
-                future.setdefault(key, tail)
+                future[key] = tail
             yield extended
         else:
             exchange = Exchange(routes, [as_volume(x), *([as_volume(past.pop(key))] if key in past else [])])
