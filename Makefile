@@ -18,7 +18,7 @@ $(INSTALLED): requirements.txt pyproject.toml
 demo: $(INSTALLED)
 	$(BIN)/torchrun --standalone --nproc_per_node 2 train_video_vae.py --base configs/*.yaml \
 		plan.time=2 args.save=$(DEMO)
-	$(BIN)/python -m sgm.data.synthetic $(DEMO)/unseen.mp4 --seed 1000 --overwrite
+	$(BIN)/python -m sgm.data.synthetic $(DEMO)/unseen.mp4 --seed 1000 --size 192 --overwrite
 	$(BIN)/python sample_video.py --load $(DEMO) --input $(DEMO)/unseen.mp4 \
 		--output $(DEMO)/side_by_side.mp4 --side-by-side --overwrite
 

@@ -10,7 +10,7 @@ model:
         num_res_blocks: 1
         z_channels: 16
         temporal_compress_times: 4
-        norm_groups: 8
+        norm_groups: 1
         norm_window: frame
         patch_size: [4, 8]
         linear_shortcut: true

@@ -3,6 +3,7 @@ args:
   experiment_name: quick
   train_iters: 400
   warmup: 0.05
+  lr_decay_ratio: 0.02
   ema_decay: 0.99
   log_interval: 20
   eval_interval: 200
@@ -24,14 +25,14 @@ data:
     size: [64, 64]
 
 deepspeed:
-  train_batch_size: 4
+  train_batch_size: 8
   gradient_clipping: 1.0
   zero_optimization:
     stage: 0
   optimizer:
     target: torch.optim.AdamW
     params:
-      lr: 2.0e-3
+      lr: 4.0e-3
       betas: [0.9, 0.95]
       weight_decay: 0.0
       fused: true
