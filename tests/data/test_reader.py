@@ -10,7 +10,7 @@ import av
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 
 from sgm.data import VideoReader, read_video, reader
 from sgm.errors import UserError
@@ -184,11 +184,13 @@ def test_slanted_display_matrix_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp", ".tiff"])
-def test_exif_orientation(tmp_path, suffix):
+@pytest.mark.parametrize("with_profile", [False, True])
+def test_exif_orientation(tmp_path, suffix, with_profile):
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes() if with_profile else b""
     for orientation in range(1, 9):
         path, exif = tmp_path / f"{orientation}{suffix}", Image.Exif()
         exif[0x0112] = orientation
-        Image.fromarray(noise(1)[0]).save(path, exif=exif, lossless=True, subsampling=0)
+        Image.fromarray(noise(1)[0]).save(path, exif=exif, icc_profile=profile, lossless=True, subsampling=0)
         expected = np.asarray(ImageOps.exif_transpose(Image.open(path)))
         assert np.abs(pixels(path)[0] - expected).max() <= FFMPEG_ROUNDING, orientation
 

@@ -76,6 +76,18 @@ class Orientation:
         return pixels[:: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1]
 
 
+def without_colour_profile(frame: av.VideoFrame) -> av.VideoFrame:
+    """A copy whose `side_data` is safe to read: PyAV 18 frees the name of a PNG's profile twice."""
+    graph = av.filter.Graph()
+    graph.threads = 1
+    source = graph.add_buffer(
+        width=frame.width, height=frame.height, format=frame.format, time_base=frame.time_base
+    )
+    graph.link_nodes(source, graph.add("sidedata", "mode=delete:type=ICC_PROFILE"), graph.add("buffersink"))
+    graph.vpush(frame)
+    return graph.vpull()
+
+
 class Converter:
     """Turns frames into upright `[H, W, 3]` arrays of one size: uint8, or uint16 for deeper sources."""
 

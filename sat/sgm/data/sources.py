@@ -16,7 +16,7 @@ from av.stream import Disposition
 from av.video.reformatter import ColorTrc
 
 from sgm.data.discovery import numbered_frames
-from sgm.data.pictures import MAX_PIXELS, SIZE_LIMIT, Orientation, check_frame_size
+from sgm.data.pictures import MAX_PIXELS, SIZE_LIMIT, Orientation, check_frame_size, without_colour_profile
 from sgm.data.timing import Timed
 from sgm.data.truncation import is_cut_short
 from sgm.errors import UserError
@@ -166,7 +166,8 @@ class VideoFile(Source):
     def _describe(self, first: av.VideoFrame) -> None:
         stream, container = self._stream, self._container
         check_frame_size(first.height, first.width, self._path)
-        self._orientation = Orientation.of(first, self._path)
+        is_png = stream.codec_context.name in ("png", "apng")
+        self._orientation = Orientation.of(without_colour_profile(first) if is_png else first, self._path)
         stamp = self._stamp(first)
         self._origin = stamp or 0.0
         # When the first frame is shown, on the sound's clock. AVI's stamps run late by the decoder's delay.
