@@ -164,3 +164,17 @@ def test_a_dry_run_needs_neither_weights_nor_ranks():
     assert peak(tiles=True) < 0.3 * peak()
     with pytest.raises(UserError, match="does not fit in 6GiB"):
         peak(memory="6GiB")
+
+
+@pytest.mark.parametrize(
+    ("size", "plan", "frames"),
+    [
+        ((256, 256), Plan(), 8),
+        ((256, 256), Plan(height=2), 16),
+        ((1080, 1920), Plan(height=2), 8),
+        ((1080, 1920), Plan(time=2), 16),
+    ],
+)
+def test_only_narrow_pieces_lengthen_the_default_chunk(size, plan, frames):
+    text = full_size("cogvideox").describe_plan("decode", 161, *size, plan=plan)
+    assert re.search(r"Chunks: +(\d+) frames", text)[1] == str(frames)

@@ -10,6 +10,7 @@ from sgm.parallel.plan import Plan, format_bytes
 from sgm.parallel.volume import default_slice_bytes
 
 _LATENTS_PER_RANK = 2  # longer chunks cost memory and gain little speed
+_NARROW_PIECE = 32 * 32  # latents of a frame, below which preparing the weights rivals using them
 _SLICE_HALVINGS = 5
 
 
@@ -73,7 +74,8 @@ def _chunk_lengths(work: Work, plan: Plan) -> list[int | None]:
         network = work.networks[0]
         frames = max(network.in_scale.time, network.out_scale.time)
         return [-(-plan.chunk_frames // (frames * step)) * step]
-    ranks = 1 if plan.tiles else plan.time
+    narrow = work.rows * work.columns < _NARROW_PIECE * plan.height * plan.width
+    ranks = 1 if plan.tiles else plan.ranks if narrow else plan.time
     return list(range(-(-_LATENTS_PER_RANK * ranks // step) * step, 0, -step))
 
 
