@@ -8,6 +8,8 @@ import copy
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import files
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from PIL import Image
 from torch import Tensor
 
 from sgm.config import instantiate_from_config
-from sgm.data import VideoReader
+from sgm.data import read_video
 from vae_modules import load_vae
 from vae_modules.autoencoder import VideoAutoencoder
 
@@ -31,8 +33,7 @@ def real_clip(name: str) -> str:
 
 def excerpt(path: str) -> Tensor:
     """The first 17 frames, with the short side scaled to 128, cropped to the top-left 128x128."""
-    with VideoReader(path, size=128, max_frames=17) as reader:
-        return torch.cat(list(reader.chunks(17)), dim=1)[None, :, :, :128, :128]
+    return read_video(path, size=128, max_frames=17)[0][None, :, :, :128, :128]
 
 
 def train(run: Path) -> float:
@@ -48,6 +49,25 @@ def reconstruct(vae: VideoAutoencoder, x: Tensor) -> Tensor:
     return torch.cat(list(vae.reconstruct_stream([x])), dim=2).clamp(-1, 1)
 
 
+def block_pca() -> Callable[[Tensor], Tensor]:
+    """The best linear codec of the same latent size: 16 components of the training clips' 4x8x8 blocks."""
+
+    def blocks(x: Tensor) -> Tensor:
+        x = torch.cat([x[:, :, :1]] * 3 + [x], dim=2)  # frame 0 is a block of its own
+        return x[0].unfold(1, 4, 4).unfold(2, 8, 8).unfold(3, 8, 8).permute(1, 2, 3, 0, 4, 5, 6).flatten(3)
+
+    clips = (read_video(real_clip(name), size=128)[0] for name in TRAINING_CLIPS)
+    samples = torch.cat([blocks(clip[None]).flatten(0, 2) for clip in clips])
+    mean, basis = samples.mean(0), torch.linalg.eigh(samples.T.cov()).eigenvectors[:, -16:]
+
+    def project(x: Tensor) -> Tensor:
+        cells = ((blocks(x) - mean) @ basis @ basis.T + mean).unflatten(3, (3, 4, 8, 8))
+        video = cells.permute(3, 0, 4, 1, 5, 2, 6).flatten(5, 6).flatten(3, 4).flatten(1, 2)
+        return video[None, :, 3:].clamp(-1, 1)
+
+    return project
+
+
 def psnr(x: Tensor, y: Tensor) -> float:
     return float(10 * torch.log10(4 / (x - y).square().mean()))
 
@@ -60,18 +80,16 @@ def score(run: Path, others: list[str]) -> None:
         for parameter in network.get_submodule("conv_out").parameters():
             parameter.zero_()
     torch.manual_seed(0)  # the recipe's seed
-    models = {
-        "step 0": instantiate_from_config(trained.architecture),
-        "shortcuts alone": shortcuts,
-        "trained": trained,
+    codecs: dict[str, Callable[[Tensor], Tensor]] = {
+        "step 0": partial(reconstruct, instantiate_from_config(trained.architecture)),
+        "shortcuts alone": partial(reconstruct, shortcuts),
+        "PCA": block_pca(),
+        "trained": partial(reconstruct, trained),
     }
 
     videos = {Path(path).stem: excerpt(path) for path in (real_clip("carphone_pristine"), *others)}
     for name, x in videos.items():
-        print(
-            f"{name}:",
-            ", ".join(f"{label} {psnr(x, reconstruct(vae, x)):.2f} dB" for label, vae in models.items()),
-        )
+        print(f"{name}:", ", ".join(f"{label} {psnr(x, codec(x)):.2f} dB" for label, codec in codecs.items()))
 
     x = videos["carphone_pristine"]
     rows = [torch.cat(video[0, :, ::4].unbind(1), dim=2) for video in (x, reconstruct(trained, x))]
