@@ -2,7 +2,7 @@
 #   torchrun --nproc_per_node 2 train_video_vae.py --base configs/recipes/cpu_10min.yaml args.train_data=[clips]
 args:
   experiment_name: cpu_10min
-  train_iters: 1200
+  train_iters: 1400
   warmup: 0.02
   lr_decay_ratio: 0.02
   ema_decay: 0.99
