@@ -35,7 +35,7 @@ def test_an_installed_copy_trains_and_samples(source, tmp_path):
     # The dependencies are borrowed. A folder named in a .pth file does not bring its editable installs.
     (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(site.getsitepackages()[0])
 
-    requirement = f"halo-vae[train] @ git+{ROOT.as_uri()}"
+    requirement = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
         requirement = f"{next(tmp_path.glob('*.whl'))}[train]"
