@@ -184,6 +184,7 @@ def test_half_precision_keeps_its_type(dtype):
         assert_same(y, module(x), 4 * torch.finfo(dtype).eps)
 
 
+@pytest.mark.full
 def test_the_example_runs():
     example = Path(__file__).parents[2] / "examples" / "own_network.py"
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2", example]

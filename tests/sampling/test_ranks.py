@@ -105,6 +105,7 @@ def torchrun(*words, **flags):
     return subprocess.run(line, capture_output=True, text=True, timeout=180, check=False)
 
 
+@pytest.mark.full
 def test_torchrun_names_idle_ranks_and_prints_the_result_once(model, tmp_path):
     result = torchrun(load=model, input=CLEAN, output=tmp_path / "out.mp4")
     assert result.returncode == 0, result.stderr
@@ -113,6 +114,7 @@ def test_torchrun_names_idle_ranks_and_prints_the_result_once(model, tmp_path):
     assert frames_of(tmp_path / "out.mp4").shape == (3, 18, 64, 96)
 
 
+@pytest.mark.full
 def test_torchrun_prints_a_mistake_once(model, tmp_path):
     result = torchrun("plan.time=2", load=model, input=VIDEOS / "cut_short.mp4", output=tmp_path / "out.mp4")
     assert result.returncode != 0

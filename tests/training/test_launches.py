@@ -74,6 +74,7 @@ def newest_step(run):
     return int(list_checkpoints(run)[0].folder.name)
 
 
+@pytest.mark.full
 def test_sigterm_to_torchrun_saves_and_the_run_goes_on_from_there(launch, tmp_path, data):
     job = launch(
         "run", ENDLESS, "plan.time=2", "args.num_workers=1", "args.save_interval=0", "args.log_interval=2"
