@@ -39,7 +39,8 @@ CONFIGS = ROOT / "configs"
 def quick(tmp_path_factory):
     """The quick run, on the clips that it draws for itself."""
     run = tmp_path_factory.mktemp("quick")
-    train(run, "args.train_iters=40", "args.log_interval=10", "args.eval_interval=20", "args.num_workers=1")
+    steps = "args.train_iters=40", "args.log_interval=10", "args.eval_interval=20"
+    train(run, *steps, "args.num_workers=1", 'data.params.num_frames="5"')  # a quoted number is a number
     return run, EventAccumulator(str(run / "tensorboard")).Reload()
 
 

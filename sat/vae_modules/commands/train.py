@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from sgm.config import Config, instantiate_from_config
+from sgm.config import Config, instantiate_from_config, load_partial_from_config
 from sgm.data import ClipDataset, synthetic
 from sgm.data.timing import parse_rate
 from sgm.errors import UserError
@@ -108,7 +108,7 @@ def train(config: Config) -> bool:
         on_first_rank(partial(run.claim, resume))
         if datasets is None:
             train_data, valid_data = on_first_rank(
-                partial(_draw_clips, run.path / "clips", data.get("params", {}))
+                partial(_draw_clips, run.path / "clips", load_partial_from_config(data).keywords)
             )
             datasets = _datasets(data, train_data, args.valid_data or valid_data, args.seed)
 
