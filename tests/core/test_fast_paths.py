@@ -35,7 +35,8 @@ from vae_modules import Plan, load_vae
     ],
 )
 @pytest.mark.parametrize("size", [(3, 3, 3), (7, 10, 12)])
-def test_winograd_equals_conv3d(taps, tile, size):
+def test_winograd_equals_conv3d(taps, tile, size, monkeypatch):
+    monkeypatch.setattr("sgm.layers.kernels.winograd._PAIRS_IN_CACHE", 4)
     x, weight = noise(2, 3, *size).requires_grad_(), noise(5, 3, *taps, seed=1).requires_grad_()
     expected = F.conv3d(x, weight)
     gradient = noise(*expected.shape, seed=2)
@@ -98,7 +99,7 @@ def test_compiled_kernels_equal_the_plain_path(name):
 def test_the_rule_picks_winograd_only_where_it_was_measured_to_win():
     def chosen(channels=128, dtype=torch.float32, device="cpu", kernels="auto"):
         weight = torch.zeros(channels, channels, 3, 3, 3, dtype=dtype, device=device)
-        return type(choose_algorithm(weight, Stepping(), 1, (8, 64, 64), kernels, 2**25))
+        return type(choose_algorithm(weight, Stepping(), 1, (8, 64, 64), kernels, 2**24))
 
     assert chosen() is Winograd
     assert {

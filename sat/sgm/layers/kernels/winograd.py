@@ -31,6 +31,7 @@ _POINTS = {
     6: (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2),
 }
 _LONGEST_ROW = 2048
+_PAIRS_IN_CACHE = 8192  # of an input and an output channel, while their weights are transformed
 
 
 def _vandermonde(products: int, width: int) -> Tensor:
@@ -128,15 +129,15 @@ class Winograd:
         self.inputs = [_Transform(*axis) for axis in axes]
         self.outputs = [_Transform(products, size, 1) for products, size, _ in axes]
         self.filters = [_vandermonde(products, taps).to(weight.device, dtype) for products, _, taps in axes]
-        self.weight = self._transform_weight(weight)  # [time products, space products, in, out]
+        self.weight = self._transform_weight(weight)  # [time products, space products, out, in]
         self._total: Tensor | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         frames, *size = (length - taps + 1 for length, taps in zip(x.shape[2:], self.taps, strict=True))
         planes = self.inputs[0].spread(channels_last(x), 1)  # [products, B, tiles, H, W, C]
-        results = planes.new_empty(*planes.shape[:3], *size, self.weight.shape[-1])
+        results = planes.new_empty(*planes.shape[:3], *size, self.weight.shape[2])
         for plane, weight, result in zip(planes, self.weight, results, strict=True):
-            _mix_and_collect(_spread_plane(plane, self.inputs), weight, self.outputs, result)
+            _mix_and_collect(_spread_plane(plane, self.inputs), weight.mT, self.outputs, result)
         return channels_first(self.outputs[0].collect(results, 1, frames))
 
     def backward(self, x: Tensor, gradient: Tensor, for_input: bool, for_weight: bool) -> Tensor | None:
@@ -148,9 +149,9 @@ class Winograd:
             tiles = _spread_plane(plane_gradient, self.outputs)
             if self._total is not None:
                 x_tiles = _spread_plane(planes[index], self.inputs)
-                self._total[index].baddbmm_(_as_matrices(x_tiles).mT, _as_matrices(tiles))
+                self._total[index].baddbmm_(_as_matrices(tiles).mT, _as_matrices(x_tiles))
             if for_input:
-                _mix_and_collect(tiles, self.weight[index].mT, self.inputs, results[index])
+                _mix_and_collect(tiles, self.weight[index], self.inputs, results[index])
         return channels_first(self.inputs[0].collect(results, 1, x.shape[2])) if for_input else None
 
     def weight_gradient(self) -> Tensor:
@@ -158,19 +159,20 @@ class Winograd:
         time, rows, columns = self.filters
         total = time.T @ self._total.flatten(1)
         total = torch.kron(rows, columns).T @ total.view(self.taps[0], self.weight.shape[1], -1)
-        return total.view(*self.taps, *self.weight.shape[2:]).permute(4, 3, 0, 1, 2)
+        return total.view(*self.taps, *self.weight.shape[2:]).permute(3, 4, 0, 1, 2)
 
     def _transform_weight(self, weight: Tensor) -> Tensor:
         time, rows, columns = self.filters
-        out_channels, in_channels = weight.shape[:2]
-        # [in * out, taps]: the first product also moves the taps to the front.
-        taps = weight.to(self.dtype).flatten(2).transpose(0, 1).reshape(in_channels * out_channels, -1)
         space = torch.kron(rows, columns)
-        planes = allocate((len(time), len(space), in_channels, out_channels), self.dtype, weight.device)
-        identity = torch.eye(space.shape[1], dtype=self.dtype, device=weight.device)
-        for plane, row in zip(planes, time, strict=True):
-            torch.mm(space, torch.kron(row[None], identity) @ taps.T, out=plane.flatten(1))
-        return planes
+        # The product in time also moves the taps to the front.
+        time = torch.kron(time, torch.eye(space.shape[1], dtype=self.dtype, device=weight.device))
+        taps = weight.flatten(2).flatten(0, 1)  # [out * in, taps]
+        planes = allocate((len(self.filters[0]), len(space), len(taps)), self.dtype, weight.device)
+        for block, results in zip(taps.split(_PAIRS_IN_CACHE), planes.split(_PAIRS_IN_CACHE, 2), strict=True):
+            halfway = (time @ block.to(self.dtype).T).view(len(planes), space.shape[1], -1)
+            for plane, result in zip(halfway, results, strict=True):
+                torch.mm(space, plane, out=result)
+        return planes.unflatten(2, weight.shape[:2])
 
 
 def _mix_and_collect(tiles: Tensor, weight: Tensor, transforms: list[_Transform], out: Tensor) -> None:
