@@ -3,6 +3,7 @@
 import gc
 import re
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sgm.errors import UserError
+from sgm.layers import SafeConv3d
+from sgm.parallel.volume import allocate
 from tests.core.models import assert_same, model, noise, weighted_sum
 from tests.reference import TINY
 from vae_modules import Plan
@@ -29,7 +32,8 @@ class Watch(TorchDispatchMode):
             [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
             for tree in ((args, kwargs), result)
         )
-        old = {id(tensor.untyped_storage()) for tensor in given}
+        adopts = operator.overloadpacket is torch.ops.aten.set_  # how `allocate` takes pages of its own
+        old = set() if adopts else {id(tensor.untyped_storage()) for tensor in given}
         for storage in (tensor.untyped_storage() for tensor in made):
             if id(storage) not in old and id(storage) not in self.alive:
                 self.alive[id(storage)] = storage.nbytes()
@@ -122,6 +126,39 @@ def test_a_stream_takes_the_same_memory_at_any_length():
                 pass
         peaks.append(watch.peak)
     assert peaks[1] <= peaks[0]
+
+
+def resident_bytes():
+    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs huge pages")
+def test_a_large_tensor_leaves_no_hole_in_the_heap():
+    torch.ones(30 * 2**18)  # once this is freed, glibc keeps smaller blocks in its heap
+    with Watch() as watch:
+        tensors = [
+            allocate((1, 5, 4, 512, 512), torch.float32, torch.device("cpu")).zero_() for _ in range(8)
+        ]
+    size, before = tensors[0].nbytes, resident_bytes()
+    assert watch.peak >= 8 * size
+    assert tensors[0].is_contiguous(memory_format=torch.channels_last_3d)
+    del tensors[::2]
+    assert before - resident_bytes() > 3.5 * size
+
+
+def test_a_large_result_can_be_changed_in_place_under_autograd():
+    conv, x = SafeConv3d(1, 8, 1), torch.randn(1, 1, 3, 512, 512)
+    conv.max_bytes = 2**22
+    results = [
+        torch.autograd.grad(run(x).relu_().mean(), conv.weight)[0]
+        for run in (conv, lambda x: torch.conv3d(x.double(), conv.weight.double(), conv.bias.double()))
+    ]
+    assert_same(*results, 1e-4)
+
+
+def test_running_out_of_memory_gives_the_error_of_pytorch():
+    with pytest.raises(RuntimeError, match="allocate"):
+        allocate((2**60,), torch.uint8, torch.device("cpu"))
 
 
 FULL_SIZE = {

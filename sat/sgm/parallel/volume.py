@@ -1,8 +1,9 @@
 """Tensors that are read a box at a time, so that the whole need never exist."""
 
-import ctypes
+import contextlib
 import math
 import mmap
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -11,26 +12,30 @@ from torch import Tensor
 
 from sgm.parallel.boxes import Box, slices
 
-_HUGE_PAGE = 2**21
-_MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", None)
-_libc = None if _MADV_HUGEPAGE is None else ctypes.CDLL(None)
+_CPU_SLICE_BYTES = 2**24
 
 
 def default_slice_bytes(device: torch.device) -> int:
     """What one kernel call may read and write: cache-sized on the CPU, far below 2**31 elements elsewhere."""
-    return 2**25 if device.type == "cpu" else 2**29
+    return _CPU_SLICE_BYTES if device.type == "cpu" else 2**29
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """An uninitialised tensor, channels-last if it has five axes."""
     layout = torch.channels_last_3d if len(shape) == 5 else torch.contiguous_format
-    x = torch.empty(tuple(shape), dtype=dtype, device=device, memory_format=layout)
-    if _libc is not None and x.is_cpu and x.nbytes >= 16 * _HUGE_PAGE:
-        # Blocks this large are mapped afresh each time, and faulting them in by 4 KiB costs more
-        # than a norm and its activation together.
-        skip = -x.data_ptr() % _HUGE_PAGE
-        _libc.madvise(ctypes.c_void_p(x.data_ptr() + skip), ctypes.c_size_t(x.nbytes - skip), _MADV_HUGEPAGE)
-    return x
+    size = math.prod(shape) * dtype.itemsize
+    if sys.platform == "linux" and device.type == "cpu" and size > _CPU_SLICE_BYTES:
+        strides = torch.empty(tuple(shape), device="meta", memory_format=layout).stride()
+        with contextlib.suppress(OSError):  # no huge pages, or no memory, which PyTorch reports below
+            return torch.empty(0, dtype=dtype, device=device).set_(_own_pages(size), 0, shape, strides)
+    return torch.empty(tuple(shape), dtype=dtype, device=device, memory_format=layout)
+
+
+def _own_pages(size: int) -> torch.UntypedStorage:
+    """Memory that returns to the system with its tensor. In glibc's heap it would leave a resident hole."""
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    pages.madvise(mmap.MADV_HUGEPAGE)  # faults of 4 KiB cost more than a norm and its activation together
+    return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
 
 
 def pointwise_slices(shape: Sequence[int], slice_bytes: int) -> list[Box]:

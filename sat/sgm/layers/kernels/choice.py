@@ -11,13 +11,13 @@ from sgm.layers.kernels.direct import Algorithm, Direct, Stepping
 from sgm.layers.kernels.winograd import Winograd
 from sgm.parallel.boxes import Shape
 
-WEIGHT_SLICES = 4
+WEIGHT_SLICES = 8
 """A transformed weight may take this many times the bytes of a slice."""
 
 # Costs in float32 multiply-adds of a batched matrix product, from `python -m benchmarks limits`.
 _DIRECT_COST = 0.75  # a multiply-add of the direct convolution
 _TRANSFORM_COST = 32  # a transformed activation
-_WEIGHT_COST = 80  # a transformed weight
+_WEIGHT_COST = 48  # a transformed weight
 _CALL_COST = 3e7  # launching the transforms
 
 
