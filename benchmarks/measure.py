@@ -7,6 +7,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,28 @@ def in_fresh_processes(function: Callable[..., Any], *arguments: Any, ranks: int
     with tempfile.TemporaryDirectory() as folder:
         mp.spawn(_rank_main, (ranks, Path(folder), function, arguments), nprocs=ranks)
         return [torch.load(Path(folder, f"{rank}.pt")) for rank in range(ranks)]
+
+
+def seconds_within(limit: float, prepare: Callable[[], Run]) -> float | None:
+    """The time of the run that `prepare` makes in a fresh process, or None if it passes the limit."""
+    context = mp.get_context("spawn")
+    inbox, outbox = context.Pipe(duplex=False)
+    process = context.Process(target=_report_seconds, args=(prepare, outbox))
+    process.start()
+    outbox.close()  # so that a crash ends the wait with an error
+    try:
+        inbox.recv()
+        return inbox.recv() if inbox.poll(limit) else None
+    finally:
+        process.kill()
+        process.join()
+
+
+@torch.no_grad()
+def _report_seconds(prepare: Callable[[], Run], outbox: Connection) -> None:
+    run = prepare()
+    outbox.send("started")
+    outbox.send(seconds(run))
 
 
 def _rank_main(

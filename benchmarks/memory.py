@@ -1,11 +1,14 @@
 """Peak memory above the loaded weights, each figure from a fresh process."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from benchmarks.measure import gib, in_fresh_processes, peak_bytes, seconds
 from benchmarks.setting import Setting
@@ -25,14 +28,37 @@ def _decode_peak(setting: Setting, ours: bool, budget: int | None = None) -> int
     return peak_bytes(run, setting.device)
 
 
+class _BlankConvolutions(TorchFunctionMode):
+    """A convolution gives zeros: the memory of its result, without its time or its workspace."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if function not in (torch.conv2d, torch.conv3d):
+            return function(*args, **(kwargs or {}))
+        shapes: list[Any] = [each.to("meta") if isinstance(each, Tensor) else each for each in args]
+        return torch.zeros_like(function(*shapes), device=args[0].device)
+
+
+@torch.no_grad()
+def _blank_peer_peak(setting: Setting) -> int:
+    """For a type in which diffusers' convolutions would take hours. Leaving them out flatters it."""
+    run = peer_run(setting, "decode", setting.peer())
+    with _BlankConvolutions():
+        return peak_bytes(run, setting.device)
+
+
 def memory(settings: list[Setting]) -> Iterator[str]:
+    """The ratio takes the highest of our peaks, which vary with the holes in the heap."""
     for setting in settings:
-        (ours,) = in_fresh_processes(_decode_peak, setting, True)
-        line = f"decode peak {setting}: ours {gib(ours)}"
-        if not peer_is_emulated(setting):
+        peaks = sorted(in_fresh_processes(_decode_peak, setting, True)[0] for _ in range(setting.repeats))
+        line = f"decode peak {setting}: ours {', '.join(map(gib, peaks))}"
+        if peer_is_emulated(setting):
+            (theirs,) = in_fresh_processes(_blank_peer_peak, setting)
+            yield f"{line}; diffusers with blank convolutions {gib(theirs)}: {peaks[-1] / theirs:.2f}"
+        else:
             (theirs,) = in_fresh_processes(_decode_peak, setting, False)
-            line += f"; diffusers {gib(theirs)}: {ours / theirs:.2f}"
-        yield line
+            yield f"{line}; diffusers {gib(theirs)}: {peaks[-1] / theirs:.2f}"
 
 
 @torch.no_grad()

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.measure import Run, errors, medians
+from benchmarks.measure import Run, errors, medians, seconds_within
 from benchmarks.setting import Setting
 from sgm.layers.kernels.choice import native_speedup
 from vae_modules.autoencoder import VideoAutoencoder
 
 EMULATED_SIZE = (1, 16, 16)
+PATIENCE = 5  # how many of our runs an emulated peer gets to finish one
 
 
 def peer_is_emulated(setting: Setting) -> bool:
@@ -46,7 +47,7 @@ def sampling(settings: list[Setting]) -> Iterator[str]:
         emulated = [setting for setting in settings if peer_is_emulated(setting)]
         yield from _compare(task, settings, without_peer=emulated)
         if emulated:
-            yield f"(This CPU emulates bfloat16, in which diffusers can only finish a tiny {task}.)"
+            yield f"(This CPU emulates bfloat16, so diffusers' own error comes from a tiny {task}.)"
             yield from _compare(task, [replace(each, size=EMULATED_SIZE, repeats=1) for each in emulated], [])
 
 
@@ -72,7 +73,20 @@ def _compare(task: str, settings: list[Setting], without_peer: list[Setting]) ->
         if theirs in times:
             line += f"; diffusers {times[theirs]:.3f} s, error {notes[theirs]}"
             line += f": {times[theirs] / times[ours]:.2f}x"
+        else:
+            line += _race_emulated_peer(setting, task, times[ours])
         yield line
+
+
+def _race_emulated_peer(setting: Setting, task: str, ours: float) -> str:
+    theirs = seconds_within(PATIENCE * ours, partial(_new_peer_run, setting, task))
+    if theirs is None:
+        return f"; diffusers stopped unfinished after {PATIENCE * ours:.0f} s: over {PATIENCE}x"
+    return f"; diffusers {theirs:.3f} s, in one run: {theirs / ours:.2f}x"
+
+
+def _new_peer_run(setting: Setting, task: str) -> Run:
+    return peer_run(setting, task, setting.peer())
 
 
 def our_step(vae: VideoAutoencoder, x: Tensor) -> None:
