@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from sgm.errors import UserError
 from sgm.layers import SafeConv3d
+from sgm.layers.kernels.moments import frame_moments
 from sgm.parallel.volume import allocate
 from tests.core.models import assert_same, model, noise, weighted_sum
 from tests.reference import TINY
@@ -144,6 +145,15 @@ def test_a_large_tensor_leaves_no_hole_in_the_heap():
     assert tensors[0].is_contiguous(memory_format=torch.channels_last_3d)
     del tensors[::2]
     assert before - resident_bytes() > 3.5 * size
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_slices_of_a_norm_share_one_buffer(dtype):
+    x = noise(1, 8, 4, 64, 64).to(dtype)
+    with torch.profiler.profile(profile_memory=True) as recorded:
+        mean, _ = frame_moments(x, 1, 2**17)
+    assert sum(max(0, event.self_cpu_memory_usage) for event in recorded.events()) < x.nbytes / 2
+    assert_same(mean[..., 0], x.float().mean((1, 3, 4)), 1e-4)
 
 
 def test_a_large_result_can_be_changed_in_place_under_autograd():

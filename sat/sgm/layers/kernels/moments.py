@@ -1,6 +1,7 @@
 """The mean and variance of each frame's groups of channels."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from sgm.layers.deferred import channels_last, wide_dtype
+from sgm.parallel.boxes import Box
 from sgm.parallel.volume import allocate, pointwise_slices
 
 
@@ -16,11 +18,16 @@ def frame_moments(x: Tensor, groups: int, slice_bytes: int) -> tuple[Tensor, Ten
     return _FrameMoments.apply(x, groups, slice_bytes)
 
 
-def _channel_moments(part: Tensor) -> tuple[Tensor, Tensor]:
-    """[B, T, C] moments of a [B, C, T, H, W] slice."""
-    part = channels_last(part)
-    mean = part.mean((2, 3), keepdim=True, dtype=wide_dtype(part.dtype))
-    return mean[:, :, 0, 0], (part - mean).square_().mean((2, 3))
+def _channel_moments(x: Tensor, boxes: list[Box]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The [B, T, C] moments of each box of a [B, C, T, H, W] tensor."""
+    # One buffer serves all: in glibc's heap, the small results would pin a hole for every box.
+    largest = max((box.crop(x).numel() for box in boxes), default=0)
+    buffer = x.new_empty(largest, dtype=wide_dtype(x.dtype))
+    for box in boxes:
+        part = channels_last(box.crop(x))
+        part = buffer[: part.numel()].view(part.shape).copy_(part)
+        mean = part.mean((2, 3), keepdim=True)
+        yield mean[:, :, 0, 0], part.sub_(mean).square_().mean((2, 3))
 
 
 class _FrameMoments(torch.autograd.Function):
@@ -28,13 +35,10 @@ class _FrameMoments(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, groups: int, slice_bytes: int) -> tuple[Tensor, Tensor]:
         batch, channels, frames, height, width = x.shape
         mean, variance = x.new_zeros(2, batch, frames, channels, dtype=wide_dtype(x.dtype))
+        boxes = pointwise_slices(x.shape, slice_bytes)
         parts = [
-            (
-                slice(box.time.start, box.time.stop),
-                math.prod(box.shape[1:]) / (height * width),
-                *_channel_moments(box.crop(x)),
-            )
-            for box in pointwise_slices(x.shape, slice_bytes)
+            (slice(box.time.start, box.time.stop), math.prod(box.shape[1:]) / (height * width), *moments)
+            for box, moments in zip(boxes, _channel_moments(x, boxes), strict=True)
         ]
         for time, share, part_mean, _ in parts:
             mean[:, time].add_(part_mean, alpha=share)
