@@ -34,10 +34,14 @@ def _settle() -> None:
         dist.barrier()
 
 
-def medians(runs: Mapping[str, Run], repeats: int) -> dict[str, float]:
+def in_turns(runs: Mapping[str, Run], repeats: int) -> dict[str, list[float]]:
     """The runs take turns, so that a drifting machine slows them alike. Warm them up first."""
     rounds = [{name: seconds(run) for name, run in runs.items()} for _ in range(repeats)]
-    return {name: statistics.median(times[name] for times in rounds) for name in runs}
+    return {name: [times[name] for times in rounds] for name in runs}
+
+
+def medians(runs: Mapping[str, Run], repeats: int) -> dict[str, float]:
+    return {name: statistics.median(times) for name, times in in_turns(runs, repeats).items()}
 
 
 def peak_bytes(run: Run, device: str) -> int:

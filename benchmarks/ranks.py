@@ -2,25 +2,28 @@
 
 import importlib.util
 from collections.abc import Iterator
+from statistics import median
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from benchmarks.measure import Run, gib, in_fresh_processes, medians
+from benchmarks.measure import Run, gib, in_fresh_processes, in_turns
 from benchmarks.setting import Setting
 from benchmarks.speed import our_run, peer_run
 from vae_modules import Plan
 
 PLANS: dict[str, dict[str, Any]] = {"1 rank": {}, "2 in time": {"time": 2}, "2 in height": {"height": 2}}
+CONTROL = "a whole decode on each rank"  # shows what sharing the machine costs by itself
 
 
 @torch.no_grad()
-def _decode_times(setting: Setting) -> dict[str, float]:
+def _decode_times(setting: Setting) -> dict[str, list[float]]:
     peer = setting.peer()
     runs: dict[str, Run] = {
         name: our_run(setting, "decode", setting.ours(peer, **plan)) for name, plan in PLANS.items()
     }
+    runs[CONTROL] = runs["1 rank"]
     if dist.get_rank() > 0:
         runs["1 rank"] = lambda: None
     if setting.family == "wan" and importlib.util.find_spec("distvae"):
@@ -30,14 +33,17 @@ def _decode_times(setting: Setting) -> dict[str, float]:
         runs["distvae on 2"] = peer_run(setting, "decode", peer)
     for run in runs.values():
         run()
-    return medians(runs, setting.repeats)
+    return in_turns(runs, setting.repeats)
 
 
 def scaling(settings: list[Setting]) -> Iterator[str]:
     setting = settings[0]
     times = in_fresh_processes(_decode_times, setting, ranks=2)[0]
-    for name, time in times.items():
-        yield f"decode {setting}, {name}: {time:.2f} s: {times['1 rank'] / time:.2f}x"
+    for name, turns in times.items():
+        decodes = 2 if name == CONTROL else 1
+        ratio = decodes * median(times["1 rank"]) / median(turns)
+        each = ", ".join(f"{time:.1f}" for time in turns)
+        yield f"decode {setting}, {name}: {median(turns):.2f} s ({each}): {ratio:.2f}x"
 
 
 def _saved_bytes(setting: Setting) -> dict[str, int]:
