@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from sgm.layers.kernels import convolve
-from sgm.layers.kernels.choice import choose_algorithm
+from sgm.layers.kernels.choice import choose_algorithm, native_speedup
 from sgm.layers.kernels.direct import Direct, Stepping
 from sgm.layers.kernels.winograd import Winograd
 from tests.core.models import (
@@ -122,9 +122,37 @@ def test_a_model_wide_enough_for_winograd_matches_diffusers_and_repeats():
     assert not torch.equal(decoded, vae.decode(z))
 
 
+@pytest.fixture
+def cpu_feature(request, monkeypatch):
+    """The rule sees a CPU with only this feature. PyTorch emulates what the real one lacks."""
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {request.param: True}, raising=False)
+    native_speedup.cache_clear()
+    yield
+    native_speedup.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("cpu_feature", "narrow", "wide"),
+    [
+        ("avx2", (Direct, torch.float32), (Winograd, torch.float32)),
+        ("avx512_bf16", (Direct, torch.bfloat16), (Winograd, torch.float32)),
+        ("amx_bf16", (Direct, torch.bfloat16), (Direct, torch.bfloat16)),
+    ],
+    indirect=["cpu_feature"],
+)
+def test_the_rule_uses_bfloat16_only_where_the_cpu_has_it(cpu_feature, narrow, wide):
+    def chosen(channels):
+        weight = torch.zeros(channels, channels, 3, 3, 3, dtype=torch.bfloat16)
+        algorithm = choose_algorithm(weight, Stepping(), 1, (8, 64, 64), "auto", 2**24)
+        return type(algorithm), algorithm.dtype
+
+    assert (chosen(3), chosen(128)) == (narrow, wide)
+
+
+@pytest.mark.parametrize("cpu_feature", ["avx2", "avx512_bf16"], indirect=True)
 @pytest.mark.parametrize("family", TINY)
 @torch.no_grad()
-def test_bfloat16_is_as_near_float32_as_diffusers_is(family):
+def test_bfloat16_is_as_near_float32_as_diffusers_is(family, cpu_feature):
     reference, z = tiny_diffusers_model(family), noise(1, 4, 1, 4, 4).float()
     given = z[:, :, 0] if family == "image" else z
     expected = reference.decode(given).sample
