@@ -54,6 +54,12 @@ def test_a_clip_in_chunks_scores_as_it_does_whole(cuts):
     assert meter.result() == pytest.approx({**expected, "perceptual": (a - b).abs().mean().item()})
 
 
+def test_a_meter_reads_no_value_before_its_result():
+    meter = ClipMeter(perceptual=lambda x, y: (x - y).abs().mean((1, 2, 3)))
+    meter.update(*(video.to("meta") for video in noisy_pair()))  # a meta tensor has no value to read
+    assert meter.frames == 5
+
+
 def test_an_image_has_no_flicker_and_does_not_dilute_that_of_clips():
     meter = ClipMeter()
     meter.update(*noisy_pair(frames=1))

@@ -20,22 +20,25 @@ _SSIM_WINDOW, _SSIM_SIGMA, _SSIM_C1, _SSIM_C2 = 11, 1.5, 0.01**2, 0.03**2
 
 def psnr(original: Tensor, reconstruction: Tensor) -> float:
     """Decibels, from the mean squared error of the whole clip."""
-    return _decibels((_unit(original) - _unit(reconstruction)).square().mean().item())
+    return _decibels(_squared_error(original, reconstruction).item())
 
 
 def ssim(original: Tensor, reconstruction: Tensor) -> float:
     """Wang et al.'s structural similarity with a Gaussian window, averaged over channels and frames."""
     frames = zip(original.unbind(1), reconstruction.unbind(1), strict=True)
-    return fmean(_frame_ssim(_unit(a), _unit(b)) for a, b in frames)
+    return torch.stack([_frame_ssim(a, b) for a, b in frames]).mean().item()
 
 
 def flicker(original: Tensor, reconstruction: Tensor) -> float:
     """The mean absolute change of the error from one frame to the next: 0 for an error that holds still."""
-    return (_unit(reconstruction) - _unit(original)).diff(dim=1).abs().mean().item()
+    return _flicker(original, reconstruction).item()
 
 
 class ClipMeter:
-    """The metrics of one clip that arrives in chunks. How it is cut does not change them."""
+    """The metrics of one clip that arrives in chunks. How it is cut does not change them.
+
+    The sums stay on the frames' device, so only `result` waits for a GPU.
+    """
 
     def __init__(self, perceptual: ImageDistance | None = None, *, psnr_only: bool = False) -> None:
         self.frames = 0
@@ -52,25 +55,25 @@ class ClipMeter:
 
     def result(self) -> dict[str, float]:
         """`psnr`, `ssim`, `flicker` (of two frames or more) and `perceptual` (if there is a distance)."""
-        means = {name: mean.total / mean.count for name, mean in self._values.items()}
+        means = {name: float(mean.total) / mean.count for name, mean in self._values.items()}
         return {"psnr": _decibels(means.pop("squared_error")), **means}
 
     def _add_frame(self, a: Tensor, b: Tensor) -> None:
         self.frames += 1
-        self._record("squared_error", (_unit(a) - _unit(b)).square().mean().item())
+        self._record("squared_error", _squared_error(a, b))
         if self._psnr_only:
             return
-        self._record("ssim", ssim(a, b))
+        self._record("ssim", _frame_ssim(a, b))
         if self._perceptual is not None:
-            self._record("perceptual", self._perceptual(a.transpose(0, 1), b.transpose(0, 1)).item())
+            self._record("perceptual", self._perceptual(a.transpose(0, 1), b.transpose(0, 1)))
         if self._previous is not None:
             last_a, last_b = self._previous
-            self._record("flicker", flicker(torch.cat([last_a, a], 1), torch.cat([last_b, b], 1)))
+            self._record("flicker", _flicker(torch.cat([last_a, a], 1), torch.cat([last_b, b], 1)))
         self._previous = a, b
 
-    def _record(self, name: str, value: float) -> None:
+    def _record(self, name: str, value: Tensor) -> None:
         mean = self._values.setdefault(name, _Mean())
-        mean.total += value
+        mean.total = mean.total + value.double().squeeze()
         mean.count += 1
 
 
@@ -115,7 +118,7 @@ class LatentMeter:
 
 @dataclass
 class _Mean:
-    total: float = 0.0
+    total: Tensor | float = 0.0
     count: int = 0
 
 
@@ -123,18 +126,26 @@ def _unit(pixels: Tensor) -> Tensor:
     return (pixels.to(torch.promote_types(pixels.dtype, torch.float32)) + 1) / 2
 
 
+def _squared_error(a: Tensor, b: Tensor) -> Tensor:
+    return (_unit(a) - _unit(b)).square().mean()
+
+
+def _flicker(a: Tensor, b: Tensor) -> Tensor:
+    return (_unit(b) - _unit(a)).diff(dim=1).abs().mean()
+
+
 def _decibels(squared_error: float) -> float:
     return -10 * math.log10(max(squared_error, 10 ** (-_MAX_PSNR / 10)))
 
 
-def _frame_ssim(a: Tensor, b: Tensor) -> float:
+def _frame_ssim(a: Tensor, b: Tensor) -> Tensor:
     # Variances are differences of near-equal terms, which float32 (TF32 on CUDA) would blur.
-    a, b = a.double(), b.double()
+    a, b = _unit(a).double(), _unit(b).double()
     mean_a, mean_b, square_a, square_b, product = _blur(torch.stack([a, b, a * a, b * b, a * b]))
     means, squared_means = mean_a * mean_b, mean_a.square() + mean_b.square()
     luminance = (2 * means + _SSIM_C1) / (squared_means + _SSIM_C1)
     structure = (2 * (product - means) + _SSIM_C2) / (square_a + square_b - squared_means + _SSIM_C2)
-    return (luminance * structure).mean().item()
+    return (luminance * structure).mean()
 
 
 def _blur(images: Tensor) -> Tensor:

@@ -153,7 +153,7 @@ def to_tensor(pictures: list[np.ndarray]) -> torch.Tensor:
     return torch.from_numpy(video)
 
 
-def to_pixels(frames: torch.Tensor) -> np.ndarray:
+def to_pixels(frames: torch.Tensor) -> torch.Tensor:
     """`[3, T, H, W]` in [-1, 1] as uint8 `[T, H, W, 3]`; values beyond that range are clipped."""
     levels = (frames.detach().float() + 1).mul_(127.5).round_().clamp_(0, 255).to(torch.uint8)
-    return levels.permute(1, 2, 3, 0).contiguous().cpu().numpy()
+    return levels.permute(1, 2, 3, 0).contiguous()

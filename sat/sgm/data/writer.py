@@ -1,7 +1,7 @@
 """Writing a stream of tensors as a video."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from fractions import Fraction
@@ -10,12 +10,12 @@ from types import TracebackType
 from typing import Self
 
 import av
-import numpy as np
 import torch
 
 from sgm.data.encoders import IMAGE_OPTIONS, VideoEncoder, check_format, save_image
 from sgm.data.pictures import check_frame_size, to_pixels
 from sgm.data.timing import Rate, parse_rate
+from sgm.data.transfers import download
 from sgm.errors import UserError
 from sgm.files import PathLike, atomic_output
 
@@ -53,11 +53,15 @@ class VideoWriter:
         self._pending: deque[Future[None]] = deque()
 
     def write(self, frames: torch.Tensor) -> None:
-        """Append `[3, t, H, W]` in [-1, 1], of any float type on any device. A thread encodes them."""
+        """Append `[3, t, H, W]` in [-1, 1], of any float type on any device.
+
+        A thread waits for the frames and encodes them, so its errors show in a later call or at the end.
+        """
         self._check(frames)
         times = [self._time(self._count + offset) for offset in range(frames.shape[1])]
+        arrival = download(to_pixels(frames), frames.isfinite().all(dim=(0, 2, 3)))
+        self._pending.append(self._thread.submit(self._encode, arrival, self._count, times))
         self._count += len(times)
-        self._pending.append(self._thread.submit(self._encode, to_pixels(frames), times))
         self._wait(leave=_CHUNKS_BEHIND)
 
     def __enter__(self) -> Self:
@@ -107,13 +111,6 @@ class VideoWriter:
             )
         if self._is_image and self._count + frames.shape[1] > 1:
             raise UserError(f"{self.path} is an image and holds only one frame. Name it .mp4 for a video.")
-        finite = frames.isfinite().all(dim=(0, 2, 3)).tolist()
-        if not all(finite):
-            raise UserError(
-                f"Frame {self._count + finite.index(False)} for {self.path} holds non-finite values (NaN or "
-                "infinity), so nothing was written. Check the latents and weights; if float16 overflowed, "
-                "use bfloat16 or float32."
-            )
 
     def _time(self, index: int) -> float | None:
         if not (known := len(self._timestamps)):
@@ -134,8 +131,17 @@ class VideoWriter:
                 ) from error
             self._pending.popleft()
 
-    def _encode(self, pixels: np.ndarray, times: list[float | None]) -> None:
-        for picture, time in zip(pixels, times, strict=True):
+    def _encode(
+        self, arrival: Callable[[], list[torch.Tensor]], first: int, times: list[float | None]
+    ) -> None:
+        pixels, finite = arrival()
+        if not finite.all():
+            raise UserError(
+                f"Frame {first + finite.tolist().index(False)} for {self.path} holds non-finite values (NaN "
+                "or infinity), so nothing was written. Check the latents and weights; if float16 overflowed, "
+                "use bfloat16 or float32."
+            )
+        for picture, time in zip(pixels.numpy(), times, strict=True):
             if self._is_image:
                 save_image(self._partial, picture)
                 continue

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from sgm.data import VideoReader, VideoWriter
 from sgm.data.latents import Footage
 from sgm.data.pictures import check_frame_size
+from sgm.data.transfers import upload
 from vae_modules.commands.sampling import computations
 from vae_modules.commands.sampling.jobs import Job
 from vae_modules.commands.sampling.team import Team
@@ -37,7 +38,7 @@ def encoding(
 
     def read() -> Iterator[Tensor]:
         for chunk in reader.chunks(FRAMES_AT_A_TIME):
-            yield chunk[None]
+            yield upload(chunk, team.vae.device)[None]
             bar.update(chunk.shape[1])
 
     with _frame_bar(team, job, reader.info.frames) as bar, team.stream(computation, read()) as chunks:
@@ -53,6 +54,7 @@ def round_trip(
 
     def read() -> Iterator[Tensor]:
         for chunk in reader.chunks(FRAMES_AT_A_TIME):
+            chunk = upload(chunk, team.vae.device)
             waiting.extend(chunk.unbind(1))
             yield chunk[None]
 
@@ -60,7 +62,7 @@ def round_trip(
         for (chunk,) in chunks:
             original = torch.stack([waiting.popleft() for _ in range(chunk.shape[1])], dim=1)
             bar.update(chunk.shape[1])
-            yield original.to(chunk.device), chunk.float()
+            yield original, chunk.float()
 
     with (
         _frame_bar(team, job, reader.info.frames) as bar,
@@ -80,7 +82,7 @@ def decode_to_file(
             output, video.fps, video.timestamps, Fraction(video.pixel_aspect), None, lossless
         ) as writer,
         _frame_bar(team, job, video.frames) as bar,
-        team.stream(computations.decode, latents) as chunks,
+        team.stream(computations.decode, (upload(z, team.vae.device) for z in latents)) as chunks,
     ):
         for (chunk,) in chunks:
             if count := min(remaining, chunk.shape[1]):

@@ -1,0 +1,45 @@
+"""Copies between the host and a GPU that hold up neither the host nor the GPU's computation."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def upload(x: Tensor, device: torch.device) -> Tensor:
+    """`x` on `device`. To a GPU it goes through pinned memory, while earlier work there still runs."""
+    if device.type != "cuda" or not x.is_cpu:
+        return x.to(device)
+    computing, copying = torch.cuda.current_stream(device), _copy_stream(device, "up")
+    with torch.cuda.stream(copying):
+        copy = x.pin_memory().to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    copy.record_stream(computing)
+    return copy
+
+
+def download(*tensors: Tensor) -> Callable[[], list[Tensor]]:
+    """Start copying tensors of one device to the host. Any thread may call the result to wait for them."""
+    device = tensors[0].device
+    if device.type != "cuda":
+        return lambda: [x.cpu() for x in tensors]
+    copying = _copy_stream(device, "down")
+    copying.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(copying):
+        copies = [torch.empty_like(x, device="cpu", pin_memory=True).copy_(x, True) for x in tensors]
+    for x in tensors:
+        x.record_stream(copying)
+    arrived = copying.record_event()
+
+    def wait() -> list[Tensor]:
+        arrived.synchronize()
+        return copies
+
+    return wait
+
+
+@functools.cache
+def _copy_stream(device: torch.device, direction: str) -> torch.cuda.Stream:
+    """One for each direction, so that an upload never queues behind a result that is still computed."""
+    return torch.cuda.Stream(device)
