@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks.measure import Run, errors, medians, seconds_within
 from benchmarks.setting import Setting
-from sgm.layers.kernels.choice import native_speedup
+from sgm.kernels.cost import cpu_rates
 from vae_modules.autoencoder import VideoAutoencoder
 
 EMULATED_SIZE = (1, 16, 16)
@@ -20,7 +20,7 @@ PATIENCE = 5  # how many of our runs an emulated peer gets to finish one
 
 def peer_is_emulated(setting: Setting) -> bool:
     """Without bfloat16 instructions, PyTorch's convolution is hundreds of times slower than in float32."""
-    return setting.device == "cpu" and setting.dtype != torch.float32 and not native_speedup(setting.dtype)
+    return setting.device == "cpu" and setting.dtype != torch.float32 and not cpu_rates(setting.dtype)
 
 
 def peer_run(setting: Setting, task: str, peer: Any) -> Run:

@@ -13,6 +13,7 @@ LAYERS = [
     "sgm.tensor_files",
     "sgm.config",
     "sgm.parallel",
+    "sgm.kernels",
     "sgm.layers",
     "sgm.inference",
     "sgm.data",

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from sgm.errors import UserError
+from sgm.kernels import backend_of
+from sgm.kernels.deferred import Deferred
 from sgm.layers import Conv, GroupNorm, Head, Network, ResidualBlock, Series, Stage
 from sgm.layers.blocks import Downsample, Upsample
-from sgm.layers.deferred import Deferred
 from sgm.layers.network import stages_in
 from sgm.layers.norm import Norm, group_affine, modulated
 from sgm.layers.patches import FromPatches, ToPatches
@@ -64,7 +65,7 @@ class SpatialNorm(Norm):
     def deferred(self, x: Tensor, region: Region, *condition: Tensor, silu: bool) -> Deferred:
         time, space = region.scale
         coarse = region.zoomed((1 / time, 1 / space))
-        zoom = (time, space if region.kernels == "plain" else 1)
+        zoom = (time, 1 if backend_of(region, x).rewrites else space)
         z = repeat(condition[0], coarse, *zoom)
         gain, offset = (conv(z, coarse.zoomed(zoom)) for conv in (self.conv_y, self.conv_b))
         scale, shift = group_affine(x, region, self.norm_layer, self.norm_layer.window)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from sgm.errors import UserError
+from sgm.kernels.deferred import channels_first, channels_last
 from sgm.layers import Conv, GroupNorm, Head, Network, ResidualBlock, Stage
 from sgm.layers.attention import attend_frames
 from sgm.layers.blocks import Downsample, Middle, Upsample
-from sgm.layers.deferred import channels_first, channels_last
 from sgm.layers.network import stages_in
 from sgm.parallel import Region
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sgm.layers.deferred import wide_dtype
+from sgm.kernels.deferred import wide_dtype
 
 LOG_VARIANCE_RANGE = (-30.0, 20.0)
 

@@ -7,13 +7,13 @@ from typing import cast
 from torch import Tensor, nn
 
 from sgm.errors import UserError
+from sgm.kernels.deferred import evaluate
 from sgm.layers import Chain, Conv, Head, Network, ResidualBlock, RMSNorm, Stage
 from sgm.layers.attention import attend_frames
 from sgm.layers.blocks import Middle
-from sgm.layers.deferred import evaluate
 from sgm.layers.network import stages_in
 from sgm.layers.patches import FromPatches, ToPatches
-from sgm.layers.resample import coarsen, refine, upsample_convolve
+from sgm.layers.resample import coarsen, interleave, refine, upsample_convolve
 from sgm.parallel import Region
 
 _PATCH_ORDER = "ctwh"  # columns before rows
@@ -91,17 +91,10 @@ class Upsample(Stage):
 
     @staticmethod
     def _double_time(x: Tensor, conv: Conv, region: Region) -> Tensor:
-        channels, opening = x.shape[1], slice(region.first)
+        opening = slice(region.first)
         masked = x.clone()
         masked[:, :, opening] = 0
-        y = refine(
-            conv(masked, region),
-            region,
-            2,
-            1,
-            channels,
-            lambda pairs: pairs.unflatten(4, (2, 1, 1, channels)),
-        )
+        y = interleave(conv(masked, region), region, 2, 1, (2, 1, 1))
         y[:, :, opening] = x[:, :, opening]
         return y
 

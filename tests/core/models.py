@@ -5,6 +5,7 @@ import functools
 import torch
 
 from sgm.config import instantiate_from_config
+from sgm.kernels.backend import Method
 from tests.reference import relative_error, tiny_diffusers_model
 from vae_modules import load_vae
 from vae_modules.autoencoder import VideoAutoencoder
@@ -52,6 +53,11 @@ def restore(architecture, state, plan=None):
 
 def model(name, plan=None):
     return restore(*saved(name), plan)
+
+
+def always_in_time(backend, weight, dtype, batch, outputs, slice_bytes):
+    """A `Backend.method` that takes Winograd along time wherever it can, in tiles of every length."""
+    return Method(dtype, min(4, max(2, outputs[0])) if weight.shape[2] == 3 else None)
 
 
 def noise(*shape, seed=0):

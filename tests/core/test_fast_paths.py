@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from sgm.layers.kernels import convolve
-from sgm.layers.kernels.choice import choose_algorithm, native_speedup
-from sgm.layers.kernels.direct import Direct, Stepping
-from sgm.layers.kernels.winograd import Winograd
+from sgm.kernels.backend import Backend, Method, TorchBackend
+from sgm.kernels.cost import cpu_rates
+from sgm.kernels.winograd import Winograd
 from tests.core.models import (
+    always_in_time,
     assert_same,
     assert_same_gradients,
     cogvideox,
@@ -36,16 +36,17 @@ from vae_modules import Plan, load_vae
 )
 @pytest.mark.parametrize("size", [(3, 3, 3), (7, 10, 12)])
 def test_winograd_equals_conv3d(taps, tile, size, monkeypatch):
-    monkeypatch.setattr("sgm.layers.kernels.winograd._PAIRS_IN_CACHE", 4)
+    monkeypatch.setattr("sgm.kernels.winograd._PAIRS_IN_CACHE", 4)
     x, weight = noise(2, 3, *size).requires_grad_(), noise(5, 3, *taps, seed=1).requires_grad_()
     expected = F.conv3d(x, weight)
     gradient = noise(*expected.shape, seed=2)
     expected.backward(gradient)
     with torch.no_grad():
         winograd = Winograd(weight, tile, torch.float64)
-        assert_same(winograd.forward(x), expected, 1e-13)
-        assert_same(winograd.backward(x, gradient, True, True), x.grad, 1e-13)
-        assert_same(winograd.weight_gradient(), weight.grad, 1e-13)
+        assert_same(winograd.multiply(x)[0], expected, 1e-13)
+        total = winograd.zero_total()
+        assert_same(winograd.backward(x, gradient, True, total), x.grad, 1e-13)
+        assert_same(winograd.weight_gradient(total), weight.grad, 1e-13)
 
 
 def outputs_and_gradients(vae, x):
@@ -62,21 +63,26 @@ def assert_equals_plain(name, plan, x, tolerance=1e-10):
     assert_same_gradients(ours[2], plain[2], tolerance)
 
 
-def always_winograd(weight, stepping, batch, outputs, kernels, slice_bytes):
-    if kernels == "plain" or stepping != Stepping() or 0 in outputs:
-        return Direct(weight, stepping, weight.dtype)
-    return Winograd(weight, tuple(1 if taps == 1 else 4 for taps in weight.shape[2:]), weight.dtype)
+def always_winograd(backend, weight, dtype, *_):
+    return Method(dtype, tuple(1 if taps == 1 else 4 for taps in weight.shape[2:]))
 
 
-@pytest.mark.parametrize("name", [*TINY, "patched"])
-def test_models_in_small_winograd_slices_equal_the_plain_path(name, monkeypatch):
-    monkeypatch.setattr(convolve, "choose_algorithm", always_winograd)
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        *((name, always_winograd) for name in [*TINY, "patched"]),
+        ("cogvideox", always_in_time),
+        ("wan22", always_in_time),
+    ],
+)
+def test_models_in_small_winograd_slices_equal_the_plain_path(name, method, monkeypatch):
+    monkeypatch.setattr(TorchBackend, "method", method)
     monkeypatch.setattr("sgm.inference.schedule.default_slice_bytes", lambda device: 60_000)
     assert_equals_plain(name, Plan(chunk_frames=8), noise(1, 3, 2 if name == "image" else 13, 32, 16))
 
 
 def winograd_on_ranks(weights, x):
-    convolve.choose_algorithm = always_winograd
+    TorchBackend.method = always_winograd
     return outputs_and_gradients(restore(*weights, Plan(time=2, height=2)), x)
 
 
@@ -96,18 +102,20 @@ def test_compiled_kernels_equal_the_plain_path(name):
     assert_equals_plain(name, Plan(kernels="compiled"), noise(1, 3, 5, 16, 16))
 
 
-def test_the_rule_picks_winograd_only_where_it_was_measured_to_win():
-    def chosen(channels=128, dtype=torch.float32, device="cpu", kernels="auto"):
-        weight = torch.zeros(channels, channels, 3, 3, 3, dtype=dtype, device=device)
-        return type(choose_algorithm(weight, Stepping(), 1, (8, 64, 64), kernels, 2**24))
+def chosen(backend, channels=128, dtype=torch.float32, device="cpu", frames=8):
+    weight = torch.empty(channels, channels, 3, 3, 3, dtype=dtype, device=device)
+    return backend.method(weight, dtype, 1, (frames, 64, 64), 2**24)
 
-    assert chosen() is Winograd
-    assert {
-        chosen(channels=3),
-        chosen(dtype=torch.float64),
-        chosen(device="meta"),
-        chosen(kernels="plain"),
-    } == {Direct}
+
+def test_the_rule_picks_float32_winograd_only_where_it_was_measured_to_win():
+    assert chosen(TorchBackend()) == Method(torch.float32, (4, 4, 4))
+    direct = [
+        chosen(TorchBackend(), channels=3),
+        chosen(TorchBackend(), dtype=torch.float64),
+        chosen(TorchBackend(), device="meta"),
+        chosen(Backend()),
+    ]
+    assert {method.tile for method in direct} == {None}
 
 
 @torch.no_grad()
@@ -126,27 +134,22 @@ def test_a_model_wide_enough_for_winograd_matches_diffusers_and_repeats():
 def cpu_feature(request, monkeypatch):
     """The rule sees a CPU with only this feature. PyTorch emulates what the real one lacks."""
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {request.param: True}, raising=False)
-    native_speedup.cache_clear()
+    cpu_rates.cache_clear()
     yield
-    native_speedup.cache_clear()
+    cpu_rates.cache_clear()
 
 
 @pytest.mark.parametrize(
     ("cpu_feature", "narrow", "wide"),
     [
-        ("avx2", (Direct, torch.float32), (Winograd, torch.float32)),
-        ("avx512_bf16", (Direct, torch.bfloat16), (Winograd, torch.float32)),
-        ("amx_bf16", (Direct, torch.bfloat16), (Direct, torch.bfloat16)),
+        ("avx2", Method(torch.float32), Method(torch.float32, (4, 4, 4))),
+        ("avx512_bf16", Method(torch.bfloat16), Method(torch.bfloat16, 4)),
+        ("amx_bf16", Method(torch.bfloat16), Method(torch.bfloat16, 4)),
     ],
     indirect=["cpu_feature"],
 )
 def test_the_rule_uses_bfloat16_only_where_the_cpu_has_it(cpu_feature, narrow, wide):
-    def chosen(channels):
-        weight = torch.zeros(channels, channels, 3, 3, 3, dtype=torch.bfloat16)
-        algorithm = choose_algorithm(weight, Stepping(), 1, (8, 64, 64), "auto", 2**24)
-        return type(algorithm), algorithm.dtype
-
-    assert (chosen(3), chosen(128)) == (narrow, wide)
+    assert [chosen(TorchBackend(), channels, torch.bfloat16) for channels in (3, 256)] == [narrow, wide]
 
 
 @pytest.mark.parametrize("cpu_feature", ["avx2", "avx512_bf16"], indirect=True)

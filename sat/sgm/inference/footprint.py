@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from sgm.kernels.choice import BACKENDS
+from sgm.kernels.cost import WEIGHT_SLICES, cpu_rates
 from sgm.layers.conv import Conv
-from sgm.layers.kernels.choice import WEIGHT_SLICES
 from sgm.layers.network import Chain, Network, Stage
 from sgm.parallel.boxes import balanced_cuts
 from sgm.parallel.plan import Plan
@@ -24,6 +25,9 @@ TILE_OVERLAP = 0.25
 _SLACK = 1.05  # for the allocator
 _RUNTIME_BYTES = 2**27  # kernels' code, their plans and index tables, and the heap's fragments
 _CHUNKS_IN_FLIGHT = 8  # of video: queued, converted, gathered and handed on
+_LAYOUT_GROWTH = 2.5  # six planes for three taps in time, a seventh for frame 0, and folded upsamplers
+_CPU_LAYOUT_GROWTH = 10  # the same for Winograd's filtering along all three axes...
+_CPU_LAYOUT_BYTES = 2**28  # ...which for a whole model would outweigh the activations, so the rest is redone
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Schedule:
     micro_batch: int
     slice_bytes: int
     checkpoint: bool = False
+    keep_layouts: bool = False  # of the weights, from one chunk, micro-batch or tile to the next
 
 
 class _Tensor(NamedTuple):
@@ -70,6 +75,14 @@ def _steps(chain: Chain, x: _Tensor, held: tuple[_Tensor, ...] = ()) -> Iterator
         x = y
     if chain.bypass is not None:
         yield _Step(chain.bypass, origin, x, (*held, x))
+
+
+def layout_bytes(network: Network, device: torch.device, dtype: torch.dtype) -> int:
+    """The most that a backend may keep of a network's weights, laid out for its algorithms."""
+    count = sum(weight.numel() for weight in network.parameters())
+    if device.type == "cpu" and not cpu_rates(dtype):
+        return min(_CPU_LAYOUT_GROWTH * count * max(4, dtype.itemsize), _CPU_LAYOUT_BYTES)
+    return int(_LAYOUT_GROWTH * count * dtype.itemsize)
 
 
 def estimate_peak(work: Work, schedule: Schedule, plan: Plan) -> int:
@@ -98,8 +111,10 @@ def estimate_peak(work: Work, schedule: Schedule, plan: Plan) -> int:
     kept += _CHUNKS_IN_FLIGHT * whole(video, in_flight) * max(4, work.dtype.itemsize)
 
     activations = graphs * piece.training_bytes(steps) if work.gradients else piece.sampling_bytes(steps)
-    if plan.kernels == "plain":
+    if not BACKENDS[plan.kernels].rewrites:
         activations += piece.unfused_bytes(steps)
+    if schedule.keep_layouts:
+        kept += sum(layout_bytes(network, work.device, work.dtype) for network in work.networks)
     weights = [weight.numel() for net in work.networks for weight in net.parameters()]
     gradients = sum(weights) * work.dtype.itemsize if work.gradients else 0
     runtime = min(_RUNTIME_BYTES, 4 * sum(weights))  # small models use few kernels

@@ -45,6 +45,15 @@ def choose_schedule(work: Work, plan: Plan, budget: int | None, checkpoint: bool
 
 def _fastest_first(work: Work, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
     """Each schedule gives up a little more speed for memory."""
+    for schedule in _divisions(work, plan, checkpoint):
+        one_chunk = work.latents is not None and (schedule.chunk or work.latents) + 1 >= work.latents
+        if plan.tiles or schedule.micro_batch < work.batch or not one_chunk:
+            yield replace(schedule, keep_layouts=True)
+        yield schedule
+
+
+def _divisions(work: Work, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
+    """Ever smaller pieces of the work."""
     chunks = _chunk_lengths(work, plan)
     schedule = Schedule(
         # With gradients every chunk's activations are kept, so chunks alone would save nothing.

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from sgm.errors import UserError
-from sgm.inference.footprint import TILE_OVERLAP, TILED_CONTEXT, TILED_LATENTS, Schedule
+from sgm.inference.footprint import TILE_OVERLAP, TILED_CONTEXT, TILED_LATENTS, Schedule, layout_bytes
 from sgm.inference.microbatch import gather, scatter
 from sgm.inference.tile_sharing import ALONE
 from sgm.inference.tiling import TileProcessor
+from sgm.kernels import Backend, choose_backend
+from sgm.kernels.deferred import working_dtype
 from sgm.layers.network import Network
 from sgm.parallel.boxes import Box, Shape
 from sgm.parallel.grid import Grid
@@ -30,6 +32,9 @@ class Stream:
     schedule: Schedule
     position: int = 0  # latents done
     tracks_gradients: bool = False  # from the first chunk that needs them, since the history passes them on
+    backend: Backend | None = (
+        None  # chosen at the first chunk, unless another stream of the call shares its own
+    )
     _form: tuple[int, ...] | None = None  # of every chunk: [B, C, H, W]
     _pasts: dict[int, dict[Hashable, Tensor]] = field(default_factory=dict)  # by micro-batch
 
@@ -59,6 +64,7 @@ class Stream:
         Sides and a last latent that fall short are filled by repeating the edge, a chunk at a time.
         """
         scale, outputs = self.network.in_scale, []
+        self.backend = self.backend or backend_for(self.network, self.plan, self.schedule)
         while x.shape[2]:
             frames = min(self.next_frames or x.shape[2], x.shape[2])
             chunk, x = x.split([frames, x.shape[2] - frames], dim=2)
@@ -84,6 +90,7 @@ class Stream:
                 history=history,
                 kernels=self.plan.kernels,
                 checkpoint=schedule.checkpoint,
+                backend=self.backend,
             )
             piece = take(clips.to(like.device), region).to(like.dtype, memory_format=torch.channels_last_3d)
             if history.future is not None:
@@ -116,7 +123,9 @@ class TiledStream(Stream):
         self._context = x[:, :, -in_scale.frames(1 + self._whole_windows(TILED_CONTEXT)) :].clone()
 
         def run_tile(tile: Tensor) -> Tensor:
-            return Stream(self.network, Grid(), self.plan, self.schedule).feed(tile, last=True)
+            return Stream(self.network, Grid(), self.plan, self.schedule, backend=self.backend).feed(
+                tile, last=True
+            )
 
         factors = max(in_scale, out_scale)
         side = max(self.plan.tile_side or 0, factors.space)
@@ -134,6 +143,13 @@ class TiledStream(Stream):
         )
         run = tiles.tiled_encode if in_scale > out_scale else tiles.tiled_decode
         return run(x.to(next(self.network.parameters()).device))[:, :, out_scale.frames(old) :]
+
+
+def backend_for(network: Network, plan: Plan, schedule: Schedule) -> Backend:
+    """A new backend for one call or stream. The weights that it lays out go when it does."""
+    like = next(network.parameters())
+    room = layout_bytes(network, like.device, like.dtype) if schedule.keep_layouts else 0
+    return choose_backend(plan.kernels, like.device, working_dtype(like), room)
 
 
 def in_micro_batches(run: Callable[[int, Tensor], Tensor], x: Tensor, schedule: Schedule) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sgm.layers.deferred import channels_first, channels_last
+from sgm.kernels.deferred import channels_first, channels_last
 from sgm.parallel.region import Region
 
 _MOST_SCORES = 2**29  # in one call, in case PyTorch falls back on the kernel that stores them

@@ -2,17 +2,21 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
-from sgm.layers.deferred import Deferred, evaluate
-from sgm.layers.kernels.convolve import Job, convolve
-from sgm.layers.kernels.direct import Stepping
+from sgm.kernels import backend_of
+from sgm.kernels.algorithms import Stepping
+from sgm.kernels.convolve import Convolution
+from sgm.kernels.deferred import Deferred, LocalOp, evaluate, working_dtype
 from sgm.layers.network import Stage
 from sgm.parallel.boxes import Reach, Shape
-from sgm.parallel.exchange import Fill
+from sgm.parallel.exchange import Exchange, Fill, Patchwork, Routes, return_gradients
 from sgm.parallel.region import Region
+from sgm.parallel.volume import Stored, Volume, as_volume
 
 
 class Conv(Stage):
@@ -73,11 +77,11 @@ def convolve_piece(
     key: Hashable = None,
     add_to: Tensor | None = None,
 ) -> Tensor:
-    """This rank's piece of the convolution of the whole video. `key` names its history."""
-    dtype = _working_dtype(weight)
-    weight = weight.to(dtype) if weight.ndim == 5 else weight.to(dtype)[:, :, None]
-    if torch.is_grad_enabled() or region.kernels == "plain":
-        x = evaluate(x, region.slice_bytes).to(dtype)
+    """This rank's piece of the convolution of the whole video. `key` names its history and its weight."""
+    backend, dtype = backend_of(region, weight), working_dtype(weight)
+    weight = weight if weight.ndim == 5 else weight[:, :, None]
+    if not backend.rewrites:
+        x = evaluate(x, region.slice_bytes)
 
     # A kernel smaller than its reach gives that many more outputs (see `upsample_convolve`).
     outputs = region.output_box(reaches)
@@ -89,22 +93,96 @@ def convolve_piece(
         for span, reach, size in zip(outputs, reaches, sizes, strict=True)
     )
     opens = 0 in outputs.time and reaches[0].before == reaches[0].size - 1
-    job = Job(shape, stepping, region.kernels, region.slice_bytes, fill if opens else None)
+    convolution = Convolution(
+        shape, dtype, stepping, backend, region.slice_bytes, fill if opens else None, key
+    )
+
+    def convolve(x: Tensor | Volume, routes: Routes | None = None) -> Tensor:
+        if not torch.is_grad_enabled():
+            total = None if add_to is None else add_to.to(dtype)
+            return convolution.forward(as_volume(x), weight, bias, total, total)
+        op, inputs = (x.op, x.inputs) if isinstance(x, Deferred) else (None, (x,))
+        # The past stays in place, since checkpointing runs this twice.
+        past = None if routes is None else region.history.past.get(key)
+        y, tail = _Convolve.apply(convolution, routes, op, x.shape, weight, bias, add_to, past, *inputs)
+        if routes is not None and region.history.future is not None:
+            region.history.future[key] = tail
+        return y
+
     if all(reach == Reach() for reach in reaches):
-        return convolve(x, weight, bias, job, add_to)
+        return convolve(x)
+    if torch.is_grad_enabled() and backend.rewrites:
+        return convolve(x, region.halo_routes(reaches, fill))
     with region.extend(x, key, reaches, fill) as extended:
-        return convolve(extended, weight, bias, job, add_to)
+        return convolve(extended)
 
 
-def _working_dtype(weight: Tensor) -> torch.dtype:
-    kind = weight.device.type
-    if (
-        weight.dtype != torch.float64
-        and torch.amp.is_autocast_available(kind)
-        and torch.is_autocast_enabled(kind)
-    ):
-        return torch.get_autocast_dtype(kind)
-    return weight.dtype
+class _Convolve(torch.autograd.Function):
+    """A local operation, an exchange of borders and a convolution, which saves none of their results.
+
+    Its second output is the next chunk's past. Every rank passes a past and gets a future, empty or not,
+    so all build the same graph.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        convolution: Convolution,
+        routes: Routes | None,
+        op: LocalOp | None,
+        shape: Sequence[int],
+        weight: Tensor,
+        bias: Tensor | None,
+        add_to: Tensor | None,
+        past: Tensor | None,
+        *inputs: Tensor,
+    ) -> tuple[Tensor, Tensor | None]:
+        ctx.convolution, ctx.routes, ctx.op, ctx.shape = convolution, routes, op, shape
+        sources, tail, borders = _sources(op, shape, inputs, past), None, {}
+        if routes is None:
+            y = convolution.forward(sources[0], weight, bias, add_to)
+        else:
+            exchange = Exchange(routes, sources)
+            y = convolution.forward(exchange.volume(0), weight, bias, add_to)
+            exchange.wait()
+            tail = exchange.tensor(1)
+            borders = {overlap: part for overlap, part in exchange.inbox.items() if overlap.wanted == 0}
+            if not any(ctx.needs_input_grad[7:]):
+                ctx.mark_non_differentiable(tail)
+        ctx.borders = list(borders)
+        ctx.save_for_backward(weight, past, *borders.values(), *inputs)
+        return y, tail
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor, tail_gradient: Tensor) -> tuple[Tensor | None, ...]:
+        weight, past, *saved = ctx.saved_tensors
+        borders, inputs = dict(zip(ctx.borders, saved, strict=False)), saved[len(ctx.borders) :]
+        for_weight, for_bias, for_added, *for_sources = ctx.needs_input_grad[4:]
+        sources = _sources(ctx.op, ctx.shape, inputs, past)
+        x = sources[0] if ctx.routes is None else Patchwork(ctx.routes, 0, sources, borders)
+        x_total, *parameters = ctx.convolution.backward(
+            x, weight, gradient, any(for_sources), for_weight, for_bias
+        )
+        leading = (None, None, None, None, *parameters, gradient if for_added else None)
+        if x_total is None:
+            return *leading, *[None] * len(for_sources)
+        past_total = None
+        if ctx.routes is not None:
+            shapes = [source.shape for source in sources]
+            x_total, *rest = return_gradients(ctx.routes, (x_total, tail_gradient), shapes, in_place=True)
+            past_total = rest[0] if rest else None
+        if ctx.op is None:
+            return *leading, past_total, x_total
+        return *leading, past_total, *ctx.op.backward(x_total, inputs, ctx.convolution.slice_bytes)
+
+
+def _sources(
+    op: LocalOp | None, shape: Sequence[int], inputs: Sequence[Tensor], past: Tensor | None
+) -> list[Volume]:
+    """What a rank holds of a convolution's input: its piece, and any frames from the last chunk."""
+    piece = Stored(inputs[0]) if op is None else Deferred(op, shape, *inputs)
+    return [piece] if past is None else [piece, Stored(past)]
 
 
 def _triple(value: int | Sequence[int]) -> Shape:

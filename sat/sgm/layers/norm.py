@@ -1,12 +1,14 @@
 """Norms. Each has `forward`, and `activated`: the norm and SiLU, deferred for the next convolution."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from sgm.errors import UserError
-from sgm.layers.deferred import Deferred, evaluate, wide_dtype
-from sgm.layers.kernels.moments import frame_moments
-from sgm.layers.kernels.pointwise import Modulate, UnitLength
+from sgm.kernels import Backend, backend_of
+from sgm.kernels.deferred import Deferred, evaluate, wide_dtype
 from sgm.parallel.region import Region
 from sgm.parallel.windows import FRAME, NormWindow, pool_moments
 
@@ -49,7 +51,8 @@ def group_affine(
     x: Tensor, region: Region, norm: GroupNorm | nn.GroupNorm, window: NormWindow
 ) -> tuple[Tensor, Tensor]:
     """The [B, C, T, 1, 1] scale and shift that a group norm amounts to, in at least float32."""
-    mean, variance = pool_moments(*frame_moments(x, norm.num_groups, region.slice_bytes), region, window)
+    moments = _FrameMoments.apply(x, norm.num_groups, backend_of(region, x), region.slice_bytes)
+    mean, variance = pool_moments(*moments, region, window)
     by_group = (norm.num_groups, x.shape[1] // norm.num_groups)
     scale = (variance + norm.eps).rsqrt()[..., None].expand(-1, -1, *by_group)
     if norm.weight is not None:
@@ -60,10 +63,27 @@ def group_affine(
     return scale.flatten(2).mT[..., None, None], shift.flatten(2).mT[..., None, None]
 
 
+class _FrameMoments(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, groups: int, backend: Backend, slice_bytes: int
+    ) -> tuple[Tensor, Tensor]:
+        mean, variance = backend.frame_moments(x, groups, slice_bytes)
+        ctx.backend, ctx.slice_bytes = backend, slice_bytes
+        ctx.save_for_backward(x, mean)
+        return mean, variance
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
+        gradient = ctx.backend.frame_moments_backward(*ctx.saved_tensors, *gradients, ctx.slice_bytes)
+        return gradient, None, None, None
+
+
 def modulated(x: Tensor, scale: Tensor, shift: Tensor, region: Region, *, silu: bool) -> Deferred:
     """`x * scale + shift`, with a value for each frame and for each cell of a coarser grid of pixels."""
     cell = tuple(fine // max(1, coarse) for fine, coarse in zip(x.shape[3:], scale.shape[3:], strict=True))
-    return Deferred(Modulate(cell, silu, region.kernels == "compiled"), x.shape, x, scale, shift)
+    return Deferred(backend_of(region, x).modulate(cell, silu), x.shape, x, scale, shift)
 
 
 class RMSNorm(Norm):
@@ -74,5 +94,8 @@ class RMSNorm(Norm):
         self.gamma = nn.Parameter(torch.ones(channels, *[1] * axes))
 
     def deferred(self, x: Tensor, region: Region, *condition: Tensor, silu: bool) -> Deferred:
-        gain = self.gamma.to(wide_dtype(self.gamma.dtype)).view(1, -1, 1, 1, 1) * len(self.gamma) ** 0.5
-        return Deferred(UnitLength(silu, region.kernels == "compiled"), x.shape, x, gain)
+        backend = backend_of(region, x)
+        return Deferred(backend.unit_length(silu), x.shape, x, backend.once(self, self._gain))
+
+    def _gain(self) -> Tensor:
+        return self.gamma.to(wide_dtype(self.gamma.dtype)).view(1, -1, 1, 1, 1) * len(self.gamma) ** 0.5

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sgm.layers.deferred import Deferred, LocalOp
+from sgm.kernels.deferred import Deferred, LocalOp
 from sgm.parallel.boxes import Box, Reach
 from sgm.parallel.exchange import fetch
 from sgm.parallel.region import Region

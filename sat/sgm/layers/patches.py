@@ -6,7 +6,7 @@ first. The default is the order in memory, which copies fastest.
 
 from torch import Tensor
 
-from sgm.layers.deferred import evaluate
+from sgm.kernels.deferred import evaluate
 from sgm.layers.network import Stage
 from sgm.layers.resample import coarsen, refine
 from sgm.parallel.region import Region

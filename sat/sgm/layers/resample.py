@@ -1,19 +1,19 @@
 """Moving between resolutions. Frame 0 is a cell of its own, known by its position."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from sgm.kernels import backend_of
+from sgm.kernels.deferred import Deferred, LocalOp, channels_first, channels_last, evaluate, wide_dtype
+from sgm.kernels.refine import Refine, Regroup
 from sgm.layers.conv import Conv, convolve_piece
-from sgm.layers.deferred import Deferred, LocalOp, channels_first, channels_last, evaluate, wide_dtype
 from sgm.parallel.boxes import Box, Shape
 from sgm.parallel.exchange import Fill
 from sgm.parallel.region import Region
-
-Regroup = Callable[[Tensor], Tensor]
-"""Between coarse voxels [B, T, H, W, C] and their cells [B, T, H, W, frames, rows, columns, C']."""
 
 
 @dataclass(frozen=True)
@@ -44,31 +44,6 @@ class _Coarsen(LocalOp):
         return channels_first(self.combine(x.permute(0, 1, 3, 5, 2, 4, 6, 7)))
 
 
-@dataclass(frozen=True)
-class _Refine(LocalOp):
-    cell: Shape
-    leads: Shape  # what is dropped from the first cell along each axis
-    split: Regroup
-
-    def locate(self, box: Box) -> Sequence[Box]:
-        axes = zip(box, self.cell, self.leads, strict=True)
-        return [
-            Box(
-                *(
-                    range((span.start + lead) // cell, -(-(span.stop + lead) // cell))
-                    for span, cell, lead in axes
-                )
-            )
-        ]
-
-    def compute(self, box: Box, *parts: Tensor) -> Tensor:
-        cells = self.split(channels_last(parts[0])).expand(-1, -1, -1, -1, *self.cell, -1)
-        x = cells.permute(0, 1, 4, 2, 5, 3, 6, 7).flatten(5, 6).flatten(3, 4).flatten(1, 2)
-        for dim, (span, cell, lead) in enumerate(zip(box, self.cell, self.leads, strict=True), start=1):
-            x = x.narrow(dim, (span.start + lead) % cell, len(span))
-        return channels_first(x)
-
-
 def coarsen(
     x: Tensor, region: Region, time: int, space: int, channels: int, combine: Regroup, fill: Fill = "first"
 ) -> Deferred:
@@ -77,23 +52,27 @@ def coarsen(
     return Deferred(_Coarsen((time, space, space), (time - 1) * region.first, fill, combine), shape, x)
 
 
-def refine(
-    x: Tensor, region: Region, time: int, space: int, channels: int, split: Regroup, overhang: int = 0
-) -> Tensor:
-    """Each voxel split into a cell; an axis of length 1 in the cell repeats.
+def refine(x: Tensor, region: Region, time: int, space: int, channels: int, split: Regroup) -> Tensor:
+    """Each voxel split into a cell; an axis of length 1 in the cell repeats."""
+    op = Refine((time, space, space), ((time - 1) * region.first, 0, 0), split)
+    shape = (len(x), channels, *region.zoomed((time, space)).box.shape)
+    return evaluate(Deferred(op, shape, x), region.slice_bytes)
+
+
+def interleave(x: Tensor, region: Region, time: int, space: int, phases: Shape, overhang: int = 0) -> Tensor:
+    """`refine` for channels that hold `phases` frames, rows and columns of each cell, in that order.
 
     `overhang` pixels of the first row and column of cells lie outside the piece.
     """
-    shape = (len(x), channels, *region.zoomed((time, space)).box.shape)
-    op = _Refine((time, space, space), ((time - 1) * region.first, overhang, overhang), split)
+    leads = ((time - 1) * region.first, overhang, overhang)
+    op = backend_of(region, x).interleave((time, space, space), leads, phases)
+    shape = (len(x), x.shape[1] // math.prod(phases), *region.zoomed((time, space)).box.shape)
     return evaluate(Deferred(op, shape, x), region.slice_bytes)
 
 
 def repeat(x: Tensor, region: Region, time: int, space: int) -> Tensor:
     """Nearest-neighbour enlargement."""
-    if time == space == 1:
-        return x
-    return refine(x, region, time, space, x.shape[1], lambda voxels: voxels[..., None, None, None, :])
+    return x if time == space == 1 else interleave(x, region, time, space, (1, 1, 1))
 
 
 def upsample_convolve(x: Tensor, conv: Conv, region: Region, time: int = 1) -> Tensor:
@@ -105,22 +84,22 @@ def upsample_convolve(x: Tensor, conv: Conv, region: Region, time: int = 1) -> T
         x          a       b              left  = (w0 + w1) a + w2 b
         enlarged   a   a | b   b          right = w0 a + (w1 + w2) b
     """
-    if region.kernels == "plain":
+    backend = backend_of(region, x)
+    if not backend.rewrites:
         return conv(repeat(x, region, time, 2), region.zoomed((time, 2)))
+    weight = backend.once((conv, "folded"), lambda: _folded(conv.weight))
+    bias = None if conv.bias is None else conv.bias.repeat(4)
+    corners = convolve_piece(x, weight, bias, region, conv.reaches, conv.stepping, key=conv)
+    return interleave(corners, region, time, 2, (1, 2, 2), overhang=1)
 
-    def fold(weight: Tensor, dim: int) -> Tensor:
-        first, middle, last = weight.unbind(dim)
+
+def _folded(weight: Tensor) -> Tensor:
+    """[out, in, 3, 3] to [row phase * column phase * out, in, 2, 2]."""
+
+    def fold(taps: Tensor, dim: int) -> Tensor:
+        first, middle, last = taps.unbind(dim)
         return torch.stack(
             [torch.stack([first + middle, last], dim), torch.stack([first, middle + last], dim)]
         )
 
-    # [row phase, column phase, out, in, 2, 2]
-    weight = (
-        fold(fold(conv.weight.to(wide_dtype(conv.weight.dtype)), -1), -2).flatten(0, 2).to(conv.weight.dtype)
-    )
-    bias = None if conv.bias is None else conv.bias.repeat(4)
-    corners = convolve_piece(x, weight, bias, region, conv.reaches, conv.stepping, key=conv)
-    channels = conv.out_channels
-    return refine(
-        corners, region, time, 2, channels, lambda y: y.unflatten(-1, (1, 2, 2, channels)), overhang=1
-    )
+    return fold(fold(weight.to(wide_dtype(weight.dtype)), -1), -2).flatten(0, 2).to(weight.dtype)

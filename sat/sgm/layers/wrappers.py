@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from sgm.errors import UserError
+from sgm.kernels.algorithms import Stepping
+from sgm.kernels.deferred import Deferred, evaluate
 from sgm.layers.conv import convolve_piece
-from sgm.layers.deferred import Deferred, evaluate
-from sgm.layers.kernels.direct import Stepping
 from sgm.layers.norm import group_affine, modulated
 from sgm.layers.padding import padded_inputs
 from sgm.parallel.bands import BandLayer

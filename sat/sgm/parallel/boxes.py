@@ -9,6 +9,10 @@ from torch import Tensor
 Shape = tuple[int, ...]
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 class Box(NamedTuple):
     """Ranges along the last three axes of a [B, C, T, H, W] tensor."""
 
@@ -30,6 +34,18 @@ class Box(NamedTuple):
 
     def __and__(self, other: "Box") -> "Box":
         return Box(*(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in self._beside(other)))
+
+    def covers(self, other: "Box") -> bool:
+        return not other.is_empty and self & other == other
+
+    def around(self, inner: "Box") -> list["Box"]:
+        """Up to six boxes that make up the rest of this one."""
+        rest, boxes = list(self), []
+        for axis, (span, kept) in enumerate(self._beside(inner)):
+            for side in (range(span.start, kept.start), range(kept.stop, span.stop)):
+                boxes.append(Box(*rest[:axis], side, *rest[axis + 1 :]))
+            rest[axis] = kept
+        return [box for box in boxes if not box.is_empty]
 
     def within(self, outer: "Box") -> "Box":
         """This box, counted from the corner of `outer`."""
@@ -92,12 +108,20 @@ def boxes_between(cuts: Sequence[Sequence[int]]) -> list[Box]:
 _FLOORS = ((8, 16, 32), (4, 4, 4), (1, 1, 1))
 
 
-def slices(shape: Sequence[int], fits: Callable[[Shape], bool], multiples: Shape = (1, 1, 1)) -> list[Box]:
-    """Cover `shape` with boxes of even size that `fits` accepts, or as small as `multiples` allows."""
+def slices(
+    shape: Sequence[int],
+    fits: Callable[[Shape], bool],
+    multiples: Shape = (1, 1, 1),
+    whole_frames: bool = False,
+) -> list[Box]:
+    """Cover `shape` with boxes of even size that `fits` accepts, or as small as `multiples` allows.
+
+    `whole_frames` is for work with no halo in time: a frame is then cut only if it does not fit alone.
+    """
     if 0 in shape:
         return []
     size = list(shape)
-    for floors in _FLOORS:
+    for floors in ((1, *shape[1:]), *_FLOORS) if whole_frames else _FLOORS:
         for axis, (length, floor, multiple) in enumerate(zip(shape, floors, multiples, strict=True)):
             steps = -(-length // multiple)
             while size[axis] > max(floor, multiple) and not fits(tuple(size)):

@@ -4,7 +4,7 @@ Every rank holds some boxes of a video and wants others. Each overlap travels on
 its holder, so corners, shards thinner than a halo and empty shards are not special cases.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from sgm.parallel.boxes import Box
 from sgm.parallel.grid import Grid
-from sgm.parallel.volume import Stored, Volume, allocate
+from sgm.parallel.volume import Parts, Stored, Volume, allocate
 
 Fill = Literal["zeros", "first"]
 """What lies before frame 0: zeros, or frame 0 again. All other borders are zeros."""
@@ -62,17 +62,15 @@ class Exchange:
     def __init__(self, routes: Routes, sources: Sequence[Volume]) -> None:
         self.routes, self.sources = routes, sources
         grid, like = routes.grid, sources[0]
-        self.held = routes.held[grid.rank]
-        wire = grid.wire(like.device)
-        self.incoming = routes.incoming()
+        held, wire = routes.held[grid.rank], grid.wire(like.device)
         self.inbox = {
             overlap: allocate((*like.shape[:2], *overlap.box.shape), like.dtype, wire)
-            for overlap in self.incoming
+            for overlap in routes.incoming()
             if overlap.peer != grid.rank
         }
         self._outbox = [
-            (peer, _packed(sources[held].read(box.within(self.held[held])).to(wire)))
-            for peer, held, _, box in routes.outgoing()
+            (peer, _packed(sources[index].read(box.within(held[index])).to(wire)))
+            for peer, index, _, box in routes.outgoing()
         ]
         receives = [(overlap.peer, _packed(buffer)) for overlap, buffer in self.inbox.items()]
         self._requests = grid.post(self._outbox, receives, like.device)
@@ -83,30 +81,70 @@ class Exchange:
         self._outbox.clear()
 
     def volume(self, index: int) -> Volume:
-        return _Patchwork(self, index)
+        return Patchwork(self.routes, index, self.sources, self.inbox, self.wait)
 
     def tensor(self, index: int) -> Tensor:
         return self.volume(index).whole(self.routes.slice_bytes)
 
 
-class _Patchwork(Volume):
-    """A wanted box, pieced together from local sources, messages and padding."""
+class Patchwork(Volume):
+    """A wanted box, pieced together from local sources, messages and padding. `wait` awaits the messages."""
 
-    def __init__(self, exchange: Exchange, index: int) -> None:
-        self.exchange = exchange
-        self.box = exchange.routes.wanted[exchange.routes.grid.rank][index]
-        self.pieces = [overlap for overlap in exchange.incoming if overlap.wanted == index]
-        like = exchange.sources[0]
+    def __init__(
+        self,
+        routes: Routes,
+        index: int,
+        sources: Sequence[Volume],
+        inbox: Mapping[Overlap, Tensor],
+        wait: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.routes, self.sources, self.inbox, self.wait = routes, sources, inbox, wait
+        self.held, self.box = routes.held[routes.grid.rank], routes.wanted[routes.grid.rank][index]
+        pieces = (overlap for overlap in routes.incoming() if overlap.wanted == index)
+        self.pieces = sorted(pieces, key=inbox.__contains__)  # the local ones first
+        like = sources[0]
         self.shape, self.dtype, self.device = (*like.shape[:2], *self.box.shape), like.dtype, like.device
 
     def is_ready(self, box: Box) -> bool:
         box = box.placed_in(self.box)
-        return all((piece.box & box).is_empty for piece in self.pieces if piece in self.exchange.inbox)
+        return all((piece.box & box).is_empty for piece in self.pieces if piece in self.inbox)
+
+    @property
+    def interior(self) -> Box:
+        own, spans = self.held[0], list(self.box)
+        for piece in filter(self.inbox.__contains__, self.pieces):
+            apart = [axis for axis, shared in enumerate(piece.box & own) if not shared]
+            if len(apart) == 1:  # a side, whose removal takes its corners too
+                span, side = spans[apart[0]], piece.box[apart[0]]
+                spans[apart[0]] = (
+                    range(max(span.start, side.stop), span.stop)
+                    if side.start < own[apart[0]].start
+                    else range(span.start, min(span.stop, side.start))
+                )
+        return Box(*spans).within(self.box)
+
+    def parts(self, box: Box) -> Parts:
+        placed = box.placed_in(self.box)
+        own, unpadded = placed & self.held[0], placed & self.routes.bounds
+        if own.is_empty or own[1:] != unpadded[1:] or own.time.stop != unpadded.time.stop:
+            return Parts(self, box)
+        before, earlier = own._replace(time=range(placed.time.start, own.time.start)), None
+        if before.time and (own != unpadded or self.routes.fill == "first"):
+            earlier = self.read(before.within(self.box))
+        corner = tuple(span.start for span in own.within(placed))
+        return Parts(self.sources[0], own.within(self.held[0]), corner, earlier)
+
+    def read(self, box: Box, dtype: torch.dtype | None = None) -> Tensor:
+        placed = box.placed_in(self.box)
+        for piece in self.pieces:
+            if piece.box.covers(placed):  # no copy is needed
+                source, extent = self._source(piece)
+                return source.read(placed.within(extent), dtype).to(self.device)
+        return super().read(box, dtype)
 
     def write(self, box: Box, out: Tensor) -> None:
-        routes = self.exchange.routes
         box = box.placed_in(self.box)
-        if routes.fill == "first" and box.time.start < 0:
+        if self.routes.fill == "first" and box.time.start < 0:
             early = -box.time.start
             self._write_pieces(box._replace(time=range(1)), out[:, :, :1])
             out[:, :, 1:early] = out[:, :, :1]
@@ -114,21 +152,29 @@ class _Patchwork(Volume):
         self._write_pieces(box, out)
 
     def _write_pieces(self, box: Box, out: Tensor) -> None:
-        exchange = self.exchange
-        for dim, (span, bounds) in enumerate(zip(box, exchange.routes.bounds, strict=True), start=2):
+        for dim, (span, bounds) in enumerate(zip(box, self.routes.bounds, strict=True), start=2):
             if (before := min(bounds.start - span.start, len(span))) > 0:
                 out.narrow(dim, 0, before).zero_()
             if (after := min(span.stop - bounds.stop, len(span))) > 0:
                 out.narrow(dim, -after, after).zero_()
-        for piece in sorted(self.pieces, key=exchange.inbox.__contains__):
-            if (part := piece.box & box).is_empty:
-                continue
-            target = part.within(box).crop(out)
-            if piece in exchange.inbox:
-                exchange.wait()
-                target.copy_(part.within(piece.box).crop(exchange.inbox[piece]))
-            else:
-                exchange.sources[piece.held].write(part.within(exchange.held[piece.held]), target)
+        for piece in self.pieces:
+            if not (part := piece.box & box).is_empty:
+                source, extent = self._source(piece)
+                source.write(part.within(extent), part.within(box).crop(out))
+
+    def _source(self, piece: Overlap) -> tuple[Volume, Box]:
+        """What holds the piece, and which box of the video that is."""
+        if piece not in self.inbox:
+            return self.sources[piece.held], self.held[piece.held]
+        self.wait()
+        return Stored(self.inbox[piece]), piece.box
+
+
+def zero_padded(x: Tensor, margins: Sequence[int], slice_bytes: int) -> Volume:
+    """`x` with so many zeros at both ends of time, height and width."""
+    box = Box.of(x.shape)
+    padded = Box(*(range(-margin, len(span) + margin) for margin, span in zip(margins, box, strict=True)))
+    return Patchwork(Routes(Grid(), [[box]], [[padded]], box, slice_bytes), 0, [Stored(x)], {})
 
 
 def fetch(routes: Routes, *held: Tensor) -> tuple[Tensor, ...]:
@@ -149,44 +195,56 @@ class _Fetch(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        routes: Routes = ctx.routes
-        grid, like = routes.grid, gradients[0]
-        held, wanted, wire = routes.held[grid.rank], routes.wanted[grid.rank], grid.wire(like.device)
+        return None, *return_gradients(ctx.routes, gradients, ctx.shapes)
 
-        def buffer(box: Box, device: torch.device) -> Tensor:
-            return allocate((*like.shape[:2], *box.shape), like.dtype, device)
 
-        def add_gradient(overlap: Overlap, out: Tensor) -> Tensor:
-            gradient, part = gradients[overlap.wanted], overlap.box.within(wanted[overlap.wanted])
+def return_gradients(
+    routes: Routes, gradients: Sequence[Tensor], shapes: Sequence[Sequence[int]], in_place: bool = False
+) -> list[Tensor]:
+    """The adjoint of an exchange: from the gradients of the wanted boxes, those of held ones of `shapes`.
+
+    With `in_place`, the first result may be a view of the first gradient, which is then overwritten.
+    """
+    grid, like = routes.grid, gradients[0]
+    held, wanted, wire = routes.held[grid.rank], routes.wanted[grid.rank], grid.wire(like.device)
+    kept = Overlap(grid.rank, 0, 0, held[0]) if in_place and wanted[0].covers(held[0]) else None
+
+    def buffer(box: Box, device: torch.device) -> Tensor:
+        return allocate((*like.shape[:2], *box.shape), like.dtype, device)
+
+    def add_gradient(overlap: Overlap, out: Tensor) -> Tensor:
+        gradient, part = gradients[overlap.wanted], overlap.box.within(wanted[overlap.wanted])
+        if overlap != kept:
             out += part.crop(gradient)
-            if routes.fill == "first" and overlap.box.time.start == 0 and part.time.start > 0:
-                out[:, :, 0] += part._replace(time=range(part.time.start)).crop(gradient).sum(2)
-            return out
+        if routes.fill == "first" and overlap.box.time.start == 0 and part.time.start > 0:
+            out[:, :, 0] += part._replace(time=range(part.time.start)).crop(gradient).sum(2)
+        return out
 
-        incoming = routes.incoming()
-        outbox = [
-            (overlap.peer, _packed(add_gradient(overlap, buffer(overlap.box, like.device).zero_()).to(wire)))
-            for overlap in incoming
-            if overlap.peer != grid.rank
-        ]
-        inbox = {overlap: buffer(overlap.box, wire) for overlap in routes.outgoing()}
-        requests = grid.post(
-            outbox, [(overlap.peer, _packed(part)) for overlap, part in inbox.items()], like.device
-        )
+    incoming = routes.incoming()
+    outbox = [
+        (overlap.peer, _packed(add_gradient(overlap, buffer(overlap.box, like.device).zero_()).to(wire)))
+        for overlap in incoming
+        if overlap.peer != grid.rank
+    ]
+    inbox = {overlap: buffer(overlap.box, wire) for overlap in routes.outgoing()}
+    requests = grid.post(
+        outbox, [(overlap.peer, _packed(part)) for overlap, part in inbox.items()], like.device
+    )
 
-        totals = [allocate(shape, like.dtype, like.device).zero_() for shape in ctx.shapes]
+    totals = [] if kept is None else [held[0].within(wanted[0]).crop(like)]
+    totals += [allocate(shape, like.dtype, like.device).zero_() for shape in shapes[len(totals) :]]
 
-        def total_at(overlap: Overlap) -> Tensor:
-            return overlap.box.within(held[overlap.held]).crop(totals[overlap.held])
+    def total_at(overlap: Overlap) -> Tensor:
+        return overlap.box.within(held[overlap.held]).crop(totals[overlap.held])
 
-        for overlap in incoming:
-            if overlap.peer == grid.rank:
-                add_gradient(overlap, total_at(overlap))
-        for request in requests:
-            request.wait()
-        for overlap, part in inbox.items():
-            total_at(overlap).add_(part.to(like.device))
-        return None, *totals
+    for overlap in incoming:
+        if overlap.peer == grid.rank:
+            add_gradient(overlap, total_at(overlap))
+    for request in requests:
+        request.wait()
+    for overlap, part in inbox.items():
+        total_at(overlap).add_(part.to(like.device))
+    return totals
 
 
 def _packed(x: Tensor) -> Tensor:

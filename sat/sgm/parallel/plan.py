@@ -6,7 +6,7 @@ from typing import Any
 
 from sgm.errors import UserError
 
-KERNELS = ("auto", "plain", "compiled")
+KERNELS = ("auto", "plain", "compiled", "triton")
 DEFAULT_TILE = 256
 
 _UNITS = {
@@ -26,7 +26,8 @@ class Plan:
         micro_batch: Clips at a time.
         memory: A rank's peak above the loaded weights, in bytes or as text such as "6GiB".
         tiles: True, or a tile's side in pixels, to run overlapping tiles apart. Approximate.
-        kernels: "auto" for the fast paths, "plain" for none, "compiled" to add `torch.compile`.
+        kernels: "auto" for the fast paths, "plain" for none, "triton" to insist on the Triton kernels,
+            "compiled" for norms made by `torch.compile` instead.
     """
 
     time: int = 1

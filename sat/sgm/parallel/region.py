@@ -54,6 +54,7 @@ class Region:
     history: History = field(default_factory=History)
     kernels: str = "auto"
     checkpoint: bool = False
+    backend: Any = None  # the `sgm.kernels.Backend` that a stream chose for `kernels`
 
     @classmethod
     def balanced(cls, grid: Grid, latents: Box, **settings: Any) -> Self:
@@ -119,7 +120,7 @@ class Region:
         Without gradients nothing is copied: the result is a volume, and the borders travel while the
         caller works on the interior.
         """
-        routes = self._halo_routes(reaches, fill)
+        routes = self.halo_routes(reaches, fill)
         past, future = self.history.past, self.history.future
         if torch.is_grad_enabled():
             assert isinstance(x, Tensor)
@@ -136,7 +137,8 @@ class Region:
             if future is not None:
                 future[key] = exchange.tensor(1)
 
-    def _halo_routes(self, reaches: Sequence[Reach], fill: Fill) -> Routes:
+    def halo_routes(self, reaches: Sequence[Reach], fill: Fill) -> Routes:
+        """Each rank holds its piece and the past, and wants a kernel's inputs and the next chunk's past."""
         frames = self.chunk.time
         past, future = (range(max(0, edge - reaches[0].before), edge) for edge in (frames.start, frames.stop))
         held, wanted = [], []

@@ -6,11 +6,12 @@ import mmap
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sgm.parallel.boxes import Box, slices
+from sgm.parallel.boxes import Box, Shape, slices
 
 _CPU_SLICE_BYTES = 2**24
 
@@ -44,6 +45,15 @@ def pointwise_slices(shape: Sequence[int], slice_bytes: int) -> list[Box]:
     return slices(shape[2:], lambda size: math.prod(size) * voxel_bytes <= slice_bytes)
 
 
+class Parts(NamedTuple):
+    """A box of a volume, as one kernel can read it in place. What neither part covers is zero."""
+
+    source: "Volume"
+    box: Box  # of the source
+    corner: Shape = (0, 0, 0)  # where that lies in the box that was asked for
+    earlier: Tensor | None = None  # the same pixels of the frames before it
+
+
 class Volume(ABC):
     """The values of a [B, C, T, H, W] tensor. Reading records no gradients."""
 
@@ -60,9 +70,17 @@ class Volume(ABC):
         self.write(box, out)
         return out
 
+    def parts(self, box: Box) -> Parts:
+        return Parts(self, box)
+
     def is_ready(self, box: Box) -> bool:
         """Whether `box` can be read without waiting for another rank."""
         return True
+
+    @property
+    def interior(self) -> Box:
+        """All but the sides that come from other ranks."""
+        return Box.of(self.shape)
 
     def whole(self, slice_bytes: int) -> Tensor:
         out = allocate(self.shape, self.dtype, self.device)

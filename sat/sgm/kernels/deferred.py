@@ -1,8 +1,7 @@
 """Local operations, evaluated a box at a time.
 
-Without gradients, a deferred tensor is computed straight into the slices that the next convolution
-reads, and never exists whole. With them, only its inputs are saved: the backward pass recomputes
-each slice.
+A deferred tensor is computed straight into the slices that the next convolution reads, and never exists
+whole. Only its inputs are saved for the backward pass, which recomputes each slice.
 """
 
 from abc import ABC, abstractmethod
@@ -31,6 +30,23 @@ class LocalOp(ABC):
     def write(self, out: Tensor, box: Box, *parts: Tensor) -> None:
         out.copy_(self.compute(box, *parts))
 
+    def slices(self, shape: Sequence[int], slice_bytes: int) -> list[Box]:
+        """The boxes in which to compute a whole result of this shape."""
+        return pointwise_slices(shape, slice_bytes)
+
+    def backward(self, gradient: Tensor, inputs: Sequence[Tensor], slice_bytes: int) -> list[Tensor]:
+        """The inputs' gradients, from that of the whole result."""
+        totals = [allocate(x.shape, x.dtype, x.device).zero_() for x in inputs]
+        for box in self.slices(gradient.shape, slice_bytes):
+            places = self.locate(box)
+            parts = [part.detach().requires_grad_() for part in map(Box.crop, places, inputs)]
+            with torch.enable_grad():
+                result = self.compute(box, *parts)
+            shares = torch.autograd.grad(result, parts, box.crop(gradient).to(result.dtype))
+            for place, total, share in zip(places, totals, shares, strict=True):
+                place.crop(total).add_(share)
+        return totals
+
 
 class Deferred(Volume):
     """`op` applied to 5-D `inputs`. The result has the first input's type."""
@@ -41,6 +57,12 @@ class Deferred(Volume):
 
     def write(self, box: Box, out: Tensor) -> None:
         self.op.write(out, box, *map(Box.crop, self.op.locate(box), self.inputs))
+
+    def whole(self, slice_bytes: int) -> Tensor:
+        out = allocate(self.shape, self.dtype, self.device)
+        for box in self.op.slices(self.shape, slice_bytes):
+            self.write(box, box.crop(out))
+        return out
 
 
 def evaluate(x: Tensor | Deferred, slice_bytes: int) -> Tensor:
@@ -58,17 +80,7 @@ class _Evaluate(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = ctx.saved_tensors
-        totals = [allocate(x.shape, x.dtype, x.device).zero_() for x in inputs]
-        for box in pointwise_slices(gradient.shape, ctx.slice_bytes):
-            places = ctx.op.locate(box)
-            parts = [part.detach().requires_grad_() for part in map(Box.crop, places, inputs)]
-            with torch.enable_grad():
-                result = ctx.op.compute(box, *parts)
-            shares = torch.autograd.grad(result, parts, box.crop(gradient).to(result.dtype))
-            for place, total, share in zip(places, totals, shares, strict=True):
-                place.crop(total).add_(share)
-        return None, None, None, *totals
+        return None, None, None, *ctx.op.backward(gradient, ctx.saved_tensors, ctx.slice_bytes)
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -83,3 +95,15 @@ def channels_first(x: Tensor) -> Tensor:
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type in which to accumulate values of this one."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def working_dtype(weight: Tensor) -> torch.dtype:
+    """The type in which a layer with this weight computes: its own, or autocast's."""
+    kind = weight.device.type
+    if (
+        weight.dtype != torch.float64
+        and torch.amp.is_autocast_available(kind)
+        and torch.is_autocast_enabled(kind)
+    ):
+        return torch.get_autocast_dtype(kind)
+    return weight.dtype

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sgm.layers.deferred import LocalOp, channels_first, channels_last, wide_dtype
+from sgm.kernels.deferred import LocalOp, channels_first, channels_last, wide_dtype
 from sgm.parallel.boxes import Box, Shape
 
 

@@ -1,0 +1,184 @@
+"""Backends: everything that the layers ask of a device. The plain one defines the results."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from sgm.kernels import cost, moments
+from sgm.kernels.algorithms import Algorithm, Direct, Limits, Planes, Stepping, TimeWinograd
+from sgm.kernels.deferred import LocalOp, channels_first, channels_last, wide_dtype
+from sgm.kernels.pointwise import Modulate, UnitLength
+from sgm.kernels.refine import Phases, Refine
+from sgm.kernels.transforms import IDENTITY, Transform, minimal_filtering
+from sgm.kernels.winograd import Winograd
+from sgm.parallel.boxes import Box, Shape
+from sgm.parallel.volume import Stored, Volume
+
+Layout = TypeVar("Layout", Tensor, Algorithm)
+
+# Inputs outside this range take a second pass. Those of a norm seldom do.
+_FLOAT16_INPUTS = (0.5, 128.0)
+_FLOAT16_PRODUCTS = 60000.0  # the type's largest value, less room for rounding
+
+
+@dataclass(frozen=True)
+class Method:
+    """How to multiply: directly, in tiles of frames (an int), or in tiles along all three axes."""
+
+    dtype: torch.dtype
+    tile: int | Shape | None = None
+
+
+class Backend:
+    """The plain backend: PyTorch's operations, in the order in which the model states them.
+
+    A backend serves one call or one stream, and keeps up to `room` bytes of laid-out weights for as long.
+    """
+
+    rewrites = False
+    """Whether layers may use exact rewrites, such as folding an enlargement into its convolution."""
+
+    def __init__(self, room: int = 0) -> None:
+        self._room = room
+        self._layouts: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], Layout]) -> Layout:
+        """`make()`, which derives from weights alone, kept under `key` if there is room and no graph."""
+        if torch.is_grad_enabled():
+            return make()
+        if (layout := self._layouts.get(key)) is None:
+            layout = make()
+            if layout.nbytes <= self._room:
+                self._layouts[key] = layout
+                self._room -= layout.nbytes
+        return layout
+
+    def frame_moments(self, x: Tensor, groups: int, slice_bytes: int) -> tuple[Tensor, Tensor]:
+        return moments.frame_moments(x, groups, slice_bytes)
+
+    def frame_moments_backward(
+        self, x: Tensor, mean: Tensor, mean_gradient: Tensor, variance_gradient: Tensor, slice_bytes: int
+    ) -> Tensor:
+        return moments.frame_moments_backward(x, mean, mean_gradient, variance_gradient, slice_bytes)
+
+    def modulate(self, cell: Shape, silu: bool) -> LocalOp:
+        return Modulate(cell, silu)
+
+    def unit_length(self, silu: bool) -> LocalOp:
+        return UnitLength(silu)
+
+    def interleave(self, cell: Shape, leads: Shape, phases: Shape) -> LocalOp:
+        return Refine(cell, leads, Phases(phases))
+
+    def method(
+        self, weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape, slice_bytes: int
+    ) -> Method:
+        """How to multiply in a convolution of stride 1. Only the weight's shape and device count."""
+        return self.direct(weight, dtype)
+
+    def direct(self, weight: Tensor, dtype: torch.dtype) -> Method:
+        """A CPU that emulates a 16-bit type is far faster in float32."""
+        return Method(wide_dtype(dtype) if weight.is_cpu and not cost.cpu_rates(dtype) else dtype)
+
+    def lay_out(self, weight: Tensor, stepping: Stepping, method: Method) -> Algorithm:
+        if method.tile is None:
+            return Direct(weight, stepping, method.dtype)
+        if isinstance(method.tile, tuple):
+            return Winograd(weight, method.tile, method.dtype)
+        time, limits, weight_limits = minimal_filtering(method.tile, weight.shape[2]), None, None
+        if method.dtype == torch.float16:
+            # No product can overflow, even if all its terms are as large as they may be.
+            terms = weight.shape[1] * math.prod(weight.shape[3:])
+            limits = _FLOAT16_INPUTS
+            weight_limits = (_FLOAT16_PRODUCTS / (terms * limits[1]),) * 2
+        planes = self.prepare(Stored(weight), Box.of(weight.shape), method.dtype, time.weights, weight_limits)
+        return TimeWinograd(planes, time, limits)
+
+    def convolve(
+        self,
+        algorithm: Algorithm,
+        x: Volume,
+        box: Box,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        """Convolve a box of `x` into `out`, in three steps: prepare, multiply, finish."""
+        planes = self.prepare(x, box, algorithm.dtype, algorithm.time.inputs, algorithm.limits)
+        scales = [scale for scale in (planes.scale, algorithm.scale) if scale is not None]
+        self.finish(algorithm.multiply(planes.values), algorithm.time.outputs, scales, bias, residual, out)
+
+    def prepare(
+        self,
+        x: Volume,
+        box: Box,
+        dtype: torch.dtype,
+        transform: Transform = IDENTITY,
+        limits: Limits | None = None,
+    ) -> Planes:
+        """The step before the multiplications: a box of `x`, borders included, transformed along time."""
+        working = dtype if limits is None and _is_exact(transform, dtype) else wide_dtype(dtype)
+        planes = channels_first(transform.spread(channels_last(x.read(box, working)), 1).flatten(0, 1))
+        if limits is None:
+            return Planes(planes.to(dtype))
+        peak = planes.abs().nan_to_num(0, 0).amax().clamp_min(1e-30)
+        scale = torch.where((peak < limits[0]) | (peak > limits[1]), peak / limits[1], 1)
+        return Planes((planes / scale).to(dtype), scale)
+
+    def finish(
+        self,
+        products: Sequence[Tensor],
+        transform: Transform,
+        scales: Sequence[Tensor],
+        bias: Tensor | None,
+        residual: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        """The step after: products to frames, times `scales`, plus bias and residual (which may be `out`)."""
+        y = products[0]
+        if transform != IDENTITY:
+            planes = torch.stack([channels_last(product) for product in products])
+            y = channels_first(transform.collect(planes.float() if scales else planes, 1, out.shape[2]))
+        for scale in scales:
+            y = y * scale
+        offset = y.new_zeros(()) if bias is None else bias.view(-1, 1, 1, 1)
+        if residual is None:
+            torch.add(y, offset, out=out)
+        else:
+            torch.add(residual, y.add_(offset), out=out)
+
+
+class TorchBackend(Backend):
+    """PyTorch's operations with the exact rewrites, and Winograd's filtering on the CPU."""
+
+    rewrites = True
+
+    def method(
+        self, weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape, slice_bytes: int
+    ) -> Method:
+        if not weight.is_cpu or dtype == torch.float64:
+            return self.direct(weight, dtype)
+        if rates := cost.cpu_rates(dtype):
+            return Method(dtype, cost.cheapest_time_tile(tuple(weight.shape), batch, outputs, rates))
+        return Method(torch.float32, cost.cheapest_tile(tuple(weight.shape), batch, outputs, slice_bytes))
+
+
+class CompiledBackend(TorchBackend):
+    """The same, with each norm and its SiLU fused by `torch.compile`."""
+
+    def modulate(self, cell: Shape, silu: bool) -> LocalOp:
+        return Modulate(cell, silu, compiled=True)
+
+    def unit_length(self, silu: bool) -> LocalOp:
+        return UnitLength(silu, compiled=True)
+
+
+@functools.cache
+def _is_exact(transform: Transform, dtype: torch.dtype) -> bool:
+    matrix = torch.tensor(transform.matrix, dtype=torch.float64, device="cpu")
+    return torch.equal(matrix.to(dtype).double(), matrix)

@@ -1,0 +1,170 @@
+"""An unpadded convolution and its adjoint, computed in slices of the output."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from sgm.kernels.algorithms import Algorithm, Differentiable, Stepping
+from sgm.kernels.backend import Backend, Method
+from sgm.kernels.deferred import wide_dtype
+from sgm.parallel.boxes import Box, Reach, Shape, ceil_div, slices
+from sgm.parallel.exchange import Fill, zero_padded
+from sgm.parallel.volume import Volume, allocate
+
+_OVERLAP_BYTES = 2**25  # of input, below which extra slices for the borders cost more than waiting for them
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """What a convolution is to produce, and by what means."""
+
+    outputs: Shape  # [T, H, W]; stated, since the input of an empty shard does not tell
+    dtype: torch.dtype  # of the result
+    stepping: Stepping
+    backend: Backend
+    slice_bytes: int
+    opening: Fill | None = None  # set if output frame 0 sees only one frame and this padding
+    key: Hashable = None  # names the weight, so that the backend can keep its layout
+
+    def forward(
+        self,
+        x: Volume,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """The convolution plus `residual`, in `out` if that is given. The two may be one tensor."""
+        if out is None:
+            out = allocate((x.shape[0], len(weight), *self.outputs), self.dtype, x.device)
+
+        def run(algorithm: Algorithm, taps: Shape, outputs: Box, skipped_frames: int = 0) -> None:
+            for inputs, box in self._slices(x, algorithm, (len(weight), *taps), outputs, skipped_frames):
+                added = None if residual is None else box.crop(residual)
+                self.backend.convolve(algorithm, x, inputs, bias, added, box.crop(out))
+
+        outputs, taps = Box.of(self.outputs), tuple(weight.shape[2:])
+        with _no_autocast(x.device):
+            if self.opening is not None and self.backend.rewrites and taps[0] > 1 and not outputs.is_empty:
+                # Frame 0's taps see the same picture or zeros, so one 2-D kernel does for them all.
+                first, last_tap = outputs._replace(time=range(1)), weight[:, :, -1:]
+                flat = self._algorithm(
+                    "opening",
+                    self._method(last_tap, len(out), first),
+                    lambda: weight.sum(2, keepdim=True) if self.opening == "first" else last_tap,
+                )
+                run(flat, (1, *taps[1:]), first, (taps[0] - 1) * self.stepping.dilation[0])
+                outputs = outputs._replace(time=outputs.time[1:])
+            if not outputs.is_empty:
+                method = self._method(weight, len(out), outputs)
+                run(self._algorithm("whole", method, lambda: weight), taps, outputs)
+        return out
+
+    def backward(
+        self, x: Volume, weight: Tensor, gradient: Tensor, for_x: bool, for_weight: bool, for_bias: bool
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """The gradients of `x`, the weight and the bias, as asked. The first is the caller's to overwrite."""
+        outputs, x_total = Box.of(self.outputs), None
+        method = self._method(weight, len(gradient), outputs)
+        if isinstance(method.tile, int):
+            # The weight's gradient sums over every pixel, which float16 cannot hold, so it stays direct.
+            method = self.backend.direct(weight, self.dtype)
+            if for_x:
+                x_total, for_x = self._transposed(x, weight, gradient), False
+        bias_total = weight.new_zeros(len(weight), dtype=wide_dtype(self.dtype)) if for_bias else None
+        if not (for_x or for_weight or for_bias):
+            return x_total, None, None
+
+        with _no_autocast(x.device):
+            algorithm = self._algorithm("whole", method, lambda: weight)
+            assert isinstance(algorithm, Differentiable)
+            total = algorithm.zero_total() if for_weight else None
+            parts = self._slices(x, algorithm, (len(weight), *weight.shape[2:]), outputs)
+            at_once = [inputs for inputs, _ in parts] == [Box.of(x.shape)]
+            if for_x and not at_once:
+                x_total = allocate(x.shape, x.dtype, x.device).zero_()
+            for inputs, box in parts:
+                part, part_gradient = (
+                    tensor.to(algorithm.dtype).contiguous(memory_format=torch.channels_last_3d)
+                    for tensor in (
+                        self.backend.prepare(x, inputs, algorithm.dtype).values,
+                        box.crop(gradient),
+                    )
+                )
+                share = algorithm.backward(part, part_gradient, for_x, total)
+                if for_x and share is not None:
+                    if x_total is None:
+                        x_total = share.to(x.dtype)
+                    else:
+                        inputs.crop(x_total).add_(share)
+                if bias_total is not None:
+                    bias_total += part_gradient.sum((0, 2, 3, 4), dtype=bias_total.dtype)
+            if total is not None:
+                total = algorithm.weight_gradient(total).to(
+                    weight.dtype, memory_format=torch.contiguous_format
+                )
+        return x_total, None if total is None else total.contiguous(), bias_total
+
+    def _transposed(self, x: Volume, weight: Tensor, gradient: Tensor) -> Tensor:
+        """The gradient of `x` at stride 1: the padded gradient, convolved with the mirrored weight."""
+        padded = zero_padded(gradient, [taps - 1 for taps in weight.shape[2:]], self.slice_bytes)
+        key = None if self.key is None else (self.key, "transposed")
+        adjoint = replace(self, outputs=tuple(x.shape[2:]), opening=None, key=key)
+        return adjoint.forward(
+            padded, weight.transpose(0, 1).flip(2, 3, 4), out=allocate(x.shape, x.dtype, x.device)
+        )
+
+    def _method(self, weight: Tensor, batch: int, outputs: Box) -> Method:
+        if self.stepping != Stepping() or outputs.is_empty or batch == 0:
+            return self.backend.direct(weight, self.dtype)
+        return self.backend.method(weight, self.dtype, batch, outputs.shape, self.slice_bytes)
+
+    def _algorithm(self, role: str, method: Method, weight: Callable[[], Tensor]) -> Algorithm:
+        def lay_out() -> Algorithm:
+            return self.backend.lay_out(weight(), self.stepping, method)
+
+        return lay_out() if self.key is None else self.backend.once((self.key, role, method), lay_out)
+
+    def _slices(
+        self, x: Volume, algorithm: Algorithm, kernel: Shape, outputs: Box, skipped_frames: int = 0
+    ) -> list[tuple[Box, Box]]:
+        """The input and output box of each slice. `kernel` is the output's channels, and the taps."""
+        (batch, in_channels), (out_channels, *taps) = x.shape[:2], kernel
+        axes = zip(taps, self.stepping.dilation, self.stepping.stride, (-skipped_frames, 0, 0), strict=True)
+        reaches = [
+            Reach((count - 1) * dilation + 1, stride, before) for count, dilation, stride, before in axes
+        ]
+
+        def inputs_of(box: Box) -> Box:
+            return Box(*map(Reach.inputs_of, reaches, box))
+
+        def fits(size: Shape) -> bool:
+            elements = in_channels * math.prod(inputs_of(Box.of(size)).shape) + out_channels * math.prod(size)
+            return batch * elements * algorithm.dtype.itemsize <= self.slice_bytes
+
+        areas = [outputs]
+        if math.prod(x.shape) * x.dtype.itemsize >= _OVERLAP_BYTES:
+            inner = Box(*map(_inner_outputs, outputs, x.interior, reaches, algorithm.tile))
+            areas = areas if inner.is_empty else [inner, *outputs.around(inner)]
+        boxes = [
+            box.placed_in(area)
+            for area in areas
+            for box in slices(area.shape, fits, algorithm.tile, whole_frames=taps[0] == 1)
+        ]
+        # The interior goes first, while the borders are still on their way.
+        return sorted(((inputs_of(box), box) for box in boxes), key=lambda part: not x.is_ready(part[0]))
+
+
+def _inner_outputs(outputs: range, inputs: range, reach: Reach, tile: int) -> range:
+    """The whole tiles of `outputs` that read only `inputs`, along one axis."""
+    start = max(0, ceil_div(inputs.start + reach.before, reach.stride) - outputs.start)
+    stop = max(0, (inputs.stop + reach.before - reach.size) // reach.stride + 1 - outputs.start)
+    return outputs[ceil_div(start, tile) * tile : stop if stop >= len(outputs) else stop - stop % tile]
+
+
+def _no_autocast(device: torch.device) -> torch.autocast:
+    """Each algorithm picks its own type."""
+    return torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False)

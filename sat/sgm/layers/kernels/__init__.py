@@ -1,1 +1,0 @@
-"""The arithmetic behind the layers. Nothing here knows about ranks or chunks."""
