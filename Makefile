@@ -1,10 +1,10 @@
-PYTHON ?= python3.11
+PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 DEMO := runs/demo
 
-.PHONY: install demo test test-full lint bench
+.PHONY: install demo test test-full lint bench gpu-check
 
 install: $(INSTALLED)
 
@@ -35,3 +35,7 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Sets nothing up: any Python with the sampling dependencies, diffusers and pytest will do.
+gpu-check:
+	PYTHONPATH=sat$${PYTHONPATH:+:$$PYTHONPATH} $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)

@@ -5,8 +5,8 @@ import platform
 
 import torch
 
-from benchmarks import limits, memory, ranks, speed
-from benchmarks.setting import FAMILIES, Setting
+from benchmarks import limits, memory, ranks, roofline, speed
+from benchmarks.setting import FAMILIES, Setting, parse_size
 from sgm.parallel.plan import KERNELS
 
 # Each with its default size.
@@ -18,6 +18,7 @@ SECTIONS = {
     "streaming": (memory.streaming, "25x64x96"),
     "scaling": (ranks.scaling, "17x128x192"),
     "activations": (ranks.activations, "17x64x96"),
+    "roofline": (roofline.roofline, ""),
     "limits": (limits.limits, "17x128x192"),
 }
 
@@ -48,7 +49,7 @@ def main() -> None:
             print("scaling: skipped, since it needs two cards")
             continue
         section, default_size = SECTIONS[name]
-        size = tuple(map(int, (args.size or default_size).split("x")))
+        size = parse_size(args.size or default_size)
         dtypes = [getattr(torch, dtype) for dtype in args.dtype]
         for line in section(
             [Setting(args.model, size, args.device, dtype, args.repeats, args.kernels) for dtype in dtypes]

@@ -6,7 +6,8 @@ import re
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -72,14 +73,32 @@ def in_fresh_processes(function: Callable[..., Any], *arguments: Any, ranks: int
 
 def seconds_within(limit: float, prepare: Callable[[], Run]) -> float | None:
     """The time of the run that `prepare` makes in a fresh process, or None if it passes the limit."""
+    with _reporting(_report_seconds, prepare) as inbox:
+        inbox.recv()
+        return inbox.recv() if inbox.poll(limit) else None
+
+
+def result_within(limit: float, run: Run) -> Any:
+    """The result of `run` in a fresh process. Raises `TimeoutError`, or `ChildProcessError` if it fails."""
+    if limit > 0:
+        with _reporting(_report_result, run) as inbox:
+            if inbox.poll(limit):
+                return inbox.recv()
+    raise TimeoutError("out of time")
+
+
+@contextmanager
+def _reporting(function: Callable[[Any, Connection], None], argument: Any) -> Iterator[Connection]:
+    """Yield what a fresh process sends, and end the process afterwards."""
     context = mp.get_context("spawn")
     inbox, outbox = context.Pipe(duplex=False)
-    process = context.Process(target=_report_seconds, args=(prepare, outbox))
+    process = context.Process(target=function, args=(argument, outbox))
     process.start()
     outbox.close()  # so that a crash ends the wait with an error
     try:
-        inbox.recv()
-        return inbox.recv() if inbox.poll(limit) else None
+        yield inbox
+    except EOFError:
+        raise ChildProcessError("its process failed") from None
     finally:
         process.kill()
         process.join()
@@ -90,6 +109,10 @@ def _report_seconds(prepare: Callable[[], Run], outbox: Connection) -> None:
     run = prepare()
     outbox.send("started")
     outbox.send(seconds(run))
+
+
+def _report_result(run: Run, outbox: Connection) -> None:
+    outbox.send(run())
 
 
 def _rank_main(

@@ -10,6 +10,14 @@ from vae_modules import Plan, load_vae
 from vae_modules.autoencoder import VideoAutoencoder
 
 FAMILIES = {"cogvideox": "AutoencoderKLCogVideoX", "wan": "AutoencoderKLWan"}
+GPU_SIZES = {  # frames, height, width
+    "cogvideox": {"decode": (49, 480, 720), "encode": (49, 480, 720), "train": (17, 256, 256)},
+    "wan": {"decode": (81, 480, 832), "encode": (81, 480, 832), "train": (17, 256, 256)},
+}
+
+
+def parse_size(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split("x"))) if text else ()
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,8 @@ class Setting:
         return self._noise(16, 1 + (frames - 1) // 4, height // 8, width // 8)
 
     def _noise(self, *shape: int) -> Tensor:
+        if self.device == "meta":
+            return torch.empty(1, *shape, device="meta", dtype=self.dtype)
         # Values that bfloat16 holds exactly, so that every type gets the same input.
         noise = torch.randn(1, *shape, generator=torch.Generator().manual_seed(1)).bfloat16()
         return noise.to(self.device, self.dtype)

@@ -24,17 +24,21 @@ def peer_is_emulated(setting: Setting) -> bool:
 
 
 def peer_run(setting: Setting, task: str, peer: Any) -> Run:
+    if task == "train":
+        return partial(_peer_step, peer.train(), setting.video())
     x = setting.latent() if task == "decode" else setting.video()
     return lambda: peer.decode(x).sample if task == "decode" else peer.encode(x).latent_dist.parameters
 
 
 def our_run(setting: Setting, task: str, vae: VideoAutoencoder) -> Run:
+    if task == "train":
+        return partial(_our_step, vae.train(), setting.video())
     x = setting.latent() if task == "decode" else setting.video()
     return lambda: vae.decode(x) if task == "decode" else vae.encode(x, unregularized=True)[0]
 
 
 @contextmanager
-def _true_float32() -> Iterator[None]:
+def true_float32() -> Iterator[None]:
     """CUDA convolves float32 in TF32 unless told otherwise."""
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
@@ -54,7 +58,7 @@ def sampling(settings: list[Setting]) -> Iterator[str]:
 def _compare(task: str, settings: list[Setting], without_peer: list[Setting]) -> Iterator[str]:
     exact = replace(settings[0], dtype=torch.float32)
     exact_peer = exact.peer()
-    with _true_float32():
+    with true_float32():
         reference = peer_run(exact, task, exact_peer)()
     runs, notes = {}, {}
     for setting in settings:
@@ -89,7 +93,7 @@ def _new_peer_run(setting: Setting, task: str) -> Run:
     return peer_run(setting, task, setting.peer())
 
 
-def our_step(vae: VideoAutoencoder, x: Tensor) -> None:
+def _our_step(vae: VideoAutoencoder, x: Tensor) -> None:
     vae.zero_grad()
     _, reconstruction, terms = vae(x)
     ((reconstruction - x).abs().mean() + 1e-6 * terms["kl_loss"]).backward()
@@ -106,10 +110,10 @@ def training(settings: list[Setting]) -> Iterator[str]:
     for setting in settings:
         if peer_is_emulated(setting):
             continue
-        peer, x = setting.peer().train(), setting.video()
+        peer = setting.peer()
         runs = {
-            "ours": partial(our_step, setting.ours(peer).train(), x),
-            "diffusers": partial(_peer_step, peer, x),
+            "ours": our_run(setting, "train", setting.ours(peer)),
+            "diffusers": peer_run(setting, "train", peer),
         }
         for run in runs.values():
             run()

@@ -1,14 +1,17 @@
+import importlib.util
 import os
 
 import pytest
 import torch
-from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # `make gpu-check` runs without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+    settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):

@@ -16,11 +16,12 @@ EXACT = 1e-10
 def cogvideox(**params):
     """For the options that diffusers lacks."""
     params = {"ch": 4, "ch_mult": [1, 2, 2], "num_res_blocks": 1, "z_channels": 2, "norm_groups": 2, **params}
+    return random_model("vae_modules.cp_enc_dec.ContextParallel{}3D", params)
+
+
+def random_model(target, params):
     torch.manual_seed(0)
-    halves = [
-        {"target": f"vae_modules.cp_enc_dec.ContextParallel{half}3D", "params": params}
-        for half in ("Encoder", "Decoder")
-    ]
+    halves = [{"target": target.format(half), "params": params} for half in ("Encoder", "Decoder")]
     vae = VideoAutoencoder(*halves).double().eval()
     for parameter in vae.parameters():
         parameter.data += 0.02 * torch.randn_like(parameter)  # some start at zero, which would hide faults

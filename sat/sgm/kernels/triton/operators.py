@@ -139,7 +139,8 @@ def finish(
 ) -> None:
     """Combine the products into frames by `matrix`, [products, frames of a tile], scale them and add."""
     (batch, channels), tiles = out.shape[:2], products[0].shape[2]
-    views = (tuple(map(_view, products)), tuple(scales), _view(bias), _view(residual), _view(out))
+    assert len({product.stride() for product in products}) == 1
+    views = (tuple(products), _view(products[0]), tuple(scales), _view(bias), _view(residual), _view(out))
     _launch(
         "finish",
         out,

@@ -30,10 +30,15 @@ def _unravel(index, frames, rows, columns):
 
 
 @triton.jit
-def _address(view, b, t, h, w, c):
+def _offsets(view, b, t, h, w, c):
     voxel = b.to(tl.int64) * view[1] + t.to(tl.int64) * view[3]
     voxel += h.to(tl.int64) * view[4] + w.to(tl.int64) * view[5]
-    return view[0] + voxel[:, None] + c.to(tl.int64)[None, :] * view[2]
+    return voxel[:, None] + c.to(tl.int64)[None, :] * view[2]
+
+
+@triton.jit
+def _address(view, b, t, h, w, c):
+    return view[0] + _offsets(view, b, t, h, w, c)
 
 
 @triton.jit
@@ -57,11 +62,18 @@ def _load_channels(view, c, channel_mask, WIDE: tl.constexpr):
 @triton.jit
 def _combine(blocks, MATRIX: tl.constexpr, ROW: tl.constexpr):
     """The blocks, weighted by one row of a matrix."""
-    total = tl.zeros_like(blocks[0])
+    total = tl.full(blocks[0].shape, 0.0, blocks[0].dtype)
     for column in tl.static_range(len(blocks)):
         if MATRIX[ROW][column] != 0:
             total += blocks[column] * MATRIX[ROW][column]
     return total
+
+
+@triton.jit
+def _sigmoid(x):
+    """`exp2` and `rsqrt` are one instruction each. `exp` and a division take about three."""
+    root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+    return root * root
 
 
 @triton.jit
@@ -119,41 +131,57 @@ def prepare(
         b, tile, row, column = _unravel(index, tiles, rows, columns)
         h, w = row - first_row, column - first_column
         on_x = live & (h >= 0) & (h < x_rows) & (w >= 0) & (w < x_columns)
-        cell_h, cell_w = (h + lead_rows) // cell_rows, (w + lead_columns) // cell_columns
+        t = tile * STEP - first_frame
+        source = _address(x, b, t, h, w, c)
+        if shift is not None:
+            cell_h, cell_w = (h + lead_rows) // cell_rows, (w + lead_columns) // cell_columns
+            scales = _address(scale, b, t, cell_h, cell_w, c)
+            shifts = _address(shift, b, t, cell_h, cell_w, c)
+        elif scale is not None:
+            gain = _load_channels(scale, c, real, WIDE)
+        if earlier is not None:
+            past = _address(earlier, b, tile * STEP, h, w, c)
 
         window = ()
+        on_x, t = on_x[:, None] & real[None, :], t[:, None]
         for offset in tl.static_range(len(MATRIX[0])):
-            t = tile * STEP + offset - first_frame
             inside = on_x & (t >= 0) & (t < x_frames)
-            y = _load(x, b, t, h, w, c, inside, real, WIDE)  # the zeros outside stay zeros below
+            y = tl.load(source, inside, other=0.0).to(WIDE)  # the zeros outside stay zeros below
             if shift is not None:
-                y *= _load(scale, b, t, cell_h, cell_w, c, inside, real, WIDE)
-                y += _load(shift, b, t, cell_h, cell_w, c, inside, real, WIDE)
+                y *= tl.load(scales, inside, other=0.0).to(WIDE)
+                y += tl.load(shifts, inside, other=0.0).to(WIDE)
+                scales, shifts = scales + scale[3], shifts + shift[3]
             elif scale is not None:
-                y *= (1 / tl.maximum(_length(y), _SHORTEST)) * _load_channels(scale, c, real, WIDE)
+                y *= (1 / tl.maximum(_length(y), _SHORTEST)) * gain
             if SILU:
-                y /= 1 + tl.exp(-y)
+                y *= _sigmoid(y)
             if offset < EARLIER:
-                y += _load(earlier, b, t + first_frame, h, w, c, on_x & (t < 0), real, WIDE)
+                y += tl.load(past, on_x & (t < 0), other=0.0).to(WIDE)
+                past += earlier[3]
             window += (y,)
+            source, t = source + x[3], t + 1
 
+        target, stored = _address(out, b, tile, row, column, c), live[:, None] & real[None, :]
         largest = tl.zeros((VOXELS, CHANNELS), WIDE)
         for product in tl.static_range(len(MATRIX)):
             y = _combine(window, MATRIX, product)
             if RESCALE:
                 y *= high / peak
             elif state is not None:
-                largest = tl.maximum(largest, tl.where(tl.abs(y) < float("inf"), tl.abs(y), 0.0))
-            _store(out, product * batch + b, tile, row, column, c, live, real, y)
+                largest = tl.maximum(largest, tl.abs(y))
+            tl.store(target, y.to(out[0].dtype.element_ty), stored)
+            target += batch.to(tl.int64) * out[1]
         if state is not None and not RESCALE:
             # A maximum does not depend on the order. The look beforehand spares most programs the atomic.
             found = tl.max(largest).to(tl.float32)
-            tl.atomic_max(state, found, found > tl.load(state, volatile=True), sem="relaxed")
+            larger = (found > tl.load(state, volatile=True)) & (found < float("inf"))
+            tl.atomic_max(state, found, larger, sem="relaxed")
 
 
 @_kernel
 def finish(
-    products,  # a view of [B, C, tiles, H, W] for each
+    products,  # pointers to a [B, C, tiles, H, W] for each
+    layout,  # a view whose strides they share
     scales,  # pointers to scalars
     bias,
     residual,
@@ -175,25 +203,33 @@ def finish(
     b, tile, h, w = _unravel(index, tiles, rows, columns)
     c = tl.arange(0, CHANNELS)
     real = c < channels
+    offsets, live = _offsets(layout, b, tile, h, w, c), live[:, None] & real[None, :]
     blocks = ()
     for product in tl.static_range(len(products)):
-        blocks += (_load(products[product], b, tile, h, w, c, live, real, WIDE),)
+        blocks += (tl.load(products[product] + offsets, live).to(WIDE),)
 
     # All loads come before any store: `residual` may be `out`, so the compiler could not reorder them.
+    t = tile * len(MATRIX)
+    left = (frames - t)[:, None]
+    if bias is not None:
+        constant = _load_channels(bias, c, real, WIDE)
+    if residual is not None:
+        added = _address(residual, b, t, h, w, c)
     results = ()
     for offset in tl.static_range(len(MATRIX)):
-        t = tile * len(MATRIX) + offset
         y = _combine(blocks, MATRIX, offset)
         for factor in tl.static_range(len(scales)):
             y *= tl.load(scales[factor])
         if bias is not None:
-            y += _load_channels(bias, c, real, WIDE)
+            y += constant
         if residual is not None:
-            y += _load(residual, b, t, h, w, c, live & (t < frames), real, WIDE)
+            y += tl.load(added, live & (offset < left)).to(WIDE)
+            added += residual[3]
         results += (y,)
+    target = _address(out, b, t, h, w, c)
     for offset in tl.static_range(len(MATRIX)):
-        t = tile * len(MATRIX) + offset
-        _store(out, b, t, h, w, c, live & (t < frames), real, results[offset])
+        tl.store(target, results[offset].to(out[0].dtype.element_ty), live & (offset < left))
+        target += out[3]
 
 
 @_kernel
@@ -245,7 +281,7 @@ def norm_backward(
             value *= inverse
         if SILU:
             y = value * gain + offset
-            sigmoid = 1 / (1 + tl.exp(-y))
+            sigmoid = _sigmoid(y)
             slope *= sigmoid * (1 + y * (1 - sigmoid))
         gain_total += slope * value
         offset_total += slope

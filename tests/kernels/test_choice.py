@@ -1,0 +1,152 @@
+"""Which backend and which algorithm run, and what a call lays out and keeps."""
+
+import gc
+import logging
+import sys
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from sgm.errors import UserError
+from sgm.kernels import Backend, choice, choose_backend
+from sgm.kernels.backend import Method, TorchBackend
+from sgm.kernels.comparison import compare_with_plain
+from sgm.kernels.triton import operators
+from sgm.kernels.triton.backend import TritonBackend
+from tests.core.models import model, noise
+from tests.kernels.devices import DEVICE
+from vae_modules import Plan
+
+CPU, CUDA, META = map(torch.device, ("cpu", "cuda:0", "meta"))
+
+
+@pytest.fixture(autouse=True)
+def _first_use():
+    yield
+    choice.triton_fault.cache_clear()
+    choice._say_once.cache_clear()
+
+
+def test_auto_takes_triton_on_gpus_only(monkeypatch):
+    monkeypatch.setattr(choice, "compare_with_plain", lambda *_: None)
+    chosen = {
+        (device.type, dtype): type(choose_backend("auto", device, dtype))
+        for device in (CPU, CUDA, META)
+        for dtype in (torch.bfloat16, torch.float64)
+    }
+    on_triton = {key for key, backend in chosen.items() if backend is TritonBackend}
+    assert on_triton == {("cuda", torch.bfloat16), ("meta", torch.bfloat16)}
+    assert set(chosen.values()) == {TritonBackend, TorchBackend}
+
+
+def without_triton(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sgm.kernels.triton.programs", None)
+
+
+def with_a_wrong_kernel(monkeypatch):
+    monkeypatch.setattr(operators, "merge_moments", lambda parts, mean, *_: mean.fill_(5))
+    monkeypatch.setattr(
+        choice, "compare_with_plain", lambda backend, _, dtype: compare_with_plain(backend, DEVICE, dtype)
+    )
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [(without_triton, "Triton cannot be imported"), (with_a_wrong_kernel, "moments is off by")],
+)
+def test_auto_falls_back_and_says_so_once_while_triton_insists(damage, cause, monkeypatch, caplog):
+    damage(monkeypatch)
+    with caplog.at_level(logging.WARNING):
+        assert {type(choose_backend("auto", CUDA, torch.float32)) for _ in range(2)} == {TorchBackend}
+    (message,) = caplog.messages
+    assert cause in message
+    with pytest.raises(UserError, match=cause):
+        choose_backend("triton", CUDA, torch.float32)
+
+
+def test_triton_on_the_cpu_asks_for_the_interpreter(monkeypatch):
+    monkeypatch.setattr("sgm.kernels.triton.programs.INTERPRETED", False)
+    with pytest.raises(UserError, match="TRITON_INTERPRET=1"):
+        model("image", Plan(kernels="triton")).decode(noise(1, 4, 1, 1, 1))
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_kernels_pass_their_first_check_and_draw_none_of_the_users_noise(dtype):
+    state = torch.get_rng_state()
+    with torch.inference_mode(), torch.autocast(DEVICE.type):
+        compare_with_plain(TritonBackend(), DEVICE, dtype)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("channels", "frames", "side", "dtype", "tile"),
+    [
+        (128, 8, 480, torch.bfloat16, 4),
+        (512, 2, 60, torch.bfloat16, 2),
+        (3, 8, 480, torch.bfloat16, None),  # its bytes cost more than its arithmetic
+        (128, 1, 480, torch.bfloat16, None),
+        (128, 8, 8, torch.bfloat16, None),  # six launches cost more than they save
+        (128, 8, 480, torch.float16, None),
+        (128, 8, 480, torch.float32, None),
+    ],
+)
+def test_a_gpu_takes_winograd_only_where_it_clearly_wins(channels, frames, side, dtype, tile):
+    weight = torch.empty(channels, channels, 3, 3, 3, device=META)
+    expected = Method(dtype) if tile is None else Method(torch.float16, tile)
+    assert TritonBackend().method(weight, dtype, 1, (frames, side, side), 2**29) == expected
+
+
+class WeightReads(TorchDispatchMode):
+    """Counts the operators that compute on a convolution's or an RMS norm's weight."""
+
+    def __init__(self, vae):
+        super().__init__()
+        # A weight with one tap needs no layout, so each chunk multiplies by the parameter itself.
+        weights = (
+            each for name, each in vae.named_parameters() if "gamma" in name or each.shape[2:].numel() > 1
+        )
+        self.storages, self.count = {weight.untyped_storage()._cdata for weight in weights}, 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if not operator.is_view:
+            tensors = (x for x in args if isinstance(x, torch.Tensor))
+            self.count += any(x.untyped_storage()._cdata in self.storages for x in tensors)
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("device", [CPU, META], ids=str)
+@pytest.mark.parametrize("name", ["cogvideox", "wan21"])
+@torch.no_grad()
+def test_weights_are_laid_out_once_however_many_chunks_and_micro_batches_follow(name, device):
+    vae, counts = model(name, Plan(chunk_frames=8, micro_batch=1)).to(device, torch.bfloat16), []
+    for clips, latents in ((1, 5), (2, 7)):
+        with WeightReads(vae) as reads:
+            vae.decode(noise(clips, 4, latents, 1, 1).to(device))
+        counts.append(reads.count)
+    assert counts[0] == counts[1] > 0
+
+
+@torch.no_grad()
+def test_layouts_go_with_their_call_or_stream(monkeypatch):
+    alive, lay_out = weakref.WeakSet(), Backend.lay_out
+
+    def watched(*args):
+        alive.add(algorithm := lay_out(*args))
+        return algorithm
+
+    monkeypatch.setattr(Backend, "lay_out", watched)
+    vae, z = model("wan21"), noise(1, 4, 7, 1, 1)
+    gc.disable()  # a cycle would hold GPU memory until the collector comes by
+    try:
+        vae.decode(z)
+        assert not alive
+        stream = vae.decode_stream([z])
+        next(stream)
+        assert alive
+        del stream
+        assert not alive
+    finally:
+        gc.enable()
