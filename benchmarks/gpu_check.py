@@ -29,7 +29,9 @@ from sgm.kernels import choose_backend
 TESTS = (
     "tests/kernels",
     "tests/core/test_cuda.py",
-    "tests/sampling/test_other_tasks.py",
+    "tests/core/test_trained_weights.py",
+    "tests/data/test_transfers.py",
+    "tests/weights/test_accelerate.py",
     "tests/weights/test_folders.py",
 )
 SPEEDUPS = {"decode": 2.7, "encode": 2.3, "train": 1.5}  # the targets on an H100 or H200
@@ -150,7 +152,7 @@ def report(results: dict[tuple[Setting, str], Figures]) -> str:
     return "\n\n".join(
         [
             _table(header, (row(*key, figures) for key, figures in results.items())),
-            "Peak and error are ours over diffusers'. A dash marks a failure, a lack of time, or no such figure.",
+            "Peak and error are ours over diffusers'. A dash: failed, out of time, or not measured.",
             _table(
                 ("Kernel", "s", "Share"),
                 (

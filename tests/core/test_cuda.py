@@ -71,7 +71,7 @@ def test_full_size_matches_diffusers_and_repeats(class_name):
     for dtype in (torch.bfloat16, torch.float16):
         vae = load_vae(reference, dtype, "cuda")
         ours, theirs = vae.decode(z), copy.deepcopy(reference).to(dtype).decode(z.to(dtype)).sample
-        assert relative_error(ours, expected) <= 1.5 * relative_error(theirs, expected)
+        assert relative_error(ours, expected) <= 1.2 * relative_error(theirs, expected)
         assert torch.equal(ours, vae.decode(z))
 
 
@@ -95,3 +95,16 @@ def test_the_default_budget_is_the_free_memory():
     vae = model("cogvideox").cuda()
     with pytest.raises(UserError, match="least that would do"):
         vae.decode(torch.zeros(1, 4, 5, 1, 1, device="cuda").expand(-1, -1, -1, 4096, 4096))
+
+
+@pytest.mark.parametrize("name", ["cogvideox", "wan21"])
+@torch.no_grad()
+def test_a_decode_never_waits_for_the_gpu(name):
+    vae, z = model(name, Plan(memory="1GiB")).to("cuda", torch.bfloat16), noise(1, 4, 5, 4, 4).cuda()
+    expected = vae.decode(z)  # the first use checks the kernels, which does wait
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        again = vae.decode(z)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(again, expected)

@@ -51,8 +51,8 @@ def group_affine(
     x: Tensor, region: Region, norm: GroupNorm | nn.GroupNorm, window: NormWindow
 ) -> tuple[Tensor, Tensor]:
     """The [B, C, T, 1, 1] scale and shift that a group norm amounts to, in at least float32."""
-    moments = _FrameMoments.apply(x, norm.num_groups, backend_of(region, x), region.slice_bytes)
-    mean, variance = pool_moments(*moments, region, window)
+    mean, variance = _FrameMoments.apply(x, norm.num_groups, backend_of(region, x), region.slice_bytes)
+    mean, variance = pool_moments(mean, variance, region, window)
     by_group = (norm.num_groups, x.shape[1] // norm.num_groups)
     scale = (variance + norm.eps).rsqrt()[..., None].expand(-1, -1, *by_group)
     if norm.weight is not None:

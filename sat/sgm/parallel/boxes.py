@@ -43,7 +43,8 @@ class Box(NamedTuple):
         rest, boxes = list(self), []
         for axis, (span, kept) in enumerate(self._beside(inner)):
             for side in (range(span.start, kept.start), range(kept.stop, span.stop)):
-                boxes.append(Box(*rest[:axis], side, *rest[axis + 1 :]))
+                rest[axis] = side
+                boxes.append(Box(*rest))
             rest[axis] = kept
         return [box for box in boxes if not box.is_empty]
 
