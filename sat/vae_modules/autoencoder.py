@@ -9,12 +9,14 @@ from torch import Tensor, nn
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
 from sgm.files import PathLike
+from sgm.inference.eager import eager
 from sgm.inference.footprint import Work
-from sgm.inference.runner import Runner, check_layout, free_memory
+from sgm.inference.runner import Options, Runner, check_layout, free_memory
 from sgm.inference.schedule import describe
 from sgm.inference.streams import Stream
 from sgm.layers.network import Network
 from sgm.parallel import Grid, Plan
+from sgm.parallel.agreement import check_agreement, tensor_facts
 from sgm.parallel.boxes import Box
 from sgm.parallel.region import Region, Scale
 from sgm.parallel.sharding import join, take
@@ -32,7 +34,7 @@ class VideoAutoencoder(nn.Module):
 
     Every rank of a plan passes the whole tensor and gets the whole result. After each calls `backward()`
     on the same loss, the input's gradient is whole on every rank, and the parameters' gradients summed
-    over the ranks are one process's.
+    over the ranks are one process's. If the ranks' calls differ by more than rounding, all raise `UserError`.
 
     `cp_size=n` is `plan=Plan(time=n)`. `loss_config` is kept for the trainer.
     """
@@ -117,6 +119,7 @@ class VideoAutoencoder(nn.Module):
             "params": {**params, "regularizer_config": _plain(self.regularizer_config)},
         }
 
+    @eager
     def encode(
         self,
         x: Tensor,
@@ -138,14 +141,15 @@ class VideoAutoencoder(nn.Module):
             seeds: One for each clip, which fixes its noise. By default they come from rank 0's generator.
             sample: If false, the regulariser adds no noise: a Gaussian's mean, a quantiser's value.
         """
-        check_layout(self.encoder, x)
-        z = self._run(self.encoder, self._from_shards(x) if input_cp else x)
+        options = {"the method": "encode", "output_cp": output_cp, **_noise(unregularized, sample, seeds)}
+        z = self._run(self.encoder, self._from_shards(self.encoder, x) if input_cp else x, options)
         terms: dict[str, Tensor] = {}
         if not unregularized:
             z, terms = self._regularize(z, self._seeds(len(z), seeds) if sample else None)
         z = self._to_shard(z, Scale()) if output_cp else z
         return (z, terms) if return_reg_log or unregularized else z
 
+    @eager
     def decode(
         self,
         z: Tensor,
@@ -158,24 +162,25 @@ class VideoAutoencoder(nn.Module):
 
         With `clear_fake_cp_cache=False` the next call continues this video, so `z` must end a norm window.
         """
-        check_layout(self.decoder, z)
-        z = self._from_shards(z) if input_cp else z
+        options = {"the method": "decode", "output_cp": output_cp}
+        z = self._from_shards(self.decoder, z) if input_cp else z
         start = 0 if self._carried is None else self._carried.position
         if start == 0 and clear_fake_cp_cache:
-            x = self._run(self.decoder, z)
+            x = self._run(self.decoder, z, options)
         else:
-            x = self._continue(z, last=clear_fake_cp_cache)
+            x = self._continue(z, clear_fake_cp_cache, options)
         x = self._clamped(x)
         return self._to_shard(x, self.decoder.out_scale, start) if output_cp else x
 
+    @eager
     def forward(
         self, x: Tensor, seeds: Sequence[int] | None = None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The latent, a reconstruction of the input's own size, and the regulariser's terms."""
-        both = (self.encoder, self.decoder)
-        moments = self._run(self.encoder, x, both)
+        both, options = (self.encoder, self.decoder), {"the method": "forward", **_noise(False, True, seeds)}
+        moments = self._run(self.encoder, x, options, both)
         z, terms = self._regularize(moments, self._seeds(len(x), seeds))
-        reconstruction = self._clamped(self._run(self.decoder, z, both))
+        reconstruction = self._clamped(self._run(self.decoder, z, options, both))
         return z, Box.of(x.shape).crop(reconstruction).contiguous(), terms
 
     def encode_stream(
@@ -186,8 +191,8 @@ class VideoAutoencoder(nn.Module):
         sample: bool = True,
     ) -> Iterator[Tensor]:
         """`encode` of the chunks joined in time, in pieces. Chunks may have any length."""
-        position = 0
-        for z in self._stream(self.encoder, chunks):
+        position, options = 0, {"the method": "encode_stream", **_noise(unregularized, sample, seeds)}
+        for z in self._stream(self.encoder, chunks, options):
             if not unregularized:
                 seeds = self._seeds(len(z), seeds) if sample else None
                 z, _ = self._regularize(z, seeds, position)
@@ -196,7 +201,7 @@ class VideoAutoencoder(nn.Module):
 
     def decode_stream(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
         """`decode` of the chunks joined in time, in pieces. Chunks may have any length."""
-        return map(self._clamped, self._stream(self.decoder, chunks))
+        return map(self._clamped, self._stream(self.decoder, chunks, {"the method": "decode_stream"}))
 
     def reconstruct_stream(
         self, chunks: Iterable[Tensor], on_latent: Callable[[Tensor], None] | None = None
@@ -207,22 +212,23 @@ class VideoAutoencoder(nn.Module):
         def counted() -> Iterator[Tensor]:
             nonlocal owed, size
             for x in chunks:
-                check_layout(self.encoder, x)
+                with self.runner.shared_refusal(self.encoder):
+                    check_layout(self.encoder, x)
                 owed, size = owed + x.shape[2], (x.shape[3], x.shape[4])
                 yield x
 
-        both = (self.encoder, self.decoder)
+        both, options = (self.encoder, self.decoder), {"the method": "reconstruct_stream"}
 
         def latents() -> Iterator[Tensor]:
             position = 0
-            for moments in self._stream(self.encoder, counted(), both):
+            for moments in self._stream(self.encoder, counted(), options, both):
                 z, _ = self._regularize(moments, None, position)
                 position += z.shape[2]
                 if on_latent is not None:
                     on_latent(z)
                 yield z
 
-        for x in self._stream(self.decoder, latents(), both):
+        for x in self._stream(self.decoder, latents(), options, both):
             x = self._clamped(Box.of((owed, *size)).crop(x))
             owed -= x.shape[2]
             yield x
@@ -254,25 +260,32 @@ class VideoAutoencoder(nn.Module):
         """Write a folder that diffusers loads."""
         save_diffusers(self, folder)
 
-    def _run(self, network: Network, x: Tensor, together: Sequence[Network] = ()) -> Tensor:
-        return self.runner(network, x, checkpoint=self.checkpoint_activations, together=together)
+    def _run(self, network: Network, x: Tensor, options: Options, together: Sequence[Network] = ()) -> Tensor:
+        return self.runner(
+            network, x, checkpoint=self.checkpoint_activations, together=together, options=options
+        )
 
     def _stream(
-        self, network: Network, chunks: Iterable[Tensor], together: Sequence[Network] = ()
+        self, network: Network, chunks: Iterable[Tensor], options: Options, together: Sequence[Network] = ()
     ) -> Iterator[Tensor]:
-        return self.runner.stream(network, chunks, checkpoint=self.checkpoint_activations, together=together)
+        return self.runner.stream(
+            network, chunks, checkpoint=self.checkpoint_activations, together=together, options=options
+        )
 
-    def _continue(self, z: Tensor, last: bool) -> Tensor:
+    def _continue(self, z: Tensor, last: bool, options: Options) -> Tensor:
+        with self.runner.shared_refusal(self.decoder):
+            check_layout(self.decoder, z)
         stream = self._carried or self.runner.open(self.decoder, z, checkpoint=self.checkpoint_activations)
         stop = stream.position + z.shape[2]
-        if not last and not self.decoder.window.starts_at(stop):
-            step = self.decoder.window.latents or 1
-            raise UserError(
-                f"clear_fake_cp_cache=False after {stop} latents cuts a norm window in two. Pass "
-                f"{step + 1} latents and then {step} at a time, or any lengths to decode_stream."
-            )
+        with self.runner.shared_refusal(self.decoder):
+            if not last and not self.decoder.window.starts_at(stop):
+                step = self.decoder.window.latents or 1
+                raise UserError(
+                    f"clear_fake_cp_cache=False after {stop} latents cuts a norm window in two. Pass "
+                    f"{step + 1} latents and then {step} at a time, or any lengths to decode_stream."
+                )
         self._carried = None  # a failure must not leave half a history behind
-        x = self.runner.feed(stream, z, last)
+        x = self.runner.feed(stream, z, last, options)
         self._carried = None if last else stream
         return x
 
@@ -294,9 +307,14 @@ class VideoAutoencoder(nn.Module):
             raise UserError(f"There are {len(seeds)} seeds for {count} clips. Give one for each.")
         return self.grid.share(draw_seeds(count)) if seeds is None else seeds
 
-    def _from_shards(self, x: Tensor) -> Tensor:
-        x = x.to(self.device)
-        return join(x, Region.of_shards(x, self.grid))
+    def _from_shards(self, network: Network, x: Tensor) -> Tensor:
+        with self.runner.shared_refusal(network):
+            check_layout(network, x)
+        x, grid = x.to(self.device), self.grid
+        split = [dim for dim, ranks in enumerate(grid.shape, start=2) if ranks > 1]
+        facts = {"the call": "a shard (input_cp)", "the plan's ranks": grid.shape, **tensor_facts(x, split)}
+        check_agreement(grid, x.device, facts)
+        return join(x, Region.of_shards(x, grid))
 
     def _to_shard(self, x: Tensor, scale: Scale, start: int = 0) -> Tensor:
         time = range(start, scale.latents(scale.frames(start) + x.shape[2]))
@@ -308,6 +326,12 @@ class VideoAutoencoder(nn.Module):
 
 VideoAutoencoderInferenceWrapper = VideoAutoencoder
 """The name in CogVideoX's configs."""
+
+
+def _noise(unregularized: bool, sample: bool, seeds: Sequence[int] | None) -> Options:
+    """The arguments that decide a latent's noise, for the ranks to compare."""
+    seeds = None if seeds is None or unregularized or not sample else [int(seed) for seed in seeds]
+    return {"unregularized": unregularized, "sample": sample, "seeds": seeds}
 
 
 def _check_pair(encoder: Network, decoder: Network) -> None:

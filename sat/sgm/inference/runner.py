@@ -1,27 +1,34 @@
 """Runs networks under a plan: a whole tensor in and a whole tensor out, on every rank."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict
 
 import torch
 from torch import Tensor
 
 from sgm.errors import UserError
+from sgm.inference.eager import eager
 from sgm.inference.footprint import Schedule, Work
 from sgm.inference.schedule import OverBudgetError, choose_schedule
 from sgm.inference.streams import Stream, TiledStream, in_micro_batches
 from sgm.layers.network import Network
+from sgm.parallel.agreement import check_agreement, shared_refusal
 from sgm.parallel.grid import Grid
 from sgm.parallel.groups import ranks_per_card
 from sgm.parallel.plan import Plan
 
 log = logging.getLogger(__name__)
 
+Options = Mapping[str, object]
+
 
 class Runner:
     """Making one is a collective call. With `plan=None`, a context group splits time if there is one.
 
     `together` names all the networks that a video is passing through, so that one budget covers them.
+    The ranks compare each call before they run it, along with the `options` that their caller acts on.
     """
 
     def __init__(self, plan: Plan | None = None) -> None:
@@ -42,11 +49,20 @@ class Runner:
     def effective_plan(self) -> Plan:
         return self.plan or Plan(time=self.grid.size)
 
+    @eager
     def __call__(
-        self, network: Network, x: Tensor, *, checkpoint: bool = False, together: Sequence[Network] = ()
+        self,
+        network: Network,
+        x: Tensor,
+        *,
+        checkpoint: bool = False,
+        together: Sequence[Network] = (),
+        options: Options | None = None,
     ) -> Tensor:
-        _check_input(network, x)
+        with self.shared_refusal(network):
+            _check_input(network, x)
         with torch.set_grad_enabled(_tracks_gradients(network, x)):
+            self._agree("a whole clip", network, x, checkpoint, options)
             latents = network.in_scale.latents(x.shape[2])
             schedule = self._schedule(
                 network, x, latents, checkpoint, together if torch.is_grad_enabled() else ()
@@ -55,10 +71,19 @@ class Runner:
                 lambda _, clips: self._stream(network, schedule).feed(clips, last=True), x, schedule
             )
 
+    @eager
     def open(
-        self, network: Network, x: Tensor, *, checkpoint: bool = False, together: Sequence[Network] = ()
+        self,
+        network: Network,
+        x: Tensor,
+        *,
+        checkpoint: bool = False,
+        together: Sequence[Network] = (),
+        options: Options | None = None,
     ) -> Stream:
         """A stream for chunks like `x`."""
+        with torch.no_grad():  # frames and gradients are compared once the chunks are cut alike, in `feed`
+            self._agree("the start of a stream", network, x[:, :, :0], checkpoint, options)
         unexpected = self.effective_plan.memory is not None or not (network.training or x.requires_grad)
         if unexpected and _tracks_gradients(network, x) and not self._warned_of_gradients:
             self._warned_of_gradients = True
@@ -68,11 +93,15 @@ class Runner:
             )
         return self._stream(network, self._schedule(network, x, None, checkpoint, together))
 
-    def feed(self, stream: Stream, x: Tensor, last: bool) -> Tensor:
-        _check_input(stream.network, x)
-        stream.check_continues(x)
+    @eager
+    def feed(self, stream: Stream, x: Tensor, last: bool, options: Options | None = None) -> Tensor:
+        with self.shared_refusal(stream.network):
+            _check_input(stream.network, x)
+            stream.check_continues(x)
+        call = f"{'the last' if last else 'a'} chunk, after {stream.position} latents"
         stream.tracks_gradients |= _tracks_gradients(stream.network, x)
         with torch.set_grad_enabled(torch.is_grad_enabled() and stream.tracks_gradients):
+            self._agree(call, stream.network, x, stream.schedule.checkpoint, options)
             return stream.feed(x, last)
 
     def stream(
@@ -82,13 +111,18 @@ class Runner:
         *,
         checkpoint: bool = False,
         together: Sequence[Network] = (),
+        options: Options | None = None,
     ) -> Iterator[Tensor]:
         """The output for chunks of any length."""
         stream, waiting = None, None
         for x in chunks:
-            check_layout(network, x)
-            stream = stream or self.open(network, x, checkpoint=checkpoint, together=together)
-            stream.check_continues(x)
+            with self.shared_refusal(network):
+                check_layout(network, x)
+            stream = stream or self.open(
+                network, x, checkpoint=checkpoint, together=together, options=options
+            )
+            with self.shared_refusal(network):
+                stream.check_continues(x)
             waiting = x if waiting is None else torch.cat([waiting, x], dim=2)
             while (frames := stream.next_frames) and waiting.shape[2] >= frames:
                 yield self.feed(stream, waiting[:, :, :frames], last=False)
@@ -96,6 +130,50 @@ class Runner:
             waiting = waiting.clone()  # the caller may reuse its buffer
         if stream is not None and waiting is not None and waiting.shape[2]:
             yield self.feed(stream, waiting, last=True)
+        else:
+            self._end(network)
+
+    def shared_refusal(self, network: Network) -> AbstractContextManager[None]:
+        """For checks before a call of `network`: if one rank fails them, all ranks refuse the call."""
+        return shared_refusal(self.grid, _device(network))
+
+    @eager
+    def _end(self, network: Network) -> None:
+        """Another rank may have more chunks, and would wait for this one."""
+        check_agreement(self.grid, _device(network), {"the call": "the end of a stream"})
+
+    def _agree(
+        self, call: str, network: Network, x: Tensor, checkpoint: bool, options: Options | None
+    ) -> None:
+        """Compare all that decides which messages the ranks send, and what they mean."""
+        grid = self.grid
+        if grid.size == 1:
+            return
+        weights, plan = list(network.parameters()), self.effective_plan
+        device, gradients = weights[0].device, torch.is_grad_enabled()
+        settings = asdict(plan) | {"memory": plan.memory_bytes, "tiles": plan.tile_side}
+        facts = {
+            "the call": call,
+            "the network": type(network).__name__,
+            **(options or {}),
+            **{f"plan.{name}": value for name, value in settings.items()},
+            "the weights' count": sum(map(torch.numel, weights)),
+            "the norm window": network.window,
+            "the weights' type": weights[0].dtype,
+            "the weights' device": device.type,
+            "autocast": device.type != "meta"
+            and torch.is_autocast_enabled(device.type)
+            and torch.get_autocast_dtype(device.type),
+            "the input's shape": list(x.shape),
+            "whether gradients are on": gradients,
+        }
+        if gradients:
+            facts |= {
+                "the input's gradient": x.dtype if x.requires_grad else "not required",
+                "the frozen weights": [index for index, p in enumerate(weights) if not p.requires_grad],
+                "activation checkpointing": checkpoint,
+            }
+        check_agreement(grid, device, facts, x, weights)
 
     def _stream(self, network: Network, schedule: Schedule) -> Stream:
         plan = self.effective_plan
@@ -116,6 +194,7 @@ class Runner:
                 return choose_schedule(work, plan, self._free_memory[like.device], checkpoint)
             except OverBudgetError:
                 pass  # memory may have been freed since the ranks agreed
+        self.grid.connect(like.device)  # first, so that NCCL's buffers do not count as free
         self._free_memory[like.device] = min(self.grid.gather_counts(free_memory(like.device), like.device))
         return choose_schedule(work, plan, self._free_memory[like.device], checkpoint)
 
@@ -138,6 +217,10 @@ def _check_input(network: Network, x: Tensor) -> None:
     check_layout(network, x)
     if x.numel() == 0:
         raise UserError(f"The input is empty: its shape is {list(x.shape)}.")
+
+
+def _device(network: Network) -> torch.device:
+    return next(network.parameters()).device
 
 
 def _tracks_gradients(network: Network, x: Tensor) -> bool:

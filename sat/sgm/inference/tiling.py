@@ -16,6 +16,7 @@ from sgm.inference.tile_sharing import (
     gather_tiles,
     grid_of,
 )
+from sgm.parallel.agreement import check_agreement, shared_refusal, tensor_facts
 
 Codec = Callable[[Tensor], Tensor]
 
@@ -72,11 +73,11 @@ class TileProcessor:
 
     def tiled_encode(self, x: Tensor, verbose: bool = False) -> Tensor:
         """`encode_fn` over tiles of the video `x`. `verbose` shows a progress bar."""
-        return self._run(self.encode_fn, x, self._cut(x, self._encoded_factors, (1, 1, 1)), verbose)
+        return self._run(self.encode_fn, x, self._encoded_factors, (1, 1, 1), verbose)
 
     def tiled_decode(self, z: Tensor, verbose: bool = False) -> Tensor:
         """`decode_fn` over tiles of the latent `z`. `verbose` shows a progress bar."""
-        return self._run(self.decode_fn, z, self._cut(z, (1, 1, 1), self._decoded_factors), verbose)
+        return self._run(self.decode_fn, z, (1, 1, 1), self._decoded_factors, verbose)
 
     @staticmethod
     def blend_t(a: Tensor, b: Tensor, blend_extent: int) -> Tensor:
@@ -100,8 +101,19 @@ class TileProcessor:
             raise UserError(f"Tiles need a tensor of shape [B, C, T, H, W], not {list(x.shape)}.")
         return list(map(Axis.cut, self._axes, x.shape[2:], source_factors, result_factors))
 
-    def _run(self, codec: Codec, x: Tensor, spans: list[list[Span]], verbose: bool) -> Tensor:
+    def _run(
+        self,
+        codec: Codec,
+        x: Tensor,
+        source_factors: Sequence[int],
+        result_factors: Sequence[int],
+        verbose: bool,
+    ) -> Tensor:
         grid = grid_of(self.parallel_group)
+        with shared_refusal(grid, x.device):
+            spans = self._cut(x, source_factors, result_factors)
+        facts = {"the call": "TileProcessor", **tensor_facts(x), "the tiles": spans}
+        check_agreement(grid, x.device, facts, x)
         if grid.size > 1:
             x = SumGradient.apply(x, grid)
         pieces = [x[:, :, t.source, h.source, w.source] for t, h, w in itertools.product(*spans)]

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from sgm.errors import UserError
+from sgm.parallel.agreement import check_agreement, tensor_facts
 from sgm.parallel.grid import Grid
 from sgm.parallel.sharding import shard, unshard
 
@@ -27,11 +28,15 @@ class Patchify(BandLayer):
     """This rank's band of a tensor that is whole on every rank."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return shard(x, -2, self.grid_for(x))
+        grid = self.grid_for(x)
+        check_agreement(grid, x.device, {"the call": "Patchify", **tensor_facts(x)}, x)
+        return shard(x, -2, grid)
 
 
 class DePatchify(BandLayer):
     """The bands joined again, on every rank."""
 
     def forward(self, band: Tensor) -> Tensor:
-        return unshard(band, -2, self.grid_for(band))
+        grid = self.grid_for(band)
+        check_agreement(grid, band.device, {"the call": "DePatchify", **tensor_facts(band, [band.ndim - 2])})
+        return unshard(band, -2, grid)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from sgm.errors import UserError
 from sgm.parallel import groups
 from sgm.parallel.plan import Plan
 
@@ -19,7 +20,7 @@ Shared = TypeVar("Shared")
 Message = tuple[int, Tensor]
 """A peer's rank in the group, and the contiguous tensor to send or to receive into."""
 
-_connected: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
+_connected: weakref.WeakKeyDictionary[ProcessGroup, set[torch.device]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,10 @@ class Grid:
     def replica(self) -> int:
         return groups.world_rank() if self.group is None else groups.group_index(self.group)
 
+    def global_rank(self, rank: int) -> int:
+        """The world's number for a rank of this grid."""
+        return groups.world_rank() if self.group is None else dist.get_global_rank(self.group, rank)
+
     def wire(self, device: torch.device) -> torch.device:
         """Where a tensor must lie to travel: NCCL carries only CUDA tensors, and gloo only host ones."""
         if self.group is None:
@@ -103,6 +108,15 @@ class Grid:
         counts[self.rank] = count
         return self.sum(counts).tolist()
 
+    def gather_message(self, message: Tensor, device: torch.device) -> Tensor:
+        """Every rank's small host tensor, stacked. It goes through `device` if the group lacks gloo."""
+        assert self.group is not None
+        if "gloo" not in dist.get_backend_config(self.group):
+            message = message.to(self.wire(device))
+        messages = [torch.empty_like(message) for _ in range(self.size)]
+        dist.all_gather(messages, message, group=self.group)
+        return torch.stack(messages).cpu()
+
     def sum(self, x: Tensor) -> Tensor:
         """The sum over the ranks, on every rank. Its adjoint is itself."""
         return x if self.group is None else _Sum.apply(x, self)
@@ -111,12 +125,42 @@ class Grid:
         """Start messages and return what to wait on. Every rank calls it, with or without any."""
         if self.group is None:
             return []
-        if self.group not in _connected:
-            # NCCL needs all ranks in a group's first operation, which an exchange cannot promise.
-            dist.all_reduce(torch.zeros(1, device=self.wire(device)), group=self.group)
-            _connected.add(self.group)
+        self.connect(device)
+        return self._post(sends, receives)
+
+    def connect(self, device: torch.device) -> None:
+        """Start the backend that carries `device`'s tensors, if this is its first use. Every rank calls it.
+
+        NCCL needs all ranks in its first point-to-point call, which an exchange cannot promise. It also
+        allocates its buffers for a peer, outside PyTorch's allocator, only when it first talks to that peer.
+        """
+        wire = self.wire(device)
+        if self.group is None or wire in _connected.setdefault(self.group, set()):
+            return
+        if wire.type == "cuda":
+            self._check_own_gpus(wire)
+        tokens = torch.zeros(2, self.size, 1, device=wire)
+        dist.all_reduce(tokens, group=self.group)
+        peers = [peer for peer in range(self.size) if peer != self.rank]
+        sends, receives = ([(peer, row[peer]) for peer in peers] for row in tokens)
+        for request in self._post(sends, receives):
+            request.wait()
+        _connected[self.group].add(wire)
+
+    def _check_own_gpus(self, device: torch.device) -> None:
+        uuid = str(torch.cuda.get_device_properties(device).uuid).encode()
+        gpus = self.gather_message(torch.tensor(list(uuid), device="cpu"), device).tolist()
+        for rank, gpu in enumerate(gpus):
+            if (first := gpus.index(gpu)) != rank:
+                raise UserError(
+                    f"Ranks {self.global_rank(first)} and {self.global_rank(rank)} are on the same GPU, "
+                    "which NCCL refuses. Move each rank's model to the device that "
+                    "sgm.parallel.start_distributed() returns."
+                )
+
+    def _post(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Any]:
         operations = [
-            dist.P2POp(operation, tensor, dist.get_global_rank(self.group, peer), self.group)
+            dist.P2POp(operation, tensor, self.global_rank(peer), self.group)
             for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
             for peer, tensor in messages
         ]
