@@ -54,7 +54,9 @@ def load_vae(
             weights = _build(config, plan, "cpu").state_dict() | weights
         # Copies, so that the model neither pages its weights in from the file nor changes with it.
         state = {
-            key: tensor.to(device, empty[key].dtype, copy=True, memory_format=torch.contiguous_format)
+            key: tensor.detach().to(
+                device, empty[key].dtype, copy=True, memory_format=torch.contiguous_format
+            )
             for key, tensor in weights.items()
         }
         vae.load_state_dict(state, assign=True)

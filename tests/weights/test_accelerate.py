@@ -1,17 +1,23 @@
+import copy
 import json
+import pickle
 import re
+from types import SimpleNamespace
+from unittest import mock
 
 import diffusers
 import pytest
 import torch
+import torch.distributed as dist
 
 from sgm.errors import UserError
+from sgm.parallel import Grid
 from sgm.parallel.plan import parse_bytes
 from tests.ranks import launch
 from tests.reference import TINY, relative_error, tiny_diffusers_model
 from tests.weights.helpers import assert_same_weights
 from tests.weights.pipelines import PIPELINES, generate
-from vae_modules import Plan, accelerate
+from vae_modules import Plan, accelerate, load_vae
 
 
 def forbid_diffusers_networks(vae):
@@ -33,7 +39,31 @@ def pipeline_errors(name, plans):
     return errors
 
 
+def check_mistakes_on_two_ranks():
+    rank, z = dist.get_rank(), torch.ones(1, 4, 2, 2)
+    vae = accelerate(tiny_diffusers_model("image"), Plan(height=2, memory=1))
+    vae.use_tiling = rank == 1
+    with pytest.raises(UserError, match="does not fit"):
+        vae.decode(z)
+    vae = accelerate(vae, Plan(height=2))
+    with pytest.raises(UserError, match="same seed"):
+        vae.decode(torch.randn(z.shape, generator=torch.Generator().manual_seed(rank)))
+    vae.decoder.conv_in.padding_mode = ["zeros", "circular"][rank]
+    with pytest.raises(UserError, match="padding_mode"):
+        vae.decode(z)
+
+    gpu = torch.device("cuda", 0)
+    with (
+        mock.patch("vae_modules.diffusers_adapter._execution_device", return_value=gpu),
+        mock.patch.object(Grid, "wire", return_value=gpu),
+        mock.patch("torch.cuda.get_device_properties", return_value=SimpleNamespace(uuid="the same")),
+        pytest.raises(UserError, match="Ranks 0 and 1 are on the same GPU"),
+    ):
+        accelerate(tiny_diffusers_model("image"), Plan(height=2))
+
+
 def errors_on_two_ranks():
+    check_mistakes_on_two_ranks()
     return {name: pipeline_errors(name, [Plan(time=2), Plan(height=2)]) for name in PIPELINES}
 
 
@@ -121,15 +151,18 @@ def test_tiling_is_the_last_resort(caplog):
     assert relative_error(vae.decode(small).sample, reference.decode(small).sample) < 1e-4
 
 
-def test_gradients_reach_diffusers_parameters():
-    reference, x = tiny_diffusers_model("cogvideox").double(), sample_input("cogvideox", 1).double()
-    vae = accelerate(tiny_diffusers_model("cogvideox").double())
+# diffusers' Wan enlarges in float32, whatever the model's type.
+@pytest.mark.parametrize(("family", "tolerance"), [("cogvideox", 1e-10), ("wan21", 1e-6)])
+def test_gradients_reach_diffusers_parameters(family, tolerance):
+    reference, x = tiny_diffusers_model(family).double(), sample_input(family, 1).double()
+    vae = accelerate(tiny_diffusers_model(family).double())
     vae.enable_gradient_checkpointing()
     gradients = []
     for model in (vae, reference):
         model(x).sample.square().sum().backward()
         gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
-    assert relative_error(*gradients) < 1e-10
+    assert relative_error(*gradients) < tolerance
+    assert vae._model.checkpoint_activations
 
 
 @pytest.mark.filterwarnings("ignore:.*upcast_vae")
@@ -191,7 +224,169 @@ def test_what_cannot_be_accelerated_is_refused_by_name():
         accelerate(diffusers.AutoencoderTiny())
     with pytest.raises(UserError, match="not a CogVideoXPipeline"):
         accelerate(PIPELINES["cogvideox"]()[0])
-    vae = accelerate(tiny_diffusers_model("image"))
+
+
+def group_offload(vae):
+    vae.enable_group_offload(torch.device("cpu"), offload_type="leaf_level")
+
+
+def layerwise_cast(vae):
     vae.enable_layerwise_casting(torch.bfloat16, torch.float32)
-    with pytest.raises(UserError, match="layerwise_casting"):
+
+
+@pytest.mark.parametrize(
+    ("enable", "name"), [(group_offload, "group_offloading"), (layerwise_cast, "layerwise_casting")]
+)
+def test_diffusers_hooks_are_refused_by_whichever_call_comes_second(enable, name):
+    original = tiny_diffusers_model("image")
+    vae = accelerate(original)
+    with pytest.raises(UserError, match=name):
+        enable(vae)
+    enable(original)
+    with pytest.raises(UserError, match=name):
+        accelerate(original)
+    with pytest.raises(UserError, match=name):
         vae.encode(sample_input("image"))
+
+
+@pytest.mark.parametrize(
+    ("family", "path", "value", "message"),
+    [
+        ("image", "decoder.conv_in.padding_mode", "circular", "conv_in has the padding_mode 'circular'"),
+        ("image", "decoder.conv_in._conv_forward", torch.conv2d, "conv_in has a `_conv_forward` of its own"),
+        ("image", "decoder.conv_act", torch.nn.ReLU(), "conv_act has the class 'ReLU' in place of 'SiLU'"),
+        ("cogvideox", "num_latent_frames_batch_size", 4, "num_latent_frames_batch_size 4 in place of 2"),
+    ],
+)
+def test_a_change_to_the_layers_is_refused_and_never_ignored(family, path, value, message):
+    original, (owner, _, name) = tiny_diffusers_model(family), path.rpartition(".")
+    vae = accelerate(original)
+    for model in (original, vae):
+        setattr(model.get_submodule(owner), name, value)
+    with pytest.raises(UserError, match=message):
+        accelerate(original)
+    with pytest.raises(UserError, match=message):
+        vae(sample_input(family))
+
+
+def test_a_replaced_method_of_the_vae_is_refused():
+    vae = tiny_diffusers_model("image")
+    vae.decode = lambda z, decode=vae.decode: decode(z)
+    with pytest.raises(UserError, match="`decode` has been replaced"):
+        accelerate(vae)
+
+
+@pytest.mark.parametrize(
+    "decode",
+    [
+        lambda self, z: SimpleNamespace(sample=self.decoder(z)),
+        lambda self, z: self._decode(2 * z),
+        lambda self, z: self._decode(z, cache=None),
+        lambda self, z: SimpleNamespace(sample=self._decode(z).sample.clamp(0, 1)),
+    ],
+)
+def test_a_diffusers_that_calls_other_methods_is_refused(decode, monkeypatch):
+    monkeypatch.setattr(diffusers.AutoencoderKL, "decode", decode)
+    with pytest.raises(UserError, match="does not run its networks through `_encode` and `_decode`"):
+        accelerate(tiny_diffusers_model("image"))
+
+
+def compile_decoder(vae):
+    vae.decoder = torch.compile(vae.decoder)
+
+
+@pytest.mark.parametrize(
+    ("add", "message"),
+    [
+        (compile_decoder, "`torch.compile` of vae.decoder"),
+        (lambda vae: vae.decoder.compile(), "`torch.compile` of vae.decoder"),
+        (lambda vae: vae.decoder.conv_in.register_forward_hook(print), "the hook on vae.decoder.conv_in"),
+    ],
+)
+@pytest.mark.parametrize("first", [True, False])
+@torch.no_grad()
+def test_what_has_no_effect_is_warned_of_once_and_early(add, message, first, caplog):
+    original, z = tiny_diffusers_model("image"), torch.randn(1, 4, 2, 2)
+    expected = original.decode(z).sample
+    if first:
+        add(original)
+    vae = accelerate(original)
+    assert (message in caplog.text) == first
+    if not first:
+        add(vae)
+    for _ in range(2):
+        assert relative_error(vae.decode(z).sample, expected) < 1e-4
+    assert caplog.text.count(message) == 1
+
+
+def fused(vae):
+    vae.fuse_qkv_projections()
+    return accelerate(vae)
+
+
+def offloaded(vae):
+    pytest.importorskip("accelerate").cpu_offload_with_hook(vae, "cpu")
+    return accelerate(vae)
+
+
+def offloaded_and_restored(vae):
+    return pytest.importorskip("accelerate").hooks.remove_hook_from_module(offloaded(vae))
+
+
+def compiled_first(vae):
+    vae.decode = torch.compile(vae.decode)
+    return accelerate(torch.compile(vae))
+
+
+def pickled(vae):
+    return pickle.loads(pickle.dumps(accelerate(vae)))
+
+
+def copied(vae):
+    return copy.deepcopy(accelerate(vae))
+
+
+@pytest.mark.parametrize(
+    "prepare", [fused, offloaded, offloaded_and_restored, compiled_first, pickled, copied]
+)
+@torch.no_grad()
+def test_habits_of_scripts_run_on_our_networks(prepare, caplog):
+    original, x = tiny_diffusers_model("image"), sample_input("image", 1)
+    expected = original(x).sample
+    vae = prepare(original)
+    assert not caplog.text
+    forbid_diffusers_networks(vae)
+    assert relative_error(vae(x).sample, expected) < 1e-4
+    assert set(vae._model.parameters()) <= set(vae.parameters())
+
+
+@pytest.mark.parametrize(
+    ("family", "backend"), [("wan22", "aot_eager"), pytest.param("image", "inductor", marks=pytest.mark.full)]
+)
+@torch.no_grad()
+def test_compiled_sampling_is_one_graph(family, backend):
+    reference, x = tiny_diffusers_model(family), sample_input(family, 1, frames=6)
+    vae = accelerate(reference)
+    z = reference.encode(x).latent_dist.mean
+    encode, decode = (
+        torch.compile(call, backend=backend, fullgraph=True) for call in (vae.encode, vae.decode)
+    )
+    assert relative_error(encode(x).latent_dist.mean, z) < 1e-4
+    for latent in (z, z.mT):
+        assert relative_error(decode(latent).sample, reference.decode(latent).sample) < 1e-4
+
+
+def test_dynamo_sees_none_of_our_layers_with_gradients_either():
+    reference, graphs = tiny_diffusers_model("image").double(), []
+    z = torch.randn(1, 4, 2, 2, dtype=torch.float64, requires_grad=True)
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    ours = torch.compile(load_vae(reference, torch.float64).decode, backend=backend)(z[:, :, None])
+    accelerated = torch.compile(accelerate(reference).decode, backend=backend)(z).sample
+    (expected,) = torch.autograd.grad(reference.decode(z).sample.sum(), z)
+    for video in (ours, accelerated):
+        assert relative_error(torch.autograd.grad(video.sum(), z)[0], expected) < 1e-10
+    assert "conv" not in "".join(graphs)

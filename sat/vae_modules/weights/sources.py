@@ -16,6 +16,7 @@ from vae_modules.latent_scale import LatentScale
 from vae_modules.weights.family import Params
 from vae_modules.weights.files import Tensors, read_tensors
 from vae_modules.weights.folders import CONFIG_NAME, Folder, HubFolder
+from vae_modules.weights.modules import own_weights
 from vae_modules.weights.registry import FAMILIES, SUPPORTED, check_own_classes, family_of_class
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,8 @@ def open_source(source: PathLike | nn.Module, variant: str | None = None, ema: b
     if isinstance(source, nn.Module):
         name = type(source).__name__
         family_of_class(name)
-        return _diffusers_source(name, {**source.config, "_class_name": name}, source.state_dict)  # type: ignore[dict-item]
+        config = {**source.config, "_class_name": name}  # type: ignore[dict-item]
+        return _diffusers_source(name, config, lambda: own_weights(source))
     path = Path(source).expanduser()
     if is_run(path):
         return _run_source(path, ema)
