@@ -12,9 +12,10 @@ from sgm.config import instantiate_from_config
 from sgm.errors import UserError
 from tests.reference import TINY, tiny_diffusers_model
 from tests.weights.helpers import assert_same_result, assert_same_weights
+from tests.weights.test_regularizers import Quantiser
 from vae_modules import load_vae
 from vae_modules.latent_scale import LatentScale
-from vae_modules.weights.export import save_sat
+from vae_modules.weights.export import save_diffusers, save_sat
 
 
 def options(model):
@@ -96,6 +97,48 @@ def test_saving_over_a_model_replaces_its_shards_and_nothing_else(saved):
     assert names == {"README.md", "config.json", "diffusion_pytorch_model.safetensors"}
     assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
     assert_same_weights(load_vae(folder), vae)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"variant": "fp16"}, {"variant": "fp16", "max_shard_size": "100KB"}, {"safe_serialization": False}],
+)
+def test_weights_that_would_go_stale_are_named(saved, options):
+    _, folder = saved(options=options)
+    before = {file.name: file.read_bytes() for file in folder.iterdir()}
+    with pytest.raises(UserError, match="would go on reading the old VAE") as refusal:
+        from_scratch("cogvideox").save_pretrained(folder)
+    assert all(name in str(refusal.value) for name in before.keys() - {"config.json"})
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == before
+
+
+def test_options_that_the_model_does_not_state_are_kept(saved):
+    reference, folder = saved(scaling_factor=0.7, invert_scale_latents=True, sample_height=768)
+    vae = from_scratch("cogvideox")  # like a 3d-vae.pt, it has no options and no scale
+    vae.save_pretrained(folder)
+    assert options(type(reference).from_pretrained(folder)) == options(reference)
+
+    vae.latent_scale = LatentScale(2.0)
+    vae.save_pretrained(folder)
+    config = type(reference).load_config(folder)
+    assert (config["scaling_factor"], config["invert_scale_latents"]) == (2.0, True)
+
+    load_vae(tiny_diffusers_model("cogvideox")).save_pretrained(folder)
+    assert options(type(reference).from_pretrained(folder)) == options(tiny_diffusers_model("cogvideox"))
+
+
+@pytest.mark.parametrize("save", [save_diffusers, save_sat])
+def test_spoilt_weights_and_other_regularisers_are_refused(tmp_path, save):
+    vae = from_scratch("cogvideox")
+    for value, dtype in ((torch.nan, torch.float32), (1e5, torch.float16)):
+        vae.last_layer.data[0] = value
+        with pytest.raises(UserError, match=rf"NaN or infinity in {dtype}, first decoder\.conv_out"):
+            save(vae.to(dtype), tmp_path / "exported")
+    vae = from_scratch("cogvideox")
+    vae.regularizer = Quantiser()
+    with pytest.raises(UserError, match="no place for the regulariser, Quantiser"):
+        save(vae, tmp_path / "exported")
+    assert not list(tmp_path.iterdir())
 
 
 @contextmanager

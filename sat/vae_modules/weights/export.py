@@ -2,6 +2,8 @@
 
 import json
 import logging
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,9 +13,10 @@ from sgm.errors import UserError
 from sgm.files import PathLike, atomic_output
 from sgm.tensor_files import write_safetensors, write_torch
 from vae_modules.latent_scale import LatentScale
+from vae_modules.regularizers import DiagonalGaussianRegularizer
 from vae_modules.weights.cogvideox import PUBLISHED, SAT_NORM_GROUPS, CogVideoX
 from vae_modules.weights.family import Family, Params, require
-from vae_modules.weights.files import Tensors
+from vae_modules.weights.files import Tensors, read_json
 from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM
 from vae_modules.weights.matching import name_weights
 from vae_modules.weights.registry import SUPPORTED, family_of_model
@@ -25,17 +28,26 @@ logger = logging.getLogger(__name__)
 
 _KEEP_THE_RUN = "`load_vae` and `--load` read such a model from its run's folder."
 
+# What diffusers may load from a folder, and the part of it that an export replaces.
+_WEIGHT_FILE = re.compile(rf"{WEIGHTS_STEM}.*\.(safetensors|bin)(\.index.*\.json)?")
+_REPLACED_FILE = re.compile(rf"{WEIGHTS_STEM}(\.safetensors(\.index\.json)?|-\d+-of-\d+\.safetensors)")
+
 
 def save_diffusers(vae: "VideoAutoencoder", folder: PathLike) -> None:
-    """Write a folder that diffusers loads. As with diffusers' own, other files in it stay."""
-    check_not_pipeline(Path(folder))
+    """Write a folder that diffusers loads. As with diffusers' own, other files in it stay.
+
+    Over another VAE of the same class, the options that `vae` does not state are kept.
+    """
+    folder = Path(folder)
+    check_not_pipeline(folder)
+    _check_no_other_weights(folder)
+    _check_gaussian(vae, "diffusers")
     family = family_of_model(vae)
     if family is None:
         raise UserError(f"diffusers has no class for this encoder and decoder. Supported: {SUPPORTED}.")
-    config = _diffusers_config(vae, family)
+    config = _diffusers_config(vae, family, _earlier_options(folder, family))
     names = name_weights(vae, family.diffusers_key)
     tensors = {names[key]: tensor for key, tensor in _weights(vae).items()}
-    folder = Path(folder)
     if folder.is_dir():
         _replace_model(folder, config, tensors)
     else:
@@ -56,6 +68,7 @@ def save_sat(vae: "VideoAutoencoder", path: PathLike) -> None:
     """Write CogVideoX's 3d-vae.pt. The format holds weights alone: no config and no latent scale."""
     if not isinstance(family_of_model(vae), CogVideoX):
         raise UserError("Only CogVideoX exports to SAT's 3d-vae.pt. Export to a diffusers folder instead.")
+    _check_gaussian(vae, "SAT's 3d-vae.pt")
     for params in (vae.encoder.params, vae.decoder.params):
         try:
             require(params, **PUBLISHED)
@@ -70,29 +83,66 @@ def save_sat(vae: "VideoAutoencoder", path: PathLike) -> None:
         write_torch({"state_dict": _weights(vae)}, partial)
 
 
-def _diffusers_config(vae: "VideoAutoencoder", family: Family) -> Params:
+def _check_no_other_weights(folder: Path) -> None:
+    """They are not ours to delete: they may be the only copy of the old VAE."""
+    names = sorted(file.name for file in folder.glob("*") if _WEIGHT_FILE.fullmatch(file.name))
+    if others := [name for name in names if not _REPLACED_FILE.fullmatch(name)]:
+        raise UserError(
+            f"{folder} also holds {', '.join(others)}, from which loaders would go on reading the old VAE. "
+            "Move that out of the folder, or export to another."
+        )
+
+
+def _check_gaussian(vae: "VideoAutoencoder", target: str) -> None:
+    if type(vae.regularizer) is not DiagonalGaussianRegularizer:
+        raise UserError(
+            f"{target} cannot express this model: it has no place for the regulariser, "
+            f"{type(vae.regularizer).__name__}, and would sample a Gaussian instead. {_KEEP_THE_RUN}"
+        )
+
+
+def _earlier_options(folder: Path, family: Family) -> Params:
+    """Those of the VAE that is being replaced, on which the pipeline round it may rely."""
+    with suppress(UserError):  # there is none, or it is damaged
+        config = read_json(folder / CONFIG_NAME)
+        if config.get("_class_name") == family.diffusers_class:
+            config.pop("quantization_config", None)
+            return {key: value for key, value in config.items() if not key.startswith("_")}
+    return {}
+
+
+def _diffusers_config(vae: "VideoAutoencoder", family: Family, earlier: Params) -> Params:
     try:
         architecture = family.to_diffusers(vae.encoder.params, vae.decoder.params)
     except UserError as error:
         raise UserError(f"diffusers cannot express this model: {error} {_KEEP_THE_RUN}") from None
     # Options that mean nothing to us, such as force_upcast, still steer diffusers' pipelines.
-    config = family.diffusers_defaults | vae.source_config | architecture
-    if not vae.source_config and vae.latent_scale == LatentScale():
+    config = family.diffusers_defaults | earlier | vae.source_config | architecture
+    scale = vae.latent_scale
+    if not vae.source_config and scale == LatentScale():
+        scale = family.read_scale(config) if earlier else scale
         logger.warning(
-            "The model records no latent scale, so the folder states a factor of 1. If its diffusion model "
-            "expects another, set `model.scale_factor`, or `vae.latent_scale` in Python."
+            "The model records no latent scale, so the folder %s. If its diffusion model "
+            "expects another, set `model.scale_factor`, or `vae.latent_scale` in Python.",
+            "keeps the one that it had" if earlier else "states a factor of 1",
         )
-    if not vae.source_config or family.read_scale(config) != vae.latent_scale:
-        config |= family.write_scale(vae.latent_scale, vae.latent_channels)
+    if family.read_scale(config) != scale or (not vae.source_config and scale == LatentScale()):
+        config |= family.write_scale(scale, vae.latent_channels)
     return config | {"_class_name": family.diffusers_class}
 
 
 def _weights(vae: "VideoAutoencoder") -> Tensors:
     # Copies, because under ZeRO the parameters are views of one buffer.
-    return {
+    weights = {
         key: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
         for key, tensor in vae.state_dict().items()
     }
+    if spoilt := [key for key, tensor in weights.items() if not tensor.isfinite().all()]:
+        raise UserError(
+            f"{len(spoilt)} of the model's weights hold NaN or infinity in {vae.dtype}, first {spoilt[0]}. "
+            "Export a checkpoint from before the run diverged, or in a wider type if they overflow this one."
+        )
+    return weights
 
 
 def _replace_model(folder: Path, config: Params, tensors: Tensors) -> None:
