@@ -1,5 +1,6 @@
 """The autoencoder: an encoder, a regulariser and a decoder, run under a plan."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -25,6 +26,8 @@ from vae_modules.latent_scale import LatentScale
 from vae_modules.regularizers import draw_seeds, without_sampling
 from vae_modules.weights import load_into
 from vae_modules.weights.export import save_diffusers
+
+logger = logging.getLogger(__name__)
 
 _GAUSSIAN = {"target": "vae_modules.regularizers.DiagonalGaussianRegularizer"}
 
@@ -55,6 +58,7 @@ class VideoAutoencoder(nn.Module):
         self.encoder: Network = instantiate_from_config(encoder_config)
         self.decoder: Network = instantiate_from_config(decoder_config)
         _check_pair(self.encoder, self.decoder)
+        _notice_sat_config(encoder_config.get("params") or {})
         self.regularizer_config = _plain(regularizer_config or _GAUSSIAN)
         self.regularizer = instantiate_from_config(self.regularizer_config)
         self.loss_config = None if loss_config is None else _plain(loss_config)
@@ -341,6 +345,16 @@ def _check_pair(encoder: Network, decoder: Network) -> None:
         raise UserError(
             f"The encoder gives {encoder.out_channels // 2} latent channels at {encoder.in_scale}, but the "
             f"decoder takes {decoder.in_channels} at {decoder.out_scale}. Make their params agree."
+        )
+
+
+def _notice_sat_config(params: Mapping[str, Any]) -> None:
+    """SAT's configs are known by `gather_norm`, and do not say which frames share statistics."""
+    if "gather_norm" in params and "norm_window" not in params:
+        logger.warning(
+            "This SAT config runs with diffusers' norm windows: 9 frames, then 8 at a time. SAT's own code "
+            "shares statistics over the whole clip, so beyond 9 frames its latents differ widely. In the "
+            "networks' params, set `norm_window: clip` for SAT's result, or `norm_window: 8` for diffusers'."
         )
 
 

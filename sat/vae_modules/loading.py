@@ -13,7 +13,7 @@ from sgm.files import PathLike
 from sgm.parallel import Plan
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.weights.matching import match_weights
-from vae_modules.weights.sources import is_weight_file, open_source
+from vae_modules.weights.sources import Source, open_source
 
 logger = logging.getLogger(__name__)
 
@@ -27,27 +27,32 @@ def load_vae(
     config: Mapping[str, Any] | None = None,
     variant: str | None = None,
     ema: bool = True,
+    revision: str | None = None,
+    subfolder: str | None = None,
 ) -> VideoAutoencoder:
     """Load a VAE in eval mode. A missing, extra or misshapen weight is an error.
 
     Args:
-        source: A run's folder or one checkpoint in it; a diffusers folder, a pipeline's folder or a Hugging
-            Face id; CogVideoX's 3d-vae.pt or Wan's single file; or a diffusers model, which is copied.
+        source: A run's folder or one checkpoint in it; CogVideoX's 3d-vae.pt or Wan's single file; a
+            folder or Hugging Face id with such a file, a diffusers VAE or a pipeline; or a diffusers model,
+            which is copied.
         device: "meta" builds the model and reads no weights.
         plan: How to run. A run's own plan is never inherited.
         config: `target` and `params` of the autoencoder, in place of the source's architecture.
         variant: Which of a diffusers folder's weights, such as "fp16".
         ema: Whether to take a run's averaged weights, where it has them.
+        revision: A branch, tag or commit of a Hugging Face id.
+        subfolder: Where in the folder or the id to look.
     """
     if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise UserError(f"dtype is {dtype!r}. Give a floating-point type, such as torch.float32.")
-    saved = open_source(source, variant, ema)
+    saved = open_source(source, variant, ema, revision, subfolder)
     config = saved.architecture() if config is None else config
     vae = _build(config, plan, "meta").to(dtype)
     vae.latent_scale, vae.source_config = saved.latent_scale, saved.diffusers_config
     if torch.device(device).type != "meta":
         tensors, empty = saved.tensors(), vae.state_dict()
-        names = match_weights(vae, tensors, saved.name, _ignored_keys(config, source))
+        names = match_weights(vae, tensors, saved.name, _ignored_keys(config, source, saved))
         weights = {ours: tensors[theirs] for ours, theirs in names.items()}
         if left_out := len(empty) - len(weights):
             logger.warning("ignore_keys leaves %d weights at their initial values, untrained.", left_out)
@@ -63,12 +68,10 @@ def load_vae(
     return vae.eval()
 
 
-def _ignored_keys(config: Mapping[str, Any], source: PathLike | nn.Module) -> Sequence[str]:
+def _ignored_keys(config: Mapping[str, Any], source: PathLike | nn.Module, saved: Source) -> Sequence[str]:
     """They describe the file that a config starts from. A run that it then trained must load whole."""
     params = config.get("params") or {}
-    if isinstance(source, nn.Module) or not (
-        is_weight_file(source) or str(source) == params.get("ckpt_path")
-    ):
+    if not (saved.is_bare or str(source) == params.get("ckpt_path")):
         return ()
     keys = params.get("ignore_keys") or ()
     return [keys] if isinstance(keys, str) else keys

@@ -1,5 +1,6 @@
 """What the tests of weights share."""
 
+import hashlib
 import json
 
 import torch
@@ -10,6 +11,14 @@ from tests.reference import relative_error
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def snapshot(hub_cache, revision="main"):
+    """Where the Hugging Face cache keeps that revision of someone/tiny-vae."""
+    repository, commit = hub_cache / "models--someone--tiny-vae", hashlib.sha1(revision.encode()).hexdigest()
+    (repository / "refs").mkdir(parents=True, exist_ok=True)
+    (repository / "refs" / revision).write_text(commit)
+    return repository / "snapshots" / commit
 
 
 def assert_same_weights(model, other):

@@ -151,17 +151,19 @@ def test_tiling_is_the_last_resort(caplog):
     assert relative_error(vae.decode(small).sample, reference.decode(small).sample) < 1e-4
 
 
-# diffusers' Wan enlarges in float32, whatever the model's type.
-@pytest.mark.parametrize(("family", "tolerance"), [("cogvideox", 1e-10), ("wan21", 1e-6)])
-def test_gradients_reach_diffusers_parameters(family, tolerance):
+@pytest.mark.parametrize("family", ["cogvideox", "wan21"])
+def test_gradients_reach_diffusers_parameters(family):
     reference, x = tiny_diffusers_model(family).double(), sample_input(family, 1).double()
     vae = accelerate(tiny_diffusers_model(family).double())
     vae.enable_gradient_checkpointing()
+    for module in reference.modules():
+        if isinstance(module, torch.nn.Upsample):
+            module.__class__ = torch.nn.Upsample  # Wan's subclass rounds to float32
     gradients = []
     for model in (vae, reference):
         model(x).sample.square().sum().backward()
         gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
-    assert relative_error(*gradients) < tolerance
+    assert relative_error(*gradients) < 1e-10
     assert vae._model.checkpoint_activations
 
 

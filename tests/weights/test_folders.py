@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from sgm.errors import UserError
 from tests.reference import TINY, tiny_diffusers_model
-from tests.weights.helpers import assert_same_result, assert_same_weights, edit_config
+from tests.weights.helpers import assert_same_result, assert_same_weights, edit_config, snapshot
 from vae_modules import Plan, load_vae
 from vae_modules.latent_scale import LatentScale
 from vae_modules.weights.registry import FAMILIES
@@ -192,11 +192,30 @@ def test_the_meta_device_reads_no_weights(saved):
 @pytest.mark.parametrize("subfolder", ["", "vae"])
 def test_a_hub_id_loads_from_the_cache(saved, hub_cache, subfolder):
     reference, folder = saved()
-    repository, commit = hub_cache / "models--someone--tiny-vae", "a" * 40
-    shutil.copytree(folder, repository / "snapshots" / commit / subfolder)
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(commit)
+    shutil.copytree(folder, snapshot(hub_cache) / subfolder)
     assert_same_weights(load_vae("someone/tiny-vae"), load_vae(reference))
+
+
+def test_a_revision_and_a_subfolder_choose_the_model(saved, hub_cache):
+    reference, folder = saved("image")
+    _, other = saved(name="other")
+    for revision in ("main", "v2"):
+        shutil.copytree(other, snapshot(hub_cache, revision) / "vae")
+    shutil.copytree(folder, snapshot(hub_cache, "v2") / "vae_1_0")
+    assert_same_weights(load_vae("someone/tiny-vae", revision="v2", subfolder="vae_1_0"), load_vae(reference))
+    assert_same_weights(load_vae(snapshot(hub_cache, "v2"), subfolder="vae_1_0"), load_vae(reference))
+    with pytest.raises(UserError, match="someone/tiny-vae/vae_1_0 holds no model"):
+        load_vae("someone/tiny-vae", subfolder="vae_1_0")
+    with pytest.raises(UserError, match=r"A revision \(v2\) is for a Hugging Face id"):
+        load_vae(folder, revision="v2")
+
+
+def test_being_offline_is_reported_as_that(saved, hub_cache):
+    with pytest.raises(UserError, match=r"you are offline.*HF_HUB_OFFLINE"):
+        load_vae("someone/tiny-vae")
+    shutil.copytree(saved()[1], snapshot(hub_cache), ignore=shutil.ignore_patterns(WEIGHTS))
+    with pytest.raises(UserError, match=f"has no {WEIGHTS}.*offline"):
+        load_vae("someone/tiny-vae")
 
 
 def test_only_the_vaes_own_files_are_downloaded(saved, tmp_path, monkeypatch):
@@ -207,7 +226,7 @@ def test_only_the_vaes_own_files_are_downloaded(saved, tmp_path, monkeypatch):
     remote = [file.relative_to(folder.parent).as_posix() for file in folder.parent.glob("*/*")]
     downloaded = set()
 
-    def snapshot_download(repo_id, allow_patterns):
+    def snapshot_download(repo_id, revision, allow_patterns):
         downloaded.update(name for pattern in allow_patterns for name in fnmatch.filter(remote, pattern))
         (tmp_path / "local/vae").mkdir(parents=True, exist_ok=True)
         for name in downloaded:

@@ -13,10 +13,11 @@ from safetensors.torch import save_file
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
 from tests.reference import tiny_diffusers_model
-from tests.weights.helpers import assert_same_weights
+from tests.weights.helpers import assert_same_weights, snapshot
 from vae_modules import load_vae
 from vae_modules.weights.cogvideox import CogVideoX
 from vae_modules.weights.matching import name_weights
+from vae_modules.weights.sources import is_weight_file
 from vae_modules.weights.wan import original_key
 
 FIRST_STAGE_CONFIG = """
@@ -110,6 +111,33 @@ def test_a_sat_file_loads_alone_and_through_ckpt_path(tmp_path, small):
     path = write_sat_file(tmp_path / "3d-vae.pt", small.state_dict())
     assert_same_weights(load_vae(path), small)
     assert_same_weights(instantiate_from_config(first_stage_config(path, **SMALL)), small)
+
+
+@pytest.mark.parametrize("name", ["vae/3d-vae.pt", "Wan2.1_VAE.pth"])
+def test_a_publishers_folder_loads_from_disk_and_from_the_hub(hub_cache, small, name):
+    folder = snapshot(hub_cache)
+    (folder / name).parent.mkdir(parents=True)
+    if name.startswith("Wan"):
+        vae = load_vae(tiny_diffusers_model("wan21"))
+        names = name_weights(vae, original_key)
+        torch.save({names[key]: value for key, value in vae.state_dict().items()}, folder / name)
+        (folder / "config.json").write_text('{"_class_name": "WanModel"}')  # the diffusion model's
+    else:
+        vae = small
+        write_sat_file(folder / name, vae.state_dict())
+    for source in (folder, "someone/tiny-vae"):
+        assert_same_weights(load_vae(source), vae)
+    assert is_weight_file(folder)
+    (folder / "Wan2.2_VAE.pth").touch()
+    with pytest.raises(UserError, match=r"holds both .* and Wan2\.2_VAE\.pth"):
+        load_vae(folder)
+
+
+@pytest.mark.parametrize("window", [{}, {"norm_window": 8}, {"norm_window": "clip"}])
+def test_a_sat_config_is_told_of_the_norm_window_unless_it_chooses_one(window, caplog):
+    vae = instantiate_from_config(first_stage_config(None, **SMALL, **window))
+    instantiate_from_config(vae.architecture)
+    assert caplog.text.count("`norm_window: clip`") == (0 if window else 1)
 
 
 def test_ignored_keys_keep_their_initial_values(tmp_path, small):

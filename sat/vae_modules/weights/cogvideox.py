@@ -40,6 +40,7 @@ class CogVideoX(Family):
     diffusers_class = "AutoencoderKLCogVideoX"
     encoder_target = "vae_modules.cp_enc_dec.ContextParallelEncoder3D"
     decoder_target = "vae_modules.cp_enc_dec.ContextParallelDecoder3D"
+    published_files = ("3d-vae.pt",)
     diffusers_defaults: ClassVar[Params] = {
         "in_channels": 3,
         "out_channels": 3,

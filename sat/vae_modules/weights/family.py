@@ -34,6 +34,8 @@ class Family(ABC):
     decoder_target: ClassVar[str]
     # Every option of the diffusers class, at the value that it takes when config.json omits it.
     diffusers_defaults: ClassVar[Params]
+    # The files of original weights, as the publisher's folders name them.
+    published_files: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def from_diffusers(self, config: Params) -> tuple[Params, Params]:

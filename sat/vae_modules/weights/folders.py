@@ -1,5 +1,6 @@
-"""A diffusers folder, on disk or on the Hugging Face Hub."""
+"""A folder that holds a VAE, on disk or on the Hugging Face Hub."""
 
+import glob
 import logging
 import re
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from sgm.errors import UserError
 from vae_modules.weights.family import Params
 from vae_modules.weights.files import Tensors, read_json, read_tensors
+from vae_modules.weights.registry import FAMILIES
 
 logger = logging.getLogger(__name__)
 
@@ -14,25 +16,34 @@ CONFIG_NAME = "config.json"
 WEIGHTS_STEM = "diffusion_pytorch_model"
 
 # A pipeline keeps its VAE in vae/, and may have another model's config at its top.
-_CONFIG_PLACES = (f"vae/{CONFIG_NAME}", CONFIG_NAME)
+_PLACES = ("vae", ".")
 _VARIANT_FILE = rf"{WEIGHTS_STEM}\.(?:(\w+)\.(?:safetensors|bin)|(?:safetensors|bin)\.index\.(\w+)\.json)"
 
 
 class Folder:
-    """A VAE as diffusers saves it, alone or in a pipeline."""
+    """A VAE, alone or in a pipeline: as diffusers saves it, or else as its publisher's file of weights."""
 
-    def __init__(self, source: str) -> None:
+    _caveat = ""  # for an error on a missing file
+
+    def __init__(self, source: str, subfolder: str = "") -> None:
         self.source = source
-        root = self._fetch(*_CONFIG_PLACES)
-        place = next((Path(place) for place in _CONFIG_PLACES if (root / place).is_file()), None)
-        if place is None:
+        places = [Path(subfolder, place) for place in _PLACES]
+        configs = self._existing([place / CONFIG_NAME for place in places])
+        self.config: Params = read_json(self._root / configs[0]) if configs else {}
+        self._subfolder = configs[0].parent if configs else Path(subfolder)
+
+        names = [name for family in FAMILIES for name in family.published_files]
+        is_vae = any(self.config.get("_class_name") == family.diffusers_class for family in FAMILIES)
+        files = [] if is_vae else self._existing([place / name for place in places for name in names])
+        if len(files) > 1:
+            raise UserError(f"{source} holds both {files[0]} and {files[1]}. Give the path of one.")
+        if not (configs or files):
             raise UserError(
-                f"{source} holds no model: it has no {' or '.join(_CONFIG_PLACES)}, and is not a run. "
-                "Give a run's folder, a diffusers folder, or a file of weights."
+                f"{Path(source, subfolder).as_posix()} holds no model: it is not a run, and has none of "
+                f"{', '.join([CONFIG_NAME, *names])} at its top or in vae/. "
+                f"Give a run's folder, a diffusers folder, or a file of weights.{self._caveat}"
             )
-        self._subfolder = place.parent
-        self._path = root / place.parent
-        self.config: Params = read_json(root / place)
+        self.published_file = self._root / files[0] if files else None
 
     def read_weights(self, variant: str | None) -> Tensors:
         files = self._weight_files(variant)
@@ -47,15 +58,19 @@ class Folder:
                 if others
                 else "Check the variant, or download it again"
             )
-            raise UserError(f"{self.source} has no {wanted}, nor its shards. {fix}.")
+            raise UserError(f"{self.source} has no {wanted}, nor its shards. {fix}.{self._caveat}")
         return {name: tensor for file in files for name, tensor in read_tensors(file).items()}
 
-    def _fetch(self, *names: str) -> Path:
-        """The local root, with those of `names` in it that the source has."""
+    def _fetch(self, files: list[Path]) -> Path:
+        """The local root, with those of `files` in it that the source has."""
         return Path(self.source)
 
+    def _existing(self, files: list[Path]) -> list[Path]:
+        self._root = self._fetch(files)
+        return [file for file in files if (self._root / file).is_file()]
+
     def _files(self, *names: str) -> list[Path]:
-        root = self._fetch(*((self._subfolder / name).as_posix() for name in names))
+        root = self._fetch([self._subfolder / name for name in names])
         return [root / self._subfolder / name for name in names]
 
     def _weight_files(self, variant: str | None) -> list[Path]:
@@ -71,23 +86,45 @@ class Folder:
         return []
 
     def _variants(self) -> list[str]:
-        matches = (re.fullmatch(_VARIANT_FILE, file.name) for file in self._path.iterdir())
+        matches = (
+            re.fullmatch(_VARIANT_FILE, file.name) for file in (self._root / self._subfolder).iterdir()
+        )
         return sorted({match[1] or match[2] for match in matches if match})
 
 
 class HubFolder(Folder):
     """Downloads only the files that are read: a pipeline's other models are many gigabytes."""
 
-    def _fetch(self, *names: str) -> Path:
-        import huggingface_hub  # slow to import, and a local model never needs it
+    _caveat = " If you are offline, only the files in the Hugging Face cache are seen."
 
+    def __init__(self, source: str, subfolder: str = "", revision: str | None = None) -> None:
+        self._revision = revision
+        super().__init__(source, subfolder)
+
+    def _fetch(self, files: list[Path]) -> Path:
+        # Slow to import, and a local model never needs it.
+        from huggingface_hub import errors, snapshot_download
+
+        patterns = [glob.escape(file.as_posix()) for file in files]
+        failure = (
+            f"{self.source} does not exist as a file or folder, "
+            "and could not be fetched from the Hugging Face Hub"
+        )
         try:
-            return Path(huggingface_hub.snapshot_download(self.source, allow_patterns=list(names)))
+            return Path(snapshot_download(self.source, revision=self._revision, allow_patterns=patterns))
+        except errors.LocalEntryNotFoundError as error:
+            raise UserError(
+                f"{failure}: you are offline or the Hub is down, and the cache lacks the files. "
+                "Check the path, or your connection and HF_HUB_OFFLINE."
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise UserError(
+                f"{self.source} has no branch, tag or commit {self._revision}. Check the revision."
+            ) from error
         except Exception as error:  # the Hub's errors and its HTTP client's share no narrower base
             reason = str(error).strip().partition("\n")[0]
             raise UserError(
-                f"{self.source} does not exist as a file or folder, and could not be fetched from the "
-                f"Hugging Face Hub either ({type(error).__name__}: {reason}). "
+                f"{failure} either ({type(error).__name__}: {reason}). "
                 "Check the path, or the id and your access to it."
             ) from error
 

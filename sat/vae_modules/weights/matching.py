@@ -1,6 +1,6 @@
 """Pair a model's weights with a source's, strictly."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,7 +8,6 @@ import torch
 from sgm.errors import UserError
 from sgm.files import PathLike
 from vae_modules.weights.family import Naming
-from vae_modules.weights.files import Tensors
 from vae_modules.weights.registry import family_of_model
 from vae_modules.weights.sources import open_source
 
@@ -33,7 +32,7 @@ def load_into(vae: "VideoAutoencoder", path: PathLike, ignore_keys: Iterable[str
 
 
 def match_weights(
-    vae: "VideoAutoencoder", tensors: Tensors, origin: str, ignore_keys: Iterable[str] = ()
+    vae: "VideoAutoencoder", tensors: Mapping[str, torch.Tensor], origin: str, ignore_keys: Iterable[str] = ()
 ) -> dict[str, str]:
     """The name in `tensors` of each of the model's weights. Errors give the names that the source uses."""
     state = vae.state_dict()

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from vae_modules.weights.files import Tensors
-
 
 def own_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Each module, under the name that it had when the model was built."""
@@ -17,7 +15,7 @@ def own_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             yield name.replace("._orig_mod", ""), module
 
 
-def own_weights(model: nn.Module) -> Tensors:
+def own_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     """The parameters themselves, under their saved names."""
     return {
         key: parameter

@@ -4,6 +4,7 @@ import difflib
 import logging
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from sgm.training.checkpoint import is_run, read_model
 from vae_modules.latent_scale import LatentScale
 from vae_modules.weights.family import Params
 from vae_modules.weights.files import Tensors, read_tensors
-from vae_modules.weights.folders import CONFIG_NAME, Folder, HubFolder
+from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM, Folder, HubFolder
 from vae_modules.weights.modules import own_weights
 from vae_modules.weights.registry import FAMILIES, SUPPORTED, check_own_classes, family_of_class
 
@@ -34,29 +35,53 @@ class Source:
     tensors: Callable[[], Tensors]
     latent_scale: LatentScale = field(default_factory=LatentScale)
     diffusers_config: Params = field(default_factory=dict)
+    is_bare: bool = False  # a file of weights, with no config
 
 
-def open_source(source: PathLike | nn.Module, variant: str | None = None, ema: bool = True) -> Source:
+def open_source(
+    source: PathLike | nn.Module,
+    variant: str | None = None,
+    ema: bool = True,
+    revision: str | None = None,
+    subfolder: str | None = None,
+) -> Source:
+    """The arguments are `load_vae`'s."""
+    on_hub = _is_hub_id(source)
+    if revision and not on_hub:
+        raise UserError(
+            f"A revision ({revision}) is for a Hugging Face id, and this model is local. Leave it out."
+        )
     if isinstance(source, nn.Module):
         name = type(source).__name__
         family_of_class(name)
         config = {**source.config, "_class_name": name}  # type: ignore[dict-item]
-        return _diffusers_source(name, config, lambda: own_weights(source))
-    path = Path(source).expanduser()
+        return _diffusers_source(name, config, lambda: dict(own_weights(source)))
+    if on_hub:
+        return _folder_source(HubFolder(str(source), subfolder or "", revision), variant)
+    path = Path(source, subfolder or "").expanduser()
     if is_run(path):
         return _run_source(path, ema)
     if path.is_file():
         return _file_source(path)
-    if not path.is_dir() and not _may_be_hub_id(source):
+    if not path.is_dir():
         raise _missing(path)
-    folder = Folder(str(path)) if path.is_dir() else HubFolder(str(source))
-    return _diffusers_source(folder.source, folder.config, lambda: folder.read_weights(variant))
+    return _folder_source(Folder(str(path)), variant)
 
 
 def is_weight_file(source: PathLike) -> bool:
-    """Whether `source` is a bare file of weights, or is named like one and has gone."""
+    """Whether `source` is a bare file of weights or its publisher's folder, or is named like one and gone."""
     path = Path(source).expanduser()
-    return not is_run(path) if path.is_file() else not path.exists() and path.suffix in _WEIGHT_SUFFIXES
+    if not path.exists():
+        return path.suffix in _WEIGHT_SUFFIXES
+    with suppress(UserError):  # a folder with no model, which loading reports
+        return not is_run(path) and (path.is_file() or Folder(str(path)).published_file is not None)
+    return False
+
+
+def _folder_source(folder: Folder, variant: str | None) -> Source:
+    if folder.published_file is not None:
+        return _file_source(folder.published_file)
+    return _diffusers_source(folder.source, folder.config, lambda: folder.read_weights(variant))
 
 
 def _diffusers_source(name: str, config: Params, tensors: Callable[[], Tensors]) -> Source:
@@ -92,15 +117,15 @@ def _file_source(path: Path) -> Source:
         architecture, scale = _infer(tensors)
     except UserError as error:
         fix = "Give the model's config: `--base`, or `config=` in Python"
-        if path.with_name(CONFIG_NAME).is_file():
+        if path.name.startswith(WEIGHTS_STEM) and path.with_name(CONFIG_NAME).is_file():
             fix = f"Give its folder, {path.parent}"
         message = f"Cannot tell the architecture of {path}: {error} {fix}."
 
         def refuse() -> Params:
             raise UserError(message)
 
-        return Source(str(path), refuse, lambda: tensors)
-    return Source(str(path), lambda: architecture, lambda: tensors, scale)
+        return Source(str(path), refuse, lambda: tensors, is_bare=True)
+    return Source(str(path), lambda: architecture, lambda: tensors, scale, is_bare=True)
 
 
 def _infer(tensors: Tensors) -> tuple[Params, LatentScale]:
@@ -113,7 +138,7 @@ def _infer(tensors: Tensors) -> tuple[Params, LatentScale]:
     )
 
 
-def _may_be_hub_id(source: PathLike) -> bool:
+def _is_hub_id(source: PathLike | nn.Module) -> bool:
     """A name inside a folder that exists here is a mistyped path, which the Hub need not hear of."""
     return (
         isinstance(source, str)

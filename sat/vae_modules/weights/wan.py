@@ -59,6 +59,7 @@ class Wan(Family):
     diffusers_class = "AutoencoderKLWan"
     encoder_target = "vae_modules.wan.WanEncoder"
     decoder_target = "vae_modules.wan.WanDecoder"
+    published_files = ("Wan2.1_VAE.pth", "Wan2.2_VAE.pth")
     diffusers_defaults: ClassVar[Params] = {
         "base_dim": 96,
         "decoder_base_dim": None,
