@@ -114,6 +114,7 @@ def on_three_ranks():
     with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather:
         vae.decode(Z.mT.contiguous().mT if rank else Z)
     results["bytes"] = [call.args[1].nbytes for call in gather.call_args_list]
+    results["nan in training"] = vae.train().decode(Z * (torch.nan if rank == 1 else 1))
     meta = Z.to("meta")
     check_agreement(vae.grid, meta.device, {}, meta, [meta])
     return results | {"first messages": first_messages()}
@@ -136,6 +137,10 @@ def test_rounding_and_chunk_lengths_may_differ(ranks):
     for results in ranks:
         assert_same(results["rounded"], expected, 2**-7)
         assert_same(results["own chunks"], expected)
+
+
+def test_in_training_one_ranks_nan_reaches_all_so_that_they_skip_the_step(ranks):
+    assert all(results["nan in training"].isnan().any() for results in ranks)
 
 
 def test_a_call_costs_one_small_message(ranks):

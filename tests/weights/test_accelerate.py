@@ -13,6 +13,7 @@ import torch.distributed as dist
 from sgm.errors import UserError
 from sgm.parallel import Grid
 from sgm.parallel.plan import parse_bytes
+from tests.core.test_families import diffusers_in_float64
 from tests.ranks import launch
 from tests.reference import TINY, relative_error, tiny_diffusers_model
 from tests.weights.helpers import assert_same_weights
@@ -153,12 +154,9 @@ def test_tiling_is_the_last_resort(caplog):
 
 @pytest.mark.parametrize("family", ["cogvideox", "wan21"])
 def test_gradients_reach_diffusers_parameters(family):
-    reference, x = tiny_diffusers_model(family).double(), sample_input(family, 1).double()
+    reference, x = diffusers_in_float64(family), sample_input(family, 1).double()
     vae = accelerate(tiny_diffusers_model(family).double())
     vae.enable_gradient_checkpointing()
-    for module in reference.modules():
-        if isinstance(module, torch.nn.Upsample):
-            module.__class__ = torch.nn.Upsample  # Wan's subclass rounds to float32
     gradients = []
     for model in (vae, reference):
         model(x).sample.square().sum().backward()

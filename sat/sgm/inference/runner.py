@@ -151,6 +151,7 @@ class Runner:
             return
         weights, plan = list(network.parameters()), self.effective_plan
         device, gradients = weights[0].device, torch.is_grad_enabled()
+        autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
         settings = asdict(plan) | {"memory": plan.memory_bytes, "tiles": plan.tile_side}
         facts = {
             "the call": call,
@@ -161,9 +162,7 @@ class Runner:
             "the norm window": network.window,
             "the weights' type": weights[0].dtype,
             "the weights' device": device.type,
-            "autocast": device.type != "meta"
-            and torch.is_autocast_enabled(device.type)
-            and torch.get_autocast_dtype(device.type),
+            "autocast": torch.get_autocast_dtype(device.type) if autocast else "off",
             "the input's shape": list(x.shape),
             "whether gradients are on": gradients,
         }
@@ -173,7 +172,8 @@ class Runner:
                 "the frozen weights": [index for index, p in enumerate(weights) if not p.requires_grad],
                 "activation checkpointing": checkpoint,
             }
-        check_agreement(grid, device, facts, x, weights)
+        # A NaN spreads to every rank's loss, and a trainer skips that step rather than ending the run.
+        check_agreement(grid, device, facts, x, weights, allow_nan=network.training)
 
     def _stream(self, network: Network, schedule: Schedule) -> Stream:
         plan = self.effective_plan

@@ -22,6 +22,7 @@ _SAMPLES = {"input": 1024, "weights": 256}
 # Relative L2 distances. Denoising in bfloat16 on two GPUs leaves a few roundings of 2^-7 in a latent;
 # weights are copies of one file.
 _TOLERANCES = {"input": 2**-5, "weights": 1e-4}
+_FAR = 1e30  # stands for what is not finite
 _FIXES = {
     "input": "Pass the same whole tensor on every rank: in a pipeline, give each the same seed.",
     "weights": "Load the same weights on every rank, or seed their initialisation.",
@@ -34,6 +35,8 @@ def check_agreement(
     facts: Mapping[str, object],
     x: Tensor | None = None,
     weights: Iterable[Tensor] = (),
+    *,
+    allow_nan: bool = False,
 ) -> None:
     """Raise `UserError` on every rank unless all of them pass the same. One rank alone does nothing.
 
@@ -41,6 +44,7 @@ def check_agreement(
         device: This rank's, on which the message travels if the group has only NCCL.
         facts: Compared as text. The first that differs is named, so put causes before their effects.
         x, weights: Compared at a sample of their positions, up to rounding.
+        allow_nan: Leave out the positions that are not finite on some rank.
     """
     if grid.group is None:
         return
@@ -56,6 +60,7 @@ def check_agreement(
                     f"{_name(grid, rank)}. Ranks that share a clip must make the same calls."
                 )
     for name, rows in samples.items():
+        rows = rows[:, rows.isfinite().all(dim=0)] if allow_nan else rows.nan_to_num(_FAR, _FAR, -_FAR)
         norms = rows.norm(dim=1)
         distances = (rows - rows[0]).norm(dim=1) / norms.maximum(norms[0]).clamp_min(1e-30)
         if (distance := distances.max()) > _TOLERANCES[name]:
@@ -120,7 +125,7 @@ def _sample(x: Tensor | None, count: int) -> Tensor:
     if x is None or x.is_meta or x.numel() == 0:
         return torch.zeros(count, dtype=torch.float32, device="cpu")
     places = torch.arange(count, dtype=torch.float64, device="cpu") * (math.sqrt(5) - 1) / 2 % 1
-    return x.detach().take((places * x.numel()).long().to(x.device)).cpu().float().nan_to_num(1e30)
+    return x.detach().take((places * x.numel()).long().to(x.device)).cpu().float()
 
 
 def _brief(fact: object) -> str:
