@@ -81,11 +81,15 @@ def test_a_budget_in_training_turns_to_checkpointing():
 
     with Watch() as free:
         expected = step()
+    vae.plan = Plan(kernels="plain")  # keeps each norm's result, as PyTorch's own layers do
+    with Watch() as plain:
+        step()
     vae.plan = Plan(memory=least_budget(vae, step))
     with Watch() as bounded:
         assert_same(step(), expected, 1e-4)
     assert bounded.peak <= vae.plan.memory
-    assert bounded.peak < free.peak / 2
+    assert bounded.peak < plain.peak / 2
+    assert bounded.peak < 0.65 * free.peak < 0.65**2 * plain.peak
 
 
 @torch.no_grad()
@@ -225,3 +229,25 @@ def test_a_dry_run_needs_neither_weights_nor_ranks():
 def test_only_narrow_pieces_lengthen_the_default_chunk(size, plan, frames):
     text = full_size("cogvideox").describe_plan("decode", 161, *size, plan=plan)
     assert re.search(r"Chunks: +(\d+) frames", text)[1] == str(frames)
+
+
+@torch.no_grad()
+def test_the_least_budget_of_a_reconstruction_covers_both_networks():
+    vae, x = model("wan21").float(), noise(1, 3, 9, 32, 32).float()
+    least = least_budget(vae, lambda: vae(x))
+    assert least > least_budget(vae, lambda: vae.encode(x))
+    vae.plan = Plan(memory=least)
+    with Watch() as watch:
+        vae(x)
+    assert watch.peak <= least
+
+
+def test_no_chunk_length_needs_less_than_the_least_budget_and_tiles_are_advised_only_if_they_help():
+    vae, z = full_size("wan"), torch.empty(1, 16, 21, 60, 104, device="meta")
+    least = least_budget(vae, lambda: vae.decode(z))
+    assert least == min(least_budget(vae, lambda: vae.decode(z), chunk_frames=n) for n in range(4, 44, 4))
+    vae.plan = Plan(memory=1)
+    with pytest.raises(UserError, match="needs no less"):
+        vae.decode(z)
+    with pytest.raises(UserError, match=r"approximate, \S+ would do"), torch.no_grad():
+        vae.decode(z)

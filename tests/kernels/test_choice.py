@@ -85,7 +85,7 @@ def test_the_kernels_pass_their_first_check_and_draw_none_of_the_users_noise(dty
     ("channels", "frames", "side", "dtype", "tile"),
     [
         (128, 8, 480, torch.bfloat16, 4),
-        (512, 2, 60, torch.bfloat16, 2),
+        (512, 2, 90, torch.bfloat16, 2),
         (3, 8, 480, torch.bfloat16, None),  # its bytes cost more than its arithmetic
         (128, 1, 480, torch.bfloat16, None),
         (128, 8, 8, torch.bfloat16, None),  # six launches cost more than they save

@@ -117,10 +117,10 @@ def estimate_peak(work: Work, schedule: Schedule, plan: Plan) -> int:
         kept += sum(layout_bytes(network, work.device, work.dtype) for network in work.networks)
     weights = [weight.numel() for net in work.networks for weight in net.parameters()]
     gradients = sum(weights) * work.dtype.itemsize if work.gradients else 0
-    runtime = min(_RUNTIME_BYTES, 4 * sum(weights))  # small models use few kernels
-    return (
-        int(_SLACK * (kept + activations + gradients + piece.workspace_bytes(steps, max(weights)))) + runtime
-    )
+    tensors = int(_SLACK * (kept + activations + gradients + piece.workspace_bytes(steps, max(weights))))
+    # Small models use few kernels. A graph's tensors can leave as much again in holes in the CPU's heap.
+    holes = tensors if work.gradients and work.device.type == "cpu" else 0
+    return tensors + min(_RUNTIME_BYTES, 4 * sum(weights) + holes)
 
 
 @dataclass(frozen=True)

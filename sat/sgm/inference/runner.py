@@ -1,5 +1,6 @@
 """Runs networks under a plan: a whole tensor in and a whole tensor out, on every rank."""
 
+import importlib
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -11,8 +12,9 @@ from torch import Tensor
 from sgm.errors import UserError
 from sgm.inference.eager import eager
 from sgm.inference.footprint import Schedule, Work
-from sgm.inference.schedule import OverBudgetError, choose_schedule
-from sgm.inference.streams import Stream, TiledStream, in_micro_batches
+from sgm.inference.schedule import OverBudgetError, choose_in_turn, choose_schedule
+from sgm.inference.streams import Stream, TiledStream, backend_for, in_micro_batches
+from sgm.kernels import Backend
 from sgm.layers.network import Network
 from sgm.parallel.agreement import check_agreement, shared_refusal
 from sgm.parallel.grid import Grid
@@ -38,6 +40,9 @@ class Runner:
         self._free_memory: dict[torch.device, int] = {}
         self._warned_of_gradients = False
         Grid.for_plan(plan)  # refuses a plan that does not fit the world, before any work
+        if plan is not None and plan.memory is not None:
+            # Checkpointing imports this on first use, which would take over 100 MiB of a call's budget.
+            importlib.import_module("torch._dynamo")
         if plan is not None and plan.tiles:
             log.warning("plan.tiles is on, so the result is approximate: tiles do not see each other.")
 
@@ -64,11 +69,10 @@ class Runner:
         with torch.set_grad_enabled(_tracks_gradients(network, x)):
             self._agree("a whole clip", network, x, checkpoint, options)
             latents = network.in_scale.latents(x.shape[2])
-            schedule = self._schedule(
-                network, x, latents, checkpoint, together if torch.is_grad_enabled() else ()
-            )
+            schedule = self._schedule(network, x, latents, checkpoint, together)
+            backend = backend_for(network, self.effective_plan, schedule)  # one for all micro-batches
             return in_micro_batches(
-                lambda _, clips: self._stream(network, schedule).feed(clips, last=True), x, schedule
+                lambda _, clips: self._stream(network, schedule, backend).feed(clips, last=True), x, schedule
             )
 
     @eager
@@ -91,7 +95,8 @@ class Runner:
                 "Gradients are on, so this stream keeps all its activations, whatever plan.memory says. "
                 "To sample, run it under torch.no_grad()."
             )
-        return self._stream(network, self._schedule(network, x, None, checkpoint, together))
+        schedule = self._schedule(network, x, None, checkpoint, together)
+        return self._stream(network, schedule, backend_for(network, self.effective_plan, schedule))
 
     @eager
     def feed(self, stream: Stream, x: Tensor, last: bool, options: Options | None = None) -> Tensor:
@@ -175,9 +180,9 @@ class Runner:
         # A NaN spreads to every rank's loss, and a trainer skips that step rather than ending the run.
         check_agreement(grid, device, facts, x, weights, allow_nan=network.training)
 
-    def _stream(self, network: Network, schedule: Schedule) -> Stream:
+    def _stream(self, network: Network, schedule: Schedule, backend: Backend) -> Stream:
         plan = self.effective_plan
-        return (TiledStream if plan.tiles else Stream)(network, self.grid, plan, schedule)
+        return (TiledStream if plan.tiles else Stream)(network, self.grid, plan, schedule, backend)
 
     def _schedule(
         self, network: Network, x: Tensor, latents: int | None, checkpoint: bool, together: Sequence[Network]
@@ -187,16 +192,22 @@ class Runner:
         # What a stream's consumer keeps of the graph is the consumer's to count.
         gradients = latents is not None and torch.is_grad_enabled()
         work = Work(together or [network], len(x), latents, rows, columns, like.dtype, like.device, gradients)
+
+        def within(budget: int | None) -> Schedule:
+            if latents is None or gradients or not together:
+                return choose_schedule(work, plan, budget, checkpoint)
+            return choose_in_turn(work, plan, budget)[together.index(network)]
+
         if plan.memory is not None or gradients or not like.is_cuda:
-            return choose_schedule(work, plan, plan.memory_bytes, checkpoint)
+            return within(plan.memory_bytes)
         if like.device in self._free_memory:
             try:
-                return choose_schedule(work, plan, self._free_memory[like.device], checkpoint)
+                return within(self._free_memory[like.device])
             except OverBudgetError:
                 pass  # memory may have been freed since the ranks agreed
         self.grid.connect(like.device)  # first, so that NCCL's buffers do not count as free
         self._free_memory[like.device] = min(self.grid.gather_counts(free_memory(like.device), like.device))
-        return choose_schedule(work, plan, self._free_memory[like.device], checkpoint)
+        return within(self._free_memory[like.device])
 
 
 def free_memory(device: torch.device) -> int:

@@ -1,7 +1,7 @@
 """Choosing chunks, micro-batches and slices that fit a memory budget. None of them changes the result."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sgm.errors import UserError
@@ -22,25 +22,54 @@ class OverBudgetError(UserError):
 
 def choose_schedule(work: Work, plan: Plan, budget: int | None, checkpoint: bool = False) -> Schedule:
     """The fastest schedule that fits. It follows from its arguments, so ranks agree without talking."""
-    peaks = []
-    for schedule in _fastest_first(work, plan, checkpoint):
-        if budget is None:
-            return schedule
-        peaks.append(estimate_peak(work, schedule, plan))
-        if peaks[-1] <= budget:
-            return schedule
-    assert budget is not None
-    tiles = (
-        "smaller tiles (plan.tiles=128)" if plan.tiles else "tiles (plan.tiles=true), which are approximate"
+    schedule = _first_that_fits(work, plan, budget, checkpoint)
+    if schedule is None:
+        raise _refusal([work], plan, budget, checkpoint)
+    return schedule
+
+
+def choose_in_turn(work: Work, plan: Plan, budget: int | None) -> list[Schedule]:
+    """A schedule for each network, where one finishes before the next begins. A refusal covers them all."""
+    works = [replace(work, networks=[network]) for network in work.networks]
+    schedules = [schedule for each in works if (schedule := _first_that_fits(each, plan, budget, False))]
+    if len(schedules) < len(works):
+        raise _refusal(works, plan, budget, False)
+    return schedules
+
+
+def _first_that_fits(work: Work, plan: Plan, budget: int | None, checkpoint: bool) -> Schedule | None:
+    schedules = _fastest_first(work, plan, checkpoint)
+    return next(
+        (each for each in schedules if budget is None or estimate_peak(work, each, plan) <= budget), None
     )
-    pinned = [f"plan.{name}" for name in ("chunk_frames", "micro_batch") if getattr(plan, name)]
+
+
+def _refusal(works: Sequence[Work], plan: Plan, budget: int | None, checkpoint: bool) -> OverBudgetError:
+    def least_under(plan: Plan) -> int:
+        return max(
+            min(estimate_peak(work, schedule, plan) for schedule in _fastest_first(work, plan, checkpoint))
+            for work in works
+        )
+
+    assert budget is not None
+    least, side = least_under(plan), max(1, plan.tile_side // 2) if plan.tile_side else True
+    pinned = "".join(
+        f"unset plan.{name}, " for name in ("chunk_frames", "micro_batch") if getattr(plan, name)
+    )
+    tiles = f"smaller tiles (plan.tiles={side})" if plan.tiles else "tiles (plan.tiles=true)"
+    tiled = least_under(replace(plan, tiles=side))
     refusal = OverBudgetError(
         f"This does not fit in {format_bytes(budget)} a rank: the least that would do is "
-        f"{format_bytes(min(peaks))}. Raise plan.memory, share each frame among more ranks "
-        f"(plan.height, plan.width), {''.join(f'unset {name}, ' for name in pinned)}or use {tiles}."
+        f"{format_bytes(least)}. Raise plan.memory, {pinned}or share each frame among more ranks "
+        f"(plan.height, plan.width). With {tiles}"
+        + (
+            f", which are approximate, {format_bytes(tiled)} would do."
+            if tiled < least
+            else " it needs no less."
+        )
     )
-    refusal.least = min(peaks)
-    raise refusal
+    refusal.least = least
+    return refusal
 
 
 def _fastest_first(work: Work, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
@@ -68,6 +97,9 @@ def _divisions(work: Work, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
     while plan.micro_batch is None and schedule.micro_batch > 1:
         yield (schedule := replace(schedule, micro_batch=schedule.micro_batch // 2))
     if work.latents is not None and plan.chunk_frames is None:
+        if work.gradients and (step := chunks[-1]):
+            # Long chunks keep less history and short ones less workspace, so the least may be at any length.
+            chunks = list(range(step, work.latents - 1, step))[::-1] or chunks
         chunks.append(None)  # a short clip in one piece needs no history
     for halvings in range(_SLICE_HALVINGS + 1):
         for chunk in chunks:

@@ -30,11 +30,9 @@ class Stream:
     grid: Grid
     plan: Plan
     schedule: Schedule
+    backend: Backend
     position: int = 0  # latents done
     tracks_gradients: bool = False  # from the first chunk that needs them, since the history passes them on
-    backend: Backend | None = (
-        None  # chosen at the first chunk, unless another stream of the call shares its own
-    )
     _form: tuple[int, ...] | None = None  # of every chunk: [B, C, H, W]
     _pasts: dict[int, dict[Hashable, Tensor]] = field(default_factory=dict)  # by micro-batch
 
@@ -64,7 +62,6 @@ class Stream:
         Sides and a last latent that fall short are filled by repeating the edge, a chunk at a time.
         """
         scale, outputs = self.network.in_scale, []
-        self.backend = self.backend or backend_for(self.network, self.plan, self.schedule)
         while x.shape[2]:
             frames = min(self.next_frames or x.shape[2], x.shape[2])
             chunk, x = x.split([frames, x.shape[2] - frames], dim=2)
@@ -123,9 +120,7 @@ class TiledStream(Stream):
         self._context = x[:, :, -in_scale.frames(1 + self._whole_windows(TILED_CONTEXT)) :].clone()
 
         def run_tile(tile: Tensor) -> Tensor:
-            return Stream(self.network, Grid(), self.plan, self.schedule, backend=self.backend).feed(
-                tile, last=True
-            )
+            return Stream(self.network, Grid(), self.plan, self.schedule, self.backend).feed(tile, last=True)
 
         factors = max(in_scale, out_scale)
         side = max(self.plan.tile_side or 0, factors.space)
