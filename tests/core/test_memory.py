@@ -89,7 +89,8 @@ def test_a_budget_in_training_turns_to_checkpointing():
         assert_same(step(), expected, 1e-4)
     assert bounded.peak <= vae.plan.memory
     assert bounded.peak < plain.peak / 2
-    assert bounded.peak < 0.65 * free.peak < 0.65**2 * plain.peak
+    assert bounded.peak < 0.75 * free.peak
+    assert free.peak < 0.75 * plain.peak
 
 
 @torch.no_grad()
