@@ -36,13 +36,14 @@ def numbers(frames):
     return (bits << np.arange(12)).sum(axis=1).tolist()
 
 
-def encode(path, pixels, codec="libx264", pix_fmt="yuv420p", *, fps=24, sound=None, setup=None, **muxing):
+def encode(path, pixels, codec="libx264", pix_fmt="yuv420p", *, fps=24, sound=None, setup=None, **options):
     """Write RGB frames with a key frame every 12, and a 440 Hz tone in the codec `sound`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(f"file:{path}", "w", **muxing) as output:
-        stream = output.add_stream(codec, fps)
-        stream.height, stream.width = pixels[0].shape[:2]
-        stream.pix_fmt, stream.gop_size, stream.bit_rate, stream.thread_count = pix_fmt, 12, 2_000_000, 1
+    with av.open(f"file:{path}", "w") as output:
+        stream = output.add_stream(codec, fps, options)
+        context = stream.codec_context
+        context.height, context.width = pixels[0].shape[:2]
+        context.pix_fmt, context.gop_size, context.bit_rate, context.thread_count = pix_fmt, 12, 2_000_000, 1
         if setup:
             setup(stream)
         if sound:

@@ -90,9 +90,7 @@ def test_steps_are_the_same_however_they_are_shared(folder, batch, replicas, acc
     ],
 )
 def test_seeking_finds_the_frames_that_the_cache_holds(tmp_path, name, codec, pix_fmt, options, fps):
-    path = encode(
-        tmp_path / name, numbered(60), codec, pix_fmt, fps=25, setup=lambda s: s.options.update(options)
-    )
+    path = encode(tmp_path / name, numbered(60), codec, pix_fmt, fps=25, **options)
     sought = clips_of(ClipDataset(path, fps=fps, **SMALL), 16)
     assert torch.equal(sought, clips_of(ClipDataset(path, fps=fps, cache_bytes=10**7, **SMALL), 16))
     drawn = np.array([numbers(clip) for clip in sought])
@@ -114,10 +112,7 @@ def test_the_cache_spares_decoding_and_keeps_to_its_size(folder, monkeypatch):
 
 @pytest.mark.parametrize("name", ["hour.mp4", "hour.mkv", "hour.ts"])
 def test_a_clip_deep_in_an_hour_is_sought(tmp_path, monkeypatch, name):
-    def quickly(stream):
-        stream.options["preset"] = "ultrafast"
-
-    path = encode(tmp_path / name, numbered(3600, 16, 48), fps=1, setup=quickly)
+    path = encode(tmp_path / name, numbered(3600, 16, 48), fps=1, preset="ultrafast")
     decoded, stamp = [], sources.VideoFile._stamp
     monkeypatch.setattr(sources.VideoFile, "_stamp", lambda *args: decoded.append(1) or stamp(*args))
     drawn = clips_of(ClipDataset(path, num_frames=5, size=(16, 48)), 4)

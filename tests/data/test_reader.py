@@ -59,10 +59,7 @@ def test_ten_bits_are_kept():
 
 
 def test_ten_bit_chroma_is_taken_from_where_the_stream_places_it(tmp_path):
-    def on_the_left(stream):
-        stream.options = {"x264-params": "chromaloc=0"}
-
-    path = encode(tmp_path / "edges.mp4", noise(1), pix_fmt="yuv420p10le", setup=on_the_left)
+    path = encode(tmp_path / "edges.mp4", noise(1), pix_fmt="yuv420p10le", x264opts="chromaloc=0")
     left, centre = (shown(path, f"scale=in_chroma_loc={place}") for place in ("left", "center"))
     assert np.abs(pixels(path) - left).max() <= 4  # FFmpeg's rounding to 8 bits
     assert np.abs(pixels(path) - centre).max() > 20
@@ -232,7 +229,7 @@ def test_cover_art_is_not_the_video(tmp_path, with_video):
 
 
 def test_hdr_is_warned_of_once(tmp_path, caplog):
-    path = encode(tmp_path / "hdr.mp4", noise(2), setup=lambda stream: setattr(stream, "color_trc", 16))
+    path = encode(tmp_path / "hdr.mp4", noise(2), color_trc="smpte2084")
     with caplog.at_level(logging.WARNING):
         read_video(path)
         read_video(path)
@@ -286,7 +283,7 @@ def test_resizing_and_cropping(tmp_path):
 def test_fields_of_interlaced_video_blend_when_shrunk(tmp_path):
     combed = np.zeros((12, 128, 96, 3), np.uint8)
     combed[:, ::2] = 255
-    path = encode(tmp_path / "fields.ts", combed, setup=lambda s: s.options.update({"x264-params": "tff=1"}))
+    path = encode(tmp_path / "fields.ts", combed, x264opts="tff=1")
     assert np.abs(pixels(path, size=24)[:, 2:-2] - 127.5).max() < 5
 
 

@@ -78,7 +78,8 @@ def test_frames_beyond_the_timestamps_follow_at_the_rate(tmp_path):
 @pytest.mark.parametrize("suffix", [".mp4", ".mov", ".mkv"])
 def test_pixel_aspect_is_kept(tmp_path, suffix):
     with av.open(str(copy(VIDEOS / "wide_pixels.mp4", tmp_path / f"wide{suffix}"))) as container:
-        assert (container.streams.video[0].width, container.streams.video[0].display_aspect_ratio) == (96, 2)
+        stream = container.streams.video[0]
+        assert (stream.codec_context.width, stream.display_aspect_ratio) == (96, 2)
 
 
 def test_sound_is_copied_bit_for_bit(tmp_path):
@@ -100,6 +101,21 @@ def test_sound_stays_in_step_in_any_container(tmp_path, name, codec, suffix):
     start, seconds, pitch = hear(path)
     assert abs(start - times(path)[0]) < 0.05 and abs(seconds - 1) < 0.06 and abs(pitch - 440) < 2
     assert numbers(read_video(path)[0]) == list(range(24))
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".avi"])
+def test_tags_that_are_not_utf8(tmp_path, suffix):
+    def tag(stream):
+        stream.container.metadata["title"] = stream.metadata["title"] = "caf?!"
+        stream.metadata["handler_name"] = "caf?!"
+
+    source = encode(tmp_path / f"in{suffix}", numbered(24), sound="aac", setup=tag)
+    assert b"caf?!" in source.read_bytes()
+    source.write_bytes(source.read_bytes().replace(b"caf?!", "café!".encode("latin-1")))
+    path = copy(source, tmp_path / "out.mp4")
+    frames, fps = read_video(path)
+    assert numbers(frames) == list(range(24)) and abs(hear(path)[2] - 440) < 2
+    assert type(fps) is Fraction
 
 
 def test_sound_stops_with_a_shortened_picture(tmp_path):

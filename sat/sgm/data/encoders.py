@@ -105,9 +105,9 @@ class VideoEncoder:
         """Add a uint8 `[H, W, 3]` frame at `time`, or else at the frame rate's next tick."""
         frame = self._reformatter.reformat(
             av.VideoFrame.from_ndarray(pixels, "rgb24"),
-            format=self._stream.pix_fmt,
+            format=self._stream.codec_context.pix_fmt,
             dst_colorspace=None if self._lossless else Colorspace.ITU709,
-            dst_color_range=self._stream.color_range,
+            dst_color_range=self._stream.codec_context.color_range,
             interpolation=EXACT_BICUBIC,
             threads=1,
         )

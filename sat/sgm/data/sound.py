@@ -34,8 +34,9 @@ class Sound:
                 continue
             stream = output.add_stream(encoder, _SAMPLE_RATE)
             assert isinstance(stream, av.AudioStream)
-            stream.layout = _STANDARD_LAYOUTS.get(track.layout.nb_channels, "stereo")
-            stream.bit_rate = _BITS_PER_CHANNEL * stream.layout.nb_channels
+            context = stream.codec_context
+            context.layout = _STANDARD_LAYOUTS.get(track.codec_context.layout.nb_channels, "stereo")
+            context.bit_rate = _BITS_PER_CHANNEL * context.layout.nb_channels
             self._encoders[track.index] = stream
         self._previous: dict[int, tuple[int, int]] = {}  # each track's last stamp and its shift
         self._packets = self._read() if self._tracks else iter(())

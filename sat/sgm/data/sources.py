@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import av
 from av.container import InputContainer
@@ -28,6 +29,8 @@ DEFAULT_FPS = Fraction(25)  # for images, which have none; FFmpeg's choice too
 _HDR_TRANSFERS = {int(ColorTrc.SMPTE2084): "PQ", int(ColorTrc.ARIB_STD_B67): "HLG"}
 _LONGEST_BROADCAST_GAP = 10.0  # seconds; in MPEG-TS a longer one is a splice, not a pause
 _COPY_AGAIN = "Download or copy it again."
+# PyAV 18 must be told to accept tags that are not UTF-8. PyAV 19 always does, and has no such argument.
+_ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
 Picture = tuple[av.VideoFrame, Orientation]
 
@@ -71,7 +74,7 @@ def open_source(path: Path, fps: Fraction | None = None) -> Source:
 def open_container(path: Path) -> InputContainer:
     # An absolute path is never taken for a URL, and without patterns "%d" is just part of a name.
     options = {"pattern_type": "none", "max_pixels": str(MAX_PIXELS)}
-    return av.open(str(path.absolute()), options=options, metadata_errors="replace")
+    return av.open(str(path.absolute()), options=options, **_ANY_METADATA)
 
 
 class VideoFile(Source):
@@ -176,10 +179,10 @@ class VideoFile(Source):
         self._seekable = stamp is not None and container.format.name != "gif"
         self.deep = any(component.bits > 8 for component in first.format.components)
         # Where a header has no rate, FFmpeg may offer the clock's instead.
-        length = first.duration * (stream.time_base or Fraction(0))
-        rates = stream.average_rate, stream.guessed_rate, length and 1 / length
+        length = first.duration * _fraction(stream.time_base)
+        rates = _fraction(stream.average_rate), _fraction(stream.guessed_rate), length and 1 / length
         fps = next((rate for rate in rates if rate and rate < 1000), DEFAULT_FPS)
-        aspect = stream.sample_aspect_ratio or Fraction(1)
+        aspect = _fraction(stream.sample_aspect_ratio) or Fraction(1)
         frames = stream.frames or round(self._stated_duration() * fps)
         self.info = VideoInfo(
             *self._orientation.size(first.height, first.width),
@@ -282,6 +285,11 @@ class FrameFolder(Source):
 
     def close(self) -> None:
         """Each image is closed once it is read."""
+
+
+def _fraction(ratio: Any) -> Fraction:
+    """PyAV 18's `Fraction` or None, or PyAV 19's `AVRational`. One that is not set is 0."""
+    return Fraction(ratio.numerator, ratio.denominator) if ratio else Fraction(0)
 
 
 @cache  # once a file, however many clips are taken from it
