@@ -18,6 +18,21 @@ PARTIAL_PREFIX = ".partial-"
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
+def user_path(path: PathLike) -> Path:
+    """`path` with a leading `~` expanded. Unlike `Path.expanduser`, this takes `~take1.mp4` for a file."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def real_path(path: PathLike) -> Path:
+    """Where `path` leads. Unlike `Path.resolve`, this does not raise on a looping link."""
+    return Path(os.path.realpath(path))
+
+
+def is_folder(path: PathLike) -> bool:
+    """Unlike `Path.is_dir`, this does not raise on a name that is too long or out of reach."""
+    return os.path.isdir(path)  # noqa: PTH112
+
+
 def check_input(path: PathLike) -> None:
     """Refuse a file that is missing, unreadable, empty or only a Git LFS pointer."""
     try:
@@ -30,6 +45,18 @@ def check_input(path: PathLike) -> None:
     if not start:
         raise UserError(f"{path} is empty. Download or copy it again.")
     _refuse_lfs_pointer(start, path)
+
+
+@contextmanager
+def blame(fault: str, fix: str = "Convert it, or leave it out.") -> Iterator[None]:
+    """Make any error in reading one input a `UserError`. Decoders raise whatever they trip over."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        raise UserError(f"{fault} ({cause}). {fix}") from error
 
 
 def decode_text(data: bytes, path: PathLike) -> str:

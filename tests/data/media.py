@@ -36,7 +36,18 @@ def numbers(frames):
     return (bits << np.arange(12)).sum(axis=1).tolist()
 
 
-def encode(path, pixels, codec="libx264", pix_fmt="yuv420p", *, fps=24, sound=None, setup=None, **options):
+def encode(
+    path,
+    pixels,
+    codec="libx264",
+    pix_fmt="yuv420p",
+    *,
+    fps=24,
+    sound=None,
+    layout="mono",
+    setup=None,
+    **options,
+):
     """Write RGB frames with a key frame every 12, and a 440 Hz tone in the codec `sound`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(f"file:{path}", "w") as output:
@@ -47,7 +58,7 @@ def encode(path, pixels, codec="libx264", pix_fmt="yuv420p", *, fps=24, sound=No
         if setup:
             setup(stream)
         if sound:
-            track = output.add_stream(sound, 48000, layout="mono")
+            track = output.add_stream(sound, 48000, layout=layout)
             seconds = np.arange(48000 * len(pixels) // fps) / 48000
             tone = av.AudioFrame.from_ndarray(
                 np.sin(880 * np.pi * seconds)[None].astype("f") / 2, "flt", "mono"

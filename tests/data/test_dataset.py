@@ -205,6 +205,14 @@ def test_unusable_files_are_replaced_logged_once_and_counted(folder, tmp_path, c
         next(load_batches(ClipDataset(tmp_path, max_failure_share=1, **options), 0, 1, workers=workers))
 
 
+def test_any_error_of_a_decoder_is_that_files_failure(folder, monkeypatch):
+    sample = ClipDataset(VIDEOS / "ycgco.mp4", cache_bytes=10**7, **SMALL).sample(0)
+    assert "YCgCo" in sample.failures[VIDEOS / "ycgco.mp4"]
+    monkeypatch.setattr(sources.VideoFile, "_stamp", lambda *_: 1 / 0)
+    sample = ClipDataset(folder, cache_bytes=10**7, **SMALL).sample(0)
+    assert "0.mp4 cannot be read (ZeroDivisionError" in sample.failures[folder / "0.mp4"]
+
+
 def test_a_hanging_file_times_out_and_is_replaced(folder, tmp_path, caplog):
     os.mkfifo(tmp_path / "hangs.mp4")  # opening it blocks, as on a dead network mount
     drawn = clips_of(ClipDataset([folder / "0.mp4", tmp_path], timeout=1, **SMALL), 6)

@@ -1,3 +1,4 @@
+import os
 import unicodedata
 
 import pytest
@@ -85,6 +86,20 @@ def test_bad_lists(tmp_path, content, cause):
     (tmp_path / "list.txt").write_bytes(content)
     with pytest.raises(UserError, match=rf"list\.txt.*{cause}"):
         find_videos(tmp_path / "list.txt")
+
+
+def test_a_folder_that_cannot_be_listed_is_left_out(tmp_path, monkeypatch, caplog):
+    wanted, scandir = touch(tmp_path, "a.mp4", "lost+found/b.mp4")[:1], os.scandir
+
+    def as_a_plain_user(folder):
+        if folder.name == "lost+found":
+            raise PermissionError(13, "Permission denied")
+        return scandir(folder)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", as_a_plain_user)
+        assert find_videos(tmp_path) == wanted
+    assert "lost+found: Permission denied" in caplog.text
 
 
 def test_sources_without_videos(tmp_path):

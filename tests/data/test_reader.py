@@ -130,7 +130,7 @@ def test_containers_whole_and_cut_short(tmp_path, name):
         read_video(path)
 
 
-@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp"])
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp", ".gif", ".bmp", ".tif", ".avif", ".heic"])
 def test_half_an_image(tmp_path, suffix):
     path = tmp_path / f"half{suffix}"
     Image.fromarray(noise(1, 64, 64)[0]).save(path)
@@ -228,6 +228,11 @@ def test_cover_art_is_not_the_video(tmp_path, with_video):
             read_video(path)
 
 
+def test_colours_that_cannot_be_converted_are_named():
+    with pytest.raises(UserError, match=r"ycgco\.mp4 has colours.*YCgCo"):
+        read_video(VIDEOS / "ycgco.mp4")
+
+
 def test_hdr_is_warned_of_once(tmp_path, caplog):
     path = encode(tmp_path / "hdr.mp4", noise(2), color_trc="smpte2084")
     with caplog.at_level(logging.WARNING):
@@ -300,7 +305,15 @@ def test_rate_and_frame_limit(tmp_path, fps, expected):
 
 @pytest.mark.parametrize(
     "options",
-    [{"size": 0}, {"size": (1, 2, 3)}, {"size": 10**6}, {"fps": 0}, {"fps": "fast"}, {"max_frames": 0}],
+    [
+        {"size": 0},
+        {"size": (1, 2, 3)},
+        {"size": 10**6},
+        {"fps": 0},
+        {"fps": "fast"},
+        {"max_frames": 0},
+        {"max_frames": 10**30},
+    ],
 )
 def test_bad_options(options):
     with pytest.raises(UserError, match=next(iter(options))):

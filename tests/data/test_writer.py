@@ -118,6 +118,28 @@ def test_tags_that_are_not_utf8(tmp_path, suffix):
     assert type(fps) is Fraction
 
 
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("codec", ["ac3", "aac"])
+def test_sound_whose_channels_change(tmp_path, codec, suffix):
+    def seconds(path):
+        with av.open(str(path)) as container:
+            return sum(frame.samples / frame.sample_rate for frame in container.decode(audio=0))
+
+    source = VIDEOS / "stereo_then_5_1.ts"
+    if codec == "aac":
+        parts = (
+            encode(tmp_path / "part.ts", numbered(5), fps=5, sound="aac", layout=layout)
+            for layout in ("stereo", "5.1")
+        )
+        (source := tmp_path / "joined.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
+    path = copy(source, tmp_path / f"out{suffix}")
+    assert len(times(path)) == 10 and seconds(path) == pytest.approx(seconds(source), abs=0.05)
+
+
+def test_an_animation_has_no_sound_to_keep(tmp_path):
+    assert times(copy(VIDEOS / "animated.webp", tmp_path / "out.mp4")) == pytest.approx(np.arange(6) / 10)
+
+
 def test_sound_stops_with_a_shortened_picture(tmp_path):
     source = encode(tmp_path / "in.mp4", numbered(48), sound="aac")
     assert hear(copy(source, tmp_path / "out.mp4", max_frames=12))[1] == pytest.approx(0.5, abs=0.03)
@@ -165,6 +187,7 @@ def frames_with(value):
         ("out.mp4", {}, [frames_with(0).byte()], "must be floats"),
         ("out.mp4", {}, [torch.zeros(3, 1, 2, 40000)], "above the limit"),
         ("out.mp4", {}, [torch.zeros(3, 1, 2, 20000)], "Cannot encode"),
+        ("out.webp", {}, [torch.zeros(3, 1, 2, 20000)], "Cannot encode"),
         ("out.mp4", {}, [], "no frames"),
         ("out.mp4", {"audio_from": "missing.mp4"}, [frames_with(0)], "does not exist"),
         ("out.png", {}, [frames_with(0)], "only one frame"),
@@ -188,17 +211,27 @@ def test_an_interruption_leaves_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("suffix", [".mp4", ".mkv"])
-@pytest.mark.parametrize("count", [3, 90])
-def test_a_disk_that_takes_no_more_leaves_nothing(tmp_path, suffix, count):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
-    try:
-        with pytest.raises(UserError, match=rf"Cannot write .*out\{suffix}"):
-            write_video(tmp_path / f"out{suffix}", as_frames(noise(count)), 24, lossless=True)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert not list(tmp_path.iterdir())
+@pytest.mark.parametrize(
+    ("suffix", "count"),
+    [
+        *((suffix, 3) for suffix in encoders.CONTAINERS),
+        *((suffix, 1) for suffix in encoders.IMAGE_OPTIONS),
+        (".mp4", 90),
+        (".mkv", 90),
+    ],
+)
+def test_a_disk_that_takes_no_more_leaves_the_old_file(tmp_path, suffix, count):
+    path, frames = tmp_path / f"out{suffix}", as_frames(noise(count))
+    write_video(path, frames, 24)
+    old, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for room in (len(old) // 2, len(old) - 1):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            with pytest.raises(UserError, match=rf"Cannot write .*out\{suffix}"):
+                write_video(path, frames, 24)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert [file.read_bytes() for file in tmp_path.iterdir()] == [old]
 
 
 def test_encoding_lags_by_a_bounded_amount(tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ from sgm.data.pictures import Converter, Size, check_frame_size, covering_size
 from sgm.data.sources import Source, open_source
 from sgm.data.timing import Timed, select
 from sgm.errors import UserError
+from sgm.files import blame
 
 T = TypeVar("T")
 
@@ -80,19 +81,19 @@ class ClipReader:
 
 
 def _seek_clip(path: Path, least: Size, span: Span) -> list[np.ndarray]:
-    with closing(open_source(path, span.fps)) as source:
-        convert = Converter(_resized(path, source, least), source.deep)
+    with blame(f"{path} cannot be read"), closing(open_source(path, span.fps)) as source:
+        convert = Converter(_resized(path, source, least), source.deep, path)
         pictures = _choose(path, span, source.frames, source.info.fps, source.duration())
         return [convert(*picture) for picture in pictures]
 
 
 def _decode_whole(path: Path, least: Size, fps: Fraction | None, free_bytes: int) -> _Decoded | None:
-    with closing(open_source(path, fps)) as source:
+    with blame(f"{path} cannot be read"), closing(open_source(path, fps)) as source:
         size = _resized(path, source, least)
         room = free_bytes // (size[0] * size[1] * (6 if source.deep else 3))
         if (source.info.frames or 1) > room:
             return None
-        convert = Converter(size, source.deep)
+        convert = Converter(size, source.deep, path)
         frames = [
             Timed(frame.start, frame.end, convert(*frame.item).copy())  # the copy drops FFmpeg's padding
             for frame in itertools.islice(source.frames(), room + 1)

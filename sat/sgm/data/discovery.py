@@ -1,5 +1,6 @@
 """From the folders, files and list files that a user names to a list of videos. No video is opened."""
 
+import logging
 import os
 import re
 import unicodedata
@@ -8,15 +9,19 @@ from functools import lru_cache
 from pathlib import Path
 
 from sgm.errors import UserError
-from sgm.files import PathLike, check_input, decode_text
+from sgm.files import PathLike, check_input, decode_text, is_folder, real_path, user_path
+
+logger = logging.getLogger(__name__)
 
 VIDEO_SUFFIXES = frozenset(
-    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".gif"}
+    {".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts", ".gif", ".apng"}
     | {".mpg", ".mpeg", ".flv", ".wmv", ".3gp", ".ogv", ".mxf", ".y4m"}
 )
-IMAGE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff"})
+IMAGE_SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".heic", ".heif", ".bmp", ".tif", ".tiff"}
+)
 LIST_SUFFIXES = frozenset({".txt", ".list", ".lst"})
-_MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
+MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
 
 Sources = PathLike | Iterable[PathLike]
 
@@ -28,17 +33,17 @@ def find_videos(sources: Sources, frame_folders: bool = True) -> list[Path]:
     """
     found: dict[Path, Path] = {}
     for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
-        path = Path(source).expanduser()
-        if path.is_dir():
+        path = user_path(source)
+        if is_folder(path):
             videos = list(_walk(path, frame_folders))
-        elif not path.exists():
+        elif not os.path.lexists(path):
             raise UserError(f"{path} does not exist. Name a video, a folder of videos or a list file.")
         elif path.suffix.lower() in LIST_SUFFIXES:
             videos = list(_read_list(path, frame_folders))
         else:
             videos = [path]
         if not videos:
-            raise UserError(f"{path} holds no videos. Looked for {' '.join(sorted(_MEDIA_SUFFIXES))}.")
+            raise UserError(f"{path} holds no videos. Looked for {' '.join(sorted(MEDIA_SUFFIXES))}.")
         for video in videos:
             found.setdefault(video.absolute(), video)
     if not found:
@@ -52,7 +57,7 @@ def is_still(path: Path) -> bool:
 
 def is_frame_folder(video: Path) -> bool:
     """Of a path that `find_videos` gave. The suffix goes first, to spare a look at each file on disk."""
-    return video.suffix.lower() not in _MEDIA_SUFFIXES and video.is_dir()
+    return video.suffix.lower() not in MEDIA_SUFFIXES and is_folder(video)
 
 
 def numbered_frames(folder: Path) -> tuple[str, ...]:
@@ -82,22 +87,33 @@ def _scan(folder: Path) -> tuple[list[Path], list[Path]]:
     """The visible sub-folders and media files, in natural order."""
     try:
         with os.scandir(folder) as entries:
-            is_folder = {entry.name: entry.is_dir() for entry in entries if not entry.name.startswith(".")}
+            # Links take the slow test, since `is_dir` raises on one that loops.
+            descends = {
+                entry.name: is_folder(entry) if entry.is_symlink() else entry.is_dir()
+                for entry in entries
+                if not entry.name.startswith(".")
+            }
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from error
-    paths = [folder / name for name in sorted(is_folder, key=_natural_order)]
-    files = [path for path in paths if not is_folder[path.name] and path.suffix.lower() in _MEDIA_SUFFIXES]
-    return [path for path in paths if is_folder[path.name]], files
+    paths = [folder / name for name in sorted(descends, key=_natural_order)]
+    files = [path for path in paths if not descends[path.name] and path.suffix.lower() in MEDIA_SUFFIXES]
+    return [path for path in paths if descends[path.name]], files
 
 
 def _walk(root: Path, frame_folders: bool) -> Iterator[Path]:
     pending, visited = [root], set()
     while pending:
         folder = pending.pop()
-        if (target := folder.resolve()) in visited:  # links can form a loop
+        if (target := real_path(folder)) in visited:  # links can form a loop
             continue
         visited.add(target)
-        folders, files = _scan(folder)
+        try:
+            folders, files = _scan(folder)
+        except UserError as error:
+            if folder == root:
+                raise
+            logger.warning("Left out a folder: %s", error)  # such as a disk's lost+found
+            continue
         yield from [folder] if frame_folders and _are_frames(files) else files
         pending += reversed(folders)
 
@@ -110,7 +126,7 @@ def _read_list(path: Path, frame_folders: bool) -> Iterator[Path]:
         if not line or (line.startswith("#") and not os.path.lexists(path.parent / line)):
             continue
         entry = _locate(line, path.parent)
-        if entry.suffix.lower() in _MEDIA_SUFFIXES:
+        if entry.suffix.lower() in MEDIA_SUFFIXES:
             yield entry  # if it is missing, whoever reads it says so
         elif not os.path.lexists(entry):
             raise UserError(
@@ -118,7 +134,7 @@ def _read_list(path: Path, frame_folders: bool) -> Iterator[Path]:
                 "Write one path a line, absolute or relative to the list."
             )
         else:
-            yield from _walk(entry, frame_folders) if entry.is_dir() else [entry]
+            yield from _walk(entry, frame_folders) if is_folder(entry) else [entry]
 
 
 def _locate(line: str, folder: Path) -> Path:
@@ -128,5 +144,5 @@ def _locate(line: str, folder: Path) -> Path:
     spellings = [line, unquoted, *(unicodedata.normalize(form, portable) for form in ("NFC", "NFD"))]
     # Names on disk are UTF-8 even where the locale is not.
     names = [os.fsdecode(spelling.encode()) for spelling in dict.fromkeys(spellings)]
-    paths = [Path(name).expanduser() if name.startswith("~/") else folder / name for name in names]
+    paths = [user_path(name) if name.startswith("~/") else folder / name for name in names]
     return paths[0] if len(paths) == 1 else next(filter(os.path.lexists, paths), paths[0])

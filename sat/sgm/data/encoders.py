@@ -1,5 +1,6 @@
 """Pixels into a file, in the format that its suffix names."""
 
+import io
 import math
 from dataclasses import dataclass
 from fractions import Fraction
@@ -11,7 +12,7 @@ from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTr
 from PIL import Image
 
 from sgm.data.pictures import EXACT_BICUBIC, Size
-from sgm.data.sound import Sound
+from sgm.data.sound import open_sound
 from sgm.data.timing import STAMP_ROUNDING
 from sgm.errors import UserError
 
@@ -61,7 +62,10 @@ def check_format(path: Path, lossless: bool, pixel_aspect: Fraction) -> None:
 
 
 def save_image(path: Path, pixels: np.ndarray) -> None:
-    Image.fromarray(pixels).save(path, **IMAGE_OPTIONS[path.suffix.lower()])
+    # Given a file, Pillow takes a write that the disk cut short for a whole one.
+    encoded, suffix = io.BytesIO(), path.suffix.lower()
+    Image.fromarray(pixels).save(encoded, Image.registered_extensions()[suffix], **IMAGE_OPTIONS[suffix])
+    path.write_bytes(encoded.getbuffer())
 
 
 class VideoEncoder:
@@ -97,7 +101,7 @@ class VideoEncoder:
         context.color_primaries, context.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
         context.max_b_frames = 0  # with them, MP4 misstates the length of a variable-rate video
         self._lossless = lossless
-        self._sound = audio_from and Sound(
+        self._sound = audio_from and open_sound(
             audio_from, self._output, container.kept_sound, container.sound_encoder
         )
 

@@ -1,5 +1,6 @@
 """From a decoded frame to upright RGB pixels of the wanted size, and from those to a tensor."""
 
+import errno
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -22,6 +23,7 @@ EXACT_BICUBIC = (
     | Interpolation.FULL_CHR_H_INP
 )
 _REPEATED_CHROMA = ("yuv420p", "yuvj420p", "yuva420p", "yuv422p", "yuvj422p")
+_RARE_MATRICES = {8: "YCgCo", 10: "BT.2020 with constant luminance", 14: "ICtCp"}  # by H.273's numbers
 
 Size = tuple[int, int]  # height, width
 
@@ -52,7 +54,7 @@ class Orientation:
 
     @classmethod
     def of(cls, frame: av.VideoFrame, owner: object) -> "Orientation":
-        """Read the display matrix, which FFmpeg also derives from EXIF."""
+        """Read the display matrix."""
         side_data = frame.side_data.get("DISPLAYMATRIX")
         if side_data is None:
             return cls()
@@ -76,6 +78,9 @@ class Orientation:
         return pixels[:: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1]
 
 
+Picture = tuple[av.VideoFrame, Orientation]
+
+
 def without_colour_profile(frame: av.VideoFrame) -> av.VideoFrame:
     """A copy whose `side_data` is safe to read: PyAV 18 frees the name of a PNG's profile twice."""
     graph = av.filter.Graph()
@@ -91,13 +96,24 @@ def without_colour_profile(frame: av.VideoFrame) -> av.VideoFrame:
 class Converter:
     """Turns frames into upright `[H, W, 3]` arrays of one size: uint8, or uint16 for deeper sources."""
 
-    def __init__(self, size: Size, deep: bool) -> None:
-        self._size, self._deep = size, deep
+    def __init__(self, size: Size, deep: bool, owner: object) -> None:
+        self._size, self._deep, self._owner = size, deep, owner
         self._format = "rgb48le" if deep else "rgb24"
         self._reformatter = VideoReformatter()
 
     def __call__(self, frame: av.VideoFrame, orientation: Orientation) -> np.ndarray:
-        height, width = orientation.size(*self._size)
+        try:
+            return orientation.apply(self._to_rgb(frame, *orientation.size(*self._size)))
+        except av.FFmpegError as error:
+            if error.errno != errno.ENOTSUP:
+                raise
+            matrix = _RARE_MATRICES.get(frame.colorspace, frame.colorspace)
+            raise UserError(
+                f"{self._owner} has colours that FFmpeg cannot convert to RGB ({frame.format.name}, colour "
+                f"matrix {matrix}). Convert it to BT.709, as with ffmpeg's zscale filter."
+            ) from error
+
+    def _to_rgb(self, frame: av.VideoFrame, height: int, width: int) -> np.ndarray:
         flags = EXACT_BICUBIC
         if (height, width) != (frame.height, frame.width):
             if frame.interlaced_frame:  # swscale would resize each field alone, and keep the combing
@@ -109,7 +125,7 @@ class Converter:
         elif frame.format.name in _REPEATED_CHROMA and frame.height % 2 == 0:
             frame = _repeat_chroma(frame)
         rgb = self._reformatter.reformat(frame, width, height, self._format, interpolation=flags, threads=1)
-        return orientation.apply(rgb.to_ndarray())
+        return rgb.to_ndarray()
 
 
 def _repeat_chroma(frame: av.VideoFrame) -> av.VideoFrame:

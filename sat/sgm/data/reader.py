@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,13 +17,13 @@ from sgm.data.pictures import Converter, Size, check_frame_size, covering_size, 
 from sgm.data.sources import open_source
 from sgm.data.timing import Rate, parse_rate, select
 from sgm.errors import UserError
-from sgm.files import PathLike
+from sgm.files import PathLike, blame
 
 _CHUNKS_AHEAD = 2
 
 
 class VideoReader:
-    """The frames of a video, a still image or a folder of numbered frames, as FFmpeg displays them.
+    """The frames of a video, an image, an animation or a folder of numbered frames, as they are displayed.
 
     `size` is a short side, or `(height, width)` reached by resizing and cropping the centre; both give square
     pixels. `fps` resamples by timestamp. `info` describes the frames as they are delivered, and `timestamps`
@@ -37,13 +38,14 @@ class VideoReader:
         max_frames: int | None = None,
     ) -> None:
         least = None if size is None else parse_size(size)
-        if max_frames is not None and max_frames < 1:
-            raise UserError(f"max_frames must be at least 1, not {max_frames}.")
+        if max_frames is not None and not 1 <= max_frames <= sys.maxsize:
+            raise UserError(f"max_frames must be from 1 to {sys.maxsize}, not {max_frames}.")
         self.path = Path(path)
         self.timestamps: list[float] = []
         self._fps = None if fps is None else parse_rate(fps)
         self._max_frames = max_frames
-        self._source = open_source(self.path, self._fps)
+        with blame(f"{self.path} cannot be read"):
+            self._source = open_source(self.path, self._fps)
         self._decoder = ThreadPoolExecutor(1, "video-reader")
 
         info = self._source.info
@@ -85,14 +87,15 @@ class VideoReader:
         self.close()
 
     def _decode(self, length: int) -> Iterator[tuple[list[float], torch.Tensor]]:
-        convert = Converter(self._resized, self._source.deep)
+        convert = Converter(self._resized, self._source.deep, self.path)
         size = self.info.height, self.info.width
-        chosen = itertools.islice(
-            select(self._source.frames(), self._source.info.fps, self._fps), self._max_frames
-        )
-        while chunk := list(itertools.islice(chosen, length)):
-            pictures = [crop(convert(*picture), size) for _, picture in chunk]
-            yield [time for time, _ in chunk], to_tensor(pictures)
+        with blame(f"{self.path} cannot be read"):
+            chosen = itertools.islice(
+                select(self._source.frames(), self._source.info.fps, self._fps), self._max_frames
+            )
+            while chunk := list(itertools.islice(chosen, length)):
+                pictures = [crop(convert(*picture), size) for _, picture in chunk]
+                yield [time for time, _ in chunk], to_tensor(pictures)
 
 
 def read_video(

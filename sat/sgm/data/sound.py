@@ -1,50 +1,67 @@
 """Carrying the sound of one file into another, in step with the frames being written."""
 
 import math
+import sys
 from collections.abc import Collection, Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, suppress
+from fractions import Fraction
 from pathlib import Path
 
 import av
 from av.container import OutputContainer
 
-from sgm.data.sources import VideoFile, open_container
+from sgm.data.sources import VideoFile, open_container, open_source
 from sgm.errors import UserError
+from sgm.files import blame
 
 _SAMPLE_RATE = 48000
 _BITS_PER_CHANNEL = 96000  # a second
 _STANDARD_LAYOUTS = {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}
+_REMOVE_IT = "Remove it with `ffmpeg -i IN -an -c copy OUT`."
+
+
+def open_sound(source: Path, output: OutputContainer, kept: Collection[str], encoder: str) -> "Sound | None":
+    """Add the sound tracks of `source` to `output`: copied if their codec is in `kept`, else encoded."""
+    with closing(open_source(source)) as video:
+        if not (isinstance(video, VideoFile) and video.info.has_audio):
+            return None
+        with _sound_errors(source):
+            return Sound(source, video, output, kept, encoder)
 
 
 class Sound:
-    """Every sound track of `source`, added to `output`: copied if its codec is in `kept`, else encoded."""
-
-    def __init__(self, source: Path, output: OutputContainer, kept: Collection[str], encoder: str) -> None:
-        with closing(VideoFile(source)) as video:
-            self._origin = video.start_time
-            self._last_frame = video.duration() - float(1 / video.info.fps)
+    def __init__(
+        self, source: Path, video: VideoFile, output: OutputContainer, kept: Collection[str], encoder: str
+    ) -> None:
+        self._origin = video.start_time
+        self._last_frame = video.duration() - float(1 / video.info.fps)
         self._source, self._output = source, output
         self._input = open_container(source)
-        self._tracks = [track for track in self._input.streams.audio if track.codec_context is not None]
+        # A broadcast may list a track that it never carries, which then has no sample rate.
+        self._tracks = [
+            t for t in self._input.streams.audio if t.codec_context and t.codec_context.sample_rate
+        ]
         self._copies: dict[int, av.AudioStream] = {}
-        self._encoders: dict[int, av.AudioStream] = {}
+        self._encoders: dict[int, _TrackEncoder] = {}
         for track in self._tracks:
-            if track.codec_context.codec.canonical_name in kept:
+            if track.codec_context.codec.canonical_name in kept and not _changes_midway(source, track):
                 self._copies[track.index] = output.add_stream_from_template(track)
-                continue
-            stream = output.add_stream(encoder, _SAMPLE_RATE)
-            assert isinstance(stream, av.AudioStream)
-            context = stream.codec_context
-            context.layout = _STANDARD_LAYOUTS.get(track.codec_context.layout.nb_channels, "stereo")
-            context.bit_rate = _BITS_PER_CHANNEL * context.layout.nb_channels
-            self._encoders[track.index] = stream
+            else:
+                self._encoders[track.index] = _TrackEncoder(output, encoder, track.codec_context.channels)
         self._previous: dict[int, tuple[int, int]] = {}  # each track's last stamp and its shift
         self._packets = self._read() if self._tracks else iter(())
         self._next = next(self._packets, None)
 
     def write_until(self, time: float) -> None:
         while self._next is not None and self._next[0] < time:
-            self._output.mux(self._next[1])
+            try:
+                self._output.mux(self._next[1])
+            except av.FFmpegError as error:
+                if isinstance(error, OSError):  # the disk's fault
+                    raise
+                raise UserError(
+                    f"The sound of {self._source} cannot be kept ({error.strerror}). {_REMOVE_IT}"
+                ) from error
             self._next = next(self._packets, None)
 
     def finish(self, end: float) -> None:
@@ -56,19 +73,14 @@ class Sound:
 
     def _read(self) -> Iterator[tuple[float, av.Packet]]:
         """Packets for the output with their times, on a clock that starts at the source's first frame."""
-        try:
+        with _sound_errors(self._source):
             for packet in self._input.demux(self._tracks):
                 self._restamp(packet)
                 for converted in self._convert(packet):
                     if converted.pts is not None and converted.time_base:
                         yield float(converted.pts * converted.time_base), converted
-            for stream in self._encoders.values():
-                yield from ((self._last_frame, packet) for packet in stream.encode(None))
-        except av.FFmpegError as error:
-            raise UserError(
-                f"The sound of {self._source} cannot be read ({error.strerror}). "
-                "Remove it with `ffmpeg -i IN -an -c copy OUT`."
-            ) from error
+            for encoder in self._encoders.values():
+                yield from ((self._last_frame, packet) for packet in encoder.finish())
 
     def _restamp(self, packet: av.Packet) -> None:
         if packet.pts is None or not packet.time_base:
@@ -89,3 +101,58 @@ class Sound:
         for frame in packet.decode():
             assert isinstance(frame, av.AudioFrame)
             yield from self._encoders[track].encode(frame)
+
+
+class _TrackEncoder:
+    """Encodes a track whose channels or sample rate may change, as a broadcast's do between programmes."""
+
+    def __init__(self, output: OutputContainer, codec: str, channels: int) -> None:
+        stream = output.add_stream(codec, _SAMPLE_RATE)
+        assert isinstance(stream, av.AudioStream)
+        self._stream, context = stream, stream.codec_context
+        context.layout = _STANDARD_LAYOUTS.get(channels, "stereo")
+        context.bit_rate = _BITS_PER_CHANNEL * context.channels
+        self._resampler = av.AudioResampler()
+        self._input_kind: tuple[str, str, int] | None = None
+        self._end = -sys.maxsize  # of the sound so far, in samples
+
+    def encode(self, frame: av.AudioFrame) -> Iterator[av.Packet]:
+        if (kind := _kind(frame)) != self._input_kind:  # a resampler takes only frames like its first
+            yield from self._resample(None)
+            context = self._stream.codec_context
+            self._resampler = av.AudioResampler(context.format, context.layout, _SAMPLE_RATE)
+            self._input_kind = kind
+        yield from self._resample(frame)
+
+    def finish(self) -> list[av.Packet]:
+        return [*self._resample(None), *self._stream.encode(None)]
+
+    def _resample(self, frame: av.AudioFrame | None) -> Iterator[av.Packet]:
+        for resampled in self._resampler.resample(frame):
+            if resampled is None:
+                continue
+            # Gaps are kept. Overlaps, as at a splice, are not: a muxer's clock cannot go back.
+            stamp = max(self._end, round((resampled.time or 0) * _SAMPLE_RATE))
+            resampled.pts, resampled.time_base = stamp, Fraction(1, _SAMPLE_RATE)
+            self._end = stamp + resampled.samples
+            yield from self._stream.encode(resampled)
+
+
+def _changes_midway(source: Path, track: av.AudioStream) -> bool:
+    """AAC in MPEG-TS may change its channels or rate. Other containers state them only once."""
+    if (track.container.format.name, track.codec_context.name) != ("mpegts", "aac"):
+        return False
+    kinds = set()
+    with open_container(source) as container:
+        for packet in container.demux(container.streams[track.index]):
+            with suppress(av.FFmpegError):  # a recording's glitches can be copied as they are
+                kinds |= {_kind(frame) for frame in packet.decode() if isinstance(frame, av.AudioFrame)}
+    return len(kinds) > 1
+
+
+def _kind(frame: av.AudioFrame) -> tuple[str, str, int]:
+    return frame.format.name, frame.layout.name, frame.sample_rate
+
+
+def _sound_errors(source: Path) -> AbstractContextManager[None]:
+    return blame(f"The sound of {source} cannot be read", _REMOVE_IT)

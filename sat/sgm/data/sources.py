@@ -1,13 +1,13 @@
-"""Decoded frames with their times, from a video file, a still image or a folder of numbered frames."""
+"""Decoded frames with their times, from a video file, an image file or a folder of numbered frames."""
 
 import itertools
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,24 +15,33 @@ import av
 from av.container import InputContainer
 from av.stream import Disposition
 from av.video.reformatter import ColorTrc
+from PIL import Image
 
 from sgm.data.discovery import numbered_frames
-from sgm.data.pictures import MAX_PIXELS, SIZE_LIMIT, Orientation, check_frame_size, without_colour_profile
-from sgm.data.timing import Timed
+from sgm.data.images import decode_frames, open_image
+from sgm.data.pictures import (
+    MAX_PIXELS,
+    SIZE_LIMIT,
+    Orientation,
+    Picture,
+    check_frame_size,
+    without_colour_profile,
+)
+from sgm.data.timing import Timed, parse_rate
 from sgm.data.truncation import is_cut_short
 from sgm.errors import UserError
-from sgm.files import check_input
+from sgm.files import blame, check_input, is_folder
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_FPS = Fraction(25)  # for images, which have none; FFmpeg's choice too
 _HDR_TRANSFERS = {int(ColorTrc.SMPTE2084): "PQ", int(ColorTrc.ARIB_STD_B67): "HLG"}
 _LONGEST_BROADCAST_GAP = 10.0  # seconds; in MPEG-TS a longer one is a splice, not a pause
+# Started without a key frame, these decoders paint on a grey picture and report nothing.
+_LENIENT_DECODERS = ("mpeg", "msmpeg4", "wmv", "h263", "flv")  # how their names begin
 _COPY_AGAIN = "Download or copy it again."
 # PyAV 18 must be told to accept tags that are not UTF-8. PyAV 19 always does, and has no such argument.
 _ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
-
-Picture = tuple[av.VideoFrame, Orientation]
 
 
 @dataclass(frozen=True)
@@ -68,7 +77,12 @@ class Source(ABC):
 
 def open_source(path: Path, fps: Fraction | None = None) -> Source:
     """`fps` is the rate to assume for a folder of frames."""
-    return FrameFolder(path, fps or DEFAULT_FPS) if path.is_dir() else VideoFile(path)
+    if is_folder(path):
+        return FrameFolder(path, fps or DEFAULT_FPS)
+    check_input(path)
+    with _damage_explained(path):
+        image = open_image(path)
+    return VideoFile(path) if image is None else ImageFile(path, image)
 
 
 def open_container(path: Path) -> InputContainer:
@@ -79,12 +93,11 @@ def open_container(path: Path) -> InputContainer:
 
 class VideoFile(Source):
     def __init__(self, path: Path) -> None:
-        check_input(path)
         self._path = path
         self._open()
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
-            decoded = self._decode()
+            decoded = self._decode(self._container.demux(self._stream))
             first = next(decoded, None)
             if first is None:
                 raise UserError(f"{path} has no frame that can be decoded. {_COPY_AGAIN}")
@@ -98,25 +111,20 @@ class VideoFile(Source):
         target, margin = start, 1.0
         while target > 0 and self._seekable:
             from_start = None
-            frames = self._seek(target)
-            first = next(frames, None)
-            if first is not None and first.start <= start:
-                return itertools.chain([first], frames)
+            if frames := self._seek(target, latest=start):
+                return frames
             target, margin = start - margin, 2 * margin
         if from_start is None:
             self.close()
             self._open()
-            from_start = self._decode()
+            from_start = self._decode(self._container.demux(self._stream))
         return self._timed(from_start)
 
     def duration(self) -> float:
         if self.info.frames and (stated := self._stated_duration()):
             return stated
-        with self._explained(), open_container(self._path) as container:
-            packets = sum(
-                packet.size > 0 for packet in container.demux(container.streams[self._stream.index])
-            )
-        return float(packets / self.info.fps)
+        count, rate = self._measured
+        return float(count / (rate or self.info.fps))
 
     def close(self) -> None:
         self._container.close()
@@ -136,8 +144,7 @@ class VideoFile(Source):
             on_failure.callback(self.close)
             if cut_short:
                 count = max((stream.frames for stream in self._container.streams.video), default=0)
-                promise = f"the {count} frames that its header promises"
-                end = promise if count and self._container.format.name != "gif" else "its last frame"
+                end = f"the {count} frames that its header promises" if count else "its last frame"
                 raise UserError(f"{self._path} is cut short: it ends before {end}. {_COPY_AGAIN}")
             self._stream = self._choose_stream()
             self._prepare_decoder()
@@ -175,13 +182,12 @@ class VideoFile(Source):
         self._origin = stamp or 0.0
         # When the first frame is shown, on the sound's clock. AVI's stamps run late by the decoder's delay.
         self.start_time = 0.0 if container.format.name == "avi" else self._origin
-        # A GIF frame is painted over the ones before it.
-        self._seekable = stamp is not None and container.format.name != "gif"
-        self.deep = any(component.bits > 8 for component in first.format.components)
+        self._seekable = stamp is not None
+        self.deep = _is_deep(first)
         # Where a header has no rate, FFmpeg may offer the clock's instead.
         length = first.duration * _fraction(stream.time_base)
         rates = _fraction(stream.average_rate), _fraction(stream.guessed_rate), length and 1 / length
-        fps = next((rate for rate in rates if rate and rate < 1000), DEFAULT_FPS)
+        fps = next((rate for rate in rates if rate and rate < 1000), None) or self._measured[1] or DEFAULT_FPS
         aspect = _fraction(stream.sample_aspect_ratio) or Fraction(1)
         frames = stream.frames or round(self._stated_duration() * fps)
         self.info = VideoInfo(
@@ -200,32 +206,55 @@ class VideoFile(Source):
             return float(self._stream.duration * self._stream.time_base)
         return (self._container.duration or 0) / av.time_base
 
-    def _seek(self, time: float) -> Iterator[Timed[Picture]]:
-        try:
-            self._container.seek(
-                int((self._origin + time) / (self._stream.time_base or 1)), stream=self._stream
-            )
-        except av.FFmpegError:
-            return iter(())
-        return self._timed(self._decode())
+    @cached_property
+    def _measured(self) -> tuple[int, Fraction | None]:
+        """The frame count and mean rate, from all the packets, for a header that states neither."""
+        with _damage_explained(self._path), open_container(self._path) as container:
+            packets = container.demux(container.streams[self._stream.index])
+            stamps = [packet.pts for packet in packets if packet.size]
+        known = [stamp for stamp in stamps if stamp is not None]
+        span = (max(known, default=0) - min(known, default=0)) * _fraction(self._stream.time_base)
+        return len(stamps), parse_rate(round(float((len(stamps) - 1) / span), 3)) if span else None
 
-    def _decode(self) -> Iterator[av.VideoFrame]:
-        with self._explained():
-            # Packets ahead of the first key frame refer to pictures that we do not have.
-            packets = itertools.dropwhile(lambda p: not p.is_keyframe, self._container.demux(self._stream))
-            for packet in packets:
-                if packet.size == 0 and packet.dts is not None:  # a dropped frame; it would end the decoder
-                    continue
-                for frame in self._stream.decode(packet):
-                    if frame.is_corrupt:
-                        raise UserError(
-                            f"{self._path} is damaged or cut short: a frame has holes. {_COPY_AGAIN}"
-                        )
-                    yield frame
+    def _seek(self, time: float, latest: float) -> Iterator[Timed[Picture]] | None:
+        """Frames from near `time`, if the first decodes, has a stamp and is no later than `latest`."""
+        with suppress(av.FFmpegError, UserError):  # true damage shows again when it is reached in order
+            ticks = int((self._origin + time) / (self._stream.time_base or 1))
+            self._container.seek(ticks, stream=self._stream)
+            packets = self._container.demux(self._stream)
+            # MPEG-PS lands within a frame, and guesses wrong stamps until a later frame has its own.
+            if self._container.format.name == "mpeg":
+                packets = itertools.dropwhile(lambda p: p.pos is None, itertools.islice(packets, 1, None))
+            decoded = self._decode(packets)
+            first = next(decoded, None)
+            if first and (stamp := self._stamp(first)) is not None and stamp - self._origin <= latest:
+                return self._timed(itertools.chain([first], decoded))
+        return None
+
+    def _decode(self, packets: Iterator[av.Packet]) -> Iterator[av.VideoFrame]:
+        """Frames from the next key frame on. Those ahead of it refer to pictures that we do not have."""
+        with _damage_explained(self._path):
+            packets = itertools.dropwhile(lambda p: not p.is_keyframe, packets)
+            # An empty packet with a stamp is a dropped frame, and would end the decoder.
+            frames: Iterator[av.VideoFrame] = (
+                frame for p in packets if p.size or p.dts is None for frame in self._stream.decode(p)
+            )
+            # A packet's flag can be false, as on Xvid's placeholders. The decoder's is not.
+            if self._stream.codec_context.name.startswith(_LENIENT_DECODERS):
+                frames = itertools.dropwhile(lambda frame: not frame.key_frame, frames)
+            for frame in frames:
+                if frame.is_corrupt:
+                    raise UserError(f"{self._path} is damaged or cut short: a frame has holes. {_COPY_AGAIN}")
+                yield frame
 
     def _stamp(self, frame: av.VideoFrame) -> float | None:
-        # AVI stores no presentation times, and the guessed ones are out of order around B-frames.
-        ticks = frame.dts if self._container.format.name == "avi" else frame.pts
+        # AVI stores no presentation times, and the guessed ones are out of order around B-frames. So are
+        # those of Xvid that was copied out of an AVI.
+        decoder = self._stream.codec_context
+        is_guessed = self._container.format.name == "avi" or (
+            decoder.name == "mpeg4" and decoder.has_b_frames
+        )
+        ticks = frame.dts if is_guessed else frame.pts
         return None if ticks is None or not self._stream.time_base else float(ticks * self._stream.time_base)
 
     def _timed(self, frames: Iterator[av.VideoFrame]) -> Iterator[Timed[Picture]]:
@@ -245,14 +274,40 @@ class VideoFile(Source):
         if previous:
             yield previous
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except av.FFmpegError as error:
-            raise UserError(
-                f"{self._path} is damaged or cut short ({error.strerror}). {_COPY_AGAIN}"
-            ) from error
+
+class ImageFile(Source):
+    """A still or an animation. Opening decodes all of it, since only the frames hold their delays."""
+
+    def __init__(self, path: Path, image: Image.Image) -> None:
+        self._path = path
+        with _damage_explained(path), image:
+            decoded = decode_frames(image, path)
+            self._first, delay = next(decoded)
+            delays = [delay, *(delay for _, delay in decoded)]
+        fps = parse_rate(1000 * len(delays) / sum(delays)) if len(delays) > 1 else DEFAULT_FPS
+        ends = [end / 1000 for end in itertools.accumulate(delays)] if len(delays) > 1 else [float(1 / fps)]
+        self._times = [0.0, *ends]
+        frame, orientation = self._first
+        self.info = VideoInfo(*orientation.size(frame.height, frame.width), fps, len(delays))
+        self.deep = _is_deep(frame)
+
+    def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
+        """Always from the first, since each frame is painted over the last."""
+        for (begin, end), picture in zip(itertools.pairwise(self._times), self._pictures(), strict=True):
+            yield Timed(begin, end, picture)
+
+    def duration(self) -> float:
+        return self._times[-1]
+
+    def close(self) -> None:
+        """The file is open only while frames are read."""
+
+    def _pictures(self) -> Iterator[Picture]:
+        if self.info.frames == 1:
+            yield self._first
+            return
+        with _damage_explained(self._path), Image.open(self._path) as image:
+            yield from (picture for picture, _ in decode_frames(image, self._path))
 
 
 class FrameFolder(Source):
@@ -263,7 +318,7 @@ class FrameFolder(Source):
                 f"{folder} is not a folder of numbered frames (images whose names differ only in a number). "
                 "Name one video."
             )
-        with closing(VideoFile(folder / self._names[0])) as first:
+        with closing(open_source(folder / self._names[0])) as first:
             self.info = replace(first.info, fps=fps, frames=len(self._names))
             self.deep = first.deep
 
@@ -271,7 +326,12 @@ class FrameFolder(Source):
         fps = self.info.fps
         for index in range(int(start * fps), len(self._names)):
             file = self._folder / self._names[index]
-            with closing(VideoFile(file)) as image:
+            with closing(open_source(file)) as image:
+                if (image.info.frames or 1) > 1:
+                    raise UserError(
+                        f"{file} is an animation, not one frame of a video. Pass --no-frame-folders, or set "
+                        "frame_folders: false."
+                    )
                 if (image.info.height, image.info.width) != (self.info.height, self.info.width):
                     raise UserError(
                         f"{file} differs in size from {self._names[0]}, so they are not "
@@ -285,6 +345,14 @@ class FrameFolder(Source):
 
     def close(self) -> None:
         """Each image is closed once it is read."""
+
+
+def _damage_explained(path: Path) -> AbstractContextManager[None]:
+    return blame(f"{path} is damaged or cut short", _COPY_AGAIN)
+
+
+def _is_deep(frame: av.VideoFrame) -> bool:
+    return any(component.bits > 8 for component in frame.format.components)
 
 
 def _fraction(ratio: Any) -> Fraction:

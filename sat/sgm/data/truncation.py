@@ -22,9 +22,6 @@ def is_cut_short(path: Path) -> bool:
             return _matroska_is_cut(file, size)
         if head.startswith(b"RIFF"):
             return _riff_is_cut(file, size)
-        if head.startswith(b"GIF8"):
-            file.seek(max(0, size - 256))
-            return not file.read().rstrip(b"\0\r\n").endswith(b"\0;")
         return head[::_TRANSPORT_PACKET] == 3 * _TRANSPORT_SYNC and size % _TRANSPORT_PACKET != 0
 
 

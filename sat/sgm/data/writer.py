@@ -45,7 +45,7 @@ class VideoWriter:
         self._timestamps = () if timestamps is None else timestamps
         self._pixel_aspect = Fraction(pixel_aspect).limit_denominator(65535)
         check_format(self.path, lossless, self._pixel_aspect)
-        self._audio_from = None if audio_from is None or Path(audio_from).is_dir() else Path(audio_from)
+        self._audio_from = None if audio_from is None else Path(audio_from)
         self._lossless = lossless
         self._count = 0
         self._size: tuple[int, ...] | None = None
@@ -123,11 +123,12 @@ class VideoWriter:
         while self._pending and (len(self._pending) > leave or self._pending[0].done()):
             try:
                 self._pending[0].result()  # a failure stays in the queue, so the file can never be completed
-            except av.FFmpegError as error:
-                if isinstance(error, OSError):  # atomic_output explains these
-                    raise
+            except (UserError, OSError):  # atomic_output explains the disk's errors
+                raise
+            except Exception as error:
+                cause = getattr(error, "strerror", error)
                 raise UserError(
-                    f"Cannot encode {self.path} at size {self._size}: {error.strerror}. Try another suffix."
+                    f"Cannot encode {self.path} at size {self._size}: {cause}. Try another suffix."
                 ) from error
             self._pending.popleft()
 
