@@ -5,9 +5,12 @@ import errno
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import filelock
 
 from sgm.errors import UserError
 
@@ -75,16 +78,77 @@ def _refuse_lfs_pointer(start: bytes, path: PathLike) -> None:
         raise UserError(f"{path} is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
 
 
-def check_output(path: PathLike, *, overwrite: bool, inputs: Iterable[PathLike] = ()) -> None:
-    """Refuse an output that would destroy an input, or anything else without `overwrite`."""
-    path = Path(path)
-    if not path.exists():
+class Inputs:
+    """Files and folders that no output may replace.
+
+    They are known by their identity on disk, so links, `..` and letter case make no difference.
+    """
+
+    def __init__(self, paths: Iterable[PathLike]) -> None:
+        self._inputs = {identity: Path(path) for path in paths if (identity := _identity(path))}
+        # A link's own folder holds it, as does its target's.
+        folders = {
+            folder: path for path in self._inputs.values() for folder in (path.parent, real_path(path).parent)
+        }
+        self._holders = {
+            _identity(holder): path
+            for folder, path in folders.items()
+            for holder in (folder, *real_path(folder).parents)
+        }
+
+    def replaced_by(self, output: PathLike) -> Path | None:
+        """The input that `output` is, or holds."""
+        identity = _identity(real_path(output))
+        return None if identity is None else self._inputs.get(identity) or self._holders.get(identity)
+
+
+def _identity(path: PathLike) -> tuple[int, int] | None:
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+def refuse_existing(path: PathLike) -> None:
+    """Raise if there is anything at `path` but an empty folder."""
+    real = real_path(path)
+    if is_folder(real) and all(entry.name.startswith(PARTIAL_PREFIX) for entry in real.iterdir()):
         return
-    for source in map(Path, inputs):
-        if source.exists() and (path.samefile(source) or path.resolve() in source.resolve().parents):
-            raise UserError(f"The output {path} would replace the input {source}. Choose another output.")
-    if not overwrite and not (path.is_dir() and not any(path.iterdir())):
+    if _identity(real):
         raise UserError(f"{path} already exists. Choose another output, or pass --overwrite to replace it.")
+
+
+def is_remnant(path: Path, signature: bytes, offset: int = 0) -> bool:
+    """Whether the file has `signature` at `offset`, or is what a crash leaves of that: a part, or zeros."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(offset + len(signature))
+    except OSError:
+        return False
+    return not any(head) or (len(head) > offset and signature.startswith(head[offset:]))
+
+
+@contextmanager
+def lock_output(path: PathLike, holds_files: bool) -> Iterator[None]:
+    """Refuse other jobs that ask for `path` meanwhile. The lock ends with this process, however that ends."""
+    real = real_path(path)
+    folder, name = (real, "") if holds_files else (real.parent, real.name)
+    lock_file = folder / f"{PARTIAL_PREFIX}{zlib.crc32(os.fsencode(name)):08x}.lock"
+    lock = filelock.FileLock(lock_file, timeout=0)
+    with _write_errors(path):
+        folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(f"Another job is writing {path}. Wait for it, or choose another output.") from None
+    except OSError:
+        pass  # some clusters' file systems have no locks; any other fault shows in the first write
+    try:
+        yield
+    finally:
+        _remove(lock_file)  # while it is held, or it might be the next job's
+        lock.release()
 
 
 @contextmanager
@@ -94,23 +158,32 @@ def atomic_output(path: PathLike) -> Iterator[Path]:
     # The suffix stays, since writers choose their format by it.
     partial = path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}{path.suffix}")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        for written in (*partial.rglob("*"), partial):
-            _flush(written)
-        _move(partial, path)
-        _flush(path.parent)
-    except OSError as error:
-        fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path"
-        raise UserError(f"Cannot write {path}: {error.strerror or error}. {fix} and run again.") from error
+        with _write_errors(path):
+            # Only a folder that the caller could see is replaced: `new/../old` appears once `new` is made.
+            was_folder = path.is_dir()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            for written in (*partial.rglob("*"), partial):
+                _flush(written)
+            if was_folder and partial.is_dir():
+                _replace_folder(partial, path)
+            else:
+                partial.replace(path)
+            _flush(path.parent)
     finally:
         _remove(partial)
 
 
-def _move(source: Path, target: Path) -> None:
-    if not (source.is_dir() and target.is_dir()):
-        source.replace(target)
-        return
+@contextmanager
+def _write_errors(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path"
+        raise UserError(f"Cannot write {path}: {error.strerror or error}. {fix} and run again.") from error
+
+
+def _replace_folder(source: Path, target: Path) -> None:
     # A rename cannot replace a folder that has contents.
     displaced = target.rename(source.with_name(f"{source.name}.old"))
     try:
@@ -122,7 +195,10 @@ def _move(source: Path, target: Path) -> None:
 
 
 def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    # Windows syncs only what is open for writing, and cannot open a folder.
+    if path.is_dir() and not hasattr(os, "O_DIRECTORY"):
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
     finally:
@@ -130,7 +206,8 @@ def _flush(path: Path) -> None:
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    elif path.exists():
-        path.unlink()
+    with suppress(OSError):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()

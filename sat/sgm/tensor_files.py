@@ -4,6 +4,7 @@ They are written as any other file is: the umask holds, and a failure is an OSEr
 """
 
 import errno
+import os
 import pickle
 import zipfile
 from collections.abc import Mapping
@@ -17,7 +18,18 @@ from safetensors.torch import load_file, save_file
 from sgm.errors import UserError
 
 
+def check_safetensors_path(path: Path) -> None:
+    if not _is_utf8(path):
+        raise UserError(f"The path {path} is not UTF-8, and safetensors opens no other. Rename it.")
+
+
+def can_map(path: Path) -> bool:
+    """Whether `read_torch` maps this file. Otherwise it reads all of it."""
+    return _is_utf8(path) and zipfile.is_zipfile(path)
+
+
 def read_safetensors(path: Path) -> dict[str, torch.Tensor]:
+    check_safetensors_path(path)
     try:
         return load_file(path)
     except SafetensorError as error:
@@ -27,7 +39,7 @@ def read_safetensors(path: Path) -> dict[str, torch.Tensor]:
 def read_torch(path: Path) -> Any:
     """What `torch.save` wrote. The tensors may be mapped from the file: copy those you keep."""
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=can_map(path))
     except pickle.UnpicklingError as error:
         if "GLOBAL" not in str(error):
             raise _damaged(path) from error
@@ -56,6 +68,10 @@ def write_torch(contents: Mapping[str, Any], path: Path) -> None:
         except RuntimeError as error:
             # PyTorch trips over a failed write as it closes the archive, which hides the cause.
             raise error.__context__ or error from None
+
+
+def _is_utf8(path: Path) -> bool:
+    return os.fsencode(path).decode(errors="replace") == str(path)
 
 
 def _damaged(path: Path) -> UserError:

@@ -5,11 +5,12 @@ import shutil
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from sgm.errors import UserError
 from tests.reference import tiny_diffusers_model
-from tests.sampling.helpers import files_in, frames_of, make_clip, run
+from tests.sampling.helpers import VIDEOS, files_in, frames_of, make_clip, run
+from vae_modules.commands.sampling import computations
 
 LATENTS = ["a/x.mp4.safetensors", "b/x.mov.safetensors", "b/x.mp4.safetensors"]
 
@@ -107,6 +108,64 @@ def test_only_what_is_missing_or_stale_is_encoded(encode, clips, tmp_path):
     os.truncate(cut, cut.stat().st_size - 4)
     assert encode() == LATENTS[2:]
     assert len(json.loads((tmp_path / "latents" / "manifest.json").read_text())["latents"]) == 3
+
+
+@pytest.mark.parametrize("remnant", [lambda data: b"", lambda data: data[:20], lambda data: bytes(len(data))])
+def test_what_a_crash_leaves_is_redone(remnant, encode, tmp_path):
+    encode(frames=1)
+    manifest = (tmp_path / "latents" / "manifest.json").read_text()
+    for path in (tmp_path / "latents" / LATENTS[1], tmp_path / "latents" / "manifest.json"):
+        path.write_bytes(remnant(path.read_bytes()))
+    assert encode(frames=1) == [LATENTS[1]]
+    assert (tmp_path / "latents" / "manifest.json").read_text() == manifest
+
+
+def test_verify_encodes_damaged_latents_again(encode, tmp_path, capsys, caplog):
+    encode()
+    damaged, old = (tmp_path / "latents" / name for name in LATENTS[:2])
+    whole = damaged.read_bytes()
+    damaged.write_bytes(whole[:-4] + bytes(4))
+    save_file(load_file(old), old, {"halo_vae_latent": json.dumps(description(old))})  # as 0.1.0 wrote it
+    assert encode() == []
+    capsys.readouterr()
+    assert encode(verify=True) == LATENTS[:1] and damaged.read_bytes() == whole
+    assert "Encoded 1, 2 up to date, 1 failed" in capsys.readouterr().out
+    assert "1 latents are from a version that wrote no checksum" in caplog.text
+
+
+def test_no_file_ends_the_job(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    long, gbk = "x" * 240 + ".mp4", os.fsdecode("视频.mp4".encode("gbk"))
+    clip = make_clip(tmp_path / "in" / "~take1.mp4", frames=1)
+    for name in ("caf\udce9.mp4", gbk, long):
+        shutil.copy(clip, clip.with_name(name))
+    shutil.copy(VIDEOS / "ycgco.mp4", "in/\udce9.mp4")
+    clip.with_name("loop.mp4").symlink_to("loop.mp4")
+    causes = {long: "name too long", "loop.mp4": "symbolic links", "\udce9.mp4": "YCgCo"}
+    for summary in ("Encoded 3, 0 up to date, 3 failed", "Encoded 0, 3 up to date, 3 failed"):
+        run(task="encode", load=model, input="in", output="latents")
+        assert summary in capsys.readouterr().out
+    manifest = json.loads((tmp_path / "latents" / "manifest.json").read_text())
+    assert all(causes[failure["source"]] in failure["reason"] for failure in manifest["failed"])
+    assert all(load_file(f"latents/{entry['latent']}") for entry in manifest["latents"])
+    assert "caf%E9.mp4.safetensors" in files_in(tmp_path / "latents")
+
+    run(load=model, input="in", output="videos")
+    assert files_in(tmp_path / "videos") == sorted(["~take1.mp4", "caf\udce9.mp4", gbk, long])
+    monkeypatch.chdir("in")
+    run(load=model, input="./~take1.mp4", output="./~take2.mp4")
+    assert frames_of("~take2.mp4").shape[1] == 1
+
+
+def test_a_video_too_large_for_the_device_fails_alone(encode, monkeypatch, capsys):
+    def encode_short_clips(vae, chunks, **options):
+        if len(chunks := list(chunks)) > 1:
+            raise torch.OutOfMemoryError
+        yield from real(vae, iter(chunks), **options)
+
+    real = computations.encode
+    monkeypatch.setattr(computations, "encode", encode_short_clips)
+    assert encode() == LATENTS[1:] and "a/x.mp4: The device ran out of memory" in capsys.readouterr().out
 
 
 def test_other_settings_or_another_encoder_make_latents_stale(encode, clips, changed_model):

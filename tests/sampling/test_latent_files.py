@@ -1,11 +1,16 @@
 import json
 import os
 import weakref
+import zlib
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from sgm.data import latent_tensors
 from sgm.data.latents import Footage, LatentInfo, LatentReader, Origin, Recipe, write_latent
 from sgm.errors import UserError
 
@@ -28,6 +33,56 @@ def test_chunks_become_one_tensor_that_safetensors_reads(dtype, tmp_path):
     torch.testing.assert_close(load_file(path), {"sample": z}, rtol=0, atol=0)
     assert torch.equal(read(path), z)
     assert LatentReader(path).info == INFO
+
+
+def test_a_latent_of_the_first_release_opens():
+    path = Path(__file__).with_name("latent_0.1.0.safetensors")
+    assert torch.equal(read(path), load_file(path)["sample"]) and LatentReader(path).info == INFO
+
+
+def test_the_checksum_is_as_documented_and_the_description_is_the_first_releases(tmp_path):
+    write_latent(tmp_path / "z.safetensors", [Z], lambda: INFO)
+    with safe_open(Path(__file__).with_name("latent_0.1.0.safetensors"), "pt") as file:
+        description = file.metadata()["halo_vae_latent"]
+    checksum = f"{zlib.crc32(description.encode() + Z.numpy().tobytes()):08x}"
+    with safe_open(tmp_path / "z.safetensors", "pt") as file:
+        assert file.metadata() == {"halo_vae_latent": description, "halo_vae_crc32": checksum}
+
+
+def test_no_flipped_bit_changes_what_is_read(tmp_path):
+    path = tmp_path / "z.safetensors"
+    write_latent(path, [Z], lambda: INFO)
+    whole = path.read_bytes()
+    for position in range(whole.index(b"version"), len(whole), 7):
+        path.write_bytes(whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :])
+        with suppress(UserError):
+            assert torch.equal(read(path), Z) and LatentReader(path).info == INFO
+    path.write_bytes(whole[: -Z.nbytes] + bytes(Z.nbytes))
+    with pytest.raises(UserError, match=r"checksum.*--verify"):
+        next(LatentReader(path).chunks(1))
+
+
+@pytest.mark.parametrize(("name", "reads"), [("z.safetensors", 4), ("z.pt", 4), ("legacy.pt", 1)])
+def test_a_file_is_opened_once_a_block_not_once_a_slice(name, reads, tmp_path, monkeypatch):
+    z, path = Z.repeat(1, 1, 21, 1, 1), tmp_path / name
+    if name == "z.safetensors":
+        save_file({"latent": z}, path)
+    else:
+        torch.save(z, path, _use_new_zipfile_serialization=name == "z.pt")
+    calls, real = [], latent_tensors.StoredTensor._read
+    monkeypatch.setattr(latent_tensors.StoredTensor, "_read", lambda *args: calls.append(1) or real(*args))
+    monkeypatch.setattr(latent_tensors, "_MAPPED_VALUES", z[:, :, :31].numel())
+    chunks = list(LatentReader(path, 4).chunks(2))
+    assert [chunk.shape[2] for chunk in chunks] == [2] * 52 + [1] and torch.equal(torch.cat(chunks, 2), z)
+    assert len(calls) == reads
+
+
+def test_names_that_are_not_utf8(tmp_path):
+    torch.save(Z, tmp_path / "z.pt")
+    assert torch.equal(read((tmp_path / "z.pt").rename(tmp_path / "caf\udce9.pt")), Z)
+    save_file({"latent": Z}, tmp_path / "z.safetensors")
+    with pytest.raises(UserError, match="is not UTF-8"):
+        read((tmp_path / "z.safetensors").rename(tmp_path / "caf\udce9.safetensors"))
 
 
 def test_written_chunks_are_let_go(tmp_path):

@@ -41,6 +41,10 @@ from vae_modules.commands.sample_args import TASKS, SampleArgs
         ((), {"task": "export", "dry_run": True}, "no plan to show"),
         ((), {"size": "big"}, "HEIGHTxWIDTH"),
         ((), {"frames": 0}, "--frames must be a positive number"),
+        ((), {"frames": 10**30}, "--frames must be a positive number up to"),
+        ((), {"fps": 1e30}, "--fps must be a positive number up to"),
+        ((), {"read_timeout": 1e30}, "--read-timeout must be a positive number up to"),
+        ((), {"size": "9" * 5000}, "size"),
         (("args.task=encod",), {}, "Choose one of: reconstruct"),
         (("args.losless=true",), {}, "nearest valid key is lossless"),
         (("plan.time=2",), {}, "does not divide"),
@@ -126,8 +130,35 @@ def test_non_finite_results_are_reported(task, name, changed_model, tmp_path):
     assert files_in(tmp_path / "out") == []
 
 
-def test_a_flag_that_the_task_ignores_is_named():
-    assert SampleArgs(task="decode", frames=5, lossless=True).unused_flags() == ["--frames"]
+@pytest.mark.parametrize(
+    ("args", "unused"),
+    [
+        ({"task": "decode", "frames": 5, "lossless": True}, ["--frames"]),
+        ({"task": "decode", "frames": 5, "side_by_side": True, "dry_run": True}, ["--side-by-side"]),
+        ({"task": "encode", "seed": 1, "verify": True, "overwrite": True}, ["--seed", "--verify"]),
+        ({"task": "encode", "seed": 1, "store": "sample"}, []),
+        ({"task": "evaluate", "perceptual": "none", "perceptual_weights": "x"}, ["--perceptual-weights"]),
+        ({"task": "export", "device": "cpu", "frame_folders": False}, ["--device", "--no-frame-folders"]),
+    ],
+)
+def test_a_flag_that_the_task_ignores_is_named(args, unused):
+    assert SampleArgs(**args).unused_flags() == unused
+
+
+def test_flags_that_the_model_or_the_files_make_idle_are_warned_of(model, tmp_path, caplog):
+    flags = {"load": model, "input": make_clip(tmp_path / "in.mp4", frames=1)}
+    run("--load", "first", task="evaluate", perceptual="none", side_by_side=True, ema=False, **flags)
+    run(task="encode", output=tmp_path / "z.safetensors", **flags)
+    run(task="decode", load=model, input=tmp_path / "z.safetensors", output=tmp_path / "z.mp4", fps=8)
+    run("plan.tiles=64", task="export", load=model, output=tmp_path / "exported")
+    expected = [
+        "first is ignored",
+        "--side-by-side",
+        "--no-ema is ignored",
+        "no use of --fps",
+        "no use of plan",
+    ]
+    assert all(part in message for part, message in zip(expected, caplog.messages, strict=True))
 
 
 def test_a_hanging_video_is_skipped(model, tmp_path, capsys):

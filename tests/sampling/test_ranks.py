@@ -59,10 +59,16 @@ def test_two_replicas_of_two_ranks_equal_one_process(model, clips, tmp_path):
     assert {path: path.stat().st_ino for path in written} == written
 
 
-def fail_then_succeed(model, clip, out):
+def fail_then_succeed(model, other_model, clip, out):
     def message(*words, **flags):
         with pytest.raises(UserError) as error:
             run("plan.height=2", "plan.chunk_frames=8", *words, load=model, **flags)
+        return str(error.value)
+
+    def as_replicas(**on_rank_1):
+        flags = {"task": "encode", "load": model, "input": clip.parent, "output": out}
+        with pytest.raises(UserError) as error:
+            run(**flags | (on_rank_1 if dist.get_rank() else {}))
         return str(error.value)
 
     messages = [
@@ -70,18 +76,23 @@ def fail_then_succeed(model, clip, out):
         message(input=VIDEOS / "cut_short.mp4", output=out / "unread.mp4"),
         message(input=clip, output=out / "unwritten.png"),
         message("plan.memory=1KiB", input=clip, output=out / "unplanned.mp4"),
+        message(input=VIDEOS / "ycgco.mp4", output=out / "unconverted.mp4"),
+        as_replicas(size=8),
+        as_replicas(load=other_model),
     ]
     run("plan.height=2", load=model, input=clip, output=out / "good.mp4")
     return messages
 
 
-def test_a_failure_on_the_leader_reaches_its_group_and_leaves_it_in_step(model, tmp_path):
+def test_a_failure_on_the_leader_reaches_its_group_and_leaves_it_in_step(model, changed_model, tmp_path):
     clip = make_clip(tmp_path / "in.mp4", frames=41)
-    leader, follower = launch(fail_then_succeed, 2, model, clip, tmp_path / "out", timeout=90)
+    leader, follower = launch(
+        fail_then_succeed, 2, model, changed_model("encoder"), clip, tmp_path / "out", timeout=90
+    )
     assert leader == follower
-    for message, cause in zip(
-        leader, ["no_index.mp4", "cut_short.mp4", "only one frame", "1KiB"], strict=True
-    ):
+    causes = ["no_index.mp4", "cut_short.mp4", "only one frame", "1KiB", "YCgCo"]
+    causes += ["differ in --size: None on rank 0, and 8 on rank 1", "checksum of the model's weights"]
+    for message, cause in zip(leader, causes, strict=True):
         assert cause in message
     assert files_in(tmp_path / "out") == ["good.mp4"]
 

@@ -95,6 +95,15 @@ def test_size_rate_timing_and_pixel_shape_are_kept(round_trip, model, tmp_path):
         assert container.streams.video[0].sample_aspect_ratio == Fraction(4, 3)
 
 
+@both_ways
+def test_an_animation_with_a_stills_suffix_becomes_a_video(round_trip, model, tmp_path):
+    make_clip(tmp_path / "in" / "still.webp", frames=1)
+    shutil.copy(VIDEOS / "animated.webp", tmp_path / "in")
+    round_trip(model, tmp_path / "in", tmp_path / "out")
+    assert files_in(tmp_path / "out") == ["animated.webp.mp4", "still.webp.png"]
+    assert stamps(tmp_path / "out" / "animated.webp.mp4") == pytest.approx([0, 0.1, 0.2, 0.3, 0.4, 0.5])
+
+
 def test_a_model_whose_norms_span_the_clip_gets_it_whole(model, tmp_path):
     architecture = load_vae(model).architecture
     for network in ("encoder_config", "decoder_config"):

@@ -1,8 +1,10 @@
 """Latent tensors in files, written and read a few frames at a time."""
 
 import json
+import math
 import struct
 import tempfile
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +16,7 @@ from torch import Tensor
 
 from sgm.errors import UserError
 from sgm.files import check_input
-from sgm.tensor_files import read_torch
+from sgm.tensor_files import can_map, check_safetensors_path, read_torch
 
 TORCH_SUFFIXES = (".pt", ".pth")
 
@@ -25,6 +27,9 @@ _SAFETENSORS_TYPES = {
     torch.bfloat16: "BF16",
 }
 _LIKELY_NAMES = ("latent", "latents", "latent_tensor", "samples", "encoded_video")
+_CHECKSUM_KEY = "halo_vae_crc32"
+_BLOCK_BYTES = 2**20
+_MAPPED_VALUES = 2**21  # read from one mapping of a file
 
 
 class TensorSpool:
@@ -44,22 +49,32 @@ class TensorSpool:
         self._file.write(frames.flatten().contiguous().view(torch.uint8).numpy().data)
         self.frames += len(frames)
 
-    def save(self, path: Path, name: str, metadata: dict[str, str]) -> None:
+    def save(self, path: Path, name: str, key: str, description: str) -> None:
+        """The metadata holds `description` at `key`, and a CRC-32 of it followed by the tensor's bytes."""
         channels, height, width = self._frame.shape
         entry = {
             "dtype": _SAFETENSORS_TYPES[self._frame.dtype],
             "shape": [1, channels, self.frames, height, width],
             "data_offsets": [0, self.frames * self._frame.nbytes],
         }
-        header = json.dumps({"__metadata__": metadata, name: entry}).encode()
-        header += b" " * (-len(header) % 8)  # aligns the data
-        plane = self._frame.nbytes // channels
+
+        def header(checksum: int) -> bytes:
+            metadata = {key: description, _CHECKSUM_KEY: f"{checksum:08x}"}
+            text = json.dumps({"__metadata__": metadata, name: entry}).encode()
+            text += b" " * (-len(text) % 8)  # aligns the data
+            return struct.pack("<Q", len(text)) + text
+
+        plane, checksum = self._frame.nbytes // channels, zlib.crc32(description.encode())
         with path.open("wb") as file:
-            file.write(struct.pack("<Q", len(header)) + header)
+            file.seek(len(header(0)))
             for channel in range(channels):
                 for frame in range(self.frames):
                     self._file.seek((frame * channels + channel) * plane)
-                    file.write(self._file.read(plane))
+                    data = self._file.read(plane)
+                    file.write(data)
+                    checksum = zlib.crc32(data, checksum)
+            file.seek(0)
+            file.write(header(checksum))
 
     def close(self) -> None:
         self._file.close()
@@ -92,19 +107,43 @@ class StoredTensor:
             )
         return cls(path, names[0], shapes[names[0]], metadata)
 
+    @property
+    def has_checksum(self) -> bool:
+        return _CHECKSUM_KEY in self.metadata
+
+    def is_intact(self, description: str) -> bool:
+        """Whether the checksum that `TensorSpool` wrote still holds."""
+        checksum = zlib.crc32(description.encode())
+        with self.path.open("rb") as file:
+            file.seek(8 + int.from_bytes(file.read(8), "little"))
+            while block := file.read(_BLOCK_BYTES):
+                checksum = zlib.crc32(block, checksum)
+        return self.metadata[_CHECKSUM_KEY] == f"{checksum:08x}"
+
     def slices(self, dim: int, length: int) -> Iterator[Tensor]:
-        for start in range(0, self.shape[dim], length):
-            yield self._read((*[slice(None)] * dim, slice(start, min(start + length, self.shape[dim]))))
+        # Pages of a mapped file stay resident, so it is mapped anew after some megabytes. That parses the
+        # header again, which is too slow to do for each slice.
+        total = self.shape[dim]
+        step = length * max(1, _MAPPED_VALUES * total // (length * math.prod(self.shape)))
+        if self._is_torch and not can_map(self.path):
+            step = total
+        for start in range(0, total, step):
+            block = self._read((*[slice(None)] * dim, slice(start, min(start + step, total))))
+            yield from (part.clone() for part in block.split(length, dim))
+
+    @property
+    def _is_torch(self) -> bool:
+        return self.path.suffix.lower() in TORCH_SUFFIXES
 
     def _read(self, index: tuple[slice, ...]) -> Tensor:
-        # The file is mapped anew for each slice, or every page read so far would stay resident.
-        if self.path.suffix.lower() in TORCH_SUFFIXES:
-            return _load_torch(self.path)[self.name][index].detach().clone()
+        if self._is_torch:
+            return _load_torch(self.path)[self.name][index].detach()
         with _open_safetensors(self.path) as file:
-            return file.get_slice(self.name)[index].clone()
+            return file.get_slice(self.name)[index]
 
 
 def _open_safetensors(path: Path) -> Any:
+    check_safetensors_path(path)
     try:
         return safe_open(path, framework="pt")
     except (SafetensorError, OSError) as error:

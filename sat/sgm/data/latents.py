@@ -16,7 +16,7 @@ from sgm.data.latent_tensors import StoredTensor, TensorSpool
 from sgm.data.sources import VideoInfo
 from sgm.data.timing import STAMP_ROUNDING
 from sgm.errors import UserError
-from sgm.files import PathLike, atomic_output
+from sgm.files import PathLike, atomic_output, blame, is_remnant, real_path
 
 FORMAT_VERSION = 1
 
@@ -45,7 +45,11 @@ class Origin:
 
 def path_from(file: Path, source: Path) -> str:
     """How `file` records where `source` is: relative to its folder, so that the two can move together."""
-    return os.path.relpath(source.parent.resolve() / source.name, file.parent.resolve())
+    place = real_path(source.parent) / source.name
+    try:
+        return os.path.relpath(place, real_path(file.parent))
+    except ValueError:  # on Windows, another drive
+        return str(place)
 
 
 @dataclass(frozen=True)
@@ -103,16 +107,12 @@ def write_latent(path: PathLike, chunks: Iterable[Tensor], describe: Callable[[]
             spool.append(chunk)
         info = describe()
         description = json.dumps({"version": FORMAT_VERSION, **asdict(info)})
-        spool.save(partial, info.recipe.kind, {_METADATA_KEY: description})
+        spool.save(partial, info.recipe.kind, _METADATA_KEY, description)
 
 
 def is_own_latent(path: Path) -> bool:
-    """Whether `write_latent` wrote this file, even if it has been cut short since."""
-    try:
-        with path.open("rb") as file:
-            return file.read(8 + len(_HEADER_START))[8:] == _HEADER_START
-    except OSError:
-        return False
+    """Whether `write_latent` wrote this file, even if it has been cut short or emptied since."""
+    return is_remnant(path, _HEADER_START, offset=8)
 
 
 class LatentReader:
@@ -135,7 +135,24 @@ class LatentReader:
             raise UserError(f"{self._described} holds {self.shape[0]} clips. Save each in a file of its own.")
 
     def chunks(self, length: int) -> Iterator[Tensor]:
-        """The latent as stored, in chunks of `[1, C, length, h, w]`. The last may be shorter."""
+        """The latent as stored, in chunks of `[1, C, length, h, w]`. The last may be shorter.
+
+        A file that fails its checksum is refused by this call.
+        """
+        with blame(f"{self.path} cannot be read", "Copy it again."):
+            if self.has_checksum and not self._tensor.is_intact(self._tensor.metadata[_METADATA_KEY]):
+                raise UserError(
+                    f"{self.path} is damaged: its checksum does not match. Copy it again, or run the "
+                    "command that encoded it with --verify."
+                )
+        return self._chunks(length)
+
+    @property
+    def has_checksum(self) -> bool:
+        """Bare tensors have none, nor have the latents of 0.1.0."""
+        return self.info is not None and self._tensor.has_checksum
+
+    def _chunks(self, length: int) -> Iterator[Tensor]:
         axes = "".join(axis for axis in "BT" if axis not in self._axes) + self._axes
         has_time = "T" in self._axes
         dim, length = (self._axes.index("T"), length) if has_time else (0, self._tensor.shape[0])

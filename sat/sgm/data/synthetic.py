@@ -14,7 +14,7 @@ import torch
 from sgm.data.pictures import Size, parse_size
 from sgm.data.writer import write_video
 from sgm.errors import UserError
-from sgm.files import PathLike, check_output
+from sgm.files import PathLike, refuse_existing
 
 FPS = 24
 _FRAMES, _SIZE = 33, 64
@@ -94,7 +94,8 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
     args = parser.parse_args(argv)
     try:
-        check_output(args.output, overwrite=args.overwrite)
+        if not args.overwrite:
+            refuse_existing(args.output)
         write_video(args.output, draw_clip(args.seed, args.frames, args.size), FPS)
     except UserError as error:
         sys.exit(f"Error: {error}")

@@ -5,11 +5,16 @@ PyTorch and the codecs are imported inside the functions, so that `--help` does 
 
 import argparse
 import importlib
+import io
+import logging
 import sys
 from collections.abc import Sequence
 from dataclasses import fields
+from typing import Any
 
 from vae_modules.commands.sample_args import SampleArgs
+
+logger = logging.getLogger(__name__)
 
 _USAGE = "%(prog)s --load MODEL --input PATH --output PATH [--task TASK] [options] [dotted.key=value ...]"
 _DESCRIPTION = """\
@@ -59,9 +64,14 @@ def sample(argv: Sequence[str] | None = None) -> None:
 
     parser = CommandParser(add_help=False)
     _add_flags(parser)
-    context = Context(parse_command_line(parser, argv))
+    config = parse_command_line(parser, argv)
+    config_files = getattr(CommandParser(add_help=False).parse_known_args(argv)[0], "base", [])
+    context = Context(config, config_files)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may be in any encoding
     name = "dry_run" if context.args.dry_run else context.args.task
-    importlib.import_module(f"vae_modules.commands.sampling.{name}").run(context)
+    with context.resources:
+        importlib.import_module(f"vae_modules.commands.sampling.{name}").run(context)
 
 
 def help_text() -> str:
@@ -75,6 +85,15 @@ def help_text() -> str:
     return parser.format_help().rstrip()
 
 
+class _StoreLast(argparse.Action):
+    def __call__(
+        self, parser: object, namespace: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        if (earlier := getattr(namespace, self.dest, value)) != value:
+            logger.warning("%s takes one value, so %s is ignored in favour of %s.", flag, earlier, value)
+        setattr(namespace, self.dest, value)
+
+
 def _add_flags(parser: argparse.ArgumentParser) -> None:
     groups: dict[str | None, argparse._ActionsContainer] = {None: parser}
     for option in fields(SampleArgs):
@@ -85,6 +104,8 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
             groups[title] = parser.add_argument_group(title)
         if option.type in (bool, bool | None):
             details["action"] = "store_true" if option.default is False else argparse.BooleanOptionalAction
-        elif option.default is not None:
-            details["help"] += f" (default: {option.default})"
+        else:
+            details["action"] = _StoreLast
+            if option.default is not None:
+                details["help"] += f" (default: {option.default})"
         groups[title].add_argument(f"--{option.name.replace('_', '-')}", **details)

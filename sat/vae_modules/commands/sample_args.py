@@ -1,6 +1,8 @@
 """The `args` section of `sample_video.py`. Each field is also a flag, and its help is written here."""
 
 import re
+import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -12,6 +14,8 @@ DEFAULT_FRAMES, DEFAULT_SIDE, DEFAULT_FPS = 17, 256, 24
 
 _READ_VIDEO = ("reconstruct", "encode", "evaluate")
 _WRITE_VIDEO = ("reconstruct", "decode", "generate")
+_READ_FILES = (*_READ_VIDEO, "decode")
+_LIMITS = {"frames": sys.maxsize, "fps": 10**5, "read_timeout": int(threading.TIMEOUT_MAX)}
 
 
 def _option(
@@ -31,20 +35,27 @@ class SampleArgs:
     input: str | None = _option(
         None,
         "a video, image or latent file, a folder of them, or a list file of videos",
-        tasks=(*_READ_VIDEO, "decode"),
+        tasks=_READ_FILES,
         metavar="PATH",
     )
     output: str | None = _option(
         None, "a file, whose suffix picks the format; a folder when the input holds many", metavar="PATH"
     )
-    overwrite: bool = _option(False, "replace outputs that exist (never an input)")
+    overwrite: bool = _option(False, "replace outputs that exist (never an input or the model)")
     dry_run: bool = _option(
         False, "print the plan and its estimated peak memory for --input, or --size and --frames; run nothing"
     )
-    seed: int = _option(0, "fixes the noise of generate and of sampled latents", type=int, metavar="N")
+    seed: int = _option(
+        0,
+        "fixes the noise of generate and of sampled latents",
+        tasks=("encode", "generate"),
+        type=int,
+        metavar="N",
+    )
     max_failure_share: float = _option(
         0.5,
         "files of a folder that fail are skipped and counted; above this share, the command fails too",
+        tasks=_READ_FILES,
         type=float,
         metavar="SHARE",
     )
@@ -59,9 +70,21 @@ class SampleArgs:
     dtype: str = _option(
         "float32", "the type to compute in", "model", choices=("float32", "bfloat16", "float16", "float64")
     )
-    device: str = _option("auto", "auto is CUDA where there is one", "model", choices=("auto", "cpu", "cuda"))
+    device: str = _option(
+        "auto",
+        "auto is CUDA where there is one",
+        "model",
+        (*_READ_FILES, "generate"),
+        choices=("auto", "cpu", "cuda"),
+    )
     ema: bool = _option(True, "use a run's averaged weights; --no-ema takes the raw ones", "model")
     variant: str | None = _option(None, "a diffusers weight variant, such as fp16", "model", metavar="NAME")
+    revision: str | None = _option(
+        None, "a Hugging Face model's branch, tag or commit", "model", metavar="NAME"
+    )
+    subfolder: str | None = _option(
+        None, "the folder within MODEL that holds the VAE", "model", metavar="NAME"
+    )
 
     size: int | str | None = _option(
         None,
@@ -110,6 +133,9 @@ class SampleArgs:
         "latents",
         ("encode", "decode"),
     )
+    verify: bool = _option(
+        False, "encode: also check the data of latents that look up to date", "latents", ("encode",)
+    )
     axes: str | None = _option(
         None, "decode: the axis order of a bare tensor, such as BCTHW or BTCHW", "latents", ("decode",)
     )
@@ -134,14 +160,14 @@ class SampleArgs:
             value, choices = getattr(self, option.name), option.metadata.get("choices")
             if choices and value not in choices:
                 raise UserError(f"args.{option.name} is {value!r}. Choose one of: {', '.join(choices)}.")
-        for name, value in (("frames", self.frames), ("fps", self.fps), ("read-timeout", self.read_timeout)):
-            if value is not None and not 0 < value < float("inf"):
-                raise UserError(f"--{name} must be a positive number, not {value}.")
+        for name, limit in _LIMITS.items():
+            if (value := getattr(self, name)) is not None and not 0 < value <= limit:
+                raise UserError(f"{self.flag(name)} must be a positive number up to {limit:,}, not {value}.")
         if not 0 <= self.seed < 2**63:
             raise UserError(f"--seed must be from 0 to 2**63 - 1, not {self.seed}.")
         if not 0 <= self.max_failure_share <= 1:
             raise UserError(f"--max-failure-share must be from 0 to 1, not {self.max_failure_share}.")
-        if self.size is not None and not re.fullmatch(r"[1-9]\d*(x[1-9]\d*)?", str(self.size)):
+        if self.size is not None and not re.fullmatch(r"[1-9]\d{0,8}(x[1-9]\d{0,8})?", str(self.size)):
             raise UserError(f"--size is {self.size!r}. Give a short side (256) or HEIGHTxWIDTH (480x720).")
 
     @property
@@ -164,10 +190,18 @@ class SampleArgs:
             raise UserError(f"--task {self.task} needs --{name}. See --help.")
         return value
 
+    def flag(self, name: str) -> str:
+        """A field as the command line spells its present value."""
+        return f"--{'no-' * (getattr(self, name) is False)}{name.replace('_', '-')}"
+
     def unused_flags(self) -> list[str]:
-        """The flags that are set and mean nothing to the task."""
-        return [
-            f"--{option.name.replace('_', '-')}"
-            for option in fields(self)
-            if getattr(self, option.name) != option.default and self.task not in option.metadata["tasks"]
-        ]
+        """The flags that are set and mean nothing to the task, or beside the other flags."""
+        uses = {option.name: self.task in option.metadata["tasks"] for option in fields(self)}
+        uses["seed"] &= self.task != "encode" or self.store == "sample"
+        uses["verify"] &= not self.overwrite
+        uses["overwrite"] &= self.task != "evaluate" or bool(self.output)
+        uses["perceptual_weights"] &= self.perceptual != "none"
+        if self.dry_run and not self.input:
+            uses["size"] = uses["frames"] = True
+        given = (option.name for option in fields(self) if getattr(self, option.name) != option.default)
+        return [self.flag(name) for name in given if not uses[name]]

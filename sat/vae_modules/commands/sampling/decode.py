@@ -11,6 +11,7 @@ from vae_modules.commands.sampling.context import Context
 from vae_modules.commands.sampling.fingerprint import load_with_fingerprint, same_encoder
 from vae_modules.commands.sampling.frames import LATENTS_AT_A_TIME, decode_to_file, describe
 from vae_modules.commands.sampling.jobs import Job, find_latent_jobs, name_video_outputs
+from vae_modules.commands.sampling.outputs import check_overwrite
 from vae_modules.commands.sampling.sharing import Outcomes, run_jobs
 from vae_modules.commands.sampling.team import Team
 from vae_modules.latent_scale import LatentScale
@@ -20,15 +21,21 @@ logger = logging.getLogger(__name__)
 
 def run(context: Context) -> None:
     args = context.args
-    outputs = context.world.once(lambda: name_video_outputs(find_latent_jobs(args), args))
+    outputs = context.world.once(lambda: name_video_outputs(find_latent_jobs(args), context))
     vae, fingerprint = load_with_fingerprint(context)
+    unused = [args.flag(name) for name in ("fps", "axes", "scaled") if getattr(args, name) is not None]
 
     def decode(team: Team, job: Job) -> Footage:
+        check_overwrite(outputs[job], args)  # a job with another --output may have written it meanwhile
         latent = LatentReader(job.source, vae.latent_channels, args.axes)
+        if latent.info is not None and unused:
+            logger.warning("%s describes itself, so it makes no use of %s.", job.source, ", ".join(unused))
+            unused.clear()  # once is enough
+        stored = latent.chunks(LATENTS_AT_A_TIME)  # first, since the checksum covers the description too
         _check_model(latent, vae, fingerprint, context)
         scale, video = _applied_scale(latent, vae, context), footage(latent, vae, args)
         # Of moments, these channels are the mean.
-        chunks = (chunk[:, : vae.latent_channels] for chunk in latent.chunks(LATENTS_AT_A_TIME))
+        chunks = (chunk[:, : vae.latent_channels] for chunk in stored)
         latents = (scale.remove(chunk.double()).to(vae.dtype) for chunk in chunks)
         decode_to_file(team, job, latents, video, outputs[job], args.lossless)
         return video

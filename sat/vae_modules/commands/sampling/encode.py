@@ -1,9 +1,14 @@
 """`--task encode`: videos to latent files, leaving those that are up to date."""
 
 import json
+import logging
+import os
+import re
 import zlib
+from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -21,25 +26,35 @@ from sgm.data.latents import (
     write_latent,
 )
 from sgm.errors import UserError
-from sgm.files import check_output
+from sgm.files import real_path, user_path
+from sgm.tensor_files import check_safetensors_path
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.sampling.context import Context
 from vae_modules.commands.sampling.fingerprint import load_with_fingerprint
-from vae_modules.commands.sampling.frames import describe, encoding
-from vae_modules.commands.sampling.jobs import LATENT_SUFFIX, Job, find_video_jobs, name_outputs
+from vae_modules.commands.sampling.frames import LATENTS_AT_A_TIME, describe, encoding
+from vae_modules.commands.sampling.jobs import LATENT_SUFFIX, Job, find_video_jobs, lock_outputs, name_outputs
+from vae_modules.commands.sampling.outputs import check_overwrite, output_path, refuse_inputs
 from vae_modules.commands.sampling.reading import InputVideo
-from vae_modules.commands.sampling.reports import read_report, write_report
+from vae_modules.commands.sampling.reports import is_own_report, read_report, write_report
 from vae_modules.commands.sampling.sharing import Outcomes, run_jobs
 from vae_modules.commands.sampling.team import Team
 from vae_modules.latent_scale import LatentScale
 
+logger = logging.getLogger(__name__)
+
 _MANIFEST, _MANIFEST_FORMAT = "manifest.json", "halo-vae-latents"
+
+
+class _State(Enum):
+    ENCODED = auto()
+    INTACT = auto()
+    UNCHECKED = auto()
 
 
 def run(context: Context) -> None:
     args = context.args
-    outputs = context.world.once(lambda: _name_latents(args))
+    outputs = context.world.once(lambda: _name_latents(context))
     vae, fingerprint = load_with_fingerprint(context)
     if args.scaled and not context.knows_scale(vae):
         raise UserError(
@@ -48,27 +63,50 @@ def run(context: Context) -> None:
         )
     recipe = _recipe(vae, fingerprint, args)
     jobs = list(outputs)
-    pending = context.world.once(
-        lambda: [job for job in jobs if not _is_done(job, outputs[job], recipe, args)]
-    )
+    current = context.world.once(lambda: {job for job in jobs if _is_done(job, outputs[job], recipe, args)})
 
-    def report(outcomes: Outcomes[None]) -> None:
+    def update(team: Team, job: Job) -> _State:
+        if job in current and (state := _verify(outputs[job])):
+            return state
+        _encode(team, job, outputs[job], recipe, args)
+        return _State.ENCODED
+
+    def report(outcomes: Outcomes[_State]) -> None:
+        counts = Counter(outcomes.done.values())
+        encoded = counts[_State.ENCODED]
+        if unchecked := counts[_State.UNCHECKED]:
+            logger.warning(
+                "%d latents are from a version that wrote no checksum, so they were checked only for NaN and "
+                "infinity. --overwrite encodes all anew.",
+                unchecked,
+            )
         if jobs[0].alone:
             path = outputs[jobs[0]]
             info = LatentReader(path).info
             assert info is not None
-            print(f"Wrote {path}: {describe(info.video)}" if pending else f"{path} is up to date.")
+            print(f"Wrote {path}: {describe(info.video)}" if encoded else f"{path} is up to date.")
             return
         whole = Outcomes({job: None for job in jobs if job not in outcomes.failed}, outcomes.failed)
         latents = [_manifest_entry(job, outputs[job]) for job in whole.done]
         content = {"recipe": asdict(recipe), "latents": latents, "failed": whole.failures}
         write_report(_manifest_path(args), _MANIFEST_FORMAT, {"input": _input_path(args), **content})
-        kept = len(jobs) - len(pending)
-        print(f"Encoded {len(outcomes.done)}, {kept} up to date, {len(outcomes.failed)} failed.")
+        print(f"Encoded {encoded}, {len(whole.done) - encoded} up to date, {len(outcomes.failed)} failed.")
         print(f"Wrote {_manifest_path(args)}")
         whole.check(args.max_failure_share)
 
-    run_jobs(context, vae, pending, lambda team, job: _encode(team, job, outputs[job], recipe, args), report)
+    run_jobs(context, vae, [job for job in jobs if args.verify or job not in current], update, report)
+
+
+def _verify(path: Path) -> _State | None:
+    """None if the latent is damaged."""
+    try:
+        latent = LatentReader(path)
+        for _ in latent.chunks(LATENTS_AT_A_TIME):
+            pass
+    except UserError:
+        logger.warning("%s is damaged, and is encoded again.", path)
+        return None
+    return _State.INTACT if latent.has_checksum else _State.UNCHECKED
 
 
 def _encode(team: Team, job: Job, output: Path, recipe: Recipe, args: SampleArgs) -> None:
@@ -107,9 +145,20 @@ def _recipe(vae: VideoAutoencoder, fingerprint: list[str], args: SampleArgs) -> 
     return Recipe(args.store, fingerprint, vae.norm_window, scale, bool(args.scaled), options)
 
 
-def _name_latents(args: SampleArgs) -> dict[Job, Path]:
+def _latent_name(job: Job) -> str:
+    """Bytes that are not UTF-8 are spelled as in a URL, since safetensors opens no path that has them."""
+    name = os.fsencode(job.name).decode(errors="surrogateescape")
+    return re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 0xFF:X}", name) + LATENT_SUFFIX
+
+
+def _name_latents(context: Context) -> dict[Job, Path]:
     """Where each latent goes. Only our own files, made from the same source, may be replaced unasked."""
-    outputs = name_outputs(find_video_jobs(args), args, lambda name: name + LATENT_SUFFIX)
+    args = context.args
+    check_safetensors_path(output_path(args))
+    outputs = name_outputs(find_video_jobs(args), args, _latent_name)
+    manifests = [] if next(iter(outputs)).alone else [_manifest_path(args)]
+    refuse_inputs(context, [*outputs.values(), *manifests], [job.source for job in outputs])
+    lock_outputs(context, outputs)
     origins = {job: info.source for job, path in outputs.items() if (info := _stored_info(path))}
     ours = {job for job, origin in origins.items() if _is_same_source(origin, job, outputs[job])}
     for job, path in outputs.items():
@@ -119,20 +168,18 @@ def _name_latents(args: SampleArgs) -> dict[Job, Path]:
         if origin and job not in ours and not args.overwrite:
             earlier = path.parent / (origin.path or origin.name)
             # A file that has both moved and changed is known by the rest of its data set.
-            if origin.name != job.name or earlier.exists() or not ours:
+            if origin.name != job.name or os.path.lexists(earlier) or not ours:
                 raise _another_source(path, earlier)
-        refreshable = origin is not None or is_own_latent(path)
-        check_output(
-            path, overwrite=args.overwrite or refreshable, inputs=filter(None, [job.source, args.load])
-        )
-    if not next(iter(outputs)).alone:
-        manifest = _manifest_path(args)
+        if origin is None and not is_own_latent(path):
+            check_overwrite(path, args)
+    for manifest in manifests:
         listed = read_report(manifest, _MANIFEST_FORMAT)
         if listed and listed.get("latents") and not args.overwrite:
             shares_a_latent = {job.name for job in ours} & {entry["source"] for entry in listed["latents"]}
             if not shares_a_latent and listed.get("input") != _input_path(args):
                 raise _another_source(manifest, manifest.parent / listed.get("input", ""))
-        check_output(manifest, overwrite=args.overwrite or listed is not None)
+        if listed is None and not is_own_report(manifest, _MANIFEST_FORMAT):
+            check_overwrite(manifest, args)
     return outputs
 
 
@@ -143,12 +190,14 @@ def _is_same_source(origin: Origin, job: Job, latent: Path) -> bool:
 
 
 def _is_unchanged(origin: Origin, job: Job, latent: Path) -> bool:
-    return job.source.exists() and origin == Origin.of(job.source, job.name, latent)
+    with suppress(UserError):  # encoding it says why it cannot be read
+        return origin == Origin.of(job.source, job.name, latent)
+    return False
 
 
 def _another_source(path: Path, source: Path) -> UserError:
     return UserError(
-        f"{path} was made from another source, {source.resolve()}. "
+        f"{path} was made from another source, {real_path(source)}. "
         "Choose another output, or pass --overwrite to replace it."
     )
 
@@ -166,15 +215,15 @@ def _stored_info(path: Path) -> LatentInfo | None:
 
 
 def _manifest_path(args: SampleArgs) -> Path:
-    return Path(args.require("output")).expanduser() / _MANIFEST
+    return output_path(args) / _MANIFEST
 
 
 def _input_path(args: SampleArgs) -> str:
-    return path_from(_manifest_path(args), Path(args.require("input")).expanduser())
+    return path_from(_manifest_path(args), user_path(args.require("input")))
 
 
 def _manifest_entry(job: Job, path: Path) -> dict[str, Any]:
     latent = LatentReader(path)
     assert latent.info is not None
     video = {key: getattr(latent.info.video, key) for key in ("frames", "height", "width", "fps")}
-    return {"source": job.name, "latent": job.name + LATENT_SUFFIX, "shape": latent.shape, **video}
+    return {"source": job.name, "latent": _latent_name(job), "shape": latent.shape, **video}

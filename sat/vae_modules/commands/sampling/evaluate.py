@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from sgm.errors import UserError
-from sgm.files import check_output
+from sgm.files import is_folder
 from sgm.metrics import ClipMeter, LatentMeter, mean_scores
 from sgm.training.perceptual import PerceptualDistance
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.sampling.context import Context
 from vae_modules.commands.sampling.frames import round_trip
 from vae_modules.commands.sampling.jobs import Job, find_video_jobs
+from vae_modules.commands.sampling.outputs import claim, output_path
 from vae_modules.commands.sampling.reading import InputVideo
 from vae_modules.commands.sampling.reports import write_report
 from vae_modules.commands.sampling.sharing import Outcomes, run_jobs
@@ -35,7 +36,7 @@ class _Clip:
 
 def run(context: Context) -> None:
     args = context.args
-    jobs, output = context.world.once(lambda: _find_files(args))
+    jobs, output = context.world.once(lambda: _find_files(context))
     vae = context.load_model()
     perceptual = _load_perceptual(args)
     if perceptual is not None and vae.grid.rank == 0:
@@ -65,15 +66,15 @@ def run(context: Context) -> None:
     run_jobs(context, vae, jobs, measure, report)
 
 
-def _find_files(args: SampleArgs) -> tuple[list[Job], Path | None]:
+def _find_files(context: Context) -> tuple[list[Job], Path | None]:
+    args = context.args
     jobs = find_video_jobs(args)
     if not args.output:
         return jobs, None
-    output = Path(args.output).expanduser()
-    if output.is_dir() or not output.suffix:
+    output = output_path(args)
+    if is_folder(output) or not output.suffix:
         output /= "evaluation.json"
-    inputs = [Path(args.require("input")).expanduser(), *(job.source for job in jobs)]
-    check_output(output, overwrite=args.overwrite, inputs=inputs)
+    claim(context, output, [job.source for job in jobs])
     return jobs, output
 
 

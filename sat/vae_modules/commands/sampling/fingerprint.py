@@ -13,7 +13,7 @@ _PRECISIONS = (torch.float32, torch.float16, torch.bfloat16)
 
 def load_with_fingerprint(context: Context) -> tuple[VideoAutoencoder, list[str]]:
     """The model, and the fingerprint of its weights before `--dtype` has rounded them."""
-    vae = context.load_as(torch.promote_types(context.dtype, torch.float32), "cpu", context.plan)
+    vae = context.load_on_all_ranks(torch.promote_types(context.dtype, torch.float32), "cpu")
     digests = context.world.once(lambda: fingerprint(vae))
     return vae.to(context.device, context.dtype), digests
 

@@ -2,27 +2,26 @@
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from sgm.data.latents import Footage
 from sgm.data.timing import parse_rate
-from sgm.files import check_output
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.sample_args import DEFAULT_FPS
 from vae_modules.commands.sampling.context import Context
 from vae_modules.commands.sampling.frames import decode_to_file, describe
 from vae_modules.commands.sampling.jobs import Job
+from vae_modules.commands.sampling.outputs import claim, output_path
 from vae_modules.commands.sampling.sharing import run_jobs
 from vae_modules.commands.sampling.team import Team
 
 
 def run(context: Context) -> None:
     args = context.args
-    output = Path(args.require("output")).expanduser()
-    context.world.once(lambda: check_output(output, overwrite=args.overwrite))
+    output = output_path(args)
+    context.world.once(lambda: claim(context, output))
     video = Footage(*args.stated_shape, str(parse_rate(args.fps or DEFAULT_FPS)))
 
     def generate(team: Team, job: Job) -> None:

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -10,10 +11,14 @@ from pathlib import Path
 from sgm.data import find_videos
 from sgm.data.discovery import is_frame_folder, is_still
 from sgm.data.encoders import check_format
+from sgm.data.images import is_animation
 from sgm.data.latent_tensors import TORCH_SUFFIXES
+from sgm.data.latents import LatentReader
 from sgm.errors import UserError
-from sgm.files import check_output
+from sgm.files import is_folder, real_path, user_path
 from vae_modules.commands.sample_args import SampleArgs
+from vae_modules.commands.sampling.context import Context
+from vae_modules.commands.sampling.outputs import check_overwrite, lock, output_path, refuse_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -30,20 +35,20 @@ class Job:
 
 
 def find_video_jobs(args: SampleArgs) -> list[Job]:
-    given = Path(args.require("input")).expanduser()
-    if given.suffix.lower() in _LATENT_SUFFIXES and given.is_file():
+    given = user_path(args.require("input"))
+    if given.suffix.lower() in _LATENT_SUFFIXES and not is_folder(given):
         raise UserError(f"{given} is a latent, and --task {args.task} reads videos. Pass --task decode.")
-    videos = find_videos(given, args.frame_folders)
+    videos = find_videos(args.require("input"), args.frame_folders)
     if folder := next(filter(is_frame_folder, videos), None):
         logger.info("Numbered images, as in %s, are one video. --no-frame-folders keeps them stills.", folder)
     return _jobs(given, videos)
 
 
 def find_latent_jobs(args: SampleArgs) -> list[Job]:
-    given = Path(args.require("input")).expanduser()
-    if not given.exists():
+    given = user_path(args.require("input"))
+    if not os.path.lexists(given):
         raise UserError(f"{given} does not exist. Name a latent file, or a folder of them.")
-    if not given.is_dir():
+    if not is_folder(given):
         return _jobs(given, [given])
     files = [
         file
@@ -56,54 +61,71 @@ def find_latent_jobs(args: SampleArgs) -> list[Job]:
     return _jobs(given, files)
 
 
-def name_outputs(jobs: Sequence[Job], args: SampleArgs, rename: Callable[[str], str]) -> dict[Job, Path]:
-    """Where each result goes: at `--output` itself, or under it by `rename` of the job's name."""
-    written = args.require("output")
-    output = Path(written).expanduser()
-    is_folder = output.is_dir() or written.endswith(os.sep) or (jobs[0].source.is_dir() and not output.suffix)
-    if jobs[0].alone and not is_folder:
+def lock_outputs(context: Context, outputs: dict[Job, Path]) -> None:
+    job, path = next(iter(outputs.items()))
+    lock(context, path if job.alone else output_path(context.args), holds_many=not job.alone)
+
+
+def name_outputs(jobs: Sequence[Job], args: SampleArgs, rename: Callable[[Job], str]) -> dict[Job, Path]:
+    """Where each result goes: at `--output` itself, or under it at the name that `rename` gives."""
+    output = output_path(args)
+    means_folder = args.require("output").endswith(("/", os.sep)) or (
+        is_folder(jobs[0].source) and not output.suffix
+    )
+    if jobs[0].alone and not (is_folder(output) or means_folder):
         return {jobs[0]: output}
     looks_like_file = output.suffix.lower() in (".mp4", ".mov", ".mkv", ".webm", LATENT_SUFFIX)
-    if not output.is_dir() and (output.exists() or looks_like_file):
+    if not is_folder(output) and (os.path.lexists(output) or looks_like_file):
         raise UserError(f"{args.input} may hold many files, so --output must be a folder, not {output}.")
     owners: dict[Path, Job] = {}
     for job in jobs:
-        path = output / rename(job.name)
+        path = output / rename(job)
         if (other := owners.setdefault(path, job)) is not job:
             raise UserError(f"{other.source} and {job.source} would both be written to {path}. Rename one.")
     return {job: path for path, job in owners.items()}
 
 
-def name_video_outputs(jobs: Sequence[Job], args: SampleArgs) -> dict[Job, Path]:
+def name_video_outputs(jobs: Sequence[Job], context: Context) -> dict[Job, Path]:
     """As `name_outputs`, and refuse before any work a video that could not or may not be written."""
+    args = context.args
     outputs = name_outputs(jobs, args, _video_name)
-    sources = {os.path.realpath(job.source): job.source for job in jobs}
-    given = Path(args.require("input")).expanduser().resolve()
-    for job, path in outputs.items():
+    refuse_inputs(context, outputs.values(), [job.source for job in jobs])
+    given = real_path(user_path(args.require("input")))
+    for path in outputs.values():
         check_format(path, args.lossless, pixel_aspect=Fraction(1))
-        target = os.path.realpath(path)
         # Nothing tells an earlier run's videos from the user's own. Decoding reads no videos.
-        if args.task != "decode" and target not in sources and given in Path(target).parents:
+        if args.task != "decode" and given in real_path(path).parents:
             raise UserError(
                 f"The output {path} is inside the input folder {args.input}, where it would count as an "
                 "input. Choose an --output outside that folder."
             )
-        check_output(path, overwrite=args.overwrite, inputs=[sources.get(target, job.source)])
+    lock_outputs(context, outputs)
+    for path in outputs.values():
+        check_overwrite(path, args)
     return outputs
 
 
-def _video_name(name: str) -> str:
+def _video_name(job: Job) -> str:
     """x.mp4 stays; x.mov becomes x.mov.mp4, since an x.mp4 may lie beside it. A still becomes a PNG."""
-    if name.lower().endswith(_LATENT_SUFFIXES):
-        name = name.rpartition(".")[0]
-    suffix = ".png" if is_still(Path(name)) else ".mp4"
+    name = job.name.rpartition(".")[0] if job.name.lower().endswith(_LATENT_SUFFIXES) else job.name
+    suffix = ".png" if is_still(Path(name)) and not _moves(job.source) else ".mp4"
     return name if name.lower().endswith(suffix) else name + suffix
+
+
+def _moves(source: Path) -> bool:
+    """Whether an image, or the one that a latent was made from, is an animation."""
+    if source.suffix.lower() not in _LATENT_SUFFIXES:
+        return is_animation(source)
+    with suppress(UserError):  # whoever decodes it says why
+        info = LatentReader(source).info
+        return info is not None and info.video.frames > 1
+    return False
 
 
 def _jobs(given: Path, files: list[Path]) -> list[Job]:
     if files == [given]:
         return [Job(given, _absolute(given).name, alone=True)]
-    base = _absolute(given if given.is_dir() else given.parent)
+    base = _absolute(given if is_folder(given) else given.parent)
     paths = {file: _absolute(file) for file in files}
     root = Path(os.path.commonpath([base, *paths.values()]))
     return [

@@ -9,6 +9,7 @@ from sgm.metrics import ClipMeter, mean_scores
 from vae_modules.commands.sampling.context import Context
 from vae_modules.commands.sampling.frames import round_trip
 from vae_modules.commands.sampling.jobs import Job, find_video_jobs, name_video_outputs
+from vae_modules.commands.sampling.outputs import check_overwrite
 from vae_modules.commands.sampling.reading import InputVideo
 from vae_modules.commands.sampling.sharing import Outcomes, run_jobs
 from vae_modules.commands.sampling.team import Team
@@ -16,9 +17,10 @@ from vae_modules.commands.sampling.team import Team
 
 def run(context: Context) -> None:
     args = context.args
-    outputs: dict[Job, Path] = context.world.once(lambda: name_video_outputs(find_video_jobs(args), args))
+    outputs: dict[Job, Path] = context.world.once(lambda: name_video_outputs(find_video_jobs(args), context))
 
     def reconstruct(team: Team, job: Job) -> dict[str, float]:
+        check_overwrite(outputs[job], args)  # a job with another --output may have written it meanwhile
         meter = ClipMeter(psnr_only=True)
         with InputVideo(job, args) as reader:
             info = reader.info

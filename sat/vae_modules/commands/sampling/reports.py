@@ -4,15 +4,20 @@ import json
 from pathlib import Path
 from typing import Any
 
-from sgm.files import atomic_output
+from sgm.files import atomic_output, is_remnant
 
 FORMAT_VERSION = 1
 
 
 def write_report(path: Path, format_name: str, content: dict[str, Any]) -> None:
-    with atomic_output(path) as partial, partial.open("w") as file:
+    with atomic_output(path) as partial, partial.open("w", newline="\n") as file:
         json.dump({"format": format_name, "version": FORMAT_VERSION, **content}, file, indent=2)
         file.write("\n")
+
+
+def is_own_report(path: Path, format_name: str = "halo-vae-") -> bool:
+    """Whether `write_report` wrote this file, even if it has been cut short or emptied since."""
+    return is_remnant(path, f'{{\n  "format": "{format_name}'.encode())
 
 
 def read_report(path: Path, format_name: str) -> dict[str, Any] | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+import torch
 from tqdm import tqdm
 
 from sgm.errors import UserError
@@ -83,16 +84,26 @@ def _attempt(work: Callable[[Team, Job], T], team: Team, job: Job) -> T | UserEr
     try:
         return work(team, job)
     except UserError as error:
-        if not job.alone:
-            logger.warning("Skipped %s: %s", job.name, error)
-        return UserError(str(error))  # without its traceback, whose frames hold tensors
+        reason = str(error)
+    except torch.OutOfMemoryError:
+        if team.grid.size > 1:  # the other ranks are in the middle of a collective
+            raise
+        reason = f"The device ran out of memory on {job.source}. Set plan.memory."
+    if not job.alone:
+        logger.warning("Skipped %s: %s", job.name, reason)
+    return UserError(reason)  # without the traceback, whose frames hold tensors
 
 
 def _largest_first(jobs: Sequence[Job]) -> list[Job]:
     """Dealt out in this order, the replicas' shares take about as long as each other."""
-    return sorted(
-        jobs, key=lambda job: job.source.stat().st_size if job.source.is_file() else 0, reverse=True
-    )
+    return sorted(jobs, key=_size, reverse=True)
+
+
+def _size(job: Job) -> int:
+    try:
+        return job.source.stat().st_size
+    except OSError:  # whoever reads it says why
+        return 0
 
 
 def _notice_idle_ranks(job_count: int, team: Team) -> None:

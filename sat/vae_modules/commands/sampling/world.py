@@ -1,11 +1,12 @@
 """Messages between all the ranks of a job, replicas included."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from sgm.errors import UserError
 from sgm.parallel.groups import world_rank, world_size
 from sgm.parallel.world import on_first_rank
 
@@ -23,6 +24,20 @@ class World:
 
     def once(self, action: Callable[[], T]) -> T:
         return on_first_rank(action, self._group)
+
+    def require_same(self, values: Mapping[str, object]) -> None:
+        """Raise on every rank unless all pass equal values."""
+        if self._group is None:
+            return
+        of_ranks: list[Any] = [None] * self.size
+        dist.all_gather_object(of_ranks, values, group=self._group)
+        for rank, theirs in enumerate(of_ranks):
+            for name, value in of_ranks[0].items():
+                if theirs[name] != value:
+                    raise UserError(
+                        f"The ranks differ in {name}: {value} on rank 0, and {theirs[name]} on rank {rank}. "
+                        "Run the same command, with the same model, on every machine."
+                    )
 
     def collect(self, items: list[T]) -> list[T]:
         """The items of all ranks on rank 0, and none on the others."""
