@@ -65,7 +65,7 @@ def save_image(path: Path, pixels: np.ndarray) -> None:
     # Given a file, Pillow takes a write that the disk cut short for a whole one.
     encoded, suffix = io.BytesIO(), path.suffix.lower()
     Image.fromarray(pixels).save(encoded, Image.registered_extensions()[suffix], **IMAGE_OPTIONS[suffix])
-    path.write_bytes(encoded.getbuffer())
+    path.write_bytes(encoded.getvalue())
 
 
 class VideoEncoder:
