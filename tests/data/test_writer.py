@@ -78,7 +78,8 @@ def test_frames_beyond_the_timestamps_follow_at_the_rate(tmp_path):
 @pytest.mark.parametrize("suffix", [".mp4", ".mov", ".mkv"])
 def test_pixel_aspect_is_kept(tmp_path, suffix):
     with av.open(str(copy(VIDEOS / "wide_pixels.mp4", tmp_path / f"wide{suffix}"))) as container:
-        assert (container.streams.video[0].width, container.streams.video[0].display_aspect_ratio) == (96, 2)
+        stream = container.streams.video[0]
+        assert (stream.codec_context.width, stream.display_aspect_ratio) == (96, 2)
 
 
 def test_sound_is_copied_bit_for_bit(tmp_path):
@@ -100,6 +101,43 @@ def test_sound_stays_in_step_in_any_container(tmp_path, name, codec, suffix):
     start, seconds, pitch = hear(path)
     assert abs(start - times(path)[0]) < 0.05 and abs(seconds - 1) < 0.06 and abs(pitch - 440) < 2
     assert numbers(read_video(path)[0]) == list(range(24))
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".avi"])
+def test_tags_that_are_not_utf8(tmp_path, suffix):
+    def tag(stream):
+        stream.container.metadata["title"] = stream.metadata["title"] = "caf?!"
+        stream.metadata["handler_name"] = "caf?!"
+
+    source = encode(tmp_path / f"in{suffix}", numbered(24), sound="aac", setup=tag)
+    assert b"caf?!" in source.read_bytes()
+    source.write_bytes(source.read_bytes().replace(b"caf?!", "café!".encode("latin-1")))
+    path = copy(source, tmp_path / "out.mp4")
+    frames, fps = read_video(path)
+    assert numbers(frames) == list(range(24)) and abs(hear(path)[2] - 440) < 2
+    assert type(fps) is Fraction
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("codec", ["ac3", "aac"])
+def test_sound_whose_channels_change(tmp_path, codec, suffix):
+    def seconds(path):
+        with av.open(str(path)) as container:
+            return sum(frame.samples / frame.sample_rate for frame in container.decode(audio=0))
+
+    source = VIDEOS / "stereo_then_5_1.ts"
+    if codec == "aac":
+        parts = (
+            encode(tmp_path / "part.ts", numbered(5), fps=5, sound="aac", layout=layout)
+            for layout in ("stereo", "5.1")
+        )
+        (source := tmp_path / "joined.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
+    path = copy(source, tmp_path / f"out{suffix}")
+    assert len(times(path)) == 10 and seconds(path) == pytest.approx(seconds(source), abs=0.05)
+
+
+def test_an_animation_has_no_sound_to_keep(tmp_path):
+    assert times(copy(VIDEOS / "animated.webp", tmp_path / "out.mp4")) == pytest.approx(np.arange(6) / 10)
 
 
 def test_sound_stops_with_a_shortened_picture(tmp_path):
@@ -149,6 +187,7 @@ def frames_with(value):
         ("out.mp4", {}, [frames_with(0).byte()], "must be floats"),
         ("out.mp4", {}, [torch.zeros(3, 1, 2, 40000)], "above the limit"),
         ("out.mp4", {}, [torch.zeros(3, 1, 2, 20000)], "Cannot encode"),
+        ("out.webp", {}, [torch.zeros(3, 1, 2, 20000)], "Cannot encode"),
         ("out.mp4", {}, [], "no frames"),
         ("out.mp4", {"audio_from": "missing.mp4"}, [frames_with(0)], "does not exist"),
         ("out.png", {}, [frames_with(0)], "only one frame"),
@@ -172,17 +211,27 @@ def test_an_interruption_leaves_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("suffix", [".mp4", ".mkv"])
-@pytest.mark.parametrize("count", [3, 90])
-def test_a_disk_that_takes_no_more_leaves_nothing(tmp_path, suffix, count):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
-    try:
-        with pytest.raises(UserError, match=rf"Cannot write .*out\{suffix}"):
-            write_video(tmp_path / f"out{suffix}", as_frames(noise(count)), 24, lossless=True)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert not list(tmp_path.iterdir())
+@pytest.mark.parametrize(
+    ("suffix", "count"),
+    [
+        *((suffix, 3) for suffix in encoders.CONTAINERS),
+        *((suffix, 1) for suffix in encoders.IMAGE_OPTIONS),
+        (".mp4", 90),
+        (".mkv", 90),
+    ],
+)
+def test_a_disk_that_takes_no_more_leaves_the_old_file(tmp_path, suffix, count):
+    path, frames = tmp_path / f"out{suffix}", as_frames(noise(count))
+    write_video(path, frames, 24)
+    old, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for room in (len(old) // 2, len(old) - 1):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            with pytest.raises(UserError, match=rf"Cannot write .*out\{suffix}"):
+                write_video(path, frames, 24)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert [file.read_bytes() for file in tmp_path.iterdir()] == [old]
 
 
 def test_encoding_lags_by_a_bounded_amount(tmp_path, monkeypatch):
