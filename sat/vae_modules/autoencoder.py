@@ -20,7 +20,7 @@ from sgm.parallel.region import Region, Scale
 from sgm.parallel.sharding import join, take
 from sgm.parallel.volume import default_slice_bytes
 from vae_modules.latent_scale import LatentScale
-from vae_modules.regularizers import draw_seeds
+from vae_modules.regularizers import draw_seeds, without_sampling
 from vae_modules.weights import load_into
 from vae_modules.weights.export import save_diffusers
 
@@ -126,6 +126,7 @@ class VideoAutoencoder(nn.Module):
         output_cp: bool = False,
         use_cp: bool = True,
         seeds: Sequence[int] | None = None,
+        sample: bool = True,
     ) -> Any:
         """A sample of the posterior. A size that the model does not take is padded by repeating the edge.
 
@@ -135,12 +136,13 @@ class VideoAutoencoder(nn.Module):
             input_cp, output_cp: Take, or return, this rank's shard instead of the whole.
             use_cp: Ignored, since the rank count never changes the result.
             seeds: One for each clip, which fixes its noise. By default they come from rank 0's generator.
+            sample: If false, the regulariser adds no noise: a Gaussian's mean, a quantiser's value.
         """
         check_layout(self.encoder, x)
         z = self._run(self.encoder, self._from_shards(x) if input_cp else x)
         terms: dict[str, Tensor] = {}
         if not unregularized:
-            z, terms = self.regularizer(z, self._seeds(len(z), seeds))
+            z, terms = self._regularize(z, self._seeds(len(z), seeds) if sample else None)
         z = self._to_shard(z, Scale()) if output_cp else z
         return (z, terms) if return_reg_log or unregularized else z
 
@@ -172,19 +174,23 @@ class VideoAutoencoder(nn.Module):
         """The latent, a reconstruction of the input's own size, and the regulariser's terms."""
         both = (self.encoder, self.decoder)
         moments = self._run(self.encoder, x, both)
-        z, terms = self.regularizer(moments, self._seeds(len(x), seeds))
+        z, terms = self._regularize(moments, self._seeds(len(x), seeds))
         reconstruction = self._clamped(self._run(self.decoder, z, both))
         return z, Box.of(x.shape).crop(reconstruction).contiguous(), terms
 
     def encode_stream(
-        self, chunks: Iterable[Tensor], unregularized: bool = False, seeds: Sequence[int] | None = None
+        self,
+        chunks: Iterable[Tensor],
+        unregularized: bool = False,
+        seeds: Sequence[int] | None = None,
+        sample: bool = True,
     ) -> Iterator[Tensor]:
         """`encode` of the chunks joined in time, in pieces. Chunks may have any length."""
         position = 0
         for z in self._stream(self.encoder, chunks):
             if not unregularized:
-                seeds = self._seeds(len(z), seeds)
-                z, _ = self.regularizer(z, seeds, position)
+                seeds = self._seeds(len(z), seeds) if sample else None
+                z, _ = self._regularize(z, seeds, position)
             position += z.shape[2]
             yield z
 
@@ -195,7 +201,7 @@ class VideoAutoencoder(nn.Module):
     def reconstruct_stream(
         self, chunks: Iterable[Tensor], on_latent: Callable[[Tensor], None] | None = None
     ) -> Iterator[Tensor]:
-        """Through the posterior's mean, which `on_latent` sees, and back to the input's frames and size."""
+        """Through `encode(sample=False)`, whose latent `on_latent` sees, and back to the input's size."""
         owed, size = 0, (0, 0)
 
         def counted() -> Iterator[Tensor]:
@@ -207,14 +213,16 @@ class VideoAutoencoder(nn.Module):
 
         both = (self.encoder, self.decoder)
 
-        def means() -> Iterator[Tensor]:
+        def latents() -> Iterator[Tensor]:
+            position = 0
             for moments in self._stream(self.encoder, counted(), both):
-                z = moments[:, : self.latent_channels]
+                z, _ = self._regularize(moments, None, position)
+                position += z.shape[2]
                 if on_latent is not None:
                     on_latent(z)
                 yield z
 
-        for x in self._stream(self.decoder, means(), both):
+        for x in self._stream(self.decoder, latents(), both):
             x = self._clamped(Box.of((owed, *size)).crop(x))
             owed -= x.shape[2]
             yield x
@@ -267,6 +275,16 @@ class VideoAutoencoder(nn.Module):
         x = self.runner.feed(stream, z, last)
         self._carried = None if last else stream
         return x
+
+    def _regularize(
+        self, moments: Tensor, seeds: Sequence[int] | None, start: int = 0
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The latent and the regulariser's terms. Without seeds, the deterministic latent."""
+        position = (start,) if start else ()  # a regulariser that is never streamed need not take it
+        if seeds is not None:
+            return self.regularizer(moments, seeds, *position)
+        with without_sampling(self.regularizer):
+            return self.regularizer(moments, [0] * len(moments), *position)
 
     def _clamped(self, x: Tensor) -> Tensor:
         return x.clamp(-1, 1) if getattr(self.decoder, "clamps", False) and not self.training else x

@@ -1,6 +1,12 @@
-"""From the encoder's moments to a latent."""
+"""From the encoder's moments to a latent.
 
-from collections.abc import Sequence
+A regulariser is a module called as `(moments, seeds, start=0)` that returns the latent and a dict of terms.
+One that adds noise has a `sample` attribute, and adds none while that is false.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,6 +36,20 @@ class DiagonalGaussianRegularizer(nn.Module):
             noise = positional_noise(draw_seeds(len(mean)) if seeds is None else seeds, mean.shape[1:], start)
             z = mean + (log_variance / 2).exp() * noise.to(mean)
         return z.to(moments.dtype), {"kl_loss": kl_loss}
+
+
+@contextmanager
+def without_sampling(regularizer: Any) -> Iterator[None]:
+    """Turn off `sample` in a regulariser and in any that it wraps."""
+    parts = regularizer.modules() if isinstance(regularizer, nn.Module) else [regularizer]
+    samplers: list[Any] = [part for part in parts if getattr(part, "sample", None) is True]
+    for sampler in samplers:
+        sampler.sample = False
+    try:
+        yield
+    finally:
+        for sampler in samplers:
+            sampler.sample = True
 
 
 def draw_seeds(count: int) -> list[int]:
