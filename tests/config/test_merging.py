@@ -99,6 +99,7 @@ def test_values_take_the_declared_type(key, text, value):
         ("{inner: {stage: high}}", "args.inner.stage must be a whole number"),
         ("{inner: {stage: 3}}", "The stage is too high"),
         ("{steps: 1.5}", "args.steps must be a whole number"),
+        ("{steps: '1e999999999'}", "args.steps must be a whole number"),
         ("{steps: true}", "args.steps must be a whole number"),
         ("{steps: .inf}", "args.steps must be a whole number"),
         ("{steps: }", "args.steps must be a whole number"),

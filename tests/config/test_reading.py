@@ -70,6 +70,13 @@ def test_a_malformed_override_is_quoted_back(override):
 
 ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]\n" for n in range(12))
 ALIAS_TOWER = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(MAX_DEPTH))
+
+
+def nested(line, first="x"):
+    """Ten keys, each of which refers ten times to the next."""
+    return "".join(f"a{n}: {line(f'${{a{n + 1}}}')}\n" for n in range(9)) + f"a9: {first}\n"
+
+
 FAULTS = {
     "tab": ("args:\n\tseed: 1", "line 2.*tab"),
     "pasted": ("args:\n  seed:\xa01\n  save: a", "line 3.*no-break spaces"),
@@ -87,6 +94,15 @@ FAULTS = {
     "deep": ("args: " + "[" * 100_000, "32 levels"),
     "alias bomb": (ALIAS_BOMB, "20,000"),
     "alias tower": (ALIAS_TOWER, "32 levels"),
+    "nested lists": (nested(lambda reference: [reference] * 10), "a0.0 expand past the limit of 20,000"),
+    "nested text": (nested(lambda reference: reference * 10), "a0 expand past the limit of 20,000"),
+    "long text": (f"a: {'x' * 100_000}\nb: {'${a}' * 100}", "b expand past"),
+    "nested through a block": (
+        "b: ${c}\nc: {" + nested(lambda r: f"'{r * 10}',").replace("${", "${b.") + "}",
+        "past",
+    ),
+    "circle": ("a: {x: '${b}'}\nb: {y: '${a}'}", "circle: a.x -> b.y -> a.x"),
+    "relative circle": ("a: {b: {c: '${..b}'}}", "circle: a.b.c -> a.b.c"),
     "alias loop": ("args: &a [*a]", r"\*a"),
 }
 
@@ -95,6 +111,21 @@ FAULTS = {
 def test_a_faulty_file_is_named_with_its_cause(write, text, cause):
     with pytest.raises(UserError, match=f"config.yaml.*{cause}"):
         load_config([write(text)])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["{a: '${b}', b: '${a}', c: 1}", "{c: '${a.x}', a: '${b}', b: '${a}'}", "{n: a, a: {x: '${${n}}'}}"],
+)
+def test_a_circle_is_refused_however_it_is_reached(write, text):
+    with pytest.raises(UserError, match="circle|parent node"):
+        load_config([write(text)], ["b.y=1"])
+
+
+def test_references_within_the_limit_are_read(write):
+    text = r"{a: {x: [1, 2], y: '${.x[1]}'}, b: '${a}', c: '${b.y}${b.y}', d: '\${d}', e: '${oc.select:f,3}'}"
+    config = load_config([write(text)])
+    assert [config.get(key) for key in "bcde"] == [{"x": [1, 2], "y": 2}, "22", "${d}", 3]
 
 
 def test_nesting_up_to_the_limit_is_read(write):

@@ -1,6 +1,7 @@
 """Files and overrides merged into one config that knows where each key came from."""
 
 import copy
+import reprlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from sgm.config.reading import read_file, read_override
+from sgm.config.references import check_references
 from sgm.config.schema import ConfigError, Key, check_keys, convert
 from sgm.config.targets import check_targets
 from sgm.errors import UserError
@@ -72,6 +74,13 @@ class Config:
         with self.naming_files():
             check_keys(self._values, valid, ())
 
+    def _check_section(self, name: str) -> None:
+        if not isinstance(value := self._values.get(name), dict | None):
+            raise UserError(
+                f"In {self.origin(name)}: {name} must be a block of keys, not {reprlib.repr(value)}. Put the "
+                f"keys under `{name}:` in a file given to --base, or set each as {name}.key=value."
+            )
+
     def origin(self, key: str) -> str | None:
         """The file that last set `key`, or else the block that holds it."""
         return self._origin(_split(key))
@@ -90,11 +99,17 @@ class Config:
 
     def _resolve_references(self) -> None:
         try:
+            with self.naming_files():
+                check_references(self._values)
             resolved = OmegaConf.to_container(OmegaConf.create(self._values), resolve=True)
         except OmegaConfBaseException as error:
             key = str(error.full_key).partition("[")[0]
             cause = str(error).splitlines()[0]
             raise UserError(f"In {self.origin(key) or 'the config'}: cannot read {key}: {cause}.") from error
+        except RecursionError:
+            raise UserError(
+                "The config's ${references} go round in a circle, or nest too deeply. Write some values out."
+            ) from None
         self._values = _inherit(resolved)
 
     def _merge(self, block: dict[str, Any], values: Mapping[str, Any], key: Key, origin: str) -> None:
@@ -104,11 +119,13 @@ class Config:
             inner = (*key, str(name))
             if value is None and (not key or name == "params"):
                 value = {}  # A heading whose lines are all commented out.
+            earlier = block.get(name)
+            is_reference = isinstance(earlier, str) and earlier.startswith("${")
+            if not key and isinstance(value, Mapping) and not is_reference:
+                self._check_section(str(name))  # or the keys would take its place without a word
             self._origins[inner] = origin
             if isinstance(value, Mapping):
-                earlier = block.get(name)
                 if not isinstance(earlier, dict):
-                    is_reference = isinstance(earlier, str) and earlier.startswith("${")
                     block[name] = {_INHERITED: earlier} if is_reference else {}
                 self._merge(block[name], value, inner, origin)
             else:

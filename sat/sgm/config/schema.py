@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import inspect
 import math
+import re
 import reprlib
 import types
 import typing
@@ -20,6 +21,7 @@ Key = tuple[str, ...]
 
 _SEQUENCES = (list, tuple, abc.Sequence, abc.Collection, abc.Iterable)
 _MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
+_HUGE_EXPONENT = re.compile(r"[eE][-+]?[0_]*[1-9][\d_]{3}")  # Fraction would write out all its digits
 _DESCRIPTIONS = {
     bool: "true or false",
     int: "a whole number",
@@ -130,6 +132,8 @@ def _convert_scalar(value: Any, kind: type) -> Any:
             return str(value).lower() in ("true", "1")
     elif kind in (int, float, Fraction):
         if isinstance(value, str | int | float | Fraction):
+            if isinstance(value, str) and _HUGE_EXPONENT.search(value):
+                raise ValueError(value)
             number = value if not isinstance(value, str) else Fraction(value)
             if not math.isnan(number) and (kind is not int or number == int(number)):
                 return kind(number)

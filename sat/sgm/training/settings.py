@@ -10,6 +10,7 @@ from sgm.errors import UserError
 logger = logging.getLogger(__name__)
 
 DEFAULT_OPTIMIZER, DEFAULT_RATE = "torch.optim.AdamW", 1e-4
+_MAX_TIMEOUT = 10**9  # a process group counts its deadlines in 64 bits of nanoseconds
 
 
 def require(condition: bool, key: str, value: object, expected: str) -> None:
@@ -61,6 +62,8 @@ class TrainArgs:
         _require_at_least(0, "args", self, "log_interval", "eval_interval", "save_interval")
         _require_at_least(1, "args", self, "lr_decay_iters", "eval_iters", "keep_checkpoints")
         _require_at_least(1, "args", self, "max_skipped_steps", "timeout")
+        require(self.seed < 2**64, "args.seed", self.seed, "below 2**64")
+        require(self.timeout <= _MAX_TIMEOUT, "args.timeout", self.timeout, f"at most {_MAX_TIMEOUT} seconds")
         require(0 <= self.warmup <= 0.5, "args.warmup", self.warmup, "a share of the steps, from 0 to 0.5")
         require(0 < self.lr_decay_ratio <= 1, "args.lr_decay_ratio", self.lr_decay_ratio, "in (0, 1]")
         require(0 <= self.ema_decay < 1, "args.ema_decay", self.ema_decay, "in [0, 1); 0 turns it off")
