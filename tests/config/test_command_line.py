@@ -42,6 +42,11 @@ def test_files_then_overrides_then_flags(write):
     assert config.get("args") == {"a": 1, "b": 2, "c": 3, "d": 2, "e": 4, "input": "${x}", "dry_run": True}
 
 
+@pytest.mark.parametrize("flag", [["--local_rank=1"], ["--local-rank=1"], ["--local_rank", "1"]])
+def test_a_launchers_flag_is_passed_over(flag):
+    assert parse(*flag, "args.seed=3").to_dict() == {"args": {"seed": 3}}
+
+
 def test_a_file_may_look_like_an_override(write, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write("args: {seed: 3}", "lr=1e-4.yaml")

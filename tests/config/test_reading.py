@@ -118,7 +118,7 @@ def test_a_faulty_file_is_named_with_its_cause(write, text, cause):
     ["{a: '${b}', b: '${a}', c: 1}", "{c: '${a.x}', a: '${b}', b: '${a}'}", "{n: a, a: {x: '${${n}}'}}"],
 )
 def test_a_circle_is_refused_however_it_is_reached(write, text):
-    with pytest.raises(UserError, match="circle|parent node"):
+    with pytest.raises(UserError, match=r"circle|parent node"):
         load_config([write(text)], ["b.y=1"])
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from vae_modules.commands import threads
+from vae_modules.commands import launchers, threads
 
 COMMAND = Path(__file__).with_name("faulty_command.py")
 TORCHRUN = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -72,3 +72,47 @@ def test_a_containers_quota_caps_the_cores(write, monkeypatch, quota, expected):
     monkeypatch.setattr(threads, "_CPU_QUOTA", write(quota, "cpu.max"))
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert threads.thread_count() == expected
+
+
+SRUN = {"SLURM_NTASKS": "4", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}
+MPIRUN = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}
+MASTER = {"MASTER_ADDR": "first"}
+JOINED = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "MASTER_PORT": "29500"}
+
+
+@pytest.mark.parametrize(
+    ("given", "added", "warns"),
+    [
+        (SRUN | MASTER, JOINED, False),
+        (MPIRUN | MASTER | SRUN | {"SLURM_PROCID": "0"}, JOINED, False),
+        (SRUN, {}, True),
+        ({"RANK": "1", "WORLD_SIZE": "2"}, {}, True),
+        ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"} | MASTER, {}, False),
+        (SRUN | MASTER | {"RANK": "9", "WORLD_SIZE": "16"}, {}, False),
+        (JOINED | MASTER | {"LOCAL_SIZE": "2"}, {"LOCAL_WORLD_SIZE": "2"}, False),
+    ],
+    ids=["srun", "mpirun", "no address", "by hand", "batch script", "torchrun under srun", "deepspeed"],
+)
+def test_other_launchers_tasks_join_up_or_are_warned(given, added, warns, monkeypatch, caplog):
+    monkeypatch.setattr(launchers, "environ", dict(given))
+    launchers.adopt_launcher()
+    assert launchers.environ == given | added
+    assert ("whole job by itself" in caplog.text) == warns
+
+
+def test_sampling_imports_nothing_that_windows_lacks():
+    program = """
+import importlib, os, pkgutil, signal, sys, torch, av
+sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios"]))
+del os.sched_getaffinity, signal.SIGKILL, signal.SIGALRM, signal.sigwaitinfo, torch.distributed.HashStore
+from vae_modules.commands import sampling, threads, train
+for module in pkgutil.iter_modules(sampling.__path__, sampling.__name__ + "."):
+    importlib.import_module(module.name)
+from sgm.util import initialize_context_parallel
+initialize_context_parallel(1)
+assert threads.thread_count() >= 1
+sys.platform = "win32"
+train.main([])
+"""
+    result = python("-c", program, env=os.environ | {"OMP_NUM_THREADS": ""})
+    assert "Error: Training does not run on Windows" in result.stderr, result.stderr

@@ -1,6 +1,7 @@
 """Context groups, shards in and out, and plans that cannot work."""
 
 import os
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -100,12 +101,39 @@ def check_lone_convolution():
         assert_same(part.grad, x_gradient.split(lengths, dim=2)[rank])
 
 
+def check_backends():
+    """Each rank sees one GPU, as under Slurm. Only their UUIDs tell whether they share it."""
+    rank = dist.get_rank()
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) if rank == 0 else None
+    port = Grid.along(0, dist.group.WORLD).share(server and server.port)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_WORLD_SIZE="4")
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    start = dist.init_process_group
+    for restart, (gpus, expected) in enumerate([("abcd", "cpu:gloo,cuda:nccl"), ("abcc", "gloo")]):
+        dist.barrier()
+        dist.destroy_process_group()
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = str(restart)
+        with (
+            patch.object(groups, "_take_gpu", return_value=gpus[rank]),
+            patch.object(dist, "is_nccl_available", return_value=True),
+            patch.object(
+                dist, "init_process_group", side_effect=lambda _, **given: start("gloo", **given)
+            ) as started,
+        ):
+            groups.start_distributed(timeout=60)
+        assert started.call_args.args == (expected,)
+        assert groups.ranks_per_card() == gpus.count(gpus[rank])
+        assert sum_of_ranks(None) == 6
+    dist.barrier()  # the store must outlive the others' use of it
+
+
 def on_four_ranks(weights):
     check_groups()
     check_shards(weights)
     check_shards_of_a_grid(weights)
     check_cp_size(weights)
     check_lone_convolution()
+    check_backends()
     return dist.get_rank()
 
 
@@ -118,6 +146,11 @@ def start_by_a_plan():
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     Grid.for_plan(None)
     started_without = dist.is_initialized()
+    with (
+        patch.dict(os.environ, GLOO_SOCKET_IFNAME="absent0"),
+        pytest.raises(UserError, match="GLOO_SOCKET_IFNAME"),
+    ):
+        groups.start_distributed()
     Grid.for_plan(Plan(chunk_frames=8))
     return started_without, dist.is_initialized()
 

@@ -1,5 +1,6 @@
 """The real command under real launchers, with real signals."""
 
+import base64
 import os
 import signal
 import socket
@@ -17,16 +18,16 @@ from tests.training.common import GAN, QUICK, ROOT, TINY, assert_identical, ever
 
 RUN = [*GAN, "args.lr_decay_iters=100", "args.save_interval=2", "args.eval_interval=0"]
 ENDLESS = "args.train_iters=100000"
-TWO_RANKS = ["--standalone", "--local_addr=127.0.0.1", "--nproc_per_node=2"]
+TORCHRUN = ["-m", "torch.distributed.run"]
+TWO_RANKS = [*TORCHRUN, "--standalone", "--local_addr=127.0.0.1", "--nproc_per_node=2"]
 
 
 class Launch:
     def __init__(self, log, launcher, arguments):
         self._log = log
-        torchrun = ["-m", "torch.distributed.run", *launcher] if launcher else []
         with log.open("w") as output:
             self.process = psutil.Popen(
-                [sys.executable, *torchrun, ROOT / "train_video_vae.py", "--base", *QUICK, *TINY, *arguments],
+                [sys.executable, *launcher, ROOT / "train_video_vae.py", "--base", *QUICK, *TINY, *arguments],
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 env={**os.environ, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
@@ -68,6 +69,12 @@ def launch(tmp_path, data):
     yield start
     for each in launches:
         each.kill()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def newest_step(run):
@@ -137,7 +144,7 @@ def test_a_lost_rank_ends_the_job(fate, launch, tmp_path):
 def test_a_second_job_is_refused_until_the_first_ones_launcher_is_killed(launch, tmp_path, data):
     first = launch("run", ENDLESS)
     first.wait_for((tmp_path / "run/latest").exists)
-    second = launch("run", ENDLESS, launcher=None)
+    second = launch("run", ENDLESS, launcher=[])
     assert second.finish() == 1 and "Another job is training" in second.output
     assert "Traceback" not in second.output
     first.process.kill()
@@ -147,12 +154,37 @@ def test_a_second_job_is_refused_until_the_first_ones_launcher_is_killed(launch,
 
 @pytest.mark.full
 def test_two_launchers_train_as_one_process_does(launch, tmp_path, data):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    cluster = ["--nnodes=2", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
+    cluster = [
+        *TORCHRUN,
+        "--nnodes=2",
+        "--nproc_per_node=2",
+        "--master_addr=127.0.0.1",
+        f"--master_port={free_port()}",
+    ]
     common = ["args.train_iters=3", "deepspeed.optimizer.params.eps=1e-3"]
     nodes = [launch("run", *common, "plan.time=2", launcher=[*cluster, f"--node_rank={n}"]) for n in (0, 1)]
     assert [node.finish() for node in nodes] == [0, 0], nodes[0].output + nodes[1].output
+    train(tmp_path / "alone", data, *RUN, *common)
+    torch.testing.assert_close(everything_saved(tmp_path / "run"), everything_saved(tmp_path / "alone"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["deepspeed", "srun"])
+def test_other_launchers_train_as_one_process_does(name, launch, tmp_path, data, monkeypatch):
+    port, common = free_port(), ["args.train_iters=3", "deepspeed.optimizer.params.eps=1e-3"]
+    with monkeypatch.context() as patch:
+        if name == "deepspeed":
+            ranks = base64.urlsafe_b64encode(b'{"localhost": [0, 1]}').decode()
+            options = [f"--world_info={ranks}", "--master_addr=127.0.0.1", f"--master_port={port}"]
+            jobs = [
+                launch("run", *common, "plan.time=2", launcher=["-m", "deepspeed.launcher.launch", *options])
+            ]
+        else:
+            jobs, shared = [], {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "SLURM_STEP_NUM_TASKS": 2}
+            for task in (0, 1):
+                for variable, value in (shared | {"SLURM_PROCID": task, "SLURM_LOCALID": task}).items():
+                    patch.setenv(variable, str(value))
+                jobs.append(launch("run", *common, "plan.time=2", launcher=[]))
+    assert not any(job.finish() for job in jobs), [job.output for job in jobs]
     train(tmp_path / "alone", data, *RUN, *common)
     torch.testing.assert_close(everything_saved(tmp_path / "run"), everything_saved(tmp_path / "alone"))

@@ -1,6 +1,7 @@
 """Process groups: starting torch.distributed, and the ranks that share a clip."""
 
 import logging
+import math
 import os
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -10,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from sgm.errors import UserError
-from sgm.parallel.world import join_world
+from sgm.parallel.world import backend, connecting, join_world
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 class _Groups:
     world: ProcessGroup | None = None
     timeout: timedelta | None = None
+    ranks_per_gpu: int | None = None
     context: ProcessGroup | None = None
     by_size: dict[int, ProcessGroup] = field(default_factory=dict)
 
@@ -50,31 +52,49 @@ def start_distributed(timeout: float | None = None) -> torch.device:
     """
     launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ
     if launched and not dist.is_initialized():
-        if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-        limit = None if timeout is None else timedelta(seconds=timeout)
-        dist.init_process_group(_backend(), timeout=limit)
-        _current().timeout = limit
+        with connecting():
+            _start_world(dist.default_pg_timeout if timeout is None else timedelta(seconds=timeout))
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 
 
 def ranks_per_card() -> int:
-    """How many of this machine's ranks share a CUDA device."""
-    return -(-int(os.environ.get("LOCAL_WORLD_SIZE", 1)) // max(1, torch.cuda.device_count()))
+    """How many ranks share this one's GPU: counted if we started them, else from how many are visible."""
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return _current().ranks_per_gpu or math.ceil(local_ranks / max(1, torch.cuda.device_count()))
 
 
-def _backend() -> str:
-    if not (torch.cuda.is_available() and dist.is_nccl_available()):
-        return "gloo"
-    if ranks_per_card() > 1:
+def _start_world(timeout: timedelta) -> None:
+    own = _take_gpu()
+    try:
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    except ValueError as error:  # a variable is missing
+        raise UserError(f"{error}. Set it, or start the job with torchrun.") from error
+    # A scheduler may show each rank only its own GPU, so the ranks compare which they have. torchrun's store
+    # outlives a restart.
+    store = dist.PrefixStore(f"halo-vae/world/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store.set(f"gpu/{rank}", own)
+    gpus = [gpu.decode() for gpu in store.multi_get([f"gpu/{other}" for other in range(size)])]
+    is_shared = len(set(gpus)) < size
+    if own and is_shared and dist.is_nccl_available():
         log.warning(
-            "This machine has more ranks than cards, which NCCL refuses, so tensors travel through host "
-            "memory (gloo). In a job on several machines, give every rank a card of its own."
+            "Some ranks share a GPU, which NCCL refuses, so tensors travel through host memory (gloo). "
+            "Give every rank a GPU of its own."
         )
-        return "gloo"
-    return "cpu:gloo,cuda:nccl"
+    chosen = backend(all(gpus) and not is_shared)
+    dist.init_process_group(chosen, store=store, rank=rank, world_size=size, timeout=timeout)
+    groups = _current()
+    groups.timeout, groups.ranks_per_gpu = timeout, gpus.count(own)
+
+
+def _take_gpu() -> str:
+    """Make this rank's GPU the current one, and return its UUID; without CUDA, an empty string."""
+    if not torch.cuda.is_available():
+        return ""
+    index = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+    torch.cuda.set_device(index)
+    return str(torch.cuda.get_device_properties(index).uuid)
 
 
 def group_of_size(size: int) -> ProcessGroup:
@@ -92,7 +112,8 @@ def _consecutive_group(size: int) -> ProcessGroup:
         )
     groups = _current()
     if size not in groups.by_size:
-        group, _ = dist.new_subgroups(size, timeout=groups.timeout)
+        with connecting():
+            group, _ = dist.new_subgroups(size, timeout=groups.timeout)
         groups.by_size[size] = group
     return groups.by_size[size]
 

@@ -1,6 +1,8 @@
 """Agreement among all the ranks of a job."""
 
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -11,11 +13,32 @@ from sgm.errors import UserError
 T = TypeVar("T")
 
 
+def backend(on_gpus: bool) -> str:
+    """Host tensors travel by gloo, so that small messages never wait for a GPU. Windows has no NCCL."""
+    return "cpu:gloo,cuda:nccl" if on_gpus and dist.is_nccl_available() else "gloo"
+
+
+@contextmanager
+def connecting() -> Iterator[None]:
+    """While making a process group, add the usual fix to a failure."""
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(
+            f"The ranks cannot connect: {cause}\nCheck that all have started, and that MASTER_ADDR and "
+            "MASTER_PORT reach the first. Across machines, set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to "
+            "the network interface that joins them, such as eth0."
+        ) from error
+
+
 def join_world(device: torch.device) -> None:
     """For what needs a process group, such as DeepSpeed: a lone process gets its own, without a port."""
     if not dist.is_initialized():
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        # Windows builds have no HashStore.
+        store = dist.HashStore() if hasattr(dist, "HashStore") else dist.FileStore(tempfile.mkstemp()[1], 1)
+        with connecting():
+            dist.init_process_group(backend(device.type == "cuda"), store=store, rank=0, world_size=1)
 
 
 def is_first_rank() -> bool:
@@ -43,6 +66,13 @@ def gather(value: T) -> list[T]:
     values: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def any_rank(flag: bool) -> bool:
+    """Whether any rank's `flag` is set. With gloo at hand, asking does not wait for the GPU."""
+    count = torch.tensor(int(flag), device="cpu" if "gloo" in dist.get_backend_config() else "cuda")
+    dist.all_reduce(count)
+    return bool(count)
 
 
 def average(scalars: Mapping[str, torch.Tensor]) -> dict[str, float]:

@@ -38,8 +38,8 @@ class StopRequest:
 class Watchdog:
     """Ends this process if `beat` is not called for `timeout` seconds, or if its torchrun has gone.
 
-    A process group's timeout misses the groups that DeepSpeed makes, and a rank that hangs outside a
-    collective. A rank whose launcher was killed would train on unseen, and hold the run's folder.
+    A process group's timeout misses a rank that hangs outside a collective. A rank whose launcher was killed
+    would train on unseen, and hold the run's folder.
     """
 
     def __init__(self, timeout: float) -> None:

@@ -23,6 +23,7 @@ from sgm.config import Config, load_config
 from sgm.config.merging import COMMAND_LINE
 from sgm.errors import UserError
 from vae_modules.commands.console import Console
+from vae_modules.commands.launchers import adopt_launcher
 from vae_modules.commands.threads import thread_count
 
 SECTIONS = ("args", "model", "data", "deepspeed", "plan")
@@ -48,6 +49,8 @@ class CommandParser(argparse.ArgumentParser):
         self.add_argument(
             "overrides", nargs="*", metavar="dotted.key=value", help="settings that win over the files"
         )
+        # deepspeed and torch.distributed.launch pass this, and set LOCAL_RANK too.
+        self.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message[:1].upper()}{message[1:]}. See --help.")
@@ -57,6 +60,7 @@ def parse_command_line(parser: CommandParser, argv: Sequence[str] | None = None)
     """The files, then the overrides, then the flags that were given, as one config."""
     argv = sys.argv[1:] if argv is None else argv
     flags = vars(parser.parse_intermixed_args(argv))
+    flags.pop("local_rank", None)
     after_base, elsewhere = flags.pop("base", []), flags.pop("overrides", [])
     for word in elsewhere:
         if not _OVERRIDE.match(word):
@@ -87,9 +91,10 @@ def run_command(command: Callable[[], object]) -> None:
     """Run `command` as this process's program. A user's mistake or Ctrl-C ends it in a few lines."""
     console = Console()
     console.start_logging()
+    adopt_launcher()
     if threads := thread_count():
         torch.set_num_threads(threads)
-    if not dist.is_torchelastic_launched():
+    if not dist.is_torchelastic_launched() and os.environ.get("WORLD_SIZE", "1") == "1":
         # Unwind, so that half-written outputs are removed. A rank keeps the default action, since a
         # Python handler cannot run while it waits for a peer.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

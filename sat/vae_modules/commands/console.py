@@ -31,17 +31,17 @@ class Console(logging.Handler):
 
     def start_logging(self) -> None:
         """Show rank 0's notices and every rank's warnings."""
-        is_first = os.environ.get("RANK", "0") == "0"
         for package in ("sgm", "vae_modules"):
             logger = logging.getLogger(package)
-            logger.setLevel(logging.INFO if is_first else logging.WARNING)
+            logger.setLevel(logging.INFO)
             logger.handlers = [self]
             logger.propagate = False  # Some libraries add a handler to the root logger on import.
 
     def emit(self, record: logging.LogRecord) -> None:
         message = self.format(record)
         if record.levelno < logging.WARNING:
-            _print(message)
+            if os.environ.get("RANK", "0") == "0":
+                _print(message)
             return
         digest = hashlib.sha256(message.encode(errors="replace")).hexdigest()
         self._warnings[digest] += 1
@@ -83,7 +83,8 @@ class Console(logging.Handler):
 def _launcher_store() -> dist.Store | None:
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return None
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_TIMEOUT)
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    store = dist.TCPStore(address, port, timeout=_TIMEOUT, use_libuv=False)  # Windows builds have no libuv.
     return dist.PrefixStore(f"halo-vae/{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
 
 
