@@ -9,6 +9,7 @@ from sgm.config import load_config
 from sgm.training.backbones import VGG16, ResNet18
 from sgm.training.checkpoint import list_checkpoints
 from vae_modules.cp_enc_dec import ContextParallelEncoder3D
+from vae_modules.regularizers import DiagonalGaussianRegularizer
 
 ROOT = Path(__file__).parents[2]
 QUICK = sorted((ROOT / "configs").glob("*.yaml"))
@@ -74,3 +75,27 @@ def assert_identical(ours, expected):
 
 class OwnEncoder(ContextParallelEncoder3D):
     """A network that is not one of the package's."""
+
+
+class LearnedLoss(torch.nn.Module):
+    """A squared error with a learned variance and learned channel weights."""
+
+    def __init__(self, channels=3):
+        super().__init__()
+        self.log_variance = torch.nn.Parameter(torch.zeros(()))
+        self.log_weights = torch.nn.Parameter(torch.zeros(channels, 1, 1, 1))
+
+    def forward(self, a, b):
+        return (
+            (a - b).square() * (self.log_weights - self.log_variance).exp()
+        ).mean() + self.log_variance / 3
+
+
+class LearnedRegularizer(DiagonalGaussianRegularizer):
+    def __init__(self):
+        super().__init__()
+        self.log_gain = torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, moments, seeds=None, start=0):
+        z, terms = super().forward(moments, seeds, start)
+        return self.log_gain.exp() * z, terms

@@ -26,11 +26,16 @@ def causal_conv(x, conv, stride):
 def train_plainly(vae, loss, steps, *, lr, max_norm, ema_decay):
     """Train on `steps`, a list of (clips, sample indices), with SGD. Return the averaged weights."""
     gan, discriminator = loss.adversarial, loss.adversarial.discriminator
-    averaged = {name: parameter.detach().clone() for name, parameter in vae.named_parameters()}
+    averaged = {name: parameter.detach().double() for name, parameter in vae.named_parameters()}
+    parameters = {
+        vae: [*vae.parameters(), *loss.pixel.parameters()],
+        discriminator: [*discriminator.parameters()],
+    }
+    optimizers = {network: torch.optim.SGD(own, lr) for network, own in parameters.items()}
     mean_real = mean_fake = 0.0
     for step, (clips, samples) in enumerate(steps):
         _, fakes, log = vae(clips, seeds=[derive_seed(0, sample) for sample in samples])
-        fidelity = (fakes - clips).square().mean()
+        fidelity = loss.pixel(fakes, clips)
         if loss.perceptual:
             frames = (video.transpose(1, 2).flatten(0, 1) for video in (clips, fakes))
             fidelity = fidelity + loss.perceptual.weight * loss.perceptual.distance(*frames).mean()
@@ -52,12 +57,12 @@ def train_plainly(vae, loss, steps, *, lr, max_norm, ema_decay):
             mean_fake = gan.lecam_decay * mean_fake + (1 - gan.lecam_decay) * fake.mean().item()
 
         for network, value in losses.items():
-            network.zero_grad()
-            value.backward(inputs=list(network.parameters()))
-            torch.nn.utils.clip_grad_norm_(network.parameters(), max_norm or float("inf"))
+            optimizers[network].zero_grad()
+            value.backward(inputs=parameters[network])
+            torch.nn.utils.clip_grad_norm_(parameters[network], max_norm or float("inf"))
         for network in losses:
-            torch.optim.SGD(network.parameters(), lr).step()
+            optimizers[network].step()
         decay = min(ema_decay, (1 + step) / (10 + step))
         for name, parameter in vae.named_parameters():
-            averaged[name] = decay * averaged[name] + (1 - decay) * parameter.detach()
+            averaged[name] = decay * averaged[name] + (1 - decay) * parameter.detach().double()
     return averaged

@@ -175,3 +175,81 @@ def test_sat_reads_the_weights_that_sampling_uses(run):
     finally:
         mpu.destroy_model_parallel()
     assert_identical(model.state_dict(), averaged.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("factor", "steps", "symptom"),
+    [
+        (1e32, 20, "3 steps in a row were not finite"),
+        (1e3, 20, "3 steps in a row were out of range"),
+        (1e32, 4, "reconstructions"),
+    ],
+)
+def test_a_run_that_diverges_resumes_from_its_last_good_checkpoint(
+    factor, steps, symptom, tmp_path, data, caplog
+):
+    """Step 3 is finite, and ruins the weights. The run ends by bad steps, or at its last step."""
+    run = [data, "args.save_interval=1", "args.eval_interval=2", "args.keep_checkpoints=1"]
+    leap = ["deepspeed.scheduler.target=torch.optim.lr_scheduler.StepLR"]
+    leap += [f"deepspeed.scheduler.params={{step_size: 2, gamma: {factor}}}"]
+    with pytest.raises(UserError, match=f"{symptom}.*from step 3 on are set aside"):
+        train(tmp_path, *run, *leap, "args.max_skipped_steps=3", f"args.train_iters={steps}")
+    assert [checkpoint.folder.name for checkpoint in list_checkpoints(tmp_path)] == ["2"]
+    assert (tmp_path / "latest").read_text() == (tmp_path / "best").read_text() == "2"
+    with caplog.at_level("INFO", "sgm"):
+        assert train(tmp_path, *run, "args.train_iters=3")
+    assert "Resuming from step 2" in caplog.text
+
+
+def fatal_l1():
+    """Fails as a killed job does, once the weights have diverged."""
+
+    def loss(a, b):
+        if not a.isfinite().all():
+            raise KeyboardInterrupt
+        return (a - b).abs().mean()
+
+    return loss
+
+
+@pytest.mark.full
+def test_a_job_killed_as_it_diverges_goes_back_one_checkpoint_and_no_further(run, data):
+    longer = [
+        data,
+        *RUN,
+        "deepspeed.optimizer.params.lr=1e30",
+        "args.max_skipped_steps=2",
+        "args.train_iters=20",
+    ]
+    with pytest.raises(KeyboardInterrupt):
+        train(run, *longer, f"{LOSS}.pixel_config.target=tests.training.test_checkpoints.fatal_l1")
+    assert (run / "latest").read_text() == "5"
+    for never_finite in ([], [f"{LOSS}.kl_weight=.inf"]):
+        with pytest.raises(UserError, match="2 steps in a row"):
+            train(run, *longer, *never_finite)
+        assert [checkpoint.folder.name for checkpoint in list_checkpoints(run)] == ["4", "3"]
+
+
+def test_a_run_without_a_last_good_file_resumes(run, data):
+    """As version 0.1.0 left them."""
+    (run / "last_good").unlink()
+    assert train(run, data, *RUN, "args.train_iters=5")
+    assert [checkpoint.folder.name for checkpoint in list_checkpoints(run)] == ["5", "4"]
+
+
+def test_a_users_numbered_folders_are_left_alone(run, data, caplog):
+    for name in ("1", "2024"):
+        (run / name).mkdir()
+        (run / name / "notes.txt").write_text(name)
+    train(run, data, *RUN, "args.train_iters=5")
+    with pytest.raises(UserError, match="2024 is in the way"):
+        train(run, data, *RUN, "args.train_iters=3000")
+    assert [(run / name / "notes.txt").read_text() for name in ("1", "2024")] == ["1", "2024"]
+    assert (run / "latest").read_text() == "5" and "damaged" not in caplog.text
+
+
+@pytest.mark.parametrize("text", [b"", b"\n", b"../4", b"\xff\0"])
+def test_a_best_file_that_names_no_checkpoint_is_refused(text, run):
+    (run / "best").write_bytes(text)
+    with pytest.raises(UserError, match="best does not hold a checkpoint's name"):
+        load_vae(run / "best")

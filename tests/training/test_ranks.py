@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from dataclasses import dataclass
 
 import pytest
@@ -12,7 +13,7 @@ from sgm.parallel import Plan
 from sgm.training.settings import DeepSpeedSettings, TrainArgs, Zero
 from tests.ranks import launch
 from tests.reference import relative_error
-from tests.training.common import ADVERSARIAL, GAN, assert_identical, everything_saved, train
+from tests.training.common import ADVERSARIAL, GAN, LOSS, assert_identical, everything_saved, train
 
 BATCH, STEPS, LR, EMA_DECAY = 4, 3, 0.05, 0.15
 
@@ -64,8 +65,9 @@ def build(case, plan, resnet_folder):
             "params": {"ch": 2, "depth": 2, "norm_groups": 2},
         },
     }
-    return VideoAutoencoder(encoder, decoder, plan=plan), AutoencoderLoss(
-        {"target": "torch.nn.MSELoss"},
+    regularizer = {"target": "tests.training.common.LearnedRegularizer"}
+    return VideoAutoencoder(encoder, decoder, regularizer, plan=plan), AutoencoderLoss(
+        {"target": "tests.training.common.LearnedLoss"},
         0.01,
         {"target": "sgm.training.losses.PerceptualLoss", "params": perceptual} if case.perceptual else None,
         {"target": "sgm.training.adversarial.AdversarialLoss", "params": adversarial},
@@ -78,7 +80,7 @@ def step_data(step):
     return clips, list(range(step * BATCH, (step + 1) * BATCH))
 
 
-def start(case, resnet_folder, optimizer="torch.optim.SGD"):
+def start(case, resnet_folder, optimizer="torch.optim.SGD", timeout=600):
     """A learner, and a function that takes a step with it."""
     from sgm.training.learner import Learner
 
@@ -91,7 +93,11 @@ def start(case, resnet_folder, optimizer="torch.optim.SGD"):
         optimizer={"target": optimizer, "params": {"lr": LR}},
     )
     args = TrainArgs(
-        warmup=0, lr_decay_style="constant", ema_decay=EMA_DECAY, checkpoint_activations=case.checkpointing
+        timeout=timeout,
+        warmup=0,
+        lr_decay_style="constant",
+        ema_decay=EMA_DECAY,
+        checkpoint_activations=case.checkpointing,
     )
     shape = settings.batch_shape(vae.grid.replicas)
     learner = Learner(vae, loss, args, settings, shape)
@@ -114,6 +120,8 @@ def flat(tensors):
 def weights(vae, loss):
     return {
         "model": flat(vae.parameters()),
+        "regularizer": flat(vae.regularizer.parameters()),
+        "loss": flat(loss.pixel.parameters()),
         "discriminator": flat(loss.adversarial.discriminator.parameters()),
     }
 
@@ -153,6 +161,7 @@ RESUMED = [
     *GAN,
     "args.lr_decay_iters=5",
     "data.params.image_share=0.3",
+    f"{LOSS}.pixel_config.target=tests.training.common.LearnedLoss",
     "deepspeed.optimizer.params.eps=1e-3",
 ]
 RESUMED += ["deepspeed.train_batch_size=null", "deepspeed.train_micro_batch_size_per_gpu=2"]
@@ -174,11 +183,24 @@ def run_commands(folder, data):
     run("other_plan", 5, "plan.height=2", "plan.width=2", "deepspeed.zero_optimization.stage=1")
 
 
+def wait_for_absent_ranks(resnet_folder):
+    """How long rank 0 waits in DeepSpeed's group for ranks that never come. The group is spoiled by it."""
+    _, take_step = start(Case(Plan()), resnet_folder, timeout=1)
+    began = time.monotonic()
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="Timed out"):
+            take_step(0)
+    waited = time.monotonic() - began
+    dist.barrier()
+    return waited
+
+
 def on_each_rank(folder, data, resnet_folder):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or DeepSpeed would move the models to a card
     run_commands(folder, data)
     bad_steps = {zero: run_bad_steps(zero, resnet_folder) for zero in (0, 1, 2)}
-    return {name: run_case(case, resnet_folder) for name, case in CASES.items()}, bad_steps
+    cases = {name: run_case(case, resnet_folder) for name, case in CASES.items()}
+    return cases | {"waited": wait_for_absent_ranks(resnet_folder)}, bad_steps
 
 
 @pytest.fixture(scope="module")
@@ -217,6 +239,10 @@ def test_a_step_that_is_not_finite_on_one_rank_leaves_no_trace_on_any(zero, rank
     _, state, unbroken_state = ranks[0][1][zero]
     assert len(state[2]) > 0
     assert_identical(state, unbroken_state)
+
+
+def test_the_timeout_reaches_deepspeeds_own_group(ranks):
+    assert 1 <= ranks[0][0]["waited"] < 60
 
 
 def test_a_resumed_run_ends_as_an_unbroken_one(ranks, folder):

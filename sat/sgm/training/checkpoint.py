@@ -3,7 +3,7 @@
     checkpoint.json              the format's version, the model's description, the progress, the config
     mp_rank_00_model_states.pt   the weights to use (averaged, if the run averages), where SAT looks for them
     raw_weights.safetensors      the optimizer's own values of the weights that are averaged
-    training.safetensors         the optimizers, the discriminator and the loss's running means
+    training.safetensors         the optimizers, the discriminator, and the loss's parameters and buffers
     SHA256SUMS                   a checksum of each, as `sha256sum --check` reads them
 
 Every tensor is whole, so a checkpoint does not depend on the ranks or the plan that wrote it.
@@ -12,6 +12,7 @@ Every tensor is whole, so a checkpoint does not depend on the ranks or the plan 
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,9 +98,23 @@ class Checkpoint:
         return load_file(self.folder / _TRAINING)
 
 
+def parse_step(name: str) -> int | None:
+    return int(name) if re.fullmatch(r"0|[1-9][0-9]{0,18}", name) else None
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether `path` is a run's checkpoint, whole or not. A user's own `2024/` has none of the files."""
+    return parse_step(path.name) is not None and any((path / name).exists() for name in _ALL_FILES)
+
+
+def read_pointer(path: Path) -> int | None:
+    """The step that a file such as `best` names, if it does."""
+    return parse_step(path.read_text(errors="replace").strip()) if path.is_file() else None
+
+
 def list_checkpoints(run: Path) -> list[Checkpoint]:
     """Newest first. A checkpoint gets its name only once it is written in full."""
-    folders = [path for path in run.iterdir() if path.name.isdecimal() and path.is_dir()]
+    folders = [path for path in run.iterdir() if is_checkpoint(path)]
     return [Checkpoint(path) for path in sorted(folders, key=lambda path: int(path.name), reverse=True)]
 
 
@@ -141,7 +156,13 @@ def _find_model(path: Path) -> Checkpoint:
         if newest is None:
             raise UserError(f"The run {path} has no checkpoint yet. Train until it saves one.")
         return newest
-    checkpoint = Checkpoint(path.with_name(path.read_text().strip()) if path.is_file() else path)
+    if path.is_file():
+        if (step := read_pointer(path)) is None:
+            raise UserError(
+                f"{path} does not hold a checkpoint's name. Give the run's or a checkpoint's folder."
+            )
+        path = path.with_name(str(step))
+    checkpoint = Checkpoint(path)
     if damage := checkpoint.damage(_MODEL_FILES):
         raise UserError(f"The checkpoint {checkpoint.folder} is damaged: {damage}. Choose another one.")
     return checkpoint

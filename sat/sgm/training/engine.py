@@ -4,6 +4,7 @@ import dataclasses
 import os
 from argparse import Namespace
 from collections import defaultdict
+from datetime import timedelta
 from typing import Any
 
 import deepspeed
@@ -12,17 +13,19 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from sgm.config import load_partial_from_config
-from sgm.errors import UserError
 from sgm.parallel import Grid
 from sgm.parallel.world import is_first_rank
 from sgm.training.checkpoint import Tensors
+from sgm.training.optimizer import build_optimizer
 from sgm.training.schedule import build_schedule
 from sgm.training.settings import BatchShape, DeepSpeedSettings, TrainArgs
 
+_NUMBER = ":number"  # ends the name of a value that the optimizer keeps as a Python number
+_GROUP = "param_group"  # where some optimizers, such as Apex's, count their steps
+
 
 class Engine:
-    """Trains the parameters of `module` that require gradients.
+    """Trains `parameters`: those of `module`, and any others. Their gradients add up over `grid`.
 
     Load the weights first: ZeRO keeps a copy of its own, and would revert them. Call the module itself for
     the forward pass.
@@ -31,23 +34,27 @@ class Engine:
     def __init__(
         self,
         module: nn.Module,
+        parameters: dict[str, nn.Parameter],
         args: TrainArgs,
         settings: DeepSpeedSettings,
         batch: BatchShape,
         grid: Grid,
         rate_factor: float = 1.0,
     ) -> None:
-        self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self.parameters = parameters
         self._group_size = grid.size
         self._max_norm = settings.gradient_clipping
         self._is_partitioned = settings.zero_optimization.stage > 0
         self._gradient_factor: float | None = None
 
-        self._optimizer = _build_optimizer(settings.optimizer, list(self.parameters.values()))
+        self._optimizer = build_optimizer(settings.optimizer, parameters.values())
         self._optimizer.param_groups[0]["lr"] *= rate_factor
         self._optimizer.register_step_pre_hook(self._prepare_gradients)
         self.set_step = build_schedule(self._optimizer, args, settings.scheduler)
-        self._engine = _initialize(module, self._optimizer, settings, batch)
+        everything = nn.ModuleList([module, nn.ParameterList(parameters.values())])
+        self._engine = _initialize(everything, self._optimizer, settings, batch)
+        # DeepSpeed makes a group of its own, with PyTorch's default timeout.
+        self._engine.data_parallel_group.set_timeout(timedelta(seconds=args.timeout))
 
     @property
     def learning_rate(self) -> float:
@@ -89,35 +96,46 @@ class Engine:
 
     def optimizer_state(self) -> Tensors:
         """On rank 0, the whole state as `parameter/key`, whatever the ZeRO stage. Collective."""
-        state = {}
+        state: Tensors = {}
         for name, parameter in self.parameters.items():
             owner = self._partition if self._is_partitioned else parameter
             for key, value in sorted(self._optimizer.state.get(owner, {}).items()):
-                if self._is_partitioned and value.ndim:
+                if self._is_partitioned and isinstance(value, torch.Tensor) and value.ndim:
                     whole = value.new_zeros(parameter.numel())
                     in_parameter, in_partition = _fragment(parameter)
                     whole[in_parameter] = value[in_partition]
                     dist.all_reduce(whole)
                     value = whole.view_as(parameter)
-                if is_first_rank():
-                    state[f"{name}/{key}"] = torch.as_tensor(value).to("cpu", copy=True).contiguous()
+                if is_first_rank() and value is not None:
+                    state |= _entry(f"{name}/{key}", value)
+        if (step := self._optimizer.param_groups[0].get("step")) is not None:
+            state |= _entry(f"{_GROUP}/step", step)
         return state
 
     def load_optimizer_state(self, saved: Tensors) -> None:
+        """Parameters that `saved` lacks start afresh, and those that only it has are passed over."""
         positions = {name: position for position, name in enumerate(self.parameters)}
-        state: dict[int, Tensors] = defaultdict(dict)
-        for path, value in saved.items():
-            name, key = path.rsplit("/", 1)
-            if not self._is_partitioned:
-                state[positions[name]][key] = value.clone()
-            elif not value.ndim:
-                state[0][key] = value.clone()  # a step count, which all parameters share
+        # By key, since a scalar parameter's moments have the shape of a step count.
+        per_weight = {path.rpartition("/")[2] for path, tensor in saved.items() if tensor.ndim}
+        contents = self._optimizer.state_dict()
+        state: dict[int, dict[str, Any]] = defaultdict(dict)
+        for path, tensor in saved.items():
+            name, key = path.removesuffix(_NUMBER).rsplit("/", 1)
+            value = tensor.item() if path.endswith(_NUMBER) else tensor.clone()
+            if name == _GROUP:
+                contents["param_groups"][0][key] = value
+            elif name not in positions:
+                continue
+            elif not self._is_partitioned:
+                state[positions[name]][key] = value
+            elif key not in per_weight:
+                state[0].setdefault(key, value)  # a step count, which all parameters share
             else:
                 if key not in state[0]:
-                    state[0][key] = value.new_zeros(self._partition.shape)
+                    state[0][key] = tensor.new_zeros(self._partition.shape)
                 in_parameter, in_partition = _fragment(self.parameters[name])
-                state[0][key][in_partition] = value.flatten()[in_parameter]
-        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": state})
+                state[0][key][in_partition] = tensor.flatten()[in_parameter]
+        self._optimizer.load_state_dict({**contents, "state": state})
 
     @property
     def _partition(self) -> torch.Tensor:
@@ -138,12 +156,11 @@ def _fragment(parameter: Any) -> tuple[slice, slice]:
     return slice(whole.start, whole.start + whole.numel), slice(part.start, part.start + part.numel)
 
 
-def _build_optimizer(config: dict[str, Any], parameters: list[nn.Parameter]) -> Optimizer:
-    build = load_partial_from_config(config)
-    try:
-        return build(parameters)
-    except (TypeError, ValueError) as error:
-        raise UserError(f"Cannot build the optimizer: {error}. Check deepspeed.optimizer.") from error
+def _entry(path: str, value: torch.Tensor | float) -> Tensors:
+    """One value of an optimizer's state, as a checkpoint holds it."""
+    if isinstance(value, torch.Tensor):
+        return {path: value.to("cpu", copy=True).contiguous()}
+    return {path + _NUMBER: torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)}
 
 
 def _initialize(

@@ -9,6 +9,7 @@ from itertools import repeat
 import torch
 
 from sgm.data import ClipDataset, load_batches
+from sgm.data.transfers import upload
 from sgm.parallel import Grid
 from sgm.training.settings import BatchShape
 
@@ -25,6 +26,8 @@ def train_batches(
             dataset, start, shape.micro, grid.replica, grid.replicas, workers, shape.accumulation
         )
     for own_clips, samples in batches:
+        if own_clips is not None:
+            own_clips = upload(own_clips, grid.wire(device))  # a plain copy would wait for the last pass
         clips = grid.share_tensor(own_clips, device)
         assert clips is not None
         yield clips, grid.share(samples)

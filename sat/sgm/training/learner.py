@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import cast
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -20,11 +20,16 @@ from sgm.training.precision import LossScale, Precision
 from sgm.training.protocol import Autoencoder
 from sgm.training.settings import BatchShape, DeepSpeedSettings, TrainArgs
 
-_MODEL, _DISCRIMINATOR = "model", "discriminator"
+T = TypeVar("T")
+
+_MODEL, _DISCRIMINATOR, _LOSS = "model", "discriminator", "loss"
 
 
 class Learner:
-    """The model and the discriminator, each in its own engine, stepped together or not at all."""
+    """The model and the discriminator, each in its own engine, stepped together or not at all.
+
+    The loss's own parameters are in the model's engine.
+    """
 
     def __init__(
         self,
@@ -47,20 +52,23 @@ class Learner:
         saved = resume.training_state() if resume else {}
         if resume:
             model.load_state_dict(resume.weights(ema=False))
-        if loss.adversarial and (adversary := _under("adversarial", saved)):
-            loss.adversarial.load_state_dict(adversary)
+        if loss.adversarial and (adversary_state := _under("adversarial", saved)):
+            loss.adversarial.load_state_dict(adversary_state)
+        loss.load_state_dict(_under(_LOSS, saved), strict=False)  # its terms may have changed
 
-        self._engines = {_MODEL: Engine(cast(nn.Module, model), args, settings, batch, model.grid)}
-        if loss.adversarial:
+        grid, weights = model.grid, _trained(model.named_parameters())
+        regularizer = [p for name, p in weights.items() if name.startswith("regularizer.")]
+        for parameter in (*regularizer, *loss.replicated_parameters()):
+            # Every rank that shares the clips finds this gradient whole, and the engines add theirs up.
+            parameter.register_hook(lambda gradient: gradient / grid.size)
+        own = _prefixed(_LOSS, _trained(loss.own_state().items()))
+        self._engines = {_MODEL: Engine(cast(nn.Module, model), weights | own, args, settings, batch, grid)}
+        if adversary := loss.adversarial:
+            named = ((name.removeprefix("discriminator."), p) for name, p in adversary.named_parameters())
             self._engines[_DISCRIMINATOR] = Engine(
-                loss.adversarial.discriminator,
-                args,
-                settings,
-                batch,
-                model.grid,
-                loss.adversarial.rate_factor,
+                adversary, _trained(named), args, settings, batch, grid, adversary.rate_factor
             )
-        self._average = MovingAverage(self._engines[_MODEL].parameters, args.ema_decay)
+        self._average = MovingAverage(weights, args.ema_decay)
 
         if resume:
             self._average.load(resume.weights(ema=True))
@@ -110,6 +118,7 @@ class Learner:
             training |= _prefixed(f"{name}_optimizer", engine.optimizer_state())
         if not is_first_rank():
             return {}, {}, {}, {}
+        training |= _prefixed(_LOSS, _copied(self.loss.own_state()))
         if self.loss.adversarial:
             training |= _prefixed("adversarial", _copied(self.loss.adversarial.state_dict()))
         weights = _copied(self.model.state_dict())
@@ -137,7 +146,7 @@ class Learner:
         with self._discriminator_frozen():
             loss, terms = self.loss(clips, reconstruction, reg_log, context)
             self._engines[_MODEL].backward(scale * loss)
-        terms = {"loss": loss, **terms}
+        terms = {"loss": loss, **terms, "magnitude": reconstruction.detach().abs().mean()}
         if adversary := self.loss.adversary_at(context.step):
             loss, own_terms = adversary.discriminator_loss(clips, reconstruction, context)
             self._engines[_DISCRIMINATOR].backward(scale * loss)
@@ -176,12 +185,16 @@ def _seed_global_generator(seed: int, device: torch.device) -> None:
     generator.manual_seed(seed)
 
 
+def _trained(tensors: Iterable[tuple[str, torch.Tensor]]) -> dict[str, nn.Parameter]:
+    return {name: p for name, p in tensors if isinstance(p, nn.Parameter) and p.requires_grad}
+
+
 def _copied(tensors: Tensors) -> Tensors:
     """On the CPU, each with its own storage: under ZeRO they are views of one buffer."""
     return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
 
 
-def _prefixed(prefix: str, tensors: Tensors) -> Tensors:
+def _prefixed(prefix: str, tensors: dict[str, T]) -> dict[str, T]:
     return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
 
 

@@ -14,7 +14,7 @@ class Autoencoder(Protocol):
     """An `nn.Module` that takes and returns whole tensors on every rank that shares a clip.
 
     After each of those ranks calls `backward()` on the same loss, the parameters' gradients summed over
-    them are one process's.
+    them are one process's. Those of its `regularizer`, which sees whole tensors, are whole on each.
     """
 
     encoder: Any

@@ -33,6 +33,7 @@ def fixed_settings(
         "args.decoder_only": args.decoder_only,
         "deepspeed.optimizer.target": settings.optimizer["target"],
     }
+    fixed |= {f"The shape of the loss's {name}": tensor.shape for name, tensor in loss.own_state().items()}
     if loss.adversarial is not None:
         key = "model.loss_config.params.adversarial_config.params.discriminator_config"
         fixed[key] = loss.adversarial.architecture
@@ -40,7 +41,7 @@ def fixed_settings(
 
 
 def check_unchanged(fixed: dict[str, Any], checkpoint: Checkpoint) -> None:
-    """Refuse a config that the checkpoint does not fit. A discriminator may be added or dropped."""
+    """Refuse a config that the checkpoint does not fit. Parts of the loss may be added or dropped."""
     saved = checkpoint.record()["fixed_settings"]
     changes = [line for key in fixed if key in saved for line in _differences(key, saved[key], fixed[key])]
     if changes:

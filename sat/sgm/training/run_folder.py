@@ -1,10 +1,10 @@
 """The folder that a run writes to. Only rank 0 calls these methods."""
 
 import errno
-import fcntl
 import json
 import shutil
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
@@ -16,9 +16,14 @@ from sgm.training.checkpoint import (
     LATEST,
     RUN_MARKER,
     Checkpoint,
+    is_checkpoint,
     list_checkpoints,
     newest_whole,
+    parse_step,
+    read_pointer,
 )
+
+_LAST_GOOD = "last_good"
 
 
 class RunFolder:
@@ -58,19 +63,35 @@ class RunFolder:
         for checkpoint in list_checkpoints(self.path):
             if checkpoint == resume:
                 break
-            checkpoint.folder.rename(self.path / f"{checkpoint.folder.name}.damaged-{uuid.uuid4().hex[:6]}")
+            _set_aside(checkpoint, "damaged")
+
+    def check_free(self, will_save: Callable[[int], bool]) -> None:
+        """Refuse if something of the user's has the name of a step that is to be saved."""
+        for path in self.path.iterdir():
+            step = parse_step(path.name)
+            if step is None or not will_save(step) or is_checkpoint(path):
+                continue
+            if path.is_file() or any(path.iterdir()):
+                raise UserError(f"{path} is in the way of that step's checkpoint. Move it and run again.")
 
     def close(self) -> None:
         if self._lock is not None:
             self._lock.close()
 
-    def publish(self, latest: int, best: int | None, keep: int) -> None:
-        """Name the latest and the best checkpoints; then delete all but the best and the last `keep`."""
-        self._write(LATEST, str(latest))
-        if best is None:
-            (self.path / BEST).unlink(missing_ok=True)
-        else:
-            self._write(BEST, str(best))
+    def publish(self, latest: int | None, best: int | None) -> None:
+        """Name the latest and the best checkpoints."""
+        for name, step in ((LATEST, latest), (BEST, best)):
+            if step is None:
+                (self.path / name).unlink(missing_ok=True)
+            else:
+                self._write(name, str(step))
+
+    def last_good(self) -> int | None:
+        return read_pointer(self.path / _LAST_GOOD)
+
+    def mark_good(self, step: int, best: int | None, keep: int) -> None:
+        """Note that this checkpoint has not diverged; then delete all but the best and the last `keep`."""
+        self._write(_LAST_GOOD, str(step))
         for checkpoint in list_checkpoints(self.path)[keep:]:
             if checkpoint.folder.name != str(best):
                 # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
@@ -78,11 +99,22 @@ class RunFolder:
                     checkpoint.folder.rename(self.path / f"{PARTIAL_PREFIX}{checkpoint.folder.name}")
                 )
 
+    def roll_back(self, first_bad: int) -> None:
+        """Set aside the checkpoints from step `first_bad` on, and name those before them again."""
+        for checkpoint in list_checkpoints(self.path):
+            if int(checkpoint.folder.name) >= first_bad:
+                _set_aside(checkpoint, "diverged")
+        good = newest_whole(self.path)
+        progress = good.record()["progress"] if good else {}
+        self.publish(progress.get("step"), progress.get("best_step"))
+
     def _write(self, name: str, text: str) -> None:
         with atomic_output(self.path / name) as partial:
             partial.write_text(text)
 
     def _take_lock(self) -> None:
+        import fcntl  # here, so that the command can say that Windows will not do
+
         # A POSIX lock dies with its process, and loader workers do not inherit it.
         try:
             self._lock = (self.path / ".lock").open("a")
@@ -95,6 +127,11 @@ class RunFolder:
                     f"Another job is training in {self.path}. Stop it, or set args.save to another folder."
                 ) from error
             # Anything else is a cluster's file system that has no locks, which is no reason to stop.
+
+
+def _set_aside(checkpoint: Checkpoint, reason: str) -> None:
+    folder = checkpoint.folder
+    folder.rename(folder.with_name(f"{folder.name}.{reason}-{uuid.uuid4().hex[:6]}"))
 
 
 def _is_partial(path: Path) -> bool:

@@ -3,17 +3,18 @@
 import dataclasses
 import logging
 import math
+import reprlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from sgm.data import ClipDataset
 from sgm.errors import UserError
 from sgm.metrics import LatentMeter
-from sgm.parallel.world import average, is_first_rank, on_first_rank
+from sgm.parallel.world import any_rank, is_first_rank, on_first_rank
 from sgm.training.checkpoint import Checkpoint
 from sgm.training.feed import Batch, train_batches, validation_clips
 from sgm.training.guards import StopRequest, Watchdog
@@ -24,7 +25,7 @@ from sgm.training.report import Report
 from sgm.training.resume import Progress, batch_settings, choose_batch, fixed_settings
 from sgm.training.run_folder import RunFolder
 from sgm.training.settings import DeepSpeedSettings, TrainArgs
-from sgm.training.validation import measure_latents, validate
+from sgm.training.validation import MAX_MAGNITUDE, Validation, measure_latents, validate
 
 logger = logging.getLogger(__name__)
 
@@ -54,11 +55,16 @@ class Trainer:
             self._progress.best_step = self._progress.best_psnr = None  # deleted since, or damaged
         self._watchdog = Watchdog(job.args.timeout)
         self._report: Report | None = None
-        self._frames = self._skipped_in_a_row = 0
+        self._frames = self._bad_in_a_row = 0
+        # The checkpoints that no good step has followed yet. Their weights may have diverged.
+        self._untried: list[int] = []
+        if resume and on_first_rank(run.last_good) != self._progress.step:
+            self._untried.append(self._progress.step)
 
     def train(self) -> bool:
         """Train to `args.train_iters`, or until SIGTERM. Either way save, and return whether it finished."""
         job, args, progress = self._job, self._args, self._progress
+        on_first_rank(lambda: self._run.check_free(self._may_save))
         self._announce()
         if is_first_rank():
             self._report = Report(self._run.path, progress.step, args.train_iters, job.model.device)
@@ -71,21 +77,24 @@ class Trainer:
             if self._is_resumed:
                 on_first_rank(self._publish)  # a killed job may have saved, but not said so
             else:
-                self._validate()
+                validation = self._validate()
                 if args.train_iters == 0:
-                    self._save()
+                    self._finish(validation)
             while progress.step < args.train_iters:
                 self._step(batches)
                 is_last = progress.step == args.train_iters
-                if self._report and (is_last or self._is_due(args.log_interval)):
+                if self._report and (is_last or _is_due(progress.step, args.log_interval)):
                     self._report.log_steps(progress.step)
-                if not is_last and self._any_rank(stop.is_set):
+                if not is_last and any_rank(stop.is_set):
                     self._save()  # at once: the kill may be seconds away
                     logger.info(
                         "Stopped by SIGTERM and saved step %d. Run the same command to resume.", progress.step
                     )
                     return False
-                self._validate_and_save(is_last)
+                if is_last:
+                    self._finish(self._validate())
+                elif not self._untried:  # or else every step since the last checkpoint was bad
+                    self._validate_and_save()
         return True
 
     def _announce(self) -> None:
@@ -97,6 +106,8 @@ class Trainer:
             sum(p.numel() for _, p in model.named_parameters() if p.requires_grad) / 1e6,
             *(model.device.type, batch.replicas, model.grid.size, batch.total, batch.accumulation),
         )
+        if own := [name for name, tensor in self._job.loss.own_state().items() if tensor.requires_grad]:
+            logger.info("The loss's parameters learn too: %s.", reprlib.repr(own))
 
     def _step(self, batches: Iterator[Batch]) -> None:
         progress = self._progress
@@ -107,25 +118,25 @@ class Trainer:
         if self._report:
             self._report.add_step(figures if finite else {}, self._frames)
 
-        self._skipped_in_a_row = 0 if finite else self._skipped_in_a_row + 1
-        if finite:
+        if finite and figures["magnitude"] <= MAX_MAGNITUDE:
+            self._bad_in_a_row = 0
+            self._mark_good()
             return
+        self._bad_in_a_row += 1
         culprits = ", ".join(name for name, value in figures.items() if not math.isfinite(value))
-        if self._skipped_in_a_row >= self._args.max_skipped_steps:
-            raise UserError(
-                f"{self._skipped_in_a_row} steps in a row were not finite ({culprits}), so training stopped "
-                f"at step {progress.step}. Lower deepspeed.optimizer.params.lr and run again to resume."
-            )
-        logger.warning("Skipping step %d, which is not finite (%s).", progress.step, culprits)
+        symptom = (
+            f"out of range (pixels of {figures['magnitude']:.3g})" if finite else f"not finite ({culprits})"
+        )
+        if self._bad_in_a_row >= self._args.max_skipped_steps:
+            self._stop_diverged(f"{self._bad_in_a_row} steps in a row were {symptom}")
+        logger.warning("%s step %d, which is %s.", "Taking" if finite else "Skipping", progress.step, symptom)
 
-    def _validate_and_save(self, is_last: bool) -> None:
+    def _validate_and_save(self) -> None:
         progress = self._progress
-        should_save = is_last or self._is_due(self._args.save_interval)
-        if is_last or self._is_due(self._args.eval_interval):
-            psnr = self._validate()
-            if math.isfinite(psnr) and (progress.best_psnr is None or psnr > progress.best_psnr):
-                progress.best_step, progress.best_psnr = progress.step, psnr
-                should_save = True
+        should_save = _is_due(progress.step, self._args.save_interval)
+        if _is_due(progress.step, self._args.eval_interval):
+            self._validate()
+            should_save |= progress.best_step == progress.step
         elif should_save and self._job.fit_latent_scale:
             with self._learner.evaluating():
                 latents = measure_latents(self._job.model, self._valid_clips(), self._learner.precision)
@@ -133,19 +144,47 @@ class Trainer:
         if should_save:
             self._save()
 
-    def _validate(self) -> float:
-        job = self._job
+    def _finish(self, validation: Validation) -> None:
+        """Save the last checkpoint. No step follows it, so its validation decides whether it is good."""
+        self._save()
+        if validation.has_diverged:
+            self._stop_diverged("The model's reconstructions are not finite or out of range")
+        self._mark_good()
+
+    def _mark_good(self) -> None:
+        if self._untried:
+            step, best, keep = self._untried[-1], self._progress.best_step, self._args.keep_checkpoints
+            on_first_rank(lambda: self._run.mark_good(step, best, keep))
+            self._untried.clear()
+
+    def _stop_diverged(self, symptom: str) -> NoReturn:
+        message = f"{symptom}, so training stopped at step {self._progress.step}."
+        if self._untried:
+            on_first_rank(lambda: self._run.roll_back(self._untried[0]))
+            message += f" The checkpoints from step {self._untried[0]} on are set aside as N.diverged-*."
+        raise UserError(
+            f"{message} Lower deepspeed.optimizer.params.lr and run again, to resume from the last good "
+            "checkpoint if there is one."
+        )
+
+    def _validate(self) -> Validation:
+        job, progress = self._job, self._progress
         distance = getattr(job.loss.perceptual, "distance", None)
         with self._learner.evaluating():
             validation = validate(job.model, self._valid_clips(), self._learner.precision, distance)
         if job.fit_latent_scale:
             job.fit_latent_scale(validation.latents)
         if self._report:
-            self._report.log_validation(validation, self._progress.step)
-        return validation.scores["psnr"]
+            self._report.log_validation(validation, progress.step)
+        psnr = validation.scores["psnr"]
+        is_candidate = progress.step > 0 and math.isfinite(psnr) and not validation.has_diverged
+        if is_candidate and (progress.best_psnr is None or psnr > progress.best_psnr):
+            progress.best_step, progress.best_psnr = progress.step, psnr
+        return validation
 
     def _save(self) -> None:
-        job = self._job
+        job, step = self._job, self._progress.step
+        on_first_rank(lambda: self._run.check_free(lambda other: other == step))
         self._watchdog.beat()
         record, *tensors = self._learner.snapshot()
         record |= {
@@ -155,12 +194,13 @@ class Trainer:
             "fixed_settings": fixed_settings(job.model, job.loss, job.args, job.deepspeed),
             "config": job.config,
         }
-        on_first_rank(lambda: self._run.checkpoint(self._progress.step).write(record, *tensors))
+        on_first_rank(lambda: self._run.checkpoint(step).write(record, *tensors))
         on_first_rank(self._publish)
+        self._untried.append(step)
         self._watchdog.beat()
 
     def _publish(self) -> None:
-        self._run.publish(self._progress.step, self._progress.best_step, self._args.keep_checkpoints)
+        self._run.publish(self._progress.step, self._progress.best_step)
 
     def _train_batches(self) -> Generator[Batch, None, None]:
         job, model = self._job, self._job.model
@@ -184,8 +224,11 @@ class Trainer:
             self._watchdog.beat()
             yield clip
 
-    def _is_due(self, interval: int) -> bool:
-        return interval > 0 and self._progress.step % interval == 0
+    def _may_save(self, step: int) -> bool:
+        args = self._args
+        is_due = _is_due(step, args.save_interval) or _is_due(step, args.eval_interval)
+        return self._progress.step < step <= args.train_iters and (is_due or step == args.train_iters)
 
-    def _any_rank(self, flag: bool) -> bool:
-        return average({"flag": torch.tensor(flag, device=self._job.model.device)})["flag"] > 0
+
+def _is_due(step: int, interval: int) -> bool:
+    return interval > 0 and step % interval == 0

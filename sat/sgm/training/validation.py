@@ -12,11 +12,15 @@ from sgm.parallel.world import gather
 from sgm.training.precision import Precision
 from sgm.training.protocol import Autoencoder
 
+# Pixels lie in [-1, 1]. A model whose output has a larger mean magnitude than this has diverged.
+MAX_MAGNITUDE = 100
+
 
 @dataclass(frozen=True)
 class Validation:
     scores: dict[str, float]
     latents: LatentMeter
+    has_diverged: bool
     frames_per_second: float
     side_by_side: torch.Tensor | None  # this replica's first clip, left of its reconstruction
 
@@ -24,18 +28,20 @@ class Validation:
 def validate(
     model: Autoencoder, clips: Iterable[torch.Tensor], precision: Precision, perceptual: ImageDistance | None
 ) -> Validation:
-    """Reconstruct this replica's `clips` through the posterior's mean, and pool all replicas' figures."""
+    """Reconstruct this replica's `clips` through the noiseless latent, and pool all replicas' figures."""
     scores, latents, side_by_side = [], LatentMeter(), None
-    frames, start = 0, time.perf_counter()
+    diverged, frames, start = False, 0, time.perf_counter()
     for clip in clips:
         length, height, width = clip.shape[2:]
         with precision.autocast():
-            mean = _posterior_mean(model, clip)
-            reconstruction = model.decode(mean)[0, :, :length, :height, :width].float().clamp(-1, 1)
+            latent = model.encode(clip, sample=False)
+            reconstruction = model.decode(latent)[0, :, :length, :height, :width].float()
         if model.grid.rank > 0:
             continue
         frames += length
-        latents.update(mean)
+        diverged |= not reconstruction.abs().mean() <= MAX_MAGNITUDE  # NaN too
+        reconstruction = reconstruction.clamp(-1, 1)
+        latents.update(latent)
         meter = ClipMeter(perceptual)
         meter.update(clip[0], reconstruction)
         scores.append(meter.result())
@@ -43,7 +49,7 @@ def validate(
             side_by_side = torch.cat([clip[0], reconstruction], dim=-1).cpu()
     pooled = mean_scores(clip for replica in gather(scores) for clip in replica)
     speed = sum(gather(frames)) / (time.perf_counter() - start)
-    return Validation(pooled, _pooled(latents), speed, side_by_side)
+    return Validation(pooled, _pooled(latents), any(gather(diverged)), speed, side_by_side)
 
 
 def measure_latents(model: Autoencoder, clips: Iterable[torch.Tensor], precision: Precision) -> LatentMeter:
@@ -51,15 +57,10 @@ def measure_latents(model: Autoencoder, clips: Iterable[torch.Tensor], precision
     latents = LatentMeter()
     for clip in clips:
         with precision.autocast():
-            mean = _posterior_mean(model, clip)
+            latent = model.encode(clip, sample=False)
         if model.grid.rank == 0:
-            latents.update(mean)
+            latents.update(latent)
     return _pooled(latents)
-
-
-def _posterior_mean(model: Autoencoder, clip: torch.Tensor) -> torch.Tensor:
-    moments, _ = model.encode(clip, unregularized=True)
-    return moments.chunk(2, dim=1)[0]
 
 
 def _pooled(latents: LatentMeter) -> LatentMeter:

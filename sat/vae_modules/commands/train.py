@@ -21,6 +21,7 @@ from sgm.errors import UserError
 from sgm.parallel import start_distributed
 from sgm.parallel.world import join_world, on_first_rank
 from sgm.training.losses import AutoencoderLoss
+from sgm.training.optimizer import check_optimizer
 from sgm.training.resume import check_unchanged, fixed_settings, warn_of_other_data
 from sgm.training.run_folder import RunFolder
 from sgm.training.settings import DEFAULT_OPTIMIZER, DEFAULT_RATE, DeepSpeedSettings, TrainArgs
@@ -43,6 +44,7 @@ _DEFAULT_TARGETS = {"data": "sgm.data.ClipDataset", "deepspeed.optimizer": DEFAU
 _ELSEWHERE = {
     "args.lr": "Set the rate as deepspeed.optimizer.params.lr.",
     "deepspeed.optimizer.type": f"Give a class as deepspeed.optimizer.target, such as {DEFAULT_OPTIMIZER}.",
+    "deepspeed.scheduler.type": "Set args.warmup and args.lr_decay_style, or a PyTorch class as its target.",
 }
 _TRAINING_PACKAGES = ("deepspeed", "sat", "tensorboard")
 _SYNTHETIC_CLIPS = {"train": 32, "valid": 4}
@@ -82,6 +84,8 @@ def train(config: Config) -> bool:
     data = config.target("data") or {}
     for key in ("deepspeed.optimizer", "deepspeed.scheduler"):
         config.target(key)
+    if sys.platform == "win32":
+        raise UserError("Training does not run on Windows. Use WSL; sample_video.py works as it is.")
     if missing := [name for name in _TRAINING_PACKAGES if find_spec(name) is None]:
         raise UserError(
             f"Training needs {', '.join(missing)}. Install halo-vae with its extra: halo-vae[train]."
@@ -94,6 +98,7 @@ def train(config: Config) -> bool:
     if device.type == "cpu":
         keep_freed_memory()
     join_world(device)
+    check_optimizer(deepspeed, device)
     with closing(RunFolder(args.run_folder)) as run:
         resume = on_first_rank(run.find_resume_point)
         was_finished = resume is not None and resume.record()["progress"]["step"] >= args.train_iters

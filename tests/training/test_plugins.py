@@ -1,0 +1,117 @@
+"""What a user plugs into training: losses, regularisers and optimizers."""
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from sgm.config import load_config
+from sgm.data import ClipDataset
+from sgm.errors import UserError
+from sgm.training.checkpoint import list_checkpoints
+from sgm.training.optimizer import check_optimizer
+from sgm.training.settings import DeepSpeedSettings, Zero
+from tests.training.common import LOSS, QUICK, TINY, LearnedLoss, assert_identical, everything_saved, train
+from vae_modules import load_vae
+
+HERE = "tests.training.test_plugins"
+LEARNED = f"{LOSS}.pixel_config.target={HERE}.StatefulLoss"
+
+
+class StatefulLoss(LearnedLoss):
+    def __init__(self, channels=3):
+        super().__init__(channels)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, a, b):
+        self.calls += 1
+        return super().forward(a, b) * self.calls.item()
+
+
+class NumberOptimizer(torch.optim.Optimizer):
+    """Keeps Python numbers for each parameter, as DeepSpeed's FusedAdam does, and for the group, as Apex."""
+
+    def __init__(self, params, lr=0.01):
+        super().__init__(params, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        group["step"] = group.get("step", 0) + 1
+        for parameter in group["params"]:
+            state = self.state[parameter]
+            if not state:
+                state.update(step=0, decay=1.0, total=torch.zeros_like(parameter))
+            assert (type(state["step"]), type(state["decay"])) == (int, float)
+            state["step"] += 1
+            state["decay"] *= 0.9
+            state["total"] += parameter.grad
+            parameter -= group["lr"] * state["decay"] * state["total"] / (state["step"] + group["step"])
+
+
+class Quantiser(torch.nn.Module):
+    def forward(self, moments, seeds=None, start=0):
+        mean = moments.chunk(2, dim=1)[0]
+        commitment = (mean - mean.round()).square().mean()
+        return mean + (mean.round() - mean).detach(), {"commitment": commitment, "spread": mean.std()}
+
+
+@pytest.mark.parametrize("zero", [0, 1])
+def test_a_loss_and_an_optimizer_with_state_of_their_own_resume(zero, tmp_path, data):
+    run = [data, LEARNED, f"deepspeed.optimizer.target={HERE}.NumberOptimizer", "args.lr_decay_iters=4"]
+    run += [f"deepspeed.zero_optimization={{stage: {zero}, reduce_bucket_size: 100000}}"]
+    train(tmp_path / "unbroken", *run, "args.train_iters=4")
+    for steps in (2, 4):
+        train(tmp_path / "resumed", *run, f"args.train_iters={steps}")
+    state = everything_saved(tmp_path / "resumed")
+    assert_identical(state, everything_saved(tmp_path / "unbroken"))
+    assert state["loss/pixel.calls"] == 4 and state["loss/pixel.log_variance"] != 0
+
+
+@pytest.mark.full
+def test_a_resumed_run_may_gain_and_drop_a_loss_with_parameters_but_not_reshape_it(tmp_path, data):
+    train(tmp_path, data, "args.train_iters=1")
+    train(tmp_path, data, LEARNED, "args.train_iters=2")
+    assert everything_saved(tmp_path)["model_optimizer/loss/pixel.log_variance/step"] == 1
+    with pytest.raises(UserError, match=r"pixel.log_weights was \[3, 1, 1, 1\]"):
+        train(tmp_path, data, LEARNED, f"{LOSS}.pixel_config.params.channels=1")
+    train(tmp_path, data, "args.train_iters=3")
+    assert not [name for name in everything_saved(tmp_path) if "loss" in name]
+
+
+@pytest.mark.parametrize(
+    "name", ["SGD", "Adam", "AdamW", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adafactor"]
+)
+def test_only_an_optimizer_that_zero_would_change_is_refused_and_only_under_zero(name):
+    def check(stage):
+        settings = DeepSpeedSettings(
+            zero_optimization=Zero(stage), optimizer={"target": f"torch.optim.{name}"}
+        )
+        check_optimizer(settings, torch.device("cpu"))
+
+    check(0)
+    if name == "Adafactor":
+        with pytest.raises(UserError, match="stage=0"):
+            check(1)
+    else:
+        check(1)
+
+
+def test_a_quantiser_is_trained_validated_and_scaled_as_it_will_be_used(tmp_path, data, clips, caplog):
+    quantising = f"model.params.regularizer_config.target={HERE}.Quantiser"
+    train(tmp_path, data, quantising, f"{LOSS}.regularization_weights.commitment=0.25", "args.train_iters=2")
+    assert caplog.text.count("leaves out the regulariser's term") == caplog.text.count("term spread") == 1
+
+    vae = load_vae(tmp_path, config=load_config(QUICK, [*TINY, quantising]).target("model", ["loss_config"]))
+    x = torch.stack(list(ClipDataset([clips], num_frames=5, size=16).validation_clips(2)))
+    with torch.no_grad():
+        latents = vae.encode(x, unregularized=True)[0].chunk(2, dim=1)[0].round()
+        errors = (vae.decode(latents).clamp(-1, 1) - x).square().mean((1, 2, 3, 4))
+    best_psnr = list_checkpoints(tmp_path)[0].record()["progress"]["best_psnr"]
+    assert best_psnr == pytest.approx((10 * (4 / errors).log10()).mean().item(), 1e-5)
+    assert vae.latent_scale.apply(latents).std(correction=0).item() == pytest.approx(1, 1e-5)
+
+    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    loss, pixel, commitment = (
+        board.Scalars(f"train/{name}")[-1].value for name in ("loss", "pixel", "regularizer/commitment")
+    )
+    assert loss == pytest.approx(pixel + 0.25 * commitment)
