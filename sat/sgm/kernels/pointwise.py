@@ -1,7 +1,7 @@
 """The per-voxel halves of the norms, fused with SiLU."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from sgm.kernels.deferred import LocalOp, channels_first, channels_last, wide_dtype
 from sgm.parallel.boxes import Box, Shape
+
+_IN_CACHE = 2**18  # values
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,10 @@ class Modulate(LocalOp):
         if self.compiled:
             return super().write(out, box, *parts)
         x, scale, shift = self._aligned(box, *parts)
-        torch.addcmul(shift, x, scale, out=channels_last(out).view(x.shape))
-        if self.silu:
-            F.silu(out, inplace=True)
+        for frames, source, target in _in_one_type(x, channels_last(out).view(x.shape)):
+            torch.addcmul(shift[:, frames], source, scale[:, frames], out=target)
+            if self.silu:
+                F.silu(target, inplace=True)
 
     def _aligned(self, box: Box, *parts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """All three as [B, T, cells, rows of a cell, cells, columns of a cell, C], ready to broadcast."""
@@ -74,10 +77,28 @@ class UnitLength(LocalOp):
     def write(self, out: Tensor, box: Box, *parts: Tensor) -> None:
         if self.compiled:
             return super().write(out, box, *parts)
-        x, gain = parts
-        torch.div(x, channels_first(_length(channels_last(x))), out=out).mul_(gain)
-        if self.silu:
-            F.silu(out, inplace=True)
+        x, gain = map(channels_last, parts)
+        for _, source, target in _in_one_type(x, channels_last(out)):
+            torch.div(source, _length(source), out=target).mul_(gain)
+            if self.silu:
+                F.silu(target, inplace=True)
+
+
+def _in_one_type(x: Tensor, out: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Frames of `x`, [B, T, ...], and where to compute their results so that they end up in `out`.
+
+    On mixed types, each of the CPU's operations converts whole tensors there and back. So 16-bit values go
+    through one float32 buffer instead, a cache's worth at a time.
+    """
+    if not x.is_cpu or x.dtype == out.dtype == wide_dtype(x.dtype):
+        yield slice(None), x, out
+        return
+    step = max(1, _IN_CACHE // max(1, x[:, :1].numel()))
+    buffer = x.new_empty(x[:, :step].shape, dtype=wide_dtype(x.dtype))
+    for frames in (slice(start, start + step) for start in range(0, x.shape[1], step)):
+        part = buffer[:, : x[:, frames].shape[1]].copy_(x[:, frames])
+        yield frames, part, part
+        out[:, frames] = part
 
 
 def _modulate(x: Tensor, scale: Tensor, shift: Tensor, silu: bool) -> Tensor:
