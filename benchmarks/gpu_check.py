@@ -37,8 +37,8 @@ TESTS = (
 SPEEDUPS = {"decode": 2.7, "encode": 2.3, "train": 1.5}  # the targets on an H100 or H200
 _ERROR_SIZE = (17, 256, 256)  # at most, since float32 diffusers is the reference
 _SHARES = {
-    "benchmarks": 0.4,
-    "tests": 0.75,
+    "benchmarks": 0.45,
+    "tests": 0.85,
 }  # of the time, by when each must end. torch.compile gets the rest
 
 Figures = dict[str, Any]
@@ -60,6 +60,9 @@ def _measure(setting: Setting, task: str) -> Figures:
         for event in recorded.key_averages()
         if event.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU)
     }
+    figures["busy"] = (
+        sum(figures["kernels"].values()) / figures["ours"]
+    )  # well under 1 if the host is the limit
     figures["peak"] = ours / max(1, theirs)
     if task != "train":
         figures["error"] = _error(
@@ -130,6 +133,7 @@ def report(results: dict[tuple[Setting, str], Figures]) -> str:
             "speedup": ".2f",
             "peak": ".2f",
             "error": ".2f",
+            "busy": ".0%",
         }
         cells = [format(figures[name], form) if name in figures else "-" for name, form in columns.items()]
         cells[3] += f" ({SPEEDUPS[task]})"
@@ -148,6 +152,7 @@ def report(results: dict[tuple[Setting, str], Figures]) -> str:
         "Speed-up (target)",
         "Peak (0.5)",
         "Error (1.2)",
+        "GPU busy",
     )
     return "\n\n".join(
         [

@@ -4,10 +4,12 @@ import gc
 import logging
 import sys
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from sgm.errors import UserError
 from sgm.kernels import Backend, choice, choose_backend
@@ -15,7 +17,9 @@ from sgm.kernels.backend import Method, TorchBackend
 from sgm.kernels.comparison import compare_with_plain
 from sgm.kernels.triton import operators
 from sgm.kernels.triton.backend import TritonBackend
-from tests.core.models import model, noise
+from sgm.layers import Conv, GroupNorm, ResidualBlock, RMSNorm
+from sgm.parallel import Grid, Region
+from tests.core.models import assert_same, model, noise
 from tests.kernels.devices import DEVICE
 from vae_modules import Plan
 
@@ -143,6 +147,11 @@ def test_layouts_go_with_their_call_or_stream(monkeypatch):
     try:
         vae.decode(z)
         assert not alive
+        with torch.enable_grad():
+            vae.plan = Plan(chunk_frames=8)
+            video = vae.decode(z)
+            video.sum().backward()
+        assert not alive
         stream = vae.decode_stream([z])
         next(stream)
         assert alive
@@ -150,3 +159,35 @@ def test_layouts_go_with_their_call_or_stream(monkeypatch):
         assert not alive
     finally:
         gc.enable()
+
+
+@torch.no_grad()
+def test_a_stream_follows_weights_that_change_between_its_chunks():
+    vae, z = model("wan21").train(), noise(1, 4, 5, 1, 1)
+    stream = vae.decode_stream([z])
+    done = next(stream).shape[2]
+    vae.last_layer.mul_(2)  # the last layer's history is its input, which this leaves as it was
+    assert_same(next(stream), vae.decode(z)[:, :, done:])
+
+
+@pytest.mark.triton
+def test_the_first_check_may_fall_inside_activation_checkpointing():
+    pending = [lambda: compare_with_plain(TritonBackend(), DEVICE, torch.float32)]
+
+    def layer(x):
+        while pending:
+            pending.pop()()
+        return x.sin()
+
+    x = noise(3).requires_grad_()
+    checkpoint(layer, x, use_reentrant=False).sum().backward()
+    assert_same(x.grad, x.cos())
+
+
+@pytest.mark.parametrize("backend", [TorchBackend, pytest.param(TritonBackend, marks=pytest.mark.triton)])
+def test_a_batch_may_be_empty(backend):
+    x = torch.zeros(0, 4, 3, 5, 5, device=DEVICE, requires_grad=True)
+    block = ResidualBlock(GroupNorm(2, 4), Conv(4, 4, 3), RMSNorm(4), Conv(4, 4, (3, 3)), None).to(DEVICE)
+    block(x, replace(Region.of_shards(x, Grid()), backend=backend())).sum().backward()
+    assert x.grad.shape == x.shape
+    assert not any(parameter.grad.any() for parameter in block.parameters())

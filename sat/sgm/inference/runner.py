@@ -3,7 +3,7 @@
 import importlib
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import asdict
 
 import torch
@@ -71,9 +71,12 @@ class Runner:
             latents = network.in_scale.latents(x.shape[2])
             schedule = self._schedule(network, x, latents, checkpoint, together)
             backend = backend_for(network, self.effective_plan, schedule)  # one for all micro-batches
-            return in_micro_batches(
-                lambda _, clips: self._stream(network, schedule, backend).feed(clips, last=True), x, schedule
-            )
+            with closing(backend):
+                return in_micro_batches(
+                    lambda _, clips: self._stream(network, schedule, backend).feed(clips, last=True),
+                    x,
+                    schedule,
+                )
 
     @eager
     def open(
@@ -107,7 +110,11 @@ class Runner:
         stream.tracks_gradients |= _tracks_gradients(stream.network, x)
         with torch.set_grad_enabled(torch.is_grad_enabled() and stream.tracks_gradients):
             self._agree(call, stream.network, x, stream.schedule.checkpoint, options)
-            return stream.feed(x, last)
+            stream.backend.follow(stream.network.parameters())  # the caller has run since the last chunk
+            y = stream.feed(x, last)
+        if last:
+            stream.backend.close()
+        return y
 
     def stream(
         self,

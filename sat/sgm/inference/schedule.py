@@ -99,7 +99,7 @@ def _divisions(work: Work, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
     if work.latents is not None and plan.chunk_frames is None:
         if work.gradients and (step := chunks[-1]):
             # Long chunks keep less history and short ones less workspace, so the least may be at any length.
-            chunks = list(range(step, work.latents - 1, step))[::-1] or chunks
+            chunks = [*reversed(range(step, work.latents - 1, step))] or chunks
         chunks.append(None)  # a short clip in one piece needs no history
     for halvings in range(_SLICE_HALVINGS + 1):
         for chunk in chunks:

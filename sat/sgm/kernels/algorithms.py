@@ -117,4 +117,4 @@ def _convolve_frames(x: Tensor, weight: Tensor, stepping: Stepping) -> Tensor:
     y = F.conv2d(
         frames, weight[:, :, 0], None, stepping.stride[1:], 0, stepping.dilation[1:], stepping.groups
     )
-    return y.unflatten(0, (len(x), -1)).transpose(1, 2)
+    return y.unflatten(0, (len(x), x.shape[2])).transpose(1, 2)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -44,8 +44,9 @@ class Backend:
     """Whether layers may use exact rewrites, such as folding an enlargement into its convolution."""
 
     def __init__(self, room: int = 0) -> None:
-        self._room = room
+        self._room, self._used = room, 0
         self._layouts: dict[Hashable, Any] = {}
+        self._stamps: list[tuple[int, int]] = []
 
     def once(self, key: Hashable, make: Callable[[], Layout]) -> Layout:
         """`make()`, which derives from weights alone, kept under `key` if there is room and no graph."""
@@ -53,10 +54,20 @@ class Backend:
             return make()
         if (layout := self._layouts.get(key)) is None:
             layout = make()
-            if layout.nbytes <= self._room:
+            if self._used + layout.nbytes <= self._room:
                 self._layouts[key] = layout
-                self._room -= layout.nbytes
+                self._used += layout.nbytes
         return layout
+
+    def follow(self, weights: Iterable[Tensor]) -> None:
+        """Drop the layouts if the weights were replaced or written to since the last call of this."""
+        stamps = [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
+        if stamps != self._stamps:
+            self._layouts, self._used, self._stamps = {}, 0, stamps
+
+    def close(self) -> None:
+        """Keep no more layouts. A graph holds on to its backend for as long as anyone holds the loss."""
+        self._layouts, self._room = {}, 0
 
     def frame_moments(self, x: Tensor, groups: int, slice_bytes: int) -> tuple[Tensor, Tensor]:
         return moments.frame_moments(x, groups, slice_bytes)

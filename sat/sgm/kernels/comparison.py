@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from sgm.kernels.algorithms import Stepping
 from sgm.kernels.backend import Backend, Method
@@ -21,7 +22,11 @@ _TOLERANCE = 0.03  # far above the rounding of any type, and far below any fault
 def compare_with_plain(backend: Backend, device: torch.device, dtype: torch.dtype) -> None:
     """Raise `ArithmeticError` unless each kernel gives what the plain backend gives on the CPU."""
     plain = _results(Backend(), torch.device("cpu"), wide_dtype(dtype))
-    with torch.autocast("cpu", enabled=False), torch.autocast(device.type, enabled=False):
+    with (
+        torch.autocast("cpu", enabled=False),
+        torch.autocast(device.type, enabled=False),
+        saved_tensors_hooks(lambda x: x, lambda x: x),  # out of sight of a caller's activation checkpointing
+    ):
         for (name, ours), (_, expected) in zip(_results(backend, device, dtype), plain, strict=True):
             error = float((ours.to(expected) - expected).norm() / expected.norm())
             if not error <= _TOLERANCE:

@@ -111,8 +111,7 @@ class Convolution:
     def _transposed(self, x: Volume, weight: Tensor, gradient: Tensor) -> Tensor:
         """The gradient of `x` at stride 1: the padded gradient, convolved with the mirrored weight."""
         padded = zero_padded(gradient, [taps - 1 for taps in weight.shape[2:]], self.slice_bytes)
-        key = None if self.key is None else (self.key, "transposed")
-        adjoint = replace(self, outputs=tuple(x.shape[2:]), opening=None, key=key)
+        adjoint = replace(self, outputs=tuple(x.shape[2:]), opening=None, key=None)
         return adjoint.forward(
             padded, weight.transpose(0, 1).flip(2, 3, 4), out=allocate(x.shape, x.dtype, x.device)
         )

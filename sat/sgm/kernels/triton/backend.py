@@ -103,6 +103,8 @@ class TritonBackend(Backend):
     ) -> None:
         bias = None if bias is None else bias.view(1, -1, 1, 1, 1)
         operators.finish(products, scales, bias, residual, out, _flat(transform))
+        if residual is not None:  # it may have been overwritten, which a graph that saved it must notice
+            torch.autograd.graph.increment_version(out)
 
 
 class _Inputs(NamedTuple):

@@ -15,17 +15,25 @@ from sgm.parallel.boxes import ceil_div
 
 # The values in a program's block. Each of 128 threads then moves 16 bytes at a time, of a 16-bit type.
 BLOCK = 1024
+_THREADS = 128
 INTERPRETED_BLOCK = 2**16  # the interpreter's time goes by programs, not by values
 _RESCALING_PROGRAMS = (
     1024  # enough to fill a GPU, and few enough to leave at once when there is nothing to do
 )
 
 
+_LIBRARY = torch.library.Library("halo", "DEF")
+
+
 def _operator(*written: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """As `torch.library.custom_op`, whose checks in Python take the host longer than a kernel takes a GPU."""
+
     def register(function: Callable[..., None]) -> Callable[..., None]:
-        operator = torch.library.custom_op(f"halo::{function.__name__}", function, mutates_args=written)
-        operator.register_fake(lambda *args, **kwargs: None)
-        return operator
+        name = function.__name__
+        _LIBRARY.define(torch.library.infer_schema(function, mutates_args=written, op_name=name))
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, lambda *args: None, "Meta")
+        return getattr(torch.ops.halo, name).default
 
     return register
 
@@ -51,9 +59,9 @@ def _launch(
     if voxels == 0 or programs == 0:
         return
     width, size = _power_of_two(channels), BLOCK if loads > 2 else 2 * BLOCK
+    block = min(max(1, size // width), _THREADS)  # more voxels than threads would only take registers
     if kernels.INTERPRETED:
-        size = min(INTERPRETED_BLOCK, width * _power_of_two(voxels))
-    block = max(1, size // width)
+        block = min(max(1, INTERPRETED_BLOCK // width), _power_of_two(voxels))
     with torch.cuda.device_of(like):
         getattr(kernels, name)[(programs or ceil_div(voxels, block),)](
             *arguments,
@@ -102,6 +110,8 @@ def prepare(
     With `state` (two zeros), a result whose largest magnitude lies outside `limits` is written again,
     divided by the scale that `state[1]` then holds. The GPU decides, so the host never waits.
     """
+    if out.numel() == 0:
+        return
     batch, channels = x.shape[:2]
     rows = _rows(matrix, len(out) // batch)
     views = map(_view, (x, earlier, scale, shift, out))

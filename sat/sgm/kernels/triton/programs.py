@@ -81,6 +81,11 @@ def _length(x):
     return tl.sqrt(tl.sum(x * x, axis=1))[:, None]
 
 
+@triton.jit
+def _inverse(length):
+    return 1 / tl.where(length < _SHORTEST, _SHORTEST, length)  # `tl.maximum` would hide a NaN
+
+
 @_kernel
 def prepare(
     x,
@@ -152,7 +157,7 @@ def prepare(
                 y += tl.load(shifts, inside, other=0.0).to(WIDE)
                 scales, shifts = scales + scale[3], shifts + shift[3]
             elif scale is not None:
-                y *= (1 / tl.maximum(_length(y), _SHORTEST)) * gain
+                y *= _inverse(_length(y)) * gain
             if SILU:
                 y *= _sigmoid(y)
             if offset < EARLIER:
@@ -277,7 +282,7 @@ def norm_backward(
         slope = _load(gradient, b, t, h, w, c, inside, real, WIDE)
         if shift is None:
             length = _length(value)
-            inverse = 1 / tl.maximum(length, _SHORTEST)
+            inverse = _inverse(length)
             value *= inverse
         if SILU:
             y = value * gain + offset
