@@ -6,7 +6,6 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -15,7 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor, nn
 
 from sgm.config import get_obj_from_str, instantiate_from_config, load_partial_from_config
-from sgm.files import PathLike
+from sgm.files import PathLike, user_path
 from sgm.layers import SafeConv3d
 from sgm.parallel.groups import (
     get_context_parallel_group,
@@ -138,7 +137,7 @@ def autocast(f: Callable[P, T], enabled: bool = True) -> Callable[P, T]:
 def make_path_absolute(path: PathLike) -> str:
     """A local path made absolute. A URL other than `file://` is unchanged."""
     text = str(path).removeprefix("file://")
-    return text if _URL.match(text) else str(Path(text).expanduser().resolve())
+    return text if _URL.match(text) else str(user_path(text).resolve())
 
 
 def get_string_from_tuple(s: str) -> Any:

@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 from torch import nn
 
 from sgm.errors import UserError
-from sgm.files import PathLike, check_input
+from sgm.files import PathLike, check_input, user_path
 from sgm.tensor_files import read_safetensors, read_torch
 from sgm.training.backbones import VGG16, ResNet18
 
@@ -46,7 +46,7 @@ class PerceptualDistance(nn.Module):
         if backbone not in _BACKBONES:
             raise UserError(f"Unknown perceptual backbone {backbone!r}. Choose {' or '.join(_BACKBONES)}.")
         network, hub_id, torchvision_file = _BACKBONES[backbone]
-        folder = Path(weights).expanduser() if weights is not None else None
+        folder = user_path(weights) if weights is not None else None
         if folder is not None and not folder.is_dir():
             folder, hub_id = None, str(weights)
 

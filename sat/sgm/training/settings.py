@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sgm.errors import UserError
+from sgm.files import user_path
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ class TrainArgs:
 
     @property
     def run_folder(self) -> Path:
-        return Path(self.save).expanduser() if self.save else Path("runs", self.experiment_name)
+        return user_path(self.save) if self.save else Path("runs", self.experiment_name)
 
 
 @dataclass(frozen=True)

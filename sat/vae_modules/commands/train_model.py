@@ -4,12 +4,12 @@ import dataclasses
 import logging
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
+from sgm.files import user_path
 from sgm.metrics import LatentMeter
 from sgm.training.checkpoint import Checkpoint
 from sgm.training.settings import TrainArgs
@@ -107,9 +107,9 @@ def _instantiate(settings: Settings[TrainArgs], resume: Checkpoint | None) -> Vi
 
 def _check_same_source(args: TrainArgs, resume: Checkpoint) -> None:
     before = resume.record()["config"].get("args", {}).get("load")
-    source = Path(str(args.load)).expanduser().resolve()
+    source = user_path(str(args.load)).resolve()
     # SAT's users resume by pointing args.load at the run itself.
-    if source not in (Path(str(before)).expanduser().resolve(), args.run_folder.resolve()):
+    if source not in (user_path(str(before)).resolve(), args.run_folder.resolve()):
         raise UserError(
             f"Cannot resume from {resume.folder}, since the config changes the model:\n"
             f"  args.load was {before} and is now {args.load}\n"

@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import nn
 
 from sgm.errors import UserError
-from sgm.files import PathLike
+from sgm.files import PathLike, user_path
 from sgm.training.checkpoint import is_run, read_model
 from vae_modules.latent_scale import LatentScale
 from vae_modules.weights.family import Params
@@ -58,7 +58,7 @@ def open_source(
         return _diffusers_source(name, config, lambda: dict(own_weights(source)))
     if on_hub:
         return _folder_source(HubFolder(str(source), subfolder or "", revision), variant)
-    path = Path(source, subfolder or "").expanduser()
+    path = user_path(source) / (subfolder or "")
     if is_run(path):
         return _run_source(path, ema)
     if path.is_file():
@@ -70,7 +70,7 @@ def open_source(
 
 def is_weight_file(source: PathLike) -> bool:
     """Whether `source` is a bare file of weights or its publisher's folder, or is named like one and gone."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     if not path.exists():
         return path.suffix in _WEIGHT_SUFFIXES
     with suppress(UserError):  # a folder with no model, which loading reports
