@@ -7,9 +7,9 @@ import numpy as np
 import pillow_heif
 import pytest
 import tifffile
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
-from sgm.data import VideoReader, find_videos, read_video
+from sgm.data import ClipDataset, VideoReader, find_videos, read_video
 from sgm.errors import UserError
 from tests.data.media import RGB, VIDEOS, encode, levels, noise, numbered, numbers
 
@@ -50,6 +50,22 @@ def test_each_frame_keeps_its_delay(tmp_path, suffix):
 )
 def test_which_of_a_files_images_are_frames(tmp_path, name, options, expected):
     assert numbers(read_video(animate(tmp_path / name, **options))[0]) == expected
+
+
+def test_a_gif_cut_anywhere_is_refused(tmp_path):
+    whole = animate(tmp_path / "a.gif", duration=50).read_bytes()
+    for length in range(1, len(whole)):
+        (tmp_path / "a.gif").write_bytes(whole[:length])
+        with pytest.raises(UserError, match=r"a\.gif"):
+            read_video(tmp_path / "a.gif")
+
+
+def test_an_animation_with_a_stills_suffix_gives_clips(tmp_path):
+    animate(tmp_path / "moving.webp", lossless=True)
+    Image.new("RGB", (16, 16)).save(tmp_path / "still.webp")
+    dataset = ClipDataset(tmp_path, num_frames=4, size=(32, 48))
+    for sample in map(dataset.sample, range(2)):
+        assert (numbers(sample.clip), sample.failures) == ([0, 1, 2, 3], {})
 
 
 def test_a_video_named_as_an_image(tmp_path):
@@ -115,6 +131,22 @@ def test_ten_bit_photos(tmp_path):
     pillow_heif.from_bytes("RGB;16", (1024, 16), (ramp << 6).tobytes()).save(tmp_path / "a.heic", quality=-1)
     for name in ("a.avif", "a.heic"):
         assert np.abs(pixels(tmp_path / name)[0] * 1023 / 255 - ramp).max() < 0.5, name
+
+
+def test_hdr_photos_are_warned_of(tmp_path, caplog):
+    ten_bits, chunks = DEEP >> 6, PngImagePlugin.PngInfo()
+    chunks.add(b"cICP", bytes([9, 16, 0, 1]))
+    Image.fromarray(DEEP[..., 0]).save(tmp_path / "pq.png", pnginfo=chunks)
+    Image.fromarray(DEEP[..., 0]).save(tmp_path / "plain.png")
+    avif = imagecodecs.avif_encode(ten_bits, bitspersample=10, speed=10, transfer=16)
+    (tmp_path / "pq.avif").write_bytes(avif)
+    pillow_heif.from_bytes("RGB;16", (48, 32), DEEP.tobytes()).save(
+        tmp_path / "hlg.heic", transfer_characteristics=18
+    )
+    for path in find_videos(tmp_path):
+        read_video(path)
+    warned = [message.removeprefix(str(tmp_path))[1:].partition(". ")[0] for message in caplog.messages]
+    assert warned == ["hlg.heic is HDR (HLG)", "pq.avif is HDR (PQ)", "pq.png is HDR (PQ)"]
 
 
 def test_values_without_a_range_are_refused(tmp_path):

@@ -13,6 +13,7 @@ import torch
 from sgm.data.augment import Augmentation
 from sgm.data.clips import ClipReader, Span
 from sgm.data.discovery import Sources, find_videos, is_frame_folder, is_still
+from sgm.data.images import is_animation
 from sgm.data.pictures import Size, crop, parse_size, to_tensor
 from sgm.data.timing import Rate, parse_rate
 from sgm.errors import UserError
@@ -87,7 +88,12 @@ class ClipDataset:
                 "photos, set data.params.frame_folders=false.",
                 folder,
             )
-        self._videos = [path for path in self.paths if num_frames == 1 or not is_still(path)]
+        # Images are opened only where they would be left out: a set of photos may have millions.
+        self._videos = [
+            path
+            for path in self.paths
+            if num_frames == 1 or not is_still(path) or (not image_share and is_animation(path))
+        ]
         if not self._videos and image_share < 1:
             raise UserError(
                 f"The data holds only still images, such as {self.paths[0]}, and a clip needs {num_frames} "

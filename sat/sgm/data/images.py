@@ -1,5 +1,7 @@
 """Stills and animations, read with Pillow. FFmpeg loses frames, tiles or all of the picture in many."""
 
+import errno
+import io
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -8,7 +10,7 @@ import av
 import imagecodecs
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, TiffImagePlugin
+from PIL import ExifTags, GifImagePlugin, Image, TiffImagePlugin
 
 from sgm.data.pictures import SIZE_LIMIT, Orientation, Picture, check_frame_size
 from sgm.errors import UserError
@@ -52,6 +54,32 @@ def decode_frames(image: Image.Image, path: Path) -> Iterator[tuple[Picture, flo
     for index in range(bool(image.info.get("default_image")), getattr(image, "n_frames", 1)):
         image.seek(index)
         yield _picture(image), image.info.get("duration") or _DEFAULT_DELAY
+
+
+def check_whole(image: Image.Image, path: Path) -> None:
+    """Pillow takes the end of a file for a GIF's trailer. In a whole GIF it never reads that far."""
+    if image.format == "GIF":
+        with _StrictFile(io.FileIO(path)) as file:
+            _ = GifImagePlugin.GifImageFile(file).n_frames
+
+
+class _StrictFile(io.BufferedReader):
+    """Reading at its end is an error."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size and not self.peek():
+            raise OSError(errno.EIO, "it ends before its trailer")
+        return super().read(size)
+
+
+def transfer_function(image: Image.Image, path: Path) -> int | None:
+    """By H.273's numbers, if the file states one. Pillow tells only a HEIF's."""
+    if image.format in ("PNG", "AVIF"):
+        with av.open(
+            str(path.absolute()), format="png_pipe" if image.format == "PNG" else "mp4"
+        ) as container:
+            return container.streams.video[0].codec_context.color_trc
+    return image.info.get("nclx_profile", {}).get("transfer_characteristics")
 
 
 def _is_animated(image: Image.Image) -> bool:

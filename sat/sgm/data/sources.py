@@ -18,7 +18,7 @@ from av.video.reformatter import ColorTrc
 from PIL import Image
 
 from sgm.data.discovery import numbered_frames
-from sgm.data.images import decode_frames, open_image
+from sgm.data.images import check_whole, decode_frames, open_image, transfer_function
 from sgm.data.pictures import (
     MAX_PIXELS,
     SIZE_LIMIT,
@@ -281,6 +281,7 @@ class ImageFile(Source):
     def __init__(self, path: Path, image: Image.Image) -> None:
         self._path = path
         with _damage_explained(path), image:
+            check_whole(image, path)
             decoded = decode_frames(image, path)
             self._first, delay = next(decoded)
             delays = [delay, *(delay for _, delay in decoded)]
@@ -290,6 +291,8 @@ class ImageFile(Source):
         frame, orientation = self._first
         self.info = VideoInfo(*orientation.size(frame.height, frame.width), fps, len(delays))
         self.deep = _is_deep(frame)
+        if self.deep and (transfer := transfer_function(image, path)) in _HDR_TRANSFERS:
+            _warn_of_hdr(path, _HDR_TRANSFERS[transfer])
 
     def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
         """Always from the first, since each frame is painted over the last."""
