@@ -25,6 +25,8 @@ def check_groups():
     rank = dist.get_rank()
     with pytest.raises(UserError, match="3 ranks are to share each clip, which does not divide the 4"):
         Grid.for_plan(Plan(time=3))
+    with pytest.raises(UserError, match=f"disagree on how many share a clip: .* on rank {rank}, but"):
+        Grid.for_plan(Plan(time=[2, 4][rank % 2]))
     assert not groups.is_context_parallel_initialized()
     assert Grid.for_plan(None) == Grid()
 

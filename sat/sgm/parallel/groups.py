@@ -9,6 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
+from torch.distributed.distributed_c10d import _get_default_store
 
 from sgm.errors import UserError
 from sgm.parallel.world import backend, connecting, join_world
@@ -22,6 +23,7 @@ class _Groups:
     timeout: timedelta | None = None
     ranks_per_gpu: int | None = None
     context: ProcessGroup | None = None
+    requests: int = 0  # for a group that did not exist yet
     by_size: dict[int, ProcessGroup] = field(default_factory=dict)
 
 
@@ -104,18 +106,36 @@ def group_of_size(size: int) -> ProcessGroup:
 
 
 def _consecutive_group(size: int) -> ProcessGroup:
+    groups = _current()
+    if size in groups.by_size:
+        return groups.by_size[size]
     if size < 1 or world_size() % size:
         raise UserError(
             f"{size} ranks are to share each clip, which does not divide the {world_size()} running. "
             f"Start a multiple of {size} (torchrun --nproc_per_node {size}), or change plan.time, "
             "plan.height and plan.width."
         )
-    groups = _current()
-    if size not in groups.by_size:
-        with connecting():
-            group, _ = dist.new_subgroups(size, timeout=groups.timeout)
-        groups.by_size[size] = group
+    with connecting():
+        _check_same_size(size)
+        groups.by_size[size], _ = dist.new_subgroups(size, timeout=groups.timeout)
     return groups.by_size[size]
+
+
+def _check_same_size(size: int) -> None:
+    """Compare with the new group's other ranks, for which gloo would wait anyway. NCCL waits for none."""
+    if "gloo" not in dist.get_backend_config():
+        return
+    groups, rank = _current(), dist.get_rank()
+    groups.requests += 1
+    store = dist.PrefixStore(f"halo-vae/group/{groups.requests}", _get_default_store())
+    store.set(str(rank), str(size))
+    first = rank - rank % size
+    for peer in range(first, first + size):
+        if (theirs := int(store.get(str(peer)))) != size:
+            raise UserError(
+                f"The ranks disagree on how many share a clip: {size} on rank {rank}, but {theirs} on rank "
+                f"{peer}. Give every rank the same plan."
+            )
 
 
 def group_index(group: ProcessGroup) -> int:
