@@ -130,10 +130,10 @@ def is_remnant(path: Path, signature: bytes, offset: int = 0) -> bool:
 
 
 @contextmanager
-def lock_output(path: PathLike, holds_files: bool) -> Iterator[None]:
+def lock_output(path: PathLike) -> Iterator[None]:
     """Refuse other jobs that ask for `path` meanwhile. The lock ends with this process, however that ends."""
     real = real_path(path)
-    folder, name = (real, "") if holds_files else (real.parent, real.name)
+    folder, name = (real, "") if is_folder(real) else (real.parent, real.name)
     lock_file = folder / f"{PARTIAL_PREFIX}{zlib.crc32(os.fsencode(name)):08x}.lock"
     lock = filelock.FileLock(lock_file, timeout=0)
     with _write_errors(path):

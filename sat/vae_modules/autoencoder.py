@@ -37,7 +37,9 @@ class VideoAutoencoder(nn.Module):
 
     Every rank of a plan passes the whole tensor and gets the whole result. After each calls `backward()`
     on the same loss, the input's gradient is whole on every rank, and the parameters' gradients summed
-    over the ranks are one process's. If the ranks' calls differ by more than rounding, all raise `UserError`.
+    over the ranks are one process's. The regulariser sees whole tensors, so its parameters get their whole
+    gradient on every rank: divide it by `grid.size` before summing, as the trainer does. If the ranks'
+    calls differ by more than rounding, all raise `UserError`.
 
     `cp_size=n` is `plan=Plan(time=n)`. `loss_config` is kept for the trainer.
     """
@@ -153,6 +155,13 @@ class VideoAutoencoder(nn.Module):
         z = self._to_shard(z, Scale()) if output_cp else z
         return (z, terms) if return_reg_log or unregularized else z
 
+    def regularize(self, moments: Tensor, start: int = 0) -> Tensor:
+        """From stored moments, with no latent scale applied, to the latent of `encode(sample=False)`.
+
+        `start` is the index of their first latent frame, if they are a later part of a video.
+        """
+        return self._regularize(moments, None, start)[0]
+
     @eager
     def decode(
         self,
@@ -226,7 +235,7 @@ class VideoAutoencoder(nn.Module):
         def latents() -> Iterator[Tensor]:
             position = 0
             for moments in self._stream(self.encoder, counted(), options, both):
-                z, _ = self._regularize(moments, None, position)
+                z = self.regularize(moments, position)
                 position += z.shape[2]
                 if on_latent is not None:
                     on_latent(z)

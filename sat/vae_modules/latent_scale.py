@@ -1,7 +1,9 @@
 """How a diffusion model wants its latents scaled."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -27,6 +29,19 @@ class LatentScale:
         mean, std = self._statistics(z)
         return (z / self.scaling_factor + self.shift_factor) * std + mean
 
+    def apply_to_moments(self, moments: Tensor) -> Tensor:
+        """The mean and log-variance, along the channels, of scaled samples."""
+        return _map_moments(self.apply, moments)
+
+    def remove_from_moments(self, moments: Tensor) -> Tensor:
+        return _map_moments(self.remove, moments)
+
     def _statistics(self, z: Tensor) -> tuple[Tensor, Tensor]:
         shape = (-1, *[1] * (z.ndim - 2))
         return z.new_tensor(self.mean or [0]).view(shape), z.new_tensor(self.std or [1]).view(shape)
+
+
+def _map_moments(affine: Callable[[Tensor], Tensor], moments: Tensor) -> Tensor:
+    mean, log_variance = moments.chunk(2, dim=1)
+    gain = affine(torch.ones_like(mean)) - affine(torch.zeros_like(mean))
+    return torch.cat([affine(mean), log_variance + gain.square().log()], dim=1)

@@ -34,7 +34,7 @@ class DiagonalGaussianRegularizer(nn.Module):
         z = mean
         if self.sample:
             noise = positional_noise(draw_seeds(len(mean)) if seeds is None else seeds, mean.shape[1:], start)
-            z = mean + (log_variance / 2).exp() * noise.to(mean)
+            z = mean + (log_variance / 2).exp() * noise.to(mean, non_blocking=True)
         return z.to(moments.dtype), {"kl_loss": kl_loss}
 
 

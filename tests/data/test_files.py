@@ -37,6 +37,6 @@ def test_a_file_system_without_locks_is_no_obstacle(tmp_path, monkeypatch):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    with lock_output(tmp_path / "out.mp4", holds_files=False):
+    with lock_output(tmp_path / "out.mp4"):
         (tmp_path / "out.mp4").touch()
     assert [path.name for path in tmp_path.iterdir()] == ["out.mp4"]

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from sgm.errors import UserError
+from sgm.files import lock_output
 from sgm.training.checkpoint import Checkpoint
 from sgm.training.run_folder import RunFolder
 from tests.sampling.helpers import files_in, make_clip, run
@@ -36,7 +37,7 @@ def belongings(model, tmp_path_factory):
     record = {"architecture": vae.architecture, "latent_scale": {}, "source_config": {}}
     for step in ("1", "2"):
         Checkpoint(folder / "run" / step).write(record, vae.state_dict(), {}, {})
-    training.publish(2, None, keep=2)
+    training.publish(2, None)
     training.close()
     return folder
 
@@ -136,3 +137,19 @@ def test_a_video_that_appears_meanwhile_is_kept(model, belongings, tmp_path, mon
     with pytest.raises(UserError, match="1 of 1 files failed"):
         run(load=model, input=belongings / "clips", output=tmp_path)
     assert (tmp_path / "x.mp4").read_text() == "another job's"
+
+
+@pytest.mark.parametrize("task", ["reconstruct", "decode"])
+def test_jobs_share_a_folder_but_no_file(task, model, tmp_path, monkeypatch, capsys):
+    suffix = ".mp4" if task == "reconstruct" else ".pt"
+    for name in ("first/a", "first/b", "second/c", "second/d"):
+        path = make_clip(tmp_path / f"{name}.mp4", frames=1)
+        if task == "decode":
+            torch.save(torch.zeros(1, 4, 1, 2, 2), path.with_suffix(suffix))
+    flags = {"task": task, "load": model, "output": tmp_path / "out", "scaled": False}
+    later = during_loading(monkeypatch, lambda: run(input=tmp_path / "second", **flags))
+    with lock_output(tmp_path / "out/b.mp4"):
+        run(input=tmp_path / "first", **flags)
+    later[0].result()
+    assert files_in(tmp_path / "out") == ["a.mp4", "c.mp4", "d.mp4"]
+    assert f"1 of 2 files failed:\n  b{suffix}: Another job is writing" in capsys.readouterr().out

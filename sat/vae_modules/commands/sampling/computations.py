@@ -36,7 +36,7 @@ def reconstruct(
     else:
         video = _join(chunks)
         frames, height, width = video.shape[2:]
-        z = vae.encode(video, unregularized=True)[0][:, : vae.latent_channels]
+        z = vae.encode(video, sample=False)
         if on_latent is not None:
             on_latent(z)
         yield vae.decode(z)[:, :, :frames, :height, :width]

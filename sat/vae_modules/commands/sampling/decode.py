@@ -1,17 +1,20 @@
 """`--task decode`: latent files, ours or bare tensors, to videos."""
 
 import logging
+from collections.abc import Iterator
+
+from torch import Tensor
 
 from sgm.data.latents import Footage, LatentReader
 from sgm.data.timing import parse_rate
+from sgm.data.transfers import upload
 from sgm.errors import UserError
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.sample_args import DEFAULT_FPS, SampleArgs
 from vae_modules.commands.sampling.context import Context
 from vae_modules.commands.sampling.fingerprint import load_with_fingerprint, same_encoder
 from vae_modules.commands.sampling.frames import LATENTS_AT_A_TIME, decode_to_file, describe
-from vae_modules.commands.sampling.jobs import Job, find_latent_jobs, name_video_outputs
-from vae_modules.commands.sampling.outputs import check_overwrite
+from vae_modules.commands.sampling.jobs import Job, claim_video, find_latent_jobs, name_video_outputs
 from vae_modules.commands.sampling.sharing import Outcomes, run_jobs
 from vae_modules.commands.sampling.team import Team
 from vae_modules.latent_scale import LatentScale
@@ -26,7 +29,6 @@ def run(context: Context) -> None:
     unused = [args.flag(name) for name in ("fps", "axes", "scaled") if getattr(args, name) is not None]
 
     def decode(team: Team, job: Job) -> Footage:
-        check_overwrite(outputs[job], args)  # a job with another --output may have written it meanwhile
         latent = LatentReader(job.source, vae.latent_channels, args.axes)
         if latent.info is not None and unused:
             logger.warning("%s describes itself, so it makes no use of %s.", job.source, ", ".join(unused))
@@ -34,10 +36,12 @@ def run(context: Context) -> None:
         stored = latent.chunks(LATENTS_AT_A_TIME)  # first, since the checksum covers the description too
         _check_model(latent, vae, fingerprint, context)
         scale, video = _applied_scale(latent, vae, context), footage(latent, vae, args)
-        # Of moments, these channels are the mean.
-        chunks = (chunk[:, : vae.latent_channels] for chunk in stored)
-        latents = (scale.remove(chunk.double()).to(vae.dtype) for chunk in chunks)
-        decode_to_file(team, job, latents, video, outputs[job], args.lossless)
+        if latent.info is not None and latent.info.recipe.kind == "moments":
+            latents = _regularized(stored, scale, vae)
+        else:
+            latents = (scale.remove(chunk.double()).to(vae.dtype) for chunk in stored)
+        with claim_video(outputs, job, args) as output:
+            decode_to_file(team, job, latents, video, output, args.lossless)
         return video
 
     def report(outcomes: Outcomes[Footage]) -> None:
@@ -55,6 +59,13 @@ def footage(latent: LatentReader, vae: VideoAutoencoder, args: SampleArgs) -> Fo
     _, _, length, height, width = latent.shape
     frames, rate = (length - 1) * vae.time_factor + 1, parse_rate(args.fps or DEFAULT_FPS)
     return Footage(frames, height * vae.space_factor, width * vae.space_factor, str(rate))
+
+
+def _regularized(stored: Iterator[Tensor], scale: LatentScale, vae: VideoAutoencoder) -> Iterator[Tensor]:
+    """The scale comes off first, since a quantiser's levels are those of the encoder's own values."""
+    for index, chunk in enumerate(stored):
+        moments = scale.remove_from_moments(chunk.double()).to(vae.dtype)
+        yield vae.regularize(upload(moments, vae.device), index * LATENTS_AT_A_TIME)
 
 
 def _check_model(

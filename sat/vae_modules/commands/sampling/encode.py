@@ -12,9 +12,6 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from sgm.data.latents import (
     Footage,
     LatentInfo,
@@ -33,13 +30,12 @@ from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.sampling.context import Context
 from vae_modules.commands.sampling.fingerprint import load_with_fingerprint
 from vae_modules.commands.sampling.frames import LATENTS_AT_A_TIME, describe, encoding
-from vae_modules.commands.sampling.jobs import LATENT_SUFFIX, Job, find_video_jobs, lock_outputs, name_outputs
-from vae_modules.commands.sampling.outputs import check_overwrite, output_path, refuse_inputs
+from vae_modules.commands.sampling.jobs import LATENT_SUFFIX, Job, find_video_jobs, name_outputs
+from vae_modules.commands.sampling.outputs import check_overwrite, lock, output_path, refuse_inputs
 from vae_modules.commands.sampling.reading import InputVideo
 from vae_modules.commands.sampling.reports import is_own_report, read_report, write_report
 from vae_modules.commands.sampling.sharing import Outcomes, run_jobs
 from vae_modules.commands.sampling.team import Team
-from vae_modules.latent_scale import LatentScale
 
 logger = logging.getLogger(__name__)
 
@@ -116,19 +112,12 @@ def _encode(team: Team, job: Job, output: Path, recipe: Recipe, args: SampleArgs
     seeds = [seed] if args.store == "sample" else None
     with InputVideo(job, args) as reader, encoding(team, job, reader, seeds) as latents:
         if recipe.scaled:
-            latents = (_scaled(chunk, team.vae.latent_scale, recipe.kind) for chunk in latents)
+            scale = team.vae.latent_scale
+            apply = scale.apply if recipe.kind == "sample" else scale.apply_to_moments
+            latents = (apply(chunk.double()).to(chunk.dtype) for chunk in latents)
         write_latent(
             output, latents, lambda: LatentInfo(origin, recipe, Footage.of(reader.info, reader.timestamps))
         )
-
-
-def _scaled(latent: Tensor, scale: LatentScale, kind: str) -> Tensor:
-    exact = latent.double()
-    if kind == "sample":
-        return scale.apply(exact).to(latent.dtype)
-    mean, log_variance = exact.chunk(2, dim=1)
-    gain = scale.apply(torch.ones_like(mean)) - scale.apply(torch.zeros_like(mean))
-    return torch.cat([scale.apply(mean), log_variance + gain.square().log()], dim=1).to(latent.dtype)
 
 
 def _recipe(vae: VideoAutoencoder, fingerprint: list[str], args: SampleArgs) -> Recipe:
@@ -158,7 +147,7 @@ def _name_latents(context: Context) -> dict[Job, Path]:
     outputs = name_outputs(find_video_jobs(args), args, _latent_name)
     manifests = [] if next(iter(outputs)).alone else [_manifest_path(args)]
     refuse_inputs(context, [*outputs.values(), *manifests], [job.source for job in outputs])
-    lock_outputs(context, outputs)
+    lock(context, [*manifests, *outputs.values()][0])  # a folder's jobs all write its manifest
     origins = {job: info.source for job, path in outputs.items() if (info := _stored_info(path))}
     ours = {job for job, origin in origins.items() if _is_same_source(origin, job, outputs[job])}
     for job, path in outputs.items():

@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -15,7 +15,7 @@ from sgm.data.images import is_animation
 from sgm.data.latent_tensors import TORCH_SUFFIXES
 from sgm.data.latents import LatentReader
 from sgm.errors import UserError
-from sgm.files import is_folder, real_path, user_path
+from sgm.files import is_folder, lock_output, real_path, user_path
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.sampling.context import Context
 from vae_modules.commands.sampling.outputs import check_overwrite, lock, output_path, refuse_inputs
@@ -61,11 +61,6 @@ def find_latent_jobs(args: SampleArgs) -> list[Job]:
     return _jobs(given, files)
 
 
-def lock_outputs(context: Context, outputs: dict[Job, Path]) -> None:
-    job, path = next(iter(outputs.items()))
-    lock(context, path if job.alone else output_path(context.args), holds_many=not job.alone)
-
-
 def name_outputs(jobs: Sequence[Job], args: SampleArgs, rename: Callable[[Job], str]) -> dict[Job, Path]:
     """Where each result goes: at `--output` itself, or under it at the name that `rename` gives."""
     output = output_path(args)
@@ -99,10 +94,20 @@ def name_video_outputs(jobs: Sequence[Job], context: Context) -> dict[Job, Path]
                 f"The output {path} is inside the input folder {args.input}, where it would count as an "
                 "input. Choose an --output outside that folder."
             )
-    lock_outputs(context, outputs)
+    # This stops a second copy of the job at once. Locks on all the outputs would run out of descriptors.
+    lock(context, outputs[jobs[0]])
     for path in outputs.values():
         check_overwrite(path, args)
     return outputs
+
+
+@contextmanager
+def claim_video(outputs: dict[Job, Path], job: Job, args: SampleArgs) -> Iterator[Path]:
+    """Keep other jobs off one of `name_video_outputs` while it is written. They may share its folder."""
+    is_locked = job == next(iter(outputs))
+    with nullcontext() if is_locked else lock_output(outputs[job]):
+        check_overwrite(outputs[job], args)  # another job may have written it meanwhile
+        yield outputs[job]
 
 
 def _video_name(job: Job) -> str:

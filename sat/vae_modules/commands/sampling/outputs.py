@@ -7,7 +7,7 @@ from pathlib import Path
 from sgm.data.discovery import MEDIA_SUFFIXES, is_frame_folder, numbered_frames
 from sgm.data.latents import is_own_latent
 from sgm.errors import UserError
-from sgm.files import Inputs, is_folder, lock_output, real_path, refuse_existing, user_path
+from sgm.files import Inputs, lock_output, real_path, refuse_existing, user_path
 from sgm.training.checkpoint import BEST, LATEST, RUN_MARKER, is_run
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.sampling.context import Context
@@ -33,9 +33,9 @@ def refuse_inputs(context: Context, outputs: Collection[Path], sources: Collecti
             raise UserError(f"The output {path} would replace the input {source}. Choose another output.")
 
 
-def lock(context: Context, output: Path, holds_many: bool = False) -> None:
+def lock(context: Context, output: Path) -> None:
     """Keep other jobs off `output` until this one ends."""
-    context.resources.enter_context(lock_output(output, holds_many or is_folder(output)))
+    context.resources.enter_context(lock_output(output))
 
 
 def claim(context: Context, output: Path, sources: Collection[Path] = ()) -> None:

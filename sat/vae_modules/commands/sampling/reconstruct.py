@@ -1,4 +1,4 @@
-"""`--task reconstruct`: videos through the model, by the posterior's mean, and back to files."""
+"""`--task reconstruct`: videos through the model, by the noiseless latent, and back to files."""
 
 from pathlib import Path
 
@@ -8,8 +8,7 @@ from sgm.data import VideoWriter
 from sgm.metrics import ClipMeter, mean_scores
 from vae_modules.commands.sampling.context import Context
 from vae_modules.commands.sampling.frames import round_trip
-from vae_modules.commands.sampling.jobs import Job, find_video_jobs, name_video_outputs
-from vae_modules.commands.sampling.outputs import check_overwrite
+from vae_modules.commands.sampling.jobs import Job, claim_video, find_video_jobs, name_video_outputs
 from vae_modules.commands.sampling.reading import InputVideo
 from vae_modules.commands.sampling.sharing import Outcomes, run_jobs
 from vae_modules.commands.sampling.team import Team
@@ -20,14 +19,13 @@ def run(context: Context) -> None:
     outputs: dict[Job, Path] = context.world.once(lambda: name_video_outputs(find_video_jobs(args), context))
 
     def reconstruct(team: Team, job: Job) -> dict[str, float]:
-        check_overwrite(outputs[job], args)  # a job with another --output may have written it meanwhile
         meter = ClipMeter(psnr_only=True)
-        with InputVideo(job, args) as reader:
+        with claim_video(outputs, job, args) as output, InputVideo(job, args) as reader:
             info = reader.info
             sound = job.source if info.has_audio else None
             with (
                 VideoWriter(
-                    outputs[job], info.fps, reader.timestamps, info.pixel_aspect, sound, args.lossless
+                    output, info.fps, reader.timestamps, info.pixel_aspect, sound, args.lossless
                 ) as writer,
                 round_trip(team, job, reader) as pairs,
             ):
