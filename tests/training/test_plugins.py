@@ -115,3 +115,18 @@ def test_a_quantiser_is_trained_validated_and_scaled_as_it_will_be_used(tmp_path
         board.Scalars(f"train/{name}")[-1].value for name in ("loss", "pixel", "regularizer/commitment")
     )
     assert loss == pytest.approx(pixel + 0.25 * commitment)
+
+
+def test_a_decoder_only_run_leaves_the_regulariser_as_it_was(tmp_path, data):
+    run = [data, "model.params.regularizer_config.target=tests.training.common.LearnedRegularizer"]
+    train(tmp_path / "whole", *run, "args.train_iters=1")
+    train(
+        tmp_path / "tuned",
+        *run,
+        f"args.load={tmp_path / 'whole'}",
+        "args.decoder_only=true",
+        "args.train_iters=1",
+    )
+    before, after = (list_checkpoints(tmp_path / name)[0].weights(ema=True) for name in ("whole", "tuned"))
+    assert after["regularizer.log_gain"] == before["regularizer.log_gain"] != 0
+    assert {name.partition(".")[0] for name in after if not after[name].equal(before[name])} == {"decoder"}

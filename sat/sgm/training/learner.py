@@ -47,6 +47,9 @@ class Learner:
         self._accumulation = batch.accumulation
         model.checkpoint_activations = args.checkpoint_activations
         model.encoder.requires_grad_(not args.decoder_only)
+        # A regulariser's codebook decides the latents as much as the encoder does.
+        parts = (model.encoder, model.regularizer) if args.decoder_only else ()
+        self._fixed = [part.requires_grad_(False) for part in parts if isinstance(part, nn.Module)]
         self._set_training()
 
         saved = resume.training_state() if resume else {}
@@ -159,7 +162,8 @@ class Learner:
 
     def _set_training(self) -> None:
         self.model.train()
-        self.model.encoder.train(not self._args.decoder_only)
+        for part in self._fixed:
+            part.eval()
 
 
 @contextmanager

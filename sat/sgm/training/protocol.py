@@ -18,6 +18,7 @@ class Autoencoder(Protocol):
     """
 
     encoder: Any
+    regularizer: Any
     latent_scale: Any  # a dataclass
     source_config: dict[str, Any]
     checkpoint_activations: bool
