@@ -11,6 +11,8 @@ from tests.sampling.helpers import assert_shows, frames_of, make_clip, run
 from tests.weights.helpers import assert_same_weights, snapshot
 from vae_modules import load_vae
 
+REGULARIZER = "model.params.regularizer_config.target"
+
 
 class Quantiser(torch.nn.Module):
     """Depends on all that a regulariser is given: the mean, the log-variance and the frame's index."""
@@ -41,6 +43,15 @@ def test_every_task_applies_the_regulariser(window, model, tmp_path):
         run(task="encode", input=clip, output=latent, store=store, scaled=True, **flags)
         run(task="decode", input=latent, output=output, lossless=True, **flags)
         assert_shows(output, expected)
+
+
+def test_a_sample_from_another_regulariser_is_stale(model, tmp_path, capsys):
+    (tmp_path / "model.yaml").write_text(yaml.safe_dump({"model": load_vae(model).architecture}))
+    flags = {"task": "encode", "load": model, "base": tmp_path / "model.yaml", "store": "sample"}
+    clip, quantising = make_clip(tmp_path / "in.mp4", frames=1), f"{REGULARIZER}={__name__}.Quantiser"
+    for words, expected in (([], "Wrote"), ([quantising], "Wrote"), ([quantising], "up to date")):
+        run(*words, input=clip, output=tmp_path / "z.safetensors", **flags)
+        assert expected in capsys.readouterr().out
 
 
 def test_a_revision_and_a_subfolder_choose_the_model(model, changed_model, tmp_path, monkeypatch):

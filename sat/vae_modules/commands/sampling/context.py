@@ -85,7 +85,7 @@ class Context:
         if self.world.size > 1:
             self.world.require_same(
                 {
-                    "the checksum of the model's weights": _checksum(vae),
+                    "the checksum of the model's weights": weights_checksum(vae),
                     "the model's norm window": vae.norm_window,
                     "the model's latent scale": vae.latent_scale,
                 }
@@ -116,8 +116,8 @@ class Context:
             logger.warning("--variant is ignored: %s is not a diffusers folder.", source)
 
 
-def _checksum(vae: VideoAutoencoder) -> str:
+def weights_checksum(module: torch.nn.Module) -> str:
     checksum = 0
-    for weight in vae.state_dict().values():
+    for weight in module.state_dict().values():
         checksum = zlib.crc32(weight.cpu().flatten().view(torch.uint8).numpy().data, checksum)
     return f"{checksum:08x}"

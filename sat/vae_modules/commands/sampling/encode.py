@@ -12,6 +12,8 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from sgm.data.latents import (
     Footage,
     LatentInfo,
@@ -27,7 +29,7 @@ from sgm.files import real_path, user_path
 from sgm.tensor_files import check_safetensors_path
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.sample_args import SampleArgs
-from vae_modules.commands.sampling.context import Context
+from vae_modules.commands.sampling.context import Context, weights_checksum
 from vae_modules.commands.sampling.fingerprint import load_with_fingerprint
 from vae_modules.commands.sampling.frames import LATENTS_AT_A_TIME, describe, encoding
 from vae_modules.commands.sampling.jobs import LATENT_SUFFIX, Job, find_video_jobs, name_outputs
@@ -36,6 +38,7 @@ from vae_modules.commands.sampling.reading import InputVideo
 from vae_modules.commands.sampling.reports import is_own_report, read_report, write_report
 from vae_modules.commands.sampling.sharing import Outcomes, run_jobs
 from vae_modules.commands.sampling.team import Team
+from vae_modules.regularizers import DiagonalGaussianRegularizer
 
 logger = logging.getLogger(__name__)
 
@@ -121,7 +124,7 @@ def _encode(team: Team, job: Job, output: Path, recipe: Recipe, args: SampleArgs
 
 
 def _recipe(vae: VideoAutoencoder, fingerprint: list[str], args: SampleArgs) -> Recipe:
-    options = {
+    options: dict[str, Any] = {
         "size": args.frame_size,
         "fps": args.fps,
         "frames": args.frames,
@@ -129,6 +132,12 @@ def _recipe(vae: VideoAutoencoder, fingerprint: list[str], args: SampleArgs) -> 
         "seed": args.seed if args.store == "sample" else None,
         "tiles": vae.plan.tiles if vae.plan else None,
     }
+    regularizer = vae.regularizer
+    if args.store == "sample" and not (
+        type(regularizer) is DiagonalGaussianRegularizer and regularizer.sample
+    ):
+        checksum = weights_checksum(regularizer) if isinstance(regularizer, nn.Module) else None
+        options["regularizer"] = {**vae.regularizer_config, "checksum": checksum}
     # Through JSON, so that it compares equal to a recipe read from a file.
     scale, options = json.loads(json.dumps([asdict(vae.latent_scale), options]))
     return Recipe(args.store, fingerprint, vae.norm_window, scale, bool(args.scaled), options)
