@@ -136,9 +136,8 @@ def lock_output(path: PathLike) -> Iterator[None]:
     folder, name = (real, "") if is_folder(real) else (real.parent, real.name)
     lock_file = folder / f"{PARTIAL_PREFIX}{zlib.crc32(os.fsencode(name)):08x}.lock"
     lock = filelock.FileLock(lock_file, timeout=0)
-    with _write_errors(path):
-        folder.mkdir(parents=True, exist_ok=True)
     try:
+        folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
     except filelock.Timeout:
         raise UserError(f"Another job is writing {path}. Wait for it, or choose another output.") from None

@@ -78,3 +78,9 @@ def test_a_models_name_may_start_with_a_tilde(model, tmp_path, monkeypatch):
     shutil.copytree(model, "~take1")
     run(task="export", load="~take1", output="~take2")
     assert_same_weights(load_vae("~take2"), load_vae(model))
+
+
+def test_a_broken_link_to_a_model_is_called_that(tmp_path):
+    (tmp_path / "model").symlink_to("gone")
+    with pytest.raises(UserError, match="model is a link that leads nowhere"):
+        run(task="export", load=tmp_path / "model", output=tmp_path / "out")

@@ -153,3 +153,12 @@ def test_jobs_share_a_folder_but_no_file(task, model, tmp_path, monkeypatch, cap
     later[0].result()
     assert files_in(tmp_path / "out") == ["a.mp4", "c.mp4", "d.mp4"]
     assert f"1 of 2 files failed:\n  b{suffix}: Another job is writing" in capsys.readouterr().out
+
+
+def test_a_first_output_that_cannot_be_written_fails_alone(model, tmp_path):
+    for name in ("in/a/x.mp4", "in/b/x.mp4"):
+        make_clip(tmp_path / name, frames=1)
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/a").touch()
+    run(load=model, input=tmp_path / "in", output=tmp_path / "out")
+    assert files_in(tmp_path / "out") == ["a", "b/x.mp4"]

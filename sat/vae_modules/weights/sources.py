@@ -149,6 +149,8 @@ def _is_hub_id(source: PathLike | nn.Module) -> bool:
 
 
 def _missing(path: Path) -> UserError:
+    if path.is_symlink():
+        return UserError(f"{path} is a link that leads nowhere, or to itself. Check its target.")
     siblings = [sibling.name for sibling in path.parent.glob("*")]
     nearest = difflib.get_close_matches(path.name, siblings, n=1)
     fix = f"Did you mean {path.parent / nearest[0]}?" if nearest else "Check the path."
