@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 DEMO := runs/demo
+# A file stays on one worker, since its tests share launches.
+WORKERS ?= -n 2 --dist loadfile
 
 .PHONY: install demo test test-full lint bench gpu-check
 
@@ -23,10 +25,10 @@ demo: $(INSTALLED)
 		--output $(DEMO)/side_by_side.mp4 --side-by-side --overwrite
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not full" $(ARGS)
+	$(BIN)/pytest $(WORKERS) -m "not full" $(ARGS)
 
 test-full: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(WORKERS) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

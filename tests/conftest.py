@@ -4,6 +4,11 @@ import os
 import pytest
 import torch
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Workers share the cores, where threads that spin while they wait slow each other many times over.
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # for the processes that tests start
+    torch.set_num_threads(1)
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 

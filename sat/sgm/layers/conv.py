@@ -5,13 +5,14 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from sgm.kernels import backend_of
 from sgm.kernels.algorithms import Stepping
 from sgm.kernels.convolve import Convolution
-from sgm.kernels.deferred import Deferred, LocalOp, evaluate, working_dtype
+from sgm.kernels.deferred import Deferred, LocalOp, channels_first, channels_last, evaluate, working_dtype
 from sgm.layers.network import Stage
 from sgm.parallel.boxes import Reach, Shape
 from sgm.parallel.exchange import Exchange, Fill, Patchwork, Routes, return_gradients
@@ -82,6 +83,12 @@ def convolve_piece(
     weight = weight if weight.ndim == 5 else weight[:, :, None]
     if not backend.rewrites:
         x = evaluate(x, region.slice_bytes)
+    pointwise = all(reach == Reach() for reach in reaches)
+    if pointwise and add_to is None and isinstance(x, Tensor) and stepping.groups == 1:
+        # One call that needs no slices or kernels of ours. CogVideoX has two in each norm.
+        size = x.numel() // x.shape[1] * (x.shape[1] + len(weight)) * dtype.itemsize
+        if size <= region.slice_bytes and backend.direct(weight, dtype).dtype == dtype:
+            return channels_first(F.linear(channels_last(x).to(dtype).contiguous(), weight.flatten(1), bias))
 
     # A kernel smaller than its reach gives that many more outputs (see `upsample_convolve`).
     outputs = region.output_box(reaches)
@@ -109,7 +116,7 @@ def convolve_piece(
             region.history.future[key] = tail
         return y
 
-    if all(reach == Reach() for reach in reaches):
+    if pointwise:
         return convolve(x)
     if torch.is_grad_enabled() and backend.rewrites:
         return convolve(x, region.halo_routes(reaches, fill))
