@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch.distributed as dist
 
@@ -11,6 +13,8 @@ def _leave_no_process_group():
     yield
     if dist.is_initialized():
         dist.destroy_process_group()
+    if groups := sys.modules.get("deepspeed.utils.groups"):
+        groups._WORLD_GROUP = None  # a worker may come back to this package
 
 
 @pytest.fixture(scope="package")
