@@ -1,6 +1,7 @@
 """The layers of the source tree, held by reading its imports."""
 
 import ast
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -9,8 +10,7 @@ SOURCE = Path(__file__).parents[1] / "sat"
 # A module may import from its own layer and from those before it.
 LAYERS = [
     "sgm.errors",
-    "sgm.files",
-    "sgm.tensor_files",
+    "sgm.io",
     "sgm.config",
     "sgm.parallel",
     "sgm.kernels",
@@ -19,6 +19,8 @@ LAYERS = [
     "sgm.data",
     "sgm.metrics",
     "sgm.training",
+    "sgm.files",
+    "sgm.tensor_files",
     "sgm.util",
     "vae_modules",
 ]
@@ -55,12 +57,29 @@ def test_no_layer_imports_a_later_one():
 
 
 def test_the_compatibility_names_are_for_users_only():
-    importers = {
-        module
-        for module, name in IMPORTS
-        if is_within(name, "sgm.util") or is_within(name, "vae_modules.utils")
-    }
+    kept = ("sgm.util", "sgm.files", "sgm.tensor_files", "vae_modules.utils")
+    importers = {module for module, name in IMPORTS if any(is_within(name, old) for old in kept)}
     assert importers == {"vae_modules.utils"}
+
+
+def defining_module(name):
+    """The module of ours that `name` is, or is taken from."""
+    parent = name.rpartition(".")[0]
+    candidates = (name, f"{name}.__init__", parent, f"{parent}.__init__")
+    return next((module for module in candidates if module in MODULES), None)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    graph = {module: set() for module in MODULES}
+    for module, name in IMPORTS:
+        graph[module] |= {defining_module(name)} - {None}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)  # or it raises the circle
+
+
+def test_one_module_calls_torch_distributed():
+    callers = {module for module, name in IMPORTS if is_within(name, "torch.distributed")}
+    assert callers == {"sgm.parallel.distributed"}
 
 
 def test_the_source_root_does_not_shadow_swissarmytransformer():

@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor, nn
 
 from sgm.config import get_obj_from_str, instantiate_from_config, load_partial_from_config
-from sgm.files import PathLike, user_path
+from sgm.io.files import PathLike, user_path
 from sgm.layers import SafeConv3d
 from sgm.parallel.groups import (
     get_context_parallel_group,

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
-from sgm.files import PathLike
 from sgm.inference.eager import eager
 from sgm.inference.footprint import Work
 from sgm.inference.runner import Options, Runner, check_layout, free_memory
 from sgm.inference.schedule import describe
 from sgm.inference.streams import Stream
+from sgm.io.files import PathLike
 from sgm.layers.network import Network
 from sgm.parallel import Grid, Plan
 from sgm.parallel.agreement import check_agreement, tensor_facts

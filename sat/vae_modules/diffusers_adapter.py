@@ -24,7 +24,7 @@ from sgm.inference.schedule import OverBudgetError
 from sgm.layers import Network
 from sgm.parallel import Plan
 from sgm.parallel.agreement import shared_refusal
-from sgm.parallel.groups import world_size
+from sgm.parallel.distributed import world_size
 from vae_modules import diffusers_checks as checks
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.loading import load_vae

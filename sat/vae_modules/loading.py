@@ -9,7 +9,7 @@ from torch import nn
 
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
-from sgm.files import PathLike
+from sgm.io.files import PathLike
 from sgm.parallel import Plan
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.weights.matching import match_weights

@@ -9,7 +9,7 @@ import time
 import torch.distributed as dist
 
 from sgm.errors import UserError
-from sgm.files import atomic_output
+from sgm.io.files import atomic_output
 from vae_modules.commands.common import run_command
 
 

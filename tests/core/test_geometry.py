@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sgm.parallel import Grid, Region
-from sgm.parallel.boxes import Box, Reach, balanced_cuts, slices
+from sgm.parallel.boxes import Box, ReceptiveField, balanced_cuts, slices
 from sgm.parallel.region import Scale
 
 
@@ -51,7 +51,7 @@ def test_slices_cover_once_and_fit(shape, limit, multiples):
 
 @given(st.lists(st.integers(0, 6), min_size=1, max_size=5).filter(any), st.integers(1, 5), triples(0, 3))
 def test_every_output_falls_to_one_rank(shards, size, settings):
-    reach = Reach(size, settings[0] + 1, *settings[1:])
+    reach = ReceptiveField(size, settings[0] + 1, *settings[1:])
     length, edges = sum(shards), [0, *itertools.accumulate(shards)]
     windows = [
         range(start, start + size)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from sgm.errors import UserError
-from sgm.parallel import Grid, Plan, groups
+from sgm.parallel import Grid, Plan, distributed, groups
 from tests.core.models import assert_same, noise, restore, saved, weighted_sum
 from tests.ranks import launch
 from vae_modules.cp_enc_dec import ContextParallelCausalConv3d
@@ -116,15 +116,15 @@ def check_backends():
         dist.destroy_process_group()
         os.environ["TORCHELASTIC_RESTART_COUNT"] = str(restart)
         with (
-            patch.object(groups, "_take_gpu", return_value=gpus[rank]),
+            patch.object(distributed, "_take_gpu", return_value=gpus[rank]),
             patch.object(dist, "is_nccl_available", return_value=True),
             patch.object(
                 dist, "init_process_group", side_effect=lambda _, **given: start("gloo", **given)
             ) as started,
         ):
-            groups.start_distributed(timeout=60)
+            distributed.start_distributed(timeout=60)
         assert started.call_args.args == (expected,)
-        assert groups.ranks_per_card() == gpus.count(gpus[rank])
+        assert distributed.ranks_per_gpu() == gpus.count(gpus[rank])
         assert sum_of_ranks(None) == 6
     dist.barrier()  # the store must outlive the others' use of it
 
@@ -152,7 +152,7 @@ def start_by_a_plan():
         patch.dict(os.environ, GLOO_SOCKET_IFNAME="absent0"),
         pytest.raises(UserError, match="GLOO_SOCKET_IFNAME"),
     ):
-        groups.start_distributed()
+        distributed.start_distributed()
     Grid.for_plan(Plan(chunk_frames=8))
     return started_without, dist.is_initialized()
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from sgm.errors import UserError
-from sgm.files import atomic_output, lock_output
+from sgm.io.files import atomic_output, lock_output
 
 
 def test_writing_under_the_rules_of_windows(tmp_path, monkeypatch):

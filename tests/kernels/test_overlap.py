@@ -10,7 +10,7 @@ from sgm.kernels.algorithms import Stepping
 from sgm.kernels.backend import Method, TorchBackend
 from sgm.kernels.convolve import Convolution
 from sgm.parallel import Grid, Region
-from sgm.parallel.boxes import Box, Reach
+from sgm.parallel.boxes import Box, ReceptiveField
 from sgm.parallel.exchange import Patchwork
 from sgm.parallel.volume import Stored
 from tests.core.models import assert_same, noise
@@ -37,7 +37,9 @@ def test_the_interior_comes_first(ranks, rank, interior, monkeypatch):
     monkeypatch.setattr(Grid, "rank", rank)
     x, weight, backend = noise(1, 2, 8, 12, 12), noise(3, 2, 3, 3, 3), Recording()
     region = Region.balanced(Grid(ranks), Box.of(x.shape), slice_bytes=2**24)
-    routes = region.halo_routes([Reach(3, 1, 2), Reach(3, 1, 1, 1), Reach(3, 1, 1, 1)], "zeros")
+    routes = region.halo_routes(
+        [ReceptiveField(3, 1, 2), ReceptiveField(3, 1, 1, 1), ReceptiveField(3, 1, 1, 1)], "zeros"
+    )
     inbox = {overlap: overlap.box.crop(x) for overlap in routes.incoming() if overlap.peer != rank}
     done_at_waits = []
     piece = Patchwork(

@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from sgm.errors import UserError
-from sgm.training.backbones import ResNet18
+from sgm.metrics.backbones import ResNet18
+from sgm.metrics.perceptual import PerceptualDistance
 from sgm.training.checkpoint import Checkpoint
-from sgm.training.perceptual import PerceptualDistance
 from tests.sampling.helpers import CLEAN, VIDEOS, assert_shows, files_in, frames_of, make_clip, run
 from vae_modules import Plan, load_vae
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sgm.errors import UserError
-from sgm.files import lock_output
+from sgm.io.files import lock_output
 from sgm.training.checkpoint import Checkpoint
 from sgm.training.run_folder import RunFolder
 from tests.sampling.helpers import files_in, make_clip, run

@@ -14,7 +14,7 @@ from sgm.config.references import check_references
 from sgm.config.schema import ConfigError, Key, check_keys, convert
 from sgm.config.targets import check_targets
 from sgm.errors import UserError
-from sgm.files import PathLike
+from sgm.io.files import PathLike
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from sgm.errors import UserError
-from sgm.files import PathLike, decode_text
+from sgm.io.files import PathLike, decode_text
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32

@@ -3,9 +3,9 @@
 from sgm.data.dataset import ClipDataset
 from sgm.data.discovery import find_videos
 from sgm.data.loader import load_batches
-from sgm.data.reader import VideoReader, read_video
-from sgm.data.sources import VideoInfo
-from sgm.data.writer import VideoWriter, write_video
+from sgm.data.video.reader import VideoReader, read_video
+from sgm.data.video.sources import VideoInfo
+from sgm.data.video.writer import VideoWriter, write_video
 
 __all__ = [
     "ClipDataset",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from sgm.data.pictures import to_tensor
+from sgm.data.video.pictures import to_tensor
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from sgm.data.pictures import Converter, Size, check_frame_size, covering_size
-from sgm.data.sources import Source, open_source
-from sgm.data.timing import Timed, select
+from sgm.data.video.pictures import Converter, Size, check_frame_size, covering_size
+from sgm.data.video.sources import Source, open_source
+from sgm.data.video.timing import Timed, select
 from sgm.errors import UserError
-from sgm.files import blame
+from sgm.io.files import blame
 
 T = TypeVar("T")
 

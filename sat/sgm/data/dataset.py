@@ -13,9 +13,9 @@ import torch
 from sgm.data.augment import Augmentation
 from sgm.data.clips import ClipReader, Span
 from sgm.data.discovery import Sources, find_videos, is_frame_folder, is_still
-from sgm.data.images import is_animation
-from sgm.data.pictures import Size, crop, parse_size, to_tensor
-from sgm.data.timing import Rate, parse_rate
+from sgm.data.video.images import is_animation
+from sgm.data.video.pictures import Size, crop, parse_size, to_tensor
+from sgm.data.video.timing import Rate, parse_rate
 from sgm.errors import UserError
 
 logger = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from sgm.errors import UserError
-from sgm.files import PathLike, check_input, decode_text, is_folder, real_path, user_path
+from sgm.io.files import PathLike, check_input, decode_text, is_folder, real_path, user_path
 
 logger = logging.getLogger(__name__)
 

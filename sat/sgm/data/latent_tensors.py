@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from sgm.errors import UserError
-from sgm.files import check_input
-from sgm.tensor_files import can_map, check_safetensors_path, read_torch
+from sgm.io.files import check_input
+from sgm.io.tensor_files import can_map, check_safetensors_path, read_torch
 
 TORCH_SUFFIXES = (".pt", ".pth")
 

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from sgm.config.schema import convert
 from sgm.data.latent_tensors import StoredTensor, TensorSpool
-from sgm.data.sources import VideoInfo
-from sgm.data.timing import STAMP_ROUNDING
+from sgm.data.video.sources import VideoInfo
+from sgm.data.video.timing import STAMP_ROUNDING
 from sgm.errors import UserError
-from sgm.files import PathLike, atomic_output, blame, is_remnant, real_path
+from sgm.io.files import PathLike, atomic_output, blame, is_remnant, real_path
 
 FORMAT_VERSION = 1
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sgm.data.pictures import Size, parse_size
-from sgm.data.writer import write_video
+from sgm.data.video.pictures import Size, parse_size
+from sgm.data.video.writer import write_video
 from sgm.errors import UserError
-from sgm.files import PathLike, refuse_existing
+from sgm.io.files import PathLike, refuse_existing
 
 FPS = 24
 _FRAMES, _SIZE = 33, 64

@@ -17,8 +17,8 @@ from sgm.inference.streams import Stream, TiledStream, backend_for, in_micro_bat
 from sgm.kernels import Backend
 from sgm.layers.network import Network
 from sgm.parallel.agreement import check_agreement, shared_refusal
+from sgm.parallel.distributed import ranks_per_gpu
 from sgm.parallel.grid import Grid
-from sgm.parallel.groups import ranks_per_card
 from sgm.parallel.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -220,7 +220,7 @@ class Runner:
 def free_memory(device: torch.device) -> int:
     """What a CUDA device can still give this process, counting the allocator's idle blocks."""
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] // ranks_per_card() + idle
+    return torch.cuda.mem_get_info(device)[0] // ranks_per_gpu() + idle
 
 
 def check_layout(network: Network, x: Tensor) -> None:

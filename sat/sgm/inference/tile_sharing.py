@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from sgm.errors import UserError
+from sgm.parallel import distributed
 from sgm.parallel.grid import Grid
 
-ParallelGroup = dist.ProcessGroup | Grid | None
+ParallelGroup = distributed.ProcessGroup | Grid | None
 
 ALONE = Grid()
 """As a `parallel_group`: this process by itself, whatever groups exist."""
@@ -74,10 +74,8 @@ def gather_tiles(
     """
     if grid.size > 1:
         # Shapes go first, so that each tile is sent once, unpadded.
-        ranks: list[Any] = [None] * grid.size
-        dist.all_gather_object(
-            ranks, [(tile.shape, tile.dtype, tile.device.type) for tile in tiles], grid.group
-        )
+        mine = [(tile.shape, tile.dtype, tile.device.type) for tile in tiles]
+        ranks: list[Any] = distributed.all_gather_object(mine, grid.group)
         own = {} if device is None else {device.type: device}
         ranks = [[(shape, dtype, own.get(kind, kind)) for shape, dtype, kind in rank] for rank in ranks]
         tiles = _GatherTiles.apply(grid, ranks, unused, *tiles)
@@ -105,7 +103,7 @@ class _GatherTiles(torch.autograd.Function):
                 else:
                     tile = torch.empty(shape, dtype=dtype, device=wire)
                 tiles.append((tile, device))
-                transfers.append(dist.broadcast(tile, group=grid.group, group_src=rank, async_op=True))
+                transfers.append(distributed.start_broadcast(tile, rank, grid.group))
         for transfer in transfers:
             transfer.wait()
         return tuple(tile.to(device) for tile, device in tiles)

@@ -10,7 +10,7 @@ from torch import Tensor
 from sgm.kernels.algorithms import Algorithm, Differentiable, Stepping
 from sgm.kernels.backend import Backend, Method
 from sgm.kernels.deferred import wide_dtype
-from sgm.parallel.boxes import Box, Reach, Shape, ceil_div, slices
+from sgm.parallel.boxes import Box, ReceptiveField, Shape, ceil_div, slices
 from sgm.parallel.exchange import Fill, zero_padded
 from sgm.parallel.volume import Volume, allocate
 
@@ -134,11 +134,12 @@ class Convolution:
         (batch, in_channels), (out_channels, *taps) = x.shape[:2], kernel
         axes = zip(taps, self.stepping.dilation, self.stepping.stride, (-skipped_frames, 0, 0), strict=True)
         reaches = [
-            Reach((count - 1) * dilation + 1, stride, before) for count, dilation, stride, before in axes
+            ReceptiveField((count - 1) * dilation + 1, stride, before)
+            for count, dilation, stride, before in axes
         ]
 
         def inputs_of(box: Box) -> Box:
-            return Box(*map(Reach.inputs_of, reaches, box))
+            return Box(*map(ReceptiveField.inputs_of, reaches, box))
 
         def fits(size: Shape) -> bool:
             elements = in_channels * math.prod(inputs_of(Box.of(size)).shape) + out_channels * math.prod(size)
@@ -157,7 +158,7 @@ class Convolution:
         return sorted(((inputs_of(box), box) for box in boxes), key=lambda part: not x.is_ready(part[0]))
 
 
-def _inner_outputs(outputs: range, inputs: range, reach: Reach, tile: int) -> range:
+def _inner_outputs(outputs: range, inputs: range, reach: ReceptiveField, tile: int) -> range:
     """The whole tiles of `outputs` that read only `inputs`, along one axis."""
     start = max(0, ceil_div(inputs.start + reach.before, reach.stride) - outputs.start)
     stop = max(0, (inputs.stop + reach.before - reach.size) // reach.stride + 1 - outputs.start)

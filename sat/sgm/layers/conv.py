@@ -14,7 +14,7 @@ from sgm.kernels.algorithms import Stepping
 from sgm.kernels.convolve import Convolution
 from sgm.kernels.deferred import Deferred, LocalOp, channels_first, channels_last, evaluate, working_dtype
 from sgm.layers.network import Stage
-from sgm.parallel.boxes import Reach, Shape
+from sgm.parallel.boxes import ReceptiveField, Shape
 from sgm.parallel.exchange import Exchange, Fill, Patchwork, Routes, return_gradients
 from sgm.parallel.region import Region
 from sgm.parallel.volume import Stored, Volume, as_volume
@@ -48,9 +48,9 @@ class Conv(Stage):
         time_stride, row_stride, column_stride = self.stepping.stride
         self.zoom = (1 / time_stride, 1 / row_stride)
         self.reaches = (
-            Reach(frames, time_stride, frames - 1),
-            Reach(rows, row_stride, *(padding or ((rows - 1) // 2, rows // 2))),
-            Reach(columns, column_stride, *(padding or ((columns - 1) // 2, columns // 2))),
+            ReceptiveField(frames, time_stride, frames - 1),
+            ReceptiveField(rows, row_stride, *(padding or ((rows - 1) // 2, rows // 2))),
+            ReceptiveField(columns, column_stride, *(padding or ((columns - 1) // 2, columns // 2))),
         )
         bound = 1 / math.sqrt(in_channels * math.prod(kernel))  # as in nn.Conv3d
         self.weight = nn.Parameter(torch.empty(out_channels, in_channels, *kernel).uniform_(-bound, bound))
@@ -72,7 +72,7 @@ def convolve_piece(
     weight: Tensor,
     bias: Tensor | None,
     region: Region,
-    reaches: Sequence[Reach],
+    reaches: Sequence[ReceptiveField],
     stepping: Stepping,
     fill: Fill = "zeros",
     key: Hashable = None,
@@ -83,7 +83,7 @@ def convolve_piece(
     weight = weight if weight.ndim == 5 else weight[:, :, None]
     if not backend.rewrites:
         x = evaluate(x, region.slice_bytes)
-    pointwise = all(reach == Reach() for reach in reaches)
+    pointwise = all(reach == ReceptiveField() for reach in reaches)
     if pointwise and add_to is None and isinstance(x, Tensor) and stepping.groups == 1:
         # One call that needs no slices or kernels of ours. CogVideoX has two in each norm.
         size = x.numel() // x.shape[1] * (x.shape[1] + len(weight)) * dtype.itemsize

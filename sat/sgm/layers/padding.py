@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sgm.kernels.deferred import Deferred, LocalOp
-from sgm.parallel.boxes import Box, Reach
+from sgm.parallel.boxes import Box, ReceptiveField
 from sgm.parallel.exchange import fetch
 from sgm.parallel.region import Region
 
@@ -32,7 +32,7 @@ class _Select(LocalOp):
         return [axis[span.start : span.stop] for axis, span in zip(self.sources, box, strict=True)]
 
 
-def padded_inputs(x: Tensor, region: Region, reaches: Sequence[Reach], mode: str) -> Deferred:
+def padded_inputs(x: Tensor, region: Region, reaches: Sequence[ReceptiveField], mode: str) -> Deferred:
     """What this rank's outputs of a kernel read of the whole tensor, padded as by `F.pad`."""
 
     def sources(box: Box) -> list[list[int]]:
@@ -49,7 +49,7 @@ def padded_inputs(x: Tensor, region: Region, reaches: Sequence[Reach], mode: str
     return Deferred(_Select((time, rows, columns)), (*x.shape[:2], len(time), len(rows), len(columns)), x)
 
 
-def _sources(reach: Reach, outputs: range, length: int, mode: str) -> list[int]:
+def _sources(reach: ReceptiveField, outputs: range, length: int, mode: str) -> list[int]:
     positions = torch.arange(length, dtype=torch.float64, device="cpu")[None]
     padded = F.pad(positions, (reach.before, reach.after), mode)[0].long().tolist()
     return [padded[position + reach.before] for position in reach.inputs_of(outputs)]

@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 
 from sgm.errors import UserError
 from sgm.kernels.algorithms import Stepping
@@ -13,7 +12,8 @@ from sgm.layers.conv import convolve_piece
 from sgm.layers.norm import group_affine, modulated
 from sgm.layers.padding import padded_inputs
 from sgm.parallel.bands import BandLayer
-from sgm.parallel.boxes import Reach
+from sgm.parallel.boxes import ReceptiveField
+from sgm.parallel.distributed import ProcessGroup
 from sgm.parallel.grid import Grid
 from sgm.parallel.region import Region
 from sgm.parallel.windows import CLIP
@@ -25,7 +25,7 @@ class SafeConv3d(nn.Conv3d):
     max_bytes: int = 2**30
 
     def forward(self, input: Tensor) -> Tensor:
-        lengths = map(Reach.output_length, _reaches(self), input.shape[-3:])
+        lengths = map(ReceptiveField.output_length, _reaches(self), input.shape[-3:])
         outputs = math.prod(input.shape[:-4]) * self.out_channels * math.prod(lengths)
         if outputs == 0 or (input.numel() + outputs) * input.element_size() <= self.max_bytes:
             return super().forward(input)
@@ -78,7 +78,7 @@ def _check_plain(wrapper: nn.Module, module: nn.Module, *kinds: type[nn.Module])
         )
 
 
-def _reaches(conv: nn.Conv2d | nn.Conv3d) -> list[Reach]:
+def _reaches(conv: nn.Conv2d | nn.Conv3d) -> list[ReceptiveField]:
     """Along time, height and width."""
     reaches = []
     for axis, (taps, stride, dilation) in enumerate(
@@ -89,8 +89,8 @@ def _reaches(conv: nn.Conv2d | nn.Conv3d) -> list[Reach]:
             pads = ((size - 1) // 2, size // 2) if conv.padding == "same" else (0, 0)
         else:
             pads = (conv.padding[axis], conv.padding[axis])
-        reaches.append(Reach(size, stride, *pads))
-    return [Reach(), *reaches][-3:]
+        reaches.append(ReceptiveField(size, stride, *pads))
+    return [ReceptiveField(), *reaches][-3:]
 
 
 def _convolve(conv: nn.Conv2d | nn.Conv3d, x: Tensor, region: Region) -> Tensor:
@@ -99,7 +99,7 @@ def _convolve(conv: nn.Conv2d | nn.Conv3d, x: Tensor, region: Region) -> Tensor:
     if conv.padding_mode != "zeros":
         inputs = padded_inputs(x, region, reaches, conv.padding_mode)
         region = replace(region, grid=Grid(), cuts=tuple((0, length) for length in inputs.shape[2:]))
-        reaches = [Reach(reach.size, reach.stride) for reach in reaches]
+        reaches = [ReceptiveField(reach.size, reach.stride) for reach in reaches]
     stepping = Stepping((1, *conv.stride)[-3:], (1, *conv.dilation)[-3:], conv.groups)
     return convolve_piece(inputs, conv.weight, conv.bias, region, reaches, stepping)
 

@@ -1,8 +1,8 @@
 """Which part of a video each rank holds, and how the parts reach each other."""
 
 from sgm.parallel.bands import DePatchify, Patchify
+from sgm.parallel.distributed import start_distributed
 from sgm.parallel.grid import Grid
-from sgm.parallel.groups import start_distributed
 from sgm.parallel.plan import Plan
 from sgm.parallel.region import Region
 from sgm.parallel.sharding import shard, unshard

@@ -1,10 +1,10 @@
 """Bands of rows, for users' own networks."""
 
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
 
 from sgm.errors import UserError
 from sgm.parallel.agreement import check_agreement, tensor_facts
+from sgm.parallel.distributed import ProcessGroup
 from sgm.parallel.grid import Grid
 from sgm.parallel.sharding import shard, unshard
 

@@ -67,7 +67,7 @@ class Box(NamedTuple):
 NOWHERE = Box.of((0, 0, 0))
 
 
-class Reach(NamedTuple):
+class ReceptiveField(NamedTuple):
     """How a kernel moves along one axis: its dilated size, its stride, and the padding at either end."""
 
     size: int = 1

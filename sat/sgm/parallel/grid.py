@@ -7,18 +7,14 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from sgm.errors import UserError
-from sgm.parallel import groups
+from sgm.parallel import distributed, groups
+from sgm.parallel.distributed import Message, ProcessGroup, Work
 from sgm.parallel.plan import Plan
 
 Shared = TypeVar("Shared")
-
-Message = tuple[int, Tensor]
-"""A peer's rank in the group, and the contiguous tensor to send or to receive into."""
 
 _connected: weakref.WeakKeyDictionary[ProcessGroup, set[torch.device]] = weakref.WeakKeyDictionary()
 
@@ -36,16 +32,15 @@ class Grid:
         if plan is None:
             shared = groups.is_context_parallel_initialized()
             return cls.along(0, groups.get_context_parallel_group()) if shared else cls()
-        groups.start_distributed()
+        distributed.start_distributed()
         return cls() if plan.ranks == 1 else cls(plan.shape, groups.group_of_size(plan.ranks))
 
     @classmethod
     def along(cls, axis: int, group: ProcessGroup | None = None) -> Self:
         """A line of ranks along one axis: `group`, else the context group, else the world."""
-        if group is None and groups.is_context_parallel_initialized():
-            group = groups.get_context_parallel_group()
-        if group is None and dist.is_initialized():
-            group = dist.group.WORLD
+        if group is None:
+            world = distributed.world_state()
+            group = world.group if world.context_group is None else world.context_group
         if group is None or group.size() == 1:
             return cls()
         time, height, width = (group.size() if other == axis else 1 for other in range(3))
@@ -61,33 +56,29 @@ class Grid:
 
     @property
     def replicas(self) -> int:
-        return groups.world_size() // self.size
+        return distributed.world_size() // self.size
 
     @property
     def replica(self) -> int:
-        return groups.world_rank() if self.group is None else groups.group_index(self.group)
+        return distributed.world_rank() if self.group is None else groups.group_index(self.group)
 
     def global_rank(self, rank: int) -> int:
         """The world's number for a rank of this grid."""
-        return groups.world_rank() if self.group is None else dist.get_global_rank(self.group, rank)
+        return distributed.world_rank() if self.group is None else distributed.global_ranks(self.group)[rank]
 
     def wire(self, device: torch.device) -> torch.device:
         """Where a tensor must lie to travel: NCCL carries only CUDA tensors, and gloo only host ones."""
         if self.group is None:
             return device
-        carried = dist.get_backend_config(self.group)
-        if "nccl" not in carried:
+        if not distributed.has_backend("nccl", self.group):
             return torch.device("cpu")
-        if device.type == "cpu" and "gloo" not in carried:
+        if device.type == "cpu" and not distributed.has_backend("gloo", self.group):
             return torch.device("cuda", torch.cuda.current_device())
         return device
 
     def share(self, value: Shared) -> Shared:
         """Rank 0's picklable value, on every rank."""
-        parcel = [value]
-        if self.group is not None:
-            dist.broadcast_object_list(parcel, group=self.group, group_src=0)
-        return parcel[0]
+        return value if self.group is None else distributed.broadcast_object(value, self.group)
 
     def share_tensor(self, tensor: Tensor | None, device: torch.device | str) -> Tensor | None:
         """Rank 0's tensor (or None), on every rank's `device`."""
@@ -99,7 +90,7 @@ class Grid:
             tensor = torch.empty(form[0], dtype=form[1], device=wire)
         if self.group is not None:
             tensor = tensor.to(wire).contiguous()
-            dist.broadcast(tensor, group=self.group, group_src=0)
+            distributed.start_broadcast(tensor, 0, self.group).wait()
         return tensor.to(device)
 
     def gather_counts(self, count: int, device: torch.device) -> list[int]:
@@ -111,22 +102,20 @@ class Grid:
     def gather_message(self, message: Tensor, device: torch.device) -> Tensor:
         """Every rank's small host tensor, stacked. It goes through `device` if the group lacks gloo."""
         assert self.group is not None
-        if "gloo" not in dist.get_backend_config(self.group):
+        if not distributed.has_backend("gloo", self.group):
             message = message.to(self.wire(device))
-        messages = [torch.empty_like(message) for _ in range(self.size)]
-        dist.all_gather(messages, message, group=self.group)
-        return torch.stack(messages).cpu()
+        return distributed.all_gather(message, self.group).cpu()
 
     def sum(self, x: Tensor) -> Tensor:
         """The sum over the ranks, on every rank. Its adjoint is itself."""
         return x if self.group is None else _Sum.apply(x, self)
 
-    def post(self, sends: Sequence[Message], receives: Sequence[Message], device: torch.device) -> list[Any]:
+    def post(self, sends: Sequence[Message], receives: Sequence[Message], device: torch.device) -> list[Work]:
         """Start messages and return what to wait on. Every rank calls it, with or without any."""
         if self.group is None:
             return []
         self.connect(device)
-        return self._post(sends, receives)
+        return distributed.start_send_receive(sends, receives, self.group)
 
     def connect(self, device: torch.device) -> None:
         """Start the backend that carries `device`'s tensors, if this is its first use. Every rank calls it.
@@ -140,10 +129,10 @@ class Grid:
         if wire.type == "cuda":
             self._check_own_gpus(wire)
         tokens = torch.zeros(2, self.size, 1, device=wire)
-        dist.all_reduce(tokens, group=self.group)
+        distributed.all_reduce(tokens, self.group)
         peers = [peer for peer in range(self.size) if peer != self.rank]
         sends, receives = ([(peer, row[peer]) for peer in peers] for row in tokens)
-        for request in self._post(sends, receives):
+        for request in distributed.start_send_receive(sends, receives, self.group):
             request.wait()
         _connected[self.group].add(wire)
 
@@ -158,21 +147,13 @@ class Grid:
                     "sgm.parallel.start_distributed() returns."
                 )
 
-    def _post(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Any]:
-        operations = [
-            dist.P2POp(operation, tensor, self.global_rank(peer), self.group)
-            for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
-            for peer, tensor in messages
-        ]
-        return dist.batch_isend_irecv(operations) if operations else []
-
 
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, grid: Grid) -> Tensor:
         ctx.grid = grid
         total = x.to(grid.wire(x.device), memory_format=torch.contiguous_format, copy=True)
-        dist.all_reduce(total, group=grid.group)
+        distributed.all_reduce(total, grid.group)
         return total.to(x.device)
 
     @staticmethod

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from sgm.parallel.boxes import NOWHERE, Box, Reach, balanced_cuts, boxes_between
+from sgm.parallel.boxes import NOWHERE, Box, ReceptiveField, balanced_cuts, boxes_between
 from sgm.parallel.exchange import Exchange, Fill, Routes, fetch
 from sgm.parallel.grid import Grid
 from sgm.parallel.volume import Volume, as_volume, default_slice_bytes
@@ -106,14 +106,14 @@ class Region:
         """Routes from the ranks' own boxes to the ones that each wants."""
         return Routes(self.grid, [[box] for box in self.boxes], wanted, self.chunk, self.slice_bytes)
 
-    def output_box(self, reaches: Sequence[Reach], box: Box | None = None) -> Box:
+    def output_box(self, reaches: Sequence[ReceptiveField], box: Box | None = None) -> Box:
         """The outputs of a kernel that fall to this rank, or to the one that holds `box`."""
         axes = zip(reaches, self.box if box is None else box, self.chunk, strict=True)
         return Box(*(reach.outputs_of(held, whole.stop) for reach, held, whole in axes))
 
     @contextmanager
     def extend(
-        self, x: Tensor | Volume, key: Hashable, reaches: Sequence[Reach], fill: Fill = "zeros"
+        self, x: Tensor | Volume, key: Hashable, reaches: Sequence[ReceptiveField], fill: Fill = "zeros"
     ) -> Iterator[Tensor | Volume]:
         """Yield `x` with the borders that a kernel needs: from other ranks, the last chunk, or padding.
 
@@ -137,7 +137,7 @@ class Region:
             if future is not None:
                 future[key] = exchange.tensor(1)
 
-    def halo_routes(self, reaches: Sequence[Reach], fill: Fill) -> Routes:
+    def halo_routes(self, reaches: Sequence[ReceptiveField], fill: Fill) -> Routes:
         """Each rank holds its piece and the past, and wants a kernel's inputs and the next chunk's past."""
         frames = self.chunk.time
         past, future = (range(max(0, edge - reaches[0].before), edge) for edge in (frames.start, frames.stop))

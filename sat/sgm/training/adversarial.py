@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
+from sgm.parallel.distributed import all_reduce
 from sgm.training.losses import LossContext, Terms
 from sgm.training.settings import require
 
@@ -99,6 +99,6 @@ def _balance(fidelity: torch.Tensor, adversarial: torch.Tensor, context: LossCon
         ]
     )
     # A norm is not linear, so the shares of the group and the clips of the replicas are added up first.
-    dist.all_reduce(gradients)
+    all_reduce(gradients)
     fidelity_norm, adversarial_norm = (gradients / (scale * model.grid.replicas)).norm(dim=1)
     return (fidelity_norm / (adversarial_norm + 1e-4)).clamp(max=_MAX_ADAPTIVE_WEIGHT)

@@ -22,8 +22,8 @@ import torch
 from safetensors.torch import load_file
 
 from sgm.errors import UserError
-from sgm.files import PathLike, atomic_output
-from sgm.tensor_files import write_safetensors, write_torch
+from sgm.io.files import PathLike, atomic_output
+from sgm.io.tensor_files import write_safetensors, write_torch
 
 logger = logging.getLogger(__name__)
 

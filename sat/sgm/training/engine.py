@@ -9,12 +9,11 @@ from typing import Any
 
 import deepspeed
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from sgm.parallel import Grid
-from sgm.parallel.world import is_first_rank
+from sgm.parallel.distributed import all_reduce, is_first_rank
 from sgm.training.checkpoint import Tensors
 from sgm.training.optimizer import build_optimizer
 from sgm.training.schedule import build_schedule
@@ -104,7 +103,7 @@ class Engine:
                     whole = value.new_zeros(parameter.numel())
                     in_parameter, in_partition = _fragment(parameter)
                     whole[in_parameter] = value[in_partition]
-                    dist.all_reduce(whole)
+                    all_reduce(whole)
                     value = whole.view_as(parameter)
                 if is_first_rank() and value is not None:
                     state |= _entry(f"{name}/{key}", value)

@@ -7,9 +7,8 @@ import threading
 import time
 from typing import Self
 
-import torch.distributed as dist
-
 from sgm.errors import UserError
+from sgm.parallel.distributed import DistError, is_under_torchrun
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ class Watchdog:
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._launcher = os.getppid() if dist.is_torchelastic_launched() else None
+        self._launcher = os.getppid() if is_under_torchrun() else None
         self._finished = threading.Event()
 
     def __enter__(self) -> Self:
@@ -55,7 +54,7 @@ class Watchdog:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._finished.set()
         # gloo reports a peer that has gone as a plain RuntimeError.
-        if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "/gloo/" in str(error)):
+        if isinstance(error, DistError) or (isinstance(error, RuntimeError) and "/gloo/" in str(error)):
             cause = str(error).partition("\n")[0]
             raise UserError(f"The ranks have lost touch: {_ADVICE}\n{cause}") from error
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from sgm.parallel.world import average, is_first_rank
+from sgm.parallel.distributed import average, is_first_rank
 from sgm.training.checkpoint import Checkpoint, Tensors
 from sgm.training.ema import MovingAverage
 from sgm.training.engine import Engine

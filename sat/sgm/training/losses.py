@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from sgm.config import instantiate_from_config
+from sgm.metrics.perceptual import PerceptualDistance
 from sgm.parallel import shard, unshard
-from sgm.training.perceptual import PerceptualDistance
 from sgm.training.precision import Precision
 from sgm.training.protocol import Autoencoder
 from sgm.training.settings import require

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from sgm.errors import UserError
-from sgm.files import PARTIAL_PREFIX, atomic_output
+from sgm.io.files import PARTIAL_PREFIX, atomic_output
 from sgm.training.checkpoint import (
     BEST,
     FORMAT_VERSION,

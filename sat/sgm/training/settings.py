@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sgm.errors import UserError
-from sgm.files import user_path
+from sgm.io.files import user_path
 
 logger = logging.getLogger(__name__)
 

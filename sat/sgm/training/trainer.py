@@ -14,7 +14,7 @@ import torch
 from sgm.data import ClipDataset
 from sgm.errors import UserError
 from sgm.metrics import LatentMeter
-from sgm.parallel.world import any_rank, is_first_rank, on_first_rank
+from sgm.parallel.distributed import any_rank, is_first_rank, on_first_rank
 from sgm.training.checkpoint import Checkpoint
 from sgm.training.feed import Batch, train_batches, validation_clips
 from sgm.training.guards import StopRequest, Watchdog

@@ -8,7 +8,7 @@ import torch
 
 from sgm.errors import UserError
 from sgm.metrics import ClipMeter, ImageDistance, LatentMeter, mean_scores
-from sgm.parallel.world import gather
+from sgm.parallel.distributed import all_gather_object
 from sgm.training.precision import Precision
 from sgm.training.protocol import Autoencoder
 
@@ -47,9 +47,9 @@ def validate(
         scores.append(meter.result())
         if side_by_side is None:
             side_by_side = torch.cat([clip[0], reconstruction], dim=-1).cpu()
-    pooled = mean_scores(clip for replica in gather(scores) for clip in replica)
-    speed = sum(gather(frames)) / (time.perf_counter() - start)
-    return Validation(pooled, _pooled(latents), any(gather(diverged)), speed, side_by_side)
+    pooled = mean_scores(clip for replica in all_gather_object(scores) for clip in replica)
+    speed = sum(all_gather_object(frames)) / (time.perf_counter() - start)
+    return Validation(pooled, _pooled(latents), any(all_gather_object(diverged)), speed, side_by_side)
 
 
 def measure_latents(model: Autoencoder, clips: Iterable[torch.Tensor], precision: Precision) -> LatentMeter:
@@ -65,7 +65,7 @@ def measure_latents(model: Autoencoder, clips: Iterable[torch.Tensor], precision
 
 def _pooled(latents: LatentMeter) -> LatentMeter:
     total = LatentMeter()
-    for part in gather(latents):
+    for part in all_gather_object(latents):
         total.merge(part)
     if not total.count:
         raise UserError(

@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 
 from sgm.config import Config, load_config
 from sgm.config.merging import COMMAND_LINE
 from sgm.errors import UserError
+from sgm.parallel import distributed
 from vae_modules.commands.console import Console
 from vae_modules.commands.launchers import adopt_launcher
 from vae_modules.commands.threads import thread_count
@@ -94,7 +94,7 @@ def run_command(command: Callable[[], object]) -> None:
     adopt_launcher()
     if threads := thread_count():
         torch.set_num_threads(threads)
-    if not dist.is_torchelastic_launched() and os.environ.get("WORLD_SIZE", "1") == "1":
+    if not distributed.is_under_torchrun() and os.environ.get("WORLD_SIZE", "1") == "1":
         # Unwind, so that half-written outputs are removed. A rank keeps the default action, since a
         # Python handler cannot run while it waits for a peer.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -113,14 +113,13 @@ def run_command(command: Callable[[], object]) -> None:
         if cause := console.failure_elsewhere():
             _stop(console, cause, 1)
         raise
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    distributed.stop_distributed()
 
 
 def _stop(console: Console, message: str, status: int) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     console.report_failure(message)
-    if dist.is_initialized():
+    if distributed.is_initialized():
         # An orderly exit tears the process group down, which can wait for peers that will never come.
         sys.stdout.flush()
         os._exit(status)

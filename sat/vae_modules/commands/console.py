@@ -8,8 +8,9 @@ from collections import Counter
 from contextlib import suppress
 from datetime import timedelta
 
-import torch.distributed as dist
 from tqdm import tqdm
+
+from sgm.parallel.distributed import DistError, torchrun_store
 
 _TIMEOUT = timedelta(seconds=10)
 _FAILURE = "failure"
@@ -24,7 +25,7 @@ class Console(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._store = _launcher_store()
+        self._store = torchrun_store(_TIMEOUT)
         self._process = os.getpid()
         self._machine = os.environ.get("GROUP_RANK", "0")
         self._warnings: Counter[str] = Counter()
@@ -56,7 +57,7 @@ class Console(logging.Handler):
         if self._store is None:
             return
         printed = f"{self._machine}/printed"
-        with suppress(dist.DistError):
+        with suppress(DistError):
             if prints:
                 self._store.set(_FAILURE, message.encode(errors="replace").decode())
                 self._store.set(printed, "")
@@ -69,23 +70,15 @@ class Console(logging.Handler):
             return None
         try:
             return self._store.get(_FAILURE).decode() if self._store.check([_FAILURE]) else None
-        except dist.DistError:
+        except DistError:
             return "Error: The job has ended on the first machine. See its output for the cause."
 
     def _is_first_with(self, key: str) -> bool:
         # A forked loader worker must not talk over its parent's connection.
         if self._store is not None and os.getpid() == self._process:
-            with suppress(dist.DistError):
+            with suppress(DistError):
                 return self._store.add(f"{self._machine}/{key}", 1) == 1
         return True
-
-
-def _launcher_store() -> dist.Store | None:
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        return None
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    store = dist.TCPStore(address, port, timeout=_TIMEOUT, use_libuv=False)  # Windows builds have no libuv.
-    return dist.PrefixStore(f"halo-vae/{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
 
 
 def _print(message: str) -> None:

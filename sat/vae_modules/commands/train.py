@@ -16,10 +16,10 @@ import torch
 
 from sgm.config import Config, instantiate_from_config, load_partial_from_config
 from sgm.data import ClipDataset, synthetic
-from sgm.data.timing import parse_rate
+from sgm.data.video.timing import parse_rate
 from sgm.errors import UserError
 from sgm.parallel import start_distributed
-from sgm.parallel.world import join_world, on_first_rank
+from sgm.parallel.distributed import ensure_process_group, on_first_rank
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.optimizer import check_optimizer
 from sgm.training.resume import check_unchanged, fixed_settings, warn_of_other_data
@@ -97,7 +97,7 @@ def train(config: Config) -> bool:
     torch.backends.cudnn.deterministic = True  # or a resumed run would drift from an unbroken one
     if device.type == "cpu":
         keep_freed_memory()
-    join_world(device)
+    ensure_process_group(device)
     check_optimizer(deepspeed, device)
     with closing(RunFolder(args.run_folder)) as run:
         resume = on_first_rank(run.find_resume_point)

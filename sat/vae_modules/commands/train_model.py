@@ -9,7 +9,7 @@ import torch
 
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
-from sgm.files import user_path
+from sgm.io.files import user_path
 from sgm.metrics import LatentMeter
 from sgm.training.checkpoint import Checkpoint
 from sgm.training.settings import TrainArgs

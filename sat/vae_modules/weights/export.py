@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from sgm.errors import UserError
-from sgm.files import PathLike, atomic_output
-from sgm.tensor_files import write_safetensors, write_torch
+from sgm.io.files import PathLike, atomic_output
+from sgm.io.tensor_files import write_safetensors, write_torch
 from vae_modules.latent_scale import LatentScale
 from vae_modules.regularizers import DiagonalGaussianRegularizer
 from vae_modules.weights.cogvideox import PUBLISHED, SAT_NORM_GROUPS, CogVideoX

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from sgm.errors import UserError
-from sgm.files import PathLike, check_input
-from sgm.tensor_files import read_safetensors, read_torch
+from sgm.io.files import PathLike, check_input
+from sgm.io.tensor_files import read_safetensors, read_torch
 
 Tensors = dict[str, torch.Tensor]
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from sgm.errors import UserError
-from sgm.files import PathLike
+from sgm.io.files import PathLike
 from vae_modules.weights.family import Naming
 from vae_modules.weights.registry import family_of_model
 from vae_modules.weights.sources import open_source

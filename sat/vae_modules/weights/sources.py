@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import nn
 
 from sgm.errors import UserError
-from sgm.files import PathLike, user_path
+from sgm.io.files import PathLike, user_path
 from sgm.training.checkpoint import is_run, read_model
 from vae_modules.latent_scale import LatentScale
 from vae_modules.weights.family import Params

@@ -11,7 +11,7 @@ import torch
 
 from sgm.config import Config, instantiate_from_config
 from sgm.errors import UserError
-from sgm.files import user_path
+from sgm.io.files import user_path
 from sgm.parallel import Plan, start_distributed
 from sgm.training.checkpoint import is_run
 from sgm.training.settings import TrainArgs

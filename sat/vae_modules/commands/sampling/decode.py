@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from sgm.data.latents import Footage, LatentReader
-from sgm.data.timing import parse_rate
-from sgm.data.transfers import upload
+from sgm.data.video.timing import parse_rate
+from sgm.data.video.transfers import upload
 from sgm.errors import UserError
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.sample_args import DEFAULT_FPS, SampleArgs

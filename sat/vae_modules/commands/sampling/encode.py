@@ -25,8 +25,8 @@ from sgm.data.latents import (
     write_latent,
 )
 from sgm.errors import UserError
-from sgm.files import real_path, user_path
-from sgm.tensor_files import check_safetensors_path
+from sgm.io.files import real_path, user_path
+from sgm.io.tensor_files import check_safetensors_path
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.sampling.context import Context, weights_checksum

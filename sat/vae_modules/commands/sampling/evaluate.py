@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from sgm.errors import UserError
-from sgm.files import is_folder
+from sgm.io.files import is_folder
 from sgm.metrics import ClipMeter, LatentMeter, mean_scores
-from sgm.training.perceptual import PerceptualDistance
+from sgm.metrics.perceptual import PerceptualDistance
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.sampling.context import Context
 from vae_modules.commands.sampling.frames import round_trip

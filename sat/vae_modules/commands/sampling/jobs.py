@@ -10,12 +10,12 @@ from pathlib import Path
 
 from sgm.data import find_videos
 from sgm.data.discovery import is_frame_folder, is_still
-from sgm.data.encoders import check_format
-from sgm.data.images import is_animation
 from sgm.data.latent_tensors import TORCH_SUFFIXES
 from sgm.data.latents import LatentReader
+from sgm.data.video.encoders import check_format
+from sgm.data.video.images import is_animation
 from sgm.errors import UserError
-from sgm.files import is_folder, lock_output, real_path, user_path
+from sgm.io.files import is_folder, lock_output, real_path, user_path
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.sampling.context import Context
 from vae_modules.commands.sampling.outputs import check_overwrite, lock, output_path, refuse_inputs

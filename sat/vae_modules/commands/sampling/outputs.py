@@ -7,7 +7,7 @@ from pathlib import Path
 from sgm.data.discovery import MEDIA_SUFFIXES, is_frame_folder, numbered_frames
 from sgm.data.latents import is_own_latent
 from sgm.errors import UserError
-from sgm.files import Inputs, lock_output, real_path, refuse_existing, user_path
+from sgm.io.files import Inputs, lock_output, real_path, refuse_existing, user_path
 from sgm.training.checkpoint import BEST, LATEST, RUN_MARKER, is_run
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.sampling.context import Context

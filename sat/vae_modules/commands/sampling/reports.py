@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from sgm.files import atomic_output, is_remnant
+from sgm.io.files import atomic_output, is_remnant
 
 FORMAT_VERSION = 1
 

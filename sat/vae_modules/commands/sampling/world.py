@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import Any, TypeVar
-
-import torch.distributed as dist
+from typing import TypeVar
 
 from sgm.errors import UserError
-from sgm.parallel.groups import world_rank, world_size
-from sgm.parallel.world import on_first_rank
+from sgm.parallel.distributed import (
+    all_gather_object,
+    gather_object,
+    new_host_group,
+    on_first_rank,
+    world_rank,
+    world_size,
+)
 
 T = TypeVar("T")
 
@@ -20,7 +24,7 @@ _PATIENCE = timedelta(days=365)
 class World:
     def __init__(self) -> None:
         self.size, self.rank = world_size(), world_rank()
-        self._group = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.size > 1 else None
+        self._group = new_host_group(_PATIENCE)
 
     def once(self, action: Callable[[], T]) -> T:
         return on_first_rank(action, self._group)
@@ -29,8 +33,7 @@ class World:
         """Raise on every rank unless all pass equal values."""
         if self._group is None:
             return
-        of_ranks: list[Any] = [None] * self.size
-        dist.all_gather_object(of_ranks, values, group=self._group)
+        of_ranks = all_gather_object(values, self._group)
         for rank, theirs in enumerate(of_ranks):
             for name, value in of_ranks[0].items():
                 if theirs[name] != value:
@@ -43,6 +46,4 @@ class World:
         """The items of all ranks on rank 0, and none on the others."""
         if self._group is None:
             return items
-        lists: list[Any] | None = [None] * self.size if self.rank == 0 else None
-        dist.gather_object(items, lists, dst=0, group=self._group)
-        return [item for of_rank in lists or [] for item in of_rank]
+        return [item for of_rank in gather_object(items, self._group) for item in of_rank]

@@ -11,9 +11,9 @@ import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
 from PIL import Image
 
-from sgm.data.pictures import EXACT_BICUBIC, Size
-from sgm.data.sound import open_sound
-from sgm.data.timing import STAMP_ROUNDING
+from sgm.data.video.pictures import EXACT_BICUBIC, Size
+from sgm.data.video.sound import open_sound
+from sgm.data.video.timing import STAMP_ROUNDING
 from sgm.errors import UserError
 
 

@@ -10,9 +10,9 @@ from huggingface_hub import hf_hub_download
 from torch import nn
 
 from sgm.errors import UserError
-from sgm.files import PathLike, check_input, user_path
-from sgm.tensor_files import read_safetensors, read_torch
-from sgm.training.backbones import VGG16, ResNet18
+from sgm.io.files import PathLike, check_input, user_path
+from sgm.io.tensor_files import read_safetensors, read_torch
+from sgm.metrics.backbones import VGG16, ResNet18
 
 # backbone: (network, Hugging Face id, torchvision's name for the file)
 _BACKBONES: dict[str, tuple[type[VGG16 | ResNet18], str, str]] = {

@@ -13,11 +13,19 @@ from typing import Self
 
 import torch
 
-from sgm.data.pictures import Converter, Size, check_frame_size, covering_size, crop, parse_size, to_tensor
-from sgm.data.sources import open_source
-from sgm.data.timing import Rate, parse_rate, select
+from sgm.data.video.pictures import (
+    Converter,
+    Size,
+    check_frame_size,
+    covering_size,
+    crop,
+    parse_size,
+    to_tensor,
+)
+from sgm.data.video.sources import open_source
+from sgm.data.video.timing import Rate, parse_rate, select
 from sgm.errors import UserError
-from sgm.files import PathLike, blame
+from sgm.io.files import PathLike, blame
 
 _CHUNKS_AHEAD = 2
 

@@ -18,8 +18,8 @@ from av.video.reformatter import ColorTrc
 from PIL import Image
 
 from sgm.data.discovery import numbered_frames
-from sgm.data.images import check_whole, decode_frames, open_image, transfer_function
-from sgm.data.pictures import (
+from sgm.data.video.images import check_whole, decode_frames, open_image, transfer_function
+from sgm.data.video.pictures import (
     MAX_PIXELS,
     SIZE_LIMIT,
     Orientation,
@@ -27,10 +27,10 @@ from sgm.data.pictures import (
     check_frame_size,
     without_colour_profile,
 )
-from sgm.data.timing import Timed, parse_rate
-from sgm.data.truncation import is_cut_short
+from sgm.data.video.timing import Timed, parse_rate
+from sgm.data.video.truncation import is_cut_short
 from sgm.errors import UserError
-from sgm.files import blame, check_input, is_folder
+from sgm.io.files import blame, check_input, is_folder
 
 logger = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ from typing import Self
 import av
 import torch
 
-from sgm.data.encoders import IMAGE_OPTIONS, VideoEncoder, check_format, save_image
-from sgm.data.pictures import check_frame_size, to_pixels
-from sgm.data.timing import Rate, parse_rate
-from sgm.data.transfers import download
+from sgm.data.video.encoders import IMAGE_OPTIONS, VideoEncoder, check_format, save_image
+from sgm.data.video.pictures import check_frame_size, to_pixels
+from sgm.data.video.timing import Rate, parse_rate
+from sgm.data.video.transfers import download
 from sgm.errors import UserError
-from sgm.files import PathLike, atomic_output
+from sgm.io.files import PathLike, atomic_output
 
 _CHUNKS_BEHIND = 2
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import av
 from av.container import OutputContainer
 
-from sgm.data.sources import VideoFile, open_container, open_source
+from sgm.data.video.sources import VideoFile, open_container, open_source
 from sgm.errors import UserError
-from sgm.files import blame
+from sgm.io.files import blame
 
 _SAMPLE_RATE = 48000
 _BITS_PER_CHANNEL = 96000  # a second

@@ -12,7 +12,7 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, GifImagePlugin, Image, TiffImagePlugin
 
-from sgm.data.pictures import SIZE_LIMIT, Orientation, Picture, check_frame_size
+from sgm.data.video.pictures import SIZE_LIMIT, Orientation, Picture, check_frame_size
 from sgm.errors import UserError
 
 pillow_heif.register_heif_opener()

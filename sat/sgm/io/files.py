@@ -1,0 +1,212 @@
+"""Inputs that are what they seem, and outputs that appear whole or not at all."""
+
+import codecs
+import errno
+import os
+import shutil
+import uuid
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import filelock
+
+from sgm.errors import UserError
+
+PathLike = str | os.PathLike[str]
+
+PARTIAL_PREFIX = ".partial-"
+
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+def user_path(path: PathLike) -> Path:
+    """`path` with a leading `~` expanded. Unlike `Path.expanduser`, this takes `~take1.mp4` for a file."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def real_path(path: PathLike) -> Path:
+    """Where `path` leads. Unlike `Path.resolve`, this does not raise on a looping link."""
+    return Path(os.path.realpath(path))
+
+
+def is_folder(path: PathLike) -> bool:
+    """Unlike `Path.is_dir`, this does not raise on a name that is too long or out of reach."""
+    return os.path.isdir(path)  # noqa: PTH112
+
+
+def check_input(path: PathLike) -> None:
+    """Refuse a file that is missing, unreadable, empty or only a Git LFS pointer."""
+    try:
+        with Path(path).open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except FileNotFoundError:
+        raise UserError(f"{path} does not exist. Check the path.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if not start:
+        raise UserError(f"{path} is empty. Download or copy it again.")
+    _refuse_lfs_pointer(start, path)
+
+
+@contextmanager
+def blame(fault: str, fix: str = "Convert it, or leave it out.") -> Iterator[None]:
+    """Make any error in reading one input a `UserError`. Decoders raise whatever they trip over."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+        raise UserError(f"{fault} ({cause}). {fix}") from error
+
+
+def decode_text(data: bytes, path: PathLike) -> str:
+    """A text file's bytes, in UTF-8 with or without a byte order mark, or in UTF-16 with one."""
+    _refuse_lfs_pointer(data, path)
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from error
+
+
+def _refuse_lfs_pointer(start: bytes, path: PathLike) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise UserError(f"{path} is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.")
+
+
+class Inputs:
+    """Files and folders that no output may replace.
+
+    They are known by their identity on disk, so links, `..` and letter case make no difference.
+    """
+
+    def __init__(self, paths: Iterable[PathLike]) -> None:
+        self._inputs = {identity: Path(path) for path in paths if (identity := _identity(path))}
+        # A link's own folder holds it, as does its target's.
+        folders = {
+            folder: path for path in self._inputs.values() for folder in (path.parent, real_path(path).parent)
+        }
+        self._holders = {
+            _identity(holder): path
+            for folder, path in folders.items()
+            for holder in (folder, *real_path(folder).parents)
+        }
+
+    def replaced_by(self, output: PathLike) -> Path | None:
+        """The input that `output` is, or holds."""
+        identity = _identity(real_path(output))
+        return None if identity is None else self._inputs.get(identity) or self._holders.get(identity)
+
+
+def _identity(path: PathLike) -> tuple[int, int] | None:
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
+
+
+def refuse_existing(path: PathLike) -> None:
+    """Raise if there is anything at `path` but an empty folder."""
+    real = real_path(path)
+    if is_folder(real) and all(entry.name.startswith(PARTIAL_PREFIX) for entry in real.iterdir()):
+        return
+    if _identity(real):
+        raise UserError(f"{path} already exists. Choose another output, or pass --overwrite to replace it.")
+
+
+def is_remnant(path: Path, signature: bytes, offset: int = 0) -> bool:
+    """Whether the file has `signature` at `offset`, or is what a crash leaves of that: a part, or zeros."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(offset + len(signature))
+    except OSError:
+        return False
+    return not any(head) or (len(head) > offset and signature.startswith(head[offset:]))
+
+
+@contextmanager
+def lock_output(path: PathLike) -> Iterator[None]:
+    """Refuse other jobs that ask for `path` meanwhile. The lock ends with this process, however that ends."""
+    real = real_path(path)
+    folder, name = (real, "") if is_folder(real) else (real.parent, real.name)
+    lock_file = folder / f"{PARTIAL_PREFIX}{zlib.crc32(os.fsencode(name)):08x}.lock"
+    lock = filelock.FileLock(lock_file, timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise UserError(f"Another job is writing {path}. Wait for it, or choose another output.") from None
+    except OSError:
+        pass  # some clusters' file systems have no locks; any other fault shows in the first write
+    try:
+        yield
+    finally:
+        _remove(lock_file)  # while it is held, or it might be the next job's
+        lock.release()
+
+
+@contextmanager
+def atomic_output(path: PathLike) -> Iterator[Path]:
+    """Yield a hidden sibling of `path` to write a file or folder at; it becomes `path` on success."""
+    path = Path(path)
+    # The suffix stays, since writers choose their format by it.
+    partial = path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}{path.suffix}")
+    try:
+        with _write_errors(path):
+            # Only a folder that the caller could see is replaced: `new/../old` appears once `new` is made.
+            was_folder = path.is_dir()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            for written in (*partial.rglob("*"), partial):
+                _flush(written)
+            if was_folder and partial.is_dir():
+                _replace_folder(partial, path)
+            else:
+                partial.replace(path)
+            _flush(path.parent)
+    finally:
+        _remove(partial)
+
+
+@contextmanager
+def _write_errors(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path"
+        raise UserError(f"Cannot write {path}: {error.strerror or error}. {fix} and run again.") from error
+
+
+def _replace_folder(source: Path, target: Path) -> None:
+    # A rename cannot replace a folder that has contents.
+    displaced = target.rename(source.with_name(f"{source.name}.old"))
+    try:
+        source.rename(target)
+    except BaseException:
+        displaced.rename(target)
+        raise
+    _remove(displaced)
+
+
+def _flush(path: Path) -> None:
+    # Windows syncs only what is open for writing, and cannot open a folder.
+    if path.is_dir() and not hasattr(os, "O_DIRECTORY"):
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink()
