@@ -1,6 +1,5 @@
 import dataclasses
 import logging
-from pathlib import Path
 
 import pytest
 
@@ -8,11 +7,9 @@ from sgm.config import load_config
 from sgm.errors import UserError
 from sgm.parallel import Plan
 from sgm.training.settings import DeepSpeedSettings, TrainArgs
-from vae_modules.commands.common import CommandParser, find_configs, parse_command_line
+from vae_modules.commands.common import CommandParser, parse_command_line
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.settings import COGVIDEOX_KEYS, read_settings
-
-SHIPPED = Path(__file__).parents[2] / "configs"
 
 COGVIDEOX = """
 args: {mode: finetune, force_train: True, train_iters: 7}
@@ -56,7 +53,7 @@ def test_a_file_may_look_like_an_override(write, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--base", "absent.yaml"], "no config file absent.yaml"),
+        (["--base", "absent.yaml"], "absent.yaml: No such file"),
         (["a.yaml"], "go after --base"),
         (["--inptu"], "--inptu"),
         (["deepspeed=ds.json", "deepspeed.train_batch_size=2"], "deepspeed must be a block.*'ds.json'"),
@@ -67,15 +64,6 @@ def test_a_file_may_look_like_an_override(write, tmp_path, monkeypatch):
 def test_a_faulty_command_line_is_refused(words, message):
     with pytest.raises(UserError, match=message):
         parse(*words)
-
-
-def test_shipped_configs_stand_in_for_missing_local_ones(write, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    recipe = "recipes/cpu_10min.yaml"
-    assert [path.resolve() for path in find_configs(f"configs/{recipe}")] == [SHIPPED / recipe]
-    assert [path.resolve() for path in find_configs("configs/*.yaml")] == sorted(SHIPPED.glob("*.yaml"))
-    write("", "configs/mine.yaml")
-    assert find_configs("configs/*.yaml") == [Path("configs/mine.yaml")]
 
 
 def test_cogvideox_keys_are_named_in_one_notice(write, caplog):

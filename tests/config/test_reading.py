@@ -1,8 +1,12 @@
+from pathlib import Path
+
 import pytest
 
 from sgm.config import load_config
-from sgm.config.reading import MAX_BYTES, MAX_DEPTH
+from sgm.config.reading import MAX_BYTES, MAX_DEPTH, find_configs
 from sgm.errors import UserError
+
+SHIPPED = Path(__file__).parents[2] / "configs"
 
 CLEAN = "args:\n  rate: 0.0001\n  shuffle: true\n  name: café\n  sizes: [1, 2000]\n"
 EXPECTED = {"args": {"rate": 1e-4, "shuffle": True, "name": "café", "sizes": [1, 2000]}}
@@ -136,3 +140,13 @@ def test_nesting_up_to_the_limit_is_read(write):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(UserError, match=r"absent\.yaml: No such file"):
         load_config([tmp_path / "absent.yaml"])
+
+
+def test_shipped_configs_stand_in_for_missing_local_ones(write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipe = "recipes/cpu_10min.yaml"
+    assert [path.resolve() for path in find_configs(f"configs/{recipe}")] == [SHIPPED / recipe]
+    assert [path.resolve() for path in find_configs("configs/*.yaml")] == sorted(SHIPPED.glob("*.yaml"))
+    assert load_config(["configs/*.yaml"]).get("args.experiment_name") == "quick"
+    write("", "configs/mine.yaml")
+    assert find_configs("configs/*.yaml") == [Path("configs/mine.yaml")]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from sgm.config.reading import read_file, read_override
+from sgm.config.reading import find_configs, read_file, read_override
 from sgm.config.references import check_references
 from sgm.config.schema import ConfigError, Key, check_keys, convert
 from sgm.config.targets import check_targets
@@ -146,8 +146,9 @@ class Config:
 def load_config(files: Iterable[PathLike] = (), overrides: Iterable[str] = ()) -> Config:
     """Merge YAML `files` left to right, then `dotted.key=value` overrides, then resolve `${references}`."""
     config = Config()
-    for file in files:
-        config.merge(read_file(file), str(file))
+    for name in files:
+        for file in find_configs(name):
+            config.merge(read_file(file), str(file))
     # The overrides are one layer, so that a new target keeps the params typed before it.
     typed = Config()
     for override in overrides:

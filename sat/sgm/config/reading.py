@@ -1,5 +1,7 @@
 """YAML as people save it, read within limits."""
 
+import glob
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,9 @@ from sgm.io.files import PathLike, decode_text
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
+
+# The folders that may hold the shipped `configs/`: the installed package, and a checkout's root.
+_SHIPPED_ROOTS = (Path(__file__).parents[2] / "vae_modules", Path(__file__).parents[3])
 
 _TAG = "tag:yaml.org,2002:"
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*|[1-9][0-9]{0,2}(_[0-9]{3})+)$")
@@ -44,6 +49,21 @@ class _Loader(yaml.SafeLoader):
 
 _Loader.add_implicit_resolver(f"{_TAG}int", _INTEGER, list("-+0123456789"))
 _Loader.add_implicit_resolver(f"{_TAG}float", _FLOAT, list("-+.0123456789"))
+
+
+def find_configs(name: PathLike) -> list[Path]:
+    """The files that a path or a glob pattern stands for, sorted.
+
+    A name under `configs/` that matches no local file is looked up among the shipped configs. One that
+    matches nothing at all is returned as it is, so that reading it reports the cause.
+    """
+    is_shipped_name = Path(name).parts[:1] == ("configs",)
+    for root in (Path(), *(_SHIPPED_ROOTS if is_shipped_name else ())):
+        if os.path.exists(root / name):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+            return [root / name]
+        if matches := glob.glob(str(name), root_dir=root):  # noqa: PTH207 (Path.glob refuses absolute ones)
+            return [root / match for match in sorted(matches)]
+    return [Path(name)]
 
 
 def read_file(path: PathLike) -> dict[str, Any]:

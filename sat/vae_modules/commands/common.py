@@ -7,7 +7,6 @@ A command is written as::
 """
 
 import argparse
-import glob
 import os
 import re
 import signal
@@ -28,8 +27,6 @@ from vae_modules.commands.threads import thread_count
 
 SECTIONS = ("args", "model", "data", "deepspeed", "plan")
 
-# The folders that may hold the shipped `configs/`: the installed package, and a checkout's root.
-_SHIPPED_ROOTS = (Path(__file__).parents[1], Path(__file__).parents[3])
 _OVERRIDE = re.compile(r"[\w.-]+=")
 _INTERRUPTED = 128 + signal.SIGINT
 
@@ -68,23 +65,11 @@ def parse_command_line(parser: CommandParser, argv: Sequence[str] | None = None)
     names = [word for word in after_base if not _OVERRIDE.match(word) or Path(word).is_file()]
     overrides = {*after_base, *elsewhere} - {*names}
 
-    files = [file for name in names for file in find_configs(name)]
-    config = load_config(files, [word for word in argv if word in overrides])
+    config = load_config(names, [word for word in argv if word in overrides])
     config.check_sections(SECTIONS)
     if given := {name: value for name, value in flags.items() if value is not None}:
         config.merge({"args": given}, COMMAND_LINE)
     return config
-
-
-def find_configs(name: str) -> list[Path]:
-    """The files that a name or a pattern stands for: local ones, or else the shipped ones."""
-    is_shipped_name = Path(name).parts[:1] == ("configs",)
-    for root in (Path(), *(_SHIPPED_ROOTS if is_shipped_name else ())):
-        if (root / name).exists():
-            return [root / name]
-        if matches := glob.glob(name, root_dir=root):  # noqa: PTH207 (Path.glob refuses absolute patterns)
-            return [root / match for match in sorted(matches)]
-    raise UserError(f"There is no config file {name}. Check the path after --base.")
 
 
 def run_command(command: Callable[[], object]) -> None:
