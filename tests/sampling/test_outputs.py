@@ -8,8 +8,7 @@ import torch
 
 from sgm.errors import UserError
 from sgm.io.files import lock_output
-from sgm.training.checkpoint import Checkpoint
-from sgm.training.run_folder import RunFolder
+from sgm.training.checkpoint import Checkpoint, CheckpointManager
 from tests.sampling.helpers import files_in, make_clip, run
 from vae_modules import load_vae
 from vae_modules.commands.sampling.context import Context
@@ -32,7 +31,7 @@ def belongings(model, tmp_path_factory):
     (folder / "list.txt").write_text("v.mp4\n")
     (folder / "my.yaml").write_text("args: {}\n")
     torch.save(torch.zeros(1, 4, 1, 2, 2), folder / "z.pt")
-    vae, training = load_vae(model), RunFolder(folder / "run")
+    vae, training = load_vae(model), CheckpointManager(folder / "run")
     training.claim(None)
     record = {"architecture": vae.architecture, "latent_scale": {}, "source_config": {}}
     for step in ("1", "2"):

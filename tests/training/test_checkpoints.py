@@ -11,8 +11,7 @@ import pytest
 import torch
 
 from sgm.errors import UserError
-from sgm.training.checkpoint import is_run, list_checkpoints, read_model
-from sgm.training.run_folder import RunFolder
+from sgm.training.checkpoint import CheckpointManager, is_run, list_checkpoints, read_model
 from tests.training.common import DISCRIMINATOR, ENCODER, GAN, LOSS, assert_identical, everything_saved, train
 from vae_modules import load_vae
 
@@ -79,7 +78,7 @@ def test_a_resume_on_other_data_says_so(run, clips, caplog):
 
 
 def test_the_resume_point_is_chosen_under_the_lock(run, tmp_path, monkeypatch):
-    with closing(RunFolder(tmp_path / "new")) as late:
+    with closing(CheckpointManager(tmp_path / "new")) as late:
         assert late.find_resume_point() is None
         shutil.copytree(run, late.path)
         with pytest.raises(UserError, match="Another job has trained"):
@@ -89,7 +88,7 @@ def test_the_resume_point_is_chosen_under_the_lock(run, tmp_path, monkeypatch):
         raise OSError(errno.EAGAIN, "held")
 
     monkeypatch.setattr("fcntl.lockf", held_elsewhere)
-    with closing(RunFolder(run)) as second, pytest.raises(UserError, match="Another job is training"):
+    with closing(CheckpointManager(run)) as second, pytest.raises(UserError, match="Another job is training"):
         second.find_resume_point()
 
 

@@ -13,8 +13,8 @@ from torch import nn
 
 from sgm.data.synthetic import draw_clip
 from sgm.errors import UserError
+from sgm.metrics import perceptual
 from sgm.metrics.perceptual import PerceptualDistance
-from sgm.training import perceptual
 
 PUBLISHED_HEADS = next(file.locate() for file in files("lpips") if file.match("v0.1/vgg.pth"))
 

@@ -6,7 +6,6 @@ import math
 import reprlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -15,59 +14,61 @@ from sgm.data import ClipDataset
 from sgm.errors import UserError
 from sgm.metrics import LatentMeter
 from sgm.parallel.distributed import any_rank, is_first_rank, on_first_rank
-from sgm.training.checkpoint import Checkpoint
+from sgm.training.checkpoint import Checkpoint, CheckpointManager
+from sgm.training.fault_tolerance import Progress, batch_settings, choose_batch, fixed_settings
 from sgm.training.feed import Batch, train_batches, validation_clips
 from sgm.training.guards import StopRequest, Watchdog
 from sgm.training.learner import Learner
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.protocol import Autoencoder
 from sgm.training.report import Report
-from sgm.training.resume import Progress, batch_settings, choose_batch, fixed_settings
-from sgm.training.run_folder import RunFolder
 from sgm.training.settings import DeepSpeedSettings, TrainArgs
 from sgm.training.validation import MAX_MAGNITUDE, Validation, measure_latents, validate
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Job:
-    model: Autoencoder
-    loss: AutoencoderLoss
-    train_data: ClipDataset
-    valid_data: ClipDataset
-    args: TrainArgs
-    deepspeed: DeepSpeedSettings
-    config: dict[str, Any]  # kept in each checkpoint, for the record
-    fit_latent_scale: Callable[[LatentMeter], None] | None  # sets the model's; None keeps the one it has
-
-
 class Trainer:
-    def __init__(self, job: Job, run: RunFolder, resume: Checkpoint | None) -> None:
-        self._job, self._args, self._run = job, job.args, run
+    def __init__(
+        self,
+        model: Autoencoder,
+        loss: AutoencoderLoss,
+        train_data: ClipDataset,
+        valid_data: ClipDataset,
+        args: TrainArgs,
+        deepspeed: DeepSpeedSettings,
+        checkpoints: CheckpointManager,
+        resume: Checkpoint | None,
+        config: dict[str, Any],
+        fit_latent_scale: Callable[[LatentMeter], None] | None,
+    ) -> None:
+        self._model, self._loss = model, loss
+        self._train_data, self._valid_data = train_data, valid_data
+        self._args, self._deepspeed, self._config = args, deepspeed, config
+        self._checkpoints, self._fit_latent_scale = checkpoints, fit_latent_scale
         record = resume.record() if resume else None
-        self._batch = choose_batch(job.deepspeed, job.model.grid.replicas, record)
-        self._learner = Learner(job.model, job.loss, job.args, job.deepspeed, self._batch, resume)
+        self._batch = choose_batch(deepspeed, model.grid.replicas, record)
+        self._learner = Learner(model, loss, args, deepspeed, self._batch, resume)
         self._progress = Progress(**record["progress"]) if record else Progress()
         self._is_resumed = resume is not None
         best = self._progress.best_step
-        if best is not None and not run.checkpoint(best).folder.is_dir():
+        if best is not None and not checkpoints.checkpoint(best).folder.is_dir():
             self._progress.best_step = self._progress.best_psnr = None  # deleted since, or damaged
-        self._watchdog = Watchdog(job.args.timeout)
+        self._watchdog = Watchdog(args.timeout)
         self._report: Report | None = None
         self._frames = self._bad_in_a_row = 0
         # The checkpoints that no good step has followed yet. Their weights may have diverged.
         self._untried: list[int] = []
-        if resume and on_first_rank(run.last_good) != self._progress.step:
+        if resume and on_first_rank(checkpoints.last_good) != self._progress.step:
             self._untried.append(self._progress.step)
 
     def train(self) -> bool:
         """Train to `args.train_iters`, or until SIGTERM. Either way save, and return whether it finished."""
-        job, args, progress = self._job, self._args, self._progress
-        on_first_rank(lambda: self._run.check_free(self._may_save))
+        args, progress = self._args, self._progress
+        on_first_rank(lambda: self._checkpoints.check_free(self._may_save))
         self._announce()
         if is_first_rank():
-            self._report = Report(self._run.path, progress.step, args.train_iters, job.model.device)
+            self._report = Report(self._checkpoints.path, progress.step, args.train_iters, self._model.device)
         with (
             self._watchdog,
             StopRequest() as stop,
@@ -98,7 +99,7 @@ class Trainer:
         return True
 
     def _announce(self) -> None:
-        batch, model = self._batch, self._job.model
+        batch, model = self._batch, self._model
         if self._is_resumed:
             logger.info("Resuming from step %d", self._progress.step)
         logger.info(
@@ -106,7 +107,7 @@ class Trainer:
             sum(p.numel() for _, p in model.named_parameters() if p.requires_grad) / 1e6,
             *(model.device.type, batch.replicas, model.grid.size, batch.total, batch.accumulation),
         )
-        if own := [name for name, tensor in self._job.loss.own_state().items() if tensor.requires_grad]:
+        if own := [name for name, tensor in self._loss.own_state().items() if tensor.requires_grad]:
             logger.info("The loss's parameters learn too: %s.", reprlib.repr(own))
 
     def _step(self, batches: Iterator[Batch]) -> None:
@@ -137,10 +138,10 @@ class Trainer:
         if _is_due(progress.step, self._args.eval_interval):
             self._validate()
             should_save |= progress.best_step == progress.step
-        elif should_save and self._job.fit_latent_scale:
+        elif should_save and self._fit_latent_scale:
             with self._learner.evaluating():
-                latents = measure_latents(self._job.model, self._valid_clips(), self._learner.precision)
-            self._job.fit_latent_scale(latents)
+                latents = measure_latents(self._model, self._valid_clips(), self._learner.precision)
+            self._fit_latent_scale(latents)
         if should_save:
             self._save()
 
@@ -154,13 +155,13 @@ class Trainer:
     def _mark_good(self) -> None:
         if self._untried:
             step, best, keep = self._untried[-1], self._progress.best_step, self._args.keep_checkpoints
-            on_first_rank(lambda: self._run.mark_good(step, best, keep))
+            on_first_rank(lambda: self._checkpoints.mark_good(step, best, keep))
             self._untried.clear()
 
     def _stop_diverged(self, symptom: str) -> NoReturn:
         message = f"{symptom}, so training stopped at step {self._progress.step}."
         if self._untried:
-            on_first_rank(lambda: self._run.roll_back(self._untried[0]))
+            on_first_rank(lambda: self._checkpoints.roll_back(self._untried[0]))
             message += f" The checkpoints from step {self._untried[0]} on are set aside as N.diverged-*."
         raise UserError(
             f"{message} Lower deepspeed.optimizer.params.lr and run again, to resume from the last good "
@@ -168,12 +169,12 @@ class Trainer:
         )
 
     def _validate(self) -> Validation:
-        job, progress = self._job, self._progress
-        distance = getattr(job.loss.perceptual, "distance", None)
+        progress = self._progress
+        distance = getattr(self._loss.perceptual, "distance", None)
         with self._learner.evaluating():
-            validation = validate(job.model, self._valid_clips(), self._learner.precision, distance)
-        if job.fit_latent_scale:
-            job.fit_latent_scale(validation.latents)
+            validation = validate(self._model, self._valid_clips(), self._learner.precision, distance)
+        if self._fit_latent_scale:
+            self._fit_latent_scale(validation.latents)
         if self._report:
             self._report.log_validation(validation, progress.step)
         psnr = validation.scores["psnr"]
@@ -183,32 +184,32 @@ class Trainer:
         return validation
 
     def _save(self) -> None:
-        job, step = self._job, self._progress.step
-        on_first_rank(lambda: self._run.check_free(lambda other: other == step))
+        step = self._progress.step
+        on_first_rank(lambda: self._checkpoints.check_free(lambda other: other == step))
         self._watchdog.beat()
         record, *tensors = self._learner.snapshot()
         record |= {
             "progress": dataclasses.asdict(self._progress),
             "batch_size": self._batch.total,
-            "batch_settings": batch_settings(job.deepspeed),
-            "fixed_settings": fixed_settings(job.model, job.loss, job.args, job.deepspeed),
-            "config": job.config,
+            "batch_settings": batch_settings(self._deepspeed),
+            "fixed_settings": fixed_settings(self._model, self._loss, self._args, self._deepspeed),
+            "config": self._config,
         }
-        on_first_rank(lambda: self._run.checkpoint(step).write(record, *tensors))
+        on_first_rank(lambda: self._checkpoints.checkpoint(step).write(record, *tensors))
         on_first_rank(self._publish)
         self._untried.append(step)
         self._watchdog.beat()
 
     def _publish(self) -> None:
-        self._run.publish(self._progress.step, self._progress.best_step)
+        self._checkpoints.publish(self._progress.step, self._progress.best_step)
 
     def _train_batches(self) -> Generator[Batch, None, None]:
-        job, model = self._job, self._job.model
+        model = self._model
         batches = train_batches(
-            job.train_data,
+            self._train_data,
             self._progress.samples,
             self._batch,
-            job.args.num_workers,
+            self._args.num_workers,
             model.grid,
             model.device,
         )
@@ -219,8 +220,9 @@ class Trainer:
                 yield clips, samples
 
     def _valid_clips(self) -> Iterator[torch.Tensor]:
-        job = self._job
-        for clip in validation_clips(job.valid_data, job.args.eval_iters, job.model.grid, job.model.device):
+        for clip in validation_clips(
+            self._valid_data, self._args.eval_iters, self._model.grid, self._model.device
+        ):
             self._watchdog.beat()
             yield clip
 

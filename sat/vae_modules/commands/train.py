@@ -20,10 +20,10 @@ from sgm.data.video.timing import parse_rate
 from sgm.errors import UserError
 from sgm.parallel import start_distributed
 from sgm.parallel.distributed import ensure_process_group, on_first_rank
+from sgm.training.checkpoint import CheckpointManager
+from sgm.training.fault_tolerance import check_unchanged, fixed_settings, warn_of_other_data
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.optimizer import check_optimizer
-from sgm.training.resume import check_unchanged, fixed_settings, warn_of_other_data
-from sgm.training.run_folder import RunFolder
 from sgm.training.settings import DEFAULT_OPTIMIZER, DEFAULT_RATE, DeepSpeedSettings, TrainArgs
 from vae_modules.commands.common import CommandParser, parse_command_line, run_command
 from vae_modules.commands.heap import keep_freed_memory
@@ -99,7 +99,7 @@ def train(config: Config) -> bool:
         keep_freed_memory()
     ensure_process_group(device)
     check_optimizer(deepspeed, device)
-    with closing(RunFolder(args.run_folder)) as run:
+    with closing(CheckpointManager(args.run_folder)) as run:
         resume = on_first_rank(run.find_resume_point)
         was_finished = resume is not None and resume.record()["progress"]["step"] >= args.train_iters
         torch.manual_seed(args.seed)
@@ -118,12 +118,11 @@ def train(config: Config) -> bool:
             datasets = _datasets(data, train_data, args.valid_data or valid_data, args.seed)
 
         # DeepSpeed and SAT take many seconds to import, which a mistake above should not wait for.
-        from sgm.training.trainer import Job, Trainer
+        from sgm.training.trainer import Trainer
 
         keeps_scale = args.decoder_only or settings.model.scale_factor is not None
         fit = None if keeps_scale else partial(fit_latent_scale, vae)
-        job = Job(vae, loss, *datasets, args, deepspeed, config.to_dict(), fit)
-        finished = Trainer(job, run, resume).train()
+        finished = Trainer(vae, loss, *datasets, args, deepspeed, run, resume, config.to_dict(), fit).train()
     if was_finished:
         logger.warning(
             "Nothing was left to train: %s has already reached args.train_iters (%d). Raise that to go on, "
