@@ -12,7 +12,9 @@ import pytest
 import torch
 from PIL import Image
 
-from sgm.data import ClipDataset, clips, load_batches, read_video, sources
+from sgm.data import ClipDataset, clips, load_batches, read_video
+from sgm.data.video.containers import VideoFile
+from sgm.data.video.reader import open_source
 from sgm.errors import UserError
 from tests.data.media import VIDEOS, as_frames, encode, noise, numbered, numbers
 
@@ -103,9 +105,7 @@ def test_the_cache_spares_decoding_and_keeps_to_its_size(folder, monkeypatch):
     dataset = ClipDataset(folder, cache_bytes=int(2.5 * numbered(30).nbytes), **SMALL)
     assert torch.equal(clips_of(dataset, 12), plain)
     opened = set()
-    monkeypatch.setattr(
-        clips, "open_source", lambda path, fps: opened.add(path) or sources.open_source(path, fps)
-    )
+    monkeypatch.setattr(clips, "open_source", lambda path, fps: opened.add(path) or open_source(path, fps))
     assert torch.equal(clips_of(dataset, 12), plain)
     assert len(opened) == 2
 
@@ -113,8 +113,8 @@ def test_the_cache_spares_decoding_and_keeps_to_its_size(folder, monkeypatch):
 @pytest.mark.parametrize("name", ["hour.mp4", "hour.mkv", "hour.ts"])
 def test_a_clip_deep_in_an_hour_is_sought(tmp_path, monkeypatch, name):
     path = encode(tmp_path / name, numbered(3600, 16, 48), fps=1, preset="ultrafast")
-    decoded, stamp = [], sources.VideoFile._stamp
-    monkeypatch.setattr(sources.VideoFile, "_stamp", lambda *args: decoded.append(1) or stamp(*args))
+    decoded, stamp = [], VideoFile._stamp
+    monkeypatch.setattr(VideoFile, "_stamp", lambda *args: decoded.append(1) or stamp(*args))
     drawn = clips_of(ClipDataset(path, num_frames=5, size=(16, 48)), 4)
     assert max(numbers(clip)[0] for clip in drawn) > 1000
     assert len(decoded) < 4 * 40
@@ -208,7 +208,7 @@ def test_unusable_files_are_replaced_logged_once_and_counted(folder, tmp_path, c
 def test_any_error_of_a_decoder_is_that_files_failure(folder, monkeypatch):
     sample = ClipDataset(VIDEOS / "ycgco.mp4", cache_bytes=10**7, **SMALL).sample(0)
     assert "YCgCo" in sample.failures[VIDEOS / "ycgco.mp4"]
-    monkeypatch.setattr(sources.VideoFile, "_stamp", lambda *_: 1 / 0)
+    monkeypatch.setattr(VideoFile, "_stamp", lambda *_: 1 / 0)
     sample = ClipDataset(folder, cache_bytes=10**7, **SMALL).sample(0)
     assert "0.mp4 cannot be read (ZeroDivisionError" in sample.failures[folder / "0.mp4"]
 
@@ -279,5 +279,5 @@ def test_a_folder_of_numbered_images_is_announced_and_not_listed_for_each_clip(t
         dataset = ClipDataset([tmp_path], **SMALL)
     assert "frame_folders=false" in caplog.text
     dataset.sample(0)
-    monkeypatch.setattr("sgm.data.discovery._scan", None)
+    monkeypatch.setattr("sgm.data.video.discovery._scan", None)
     assert dataset.sample(1).path == tmp_path

@@ -12,7 +12,8 @@ import pytest
 import torch
 from PIL import Image, ImageCms, ImageOps
 
-from sgm.data import VideoReader, read_video, reader
+from sgm.data import VideoReader, read_video
+from sgm.data.video import reader
 from sgm.errors import UserError
 from tests.data.media import RGB, VIDEOS, encode, levels, noise, numbered, numbers, shown
 

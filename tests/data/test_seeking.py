@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sgm.data import ClipDataset, read_video
-from sgm.data.video.sources import open_source
+from sgm.data.video.reader import open_source
 from tests.data.media import VIDEOS, encode, noise, numbered, numbers
 
 OPEN_GOP = "open-gop=1:b-adapt=0:scenecut=0"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sgm.data.video.transfers import download, upload
+from sgm.io.transfers import download, upload
 
 
 @pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

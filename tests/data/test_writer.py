@@ -8,7 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from sgm.data import VideoReader, VideoWriter, encoders, read_video, write_video
+from sgm.data import VideoReader, VideoWriter, read_video, write_video
+from sgm.data.video.writer import CONTAINERS, IMAGE_OPTIONS, VideoEncoder
 from sgm.errors import UserError
 from tests.data.media import RGB, VIDEOS, as_frames, encode, hear, levels, noise, numbered, numbers
 
@@ -214,8 +215,8 @@ def test_an_interruption_leaves_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("suffix", "count"),
     [
-        *((suffix, 3) for suffix in encoders.CONTAINERS),
-        *((suffix, 1) for suffix in encoders.IMAGE_OPTIONS),
+        *((suffix, 3) for suffix in CONTAINERS),
+        *((suffix, 1) for suffix in IMAGE_OPTIONS),
         (".mp4", 90),
         (".mkv", 90),
     ],
@@ -235,8 +236,8 @@ def test_a_disk_that_takes_no_more_leaves_the_old_file(tmp_path, suffix, count):
 
 
 def test_encoding_lags_by_a_bounded_amount(tmp_path, monkeypatch):
-    gate, real = threading.Event(), encoders.VideoEncoder.encode
-    monkeypatch.setattr(encoders.VideoEncoder, "encode", lambda *args: gate.wait(30) and real(*args))
+    gate, real = threading.Event(), VideoEncoder.encode
+    monkeypatch.setattr(VideoEncoder, "encode", lambda *args: gate.wait(30) and real(*args))
     frames = as_frames(numbered(3))
     with VideoWriter(tmp_path / "out.mp4", 24) as writer:
         writer.write(frames[:, :1])

@@ -13,17 +13,24 @@ from typing import TypeVar
 
 import numpy as np
 
-from sgm.data.video.pictures import Converter, Size, check_frame_size, covering_size
-from sgm.data.video.sources import Source, open_source
-from sgm.data.video.timing import Timed, select
+from sgm.data.video.frames import (
+    FrameSource,
+    RgbConverter,
+    Size,
+    Timed,
+    check_frame_size,
+    covering_size,
+    select_frames,
+)
+from sgm.data.video.reader import open_source
 from sgm.errors import UserError
-from sgm.io.files import blame
+from sgm.io.files import as_user_error
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Span:
+class ClipRequest:
     """Which frames make a clip. `position` runs from 0, the first clip of a video, up to 1, its last."""
 
     frames: int
@@ -54,7 +61,7 @@ class ClipReader:
         self._cache: dict[tuple[Path, Size, Fraction | None], _Decoded | None] = {}
         self._hanging: set[Path] = set()
 
-    def read(self, path: Path, least: Size, span: Span) -> list[np.ndarray]:
+    def read(self, path: Path, least: Size, span: ClipRequest) -> list[np.ndarray]:
         """Pictures `[H, W, 3]` resized to cover `least`."""
         key = path, least, span.fps
         if self._free_bytes and key not in self._cache and path not in self._hanging:
@@ -80,20 +87,20 @@ class ClipReader:
         return video
 
 
-def _seek_clip(path: Path, least: Size, span: Span) -> list[np.ndarray]:
-    with blame(f"{path} cannot be read"), closing(open_source(path, span.fps)) as source:
-        convert = Converter(_resized(path, source, least), source.deep, path)
+def _seek_clip(path: Path, least: Size, span: ClipRequest) -> list[np.ndarray]:
+    with as_user_error(f"{path} cannot be read"), closing(open_source(path, span.fps)) as source:
+        convert = RgbConverter(_resized(path, source, least), source.high_bit_depth, path)
         pictures = _choose(path, span, source.frames, source.info.fps, source.duration())
         return [convert(*picture) for picture in pictures]
 
 
 def _decode_whole(path: Path, least: Size, fps: Fraction | None, free_bytes: int) -> _Decoded | None:
-    with blame(f"{path} cannot be read"), closing(open_source(path, fps)) as source:
+    with as_user_error(f"{path} cannot be read"), closing(open_source(path, fps)) as source:
         size = _resized(path, source, least)
-        room = free_bytes // (size[0] * size[1] * (6 if source.deep else 3))
+        room = free_bytes // (size[0] * size[1] * (6 if source.high_bit_depth else 3))
         if (source.info.frames or 1) > room:
             return None
-        convert = Converter(size, source.deep, path)
+        convert = RgbConverter(size, source.high_bit_depth, path)
         frames = [
             Timed(frame.start, frame.end, convert(*frame.item).copy())  # the copy drops FFmpeg's padding
             for frame in itertools.islice(source.frames(), room + 1)
@@ -103,20 +110,24 @@ def _decode_whole(path: Path, least: Size, fps: Fraction | None, free_bytes: int
         return _Decoded(frames, source.info.fps, source.duration())
 
 
-def _resized(path: Path, source: Source, least: Size) -> Size:
+def _resized(path: Path, source: FrameSource, least: Size) -> Size:
     size = covering_size((source.info.height, source.info.width), source.info.pixel_aspect, least)
     check_frame_size(*size, f"{path}, resized")
     return size
 
 
 def _choose(
-    path: Path, span: Span, frames_from: Callable[[float], Iterator[Timed[T]]], fps: Fraction, duration: float
+    path: Path,
+    span: ClipRequest,
+    frames_from: Callable[[float], Iterator[Timed[T]]],
+    fps: Fraction,
+    duration: float,
 ) -> list[T]:
     rate = float(span.fps or fps)
     first = int(span.position * max(1, round(duration * rate) - span.frames + 1))
     while True:
         start = first / rate
-        chosen = itertools.islice(select(frames_from(start), fps, span.fps, start), span.frames)
+        chosen = itertools.islice(select_frames(frames_from(start), fps, span.fps, start), span.frames)
         items = [item for _, item in chosen]
         if len(items) == span.frames:
             return items

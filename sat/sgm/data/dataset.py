@@ -10,12 +10,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sgm.data.augment import Augmentation
-from sgm.data.clips import ClipReader, Span
-from sgm.data.discovery import Sources, find_videos, is_frame_folder, is_still
+from sgm.data.clips import ClipReader, ClipRequest
+from sgm.data.video.discovery import Sources, find_videos, is_frame_folder, is_still
+from sgm.data.video.frames import Rate, Size, crop, parse_rate, parse_size, to_tensor
 from sgm.data.video.images import is_animation
-from sgm.data.video.pictures import Size, crop, parse_size, to_tensor
-from sgm.data.video.timing import Rate, parse_rate
 from sgm.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -36,6 +34,31 @@ class Sample:
     clip: torch.Tensor | None
     path: Path | None
     failures: dict[Path, str]
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """Each flip or reversal applies to half of the clips. All frames of a clip get the same change."""
+
+    horizontal_flip: bool
+    vertical_flip: bool
+    reverse_time: bool
+    shuffle_channels: bool
+    jitter: float
+
+    def __call__(self, pictures: list[np.ndarray], random: np.random.Generator) -> torch.Tensor:
+        """Integer pictures `[H, W, 3]` to a changed clip `[3, T, H, W]` in [-1, 1]."""
+        columns, rows, time = (
+            -1 if enabled and random.random() < 0.5 else 1
+            for enabled in (self.horizontal_flip, self.vertical_flip, self.reverse_time)
+        )
+        clip = to_tensor([picture[::rows, ::columns] for picture in pictures[::time]])
+        if self.shuffle_channels:
+            clip = clip[random.permutation(3).tolist()]
+        if self.jitter:
+            contrast, brightness = random.uniform(-self.jitter, self.jitter, 2)
+            clip.mul_(1 + contrast).add_(brightness).clamp_(-1, 1)
+        return clip
 
 
 class ClipDataset:
@@ -113,7 +136,7 @@ class ClipDataset:
             position, top, left = random.random(3).tolist()
             try:
                 pictures = self._reader.read(
-                    path, least, Span(1 if image else self.num_frames, self.fps, position)
+                    path, least, ClipRequest(1 if image else self.num_frames, self.fps, position)
                 )
             except UserError as error:
                 failures[path] = str(error)
@@ -135,7 +158,7 @@ class ClipDataset:
         """
         paths = self._videos or self.paths
         count = len(paths) if count is None else min(count, len(paths))
-        span = Span(self.num_frames if self._videos else 1, self.fps, position=0.0)
+        span = ClipRequest(self.num_frames if self._videos else 1, self.fps, position=0.0)
         for index in range(replica, count, replicas):
             try:
                 pictures = self._reader.read(paths[index * len(paths) // count], self._least_sizes[0], span)

@@ -13,10 +13,9 @@ from torch import Tensor
 
 from sgm.config.schema import convert
 from sgm.data.latent_tensors import StoredTensor, TensorSpool
-from sgm.data.video.sources import VideoInfo
-from sgm.data.video.timing import STAMP_ROUNDING
+from sgm.data.video.frames import STAMP_ROUNDING, VideoInfo
 from sgm.errors import UserError
-from sgm.io.files import PathLike, atomic_output, blame, is_remnant, real_path
+from sgm.io.files import PathLike, as_user_error, atomic_output, matches_signature, real_path
 
 FORMAT_VERSION = 1
 
@@ -112,7 +111,7 @@ def write_latent(path: PathLike, chunks: Iterable[Tensor], describe: Callable[[]
 
 def is_own_latent(path: Path) -> bool:
     """Whether `write_latent` wrote this file, even if it has been cut short or emptied since."""
-    return is_remnant(path, _HEADER_START, offset=8)
+    return matches_signature(path, _HEADER_START, offset=8)
 
 
 class LatentReader:
@@ -139,7 +138,7 @@ class LatentReader:
 
         A file that fails its checksum is refused by this call.
         """
-        with blame(f"{self.path} cannot be read", "Copy it again."):
+        with as_user_error(f"{self.path} cannot be read", "Copy it again."):
             if self.has_checksum and not self._tensor.is_intact(self._tensor.metadata[_METADATA_KEY]):
                 raise UserError(
                     f"{self.path} is damaged: its checksum does not match. Copy it again, or run the "

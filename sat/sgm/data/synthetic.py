@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from sgm.data.video.pictures import Size, parse_size
+from sgm.data.video.frames import Size, parse_size
 from sgm.data.video.writer import write_video
 from sgm.errors import UserError
 from sgm.io.files import PathLike, refuse_existing

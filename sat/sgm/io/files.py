@@ -51,7 +51,7 @@ def check_input(path: PathLike) -> None:
 
 
 @contextmanager
-def blame(fault: str, fix: str = "Convert it, or leave it out.") -> Iterator[None]:
+def as_user_error(fault: str, fix: str = "Convert it, or leave it out.") -> Iterator[None]:
     """Make any error in reading one input a `UserError`. Decoders raise whatever they trip over."""
     try:
         yield
@@ -119,7 +119,7 @@ def refuse_existing(path: PathLike) -> None:
         raise UserError(f"{path} already exists. Choose another output, or pass --overwrite to replace it.")
 
 
-def is_remnant(path: Path, signature: bytes, offset: int = 0) -> bool:
+def matches_signature(path: Path, signature: bytes, offset: int = 0) -> bool:
     """Whether the file has `signature` at `offset`, or is what a crash leaves of that: a part, or zeros."""
     try:
         with path.open("rb") as file:

@@ -9,7 +9,7 @@ from itertools import repeat
 import torch
 
 from sgm.data import ClipDataset, load_batches
-from sgm.data.video.transfers import upload
+from sgm.io.transfers import upload
 from sgm.parallel import Grid
 from sgm.training.settings import BatchShape
 

@@ -16,7 +16,7 @@ import torch
 
 from sgm.config import Config, instantiate_from_config, load_partial_from_config
 from sgm.data import ClipDataset, synthetic
-from sgm.data.video.timing import parse_rate
+from sgm.data.video.frames import parse_rate
 from sgm.errors import UserError
 from sgm.parallel import start_distributed
 from sgm.parallel.distributed import ensure_process_group, on_first_rank

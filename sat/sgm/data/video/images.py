@@ -2,6 +2,7 @@
 
 import errno
 import io
+import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,20 @@ import numpy as np
 import pillow_heif
 from PIL import ExifTags, GifImagePlugin, Image, TiffImagePlugin
 
-from sgm.data.video.pictures import SIZE_LIMIT, Orientation, Picture, check_frame_size
+from sgm.data.video.frames import (
+    DEFAULT_FPS,
+    SIZE_LIMIT,
+    FrameSource,
+    Orientation,
+    OrientedFrame,
+    Timed,
+    VideoInfo,
+    as_damaged_file,
+    check_frame_size,
+    has_high_bit_depth,
+    parse_rate,
+    warn_if_hdr,
+)
 from sgm.errors import UserError
 
 pillow_heif.register_heif_opener()
@@ -21,6 +35,44 @@ _ANIMATION_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")  # the others' further image
 _FORMATS = (*_ANIMATION_FORMATS, "JPEG", "BMP", "TIFF", "HEIF")
 _MOTION_JPEG = (".mjpeg", ".mjpg")  # a row of JPEGs, of which Pillow would read the first
 _DEFAULT_DELAY = 100  # milliseconds; what browsers give a frame that states none
+
+
+class ImageFile(FrameSource):
+    """A still or an animation. Opening decodes all of it, since only the frames hold their delays."""
+
+    def __init__(self, path: Path, image: Image.Image) -> None:
+        self._path = path
+        with as_damaged_file(path), image:
+            check_whole(image, path)
+            decoded = decode_frames(image, path)
+            self._first, delay = next(decoded)
+            delays = [delay, *(delay for _, delay in decoded)]
+        fps = parse_rate(1000 * len(delays) / sum(delays)) if len(delays) > 1 else DEFAULT_FPS
+        ends = [end / 1000 for end in itertools.accumulate(delays)] if len(delays) > 1 else [float(1 / fps)]
+        self._times = [0.0, *ends]
+        frame, orientation = self._first
+        self.info = VideoInfo(*orientation.size(frame.height, frame.width), fps, len(delays))
+        self.high_bit_depth = has_high_bit_depth(frame)
+        if self.high_bit_depth:
+            warn_if_hdr(path, transfer_function(image, path))
+
+    def frames(self, start: float = 0.0) -> Iterator[Timed[OrientedFrame]]:
+        """Always from the first, since each frame is painted over the last."""
+        for (begin, end), picture in zip(itertools.pairwise(self._times), self._pictures(), strict=True):
+            yield Timed(begin, end, picture)
+
+    def duration(self) -> float:
+        return self._times[-1]
+
+    def close(self) -> None:
+        """The file is open only while frames are read."""
+
+    def _pictures(self) -> Iterator[OrientedFrame]:
+        if self.info.frames == 1:
+            yield self._first
+            return
+        with as_damaged_file(self._path), Image.open(self._path) as image:
+            yield from (picture for picture, _ in decode_frames(image, self._path))
 
 
 def open_image(path: Path) -> Image.Image | None:
@@ -44,7 +96,7 @@ def is_animation(path: Path) -> bool:
     return False
 
 
-def decode_frames(image: Image.Image, path: Path) -> Iterator[tuple[Picture, float]]:
+def decode_frames(image: Image.Image, path: Path) -> Iterator[tuple[OrientedFrame, float]]:
     """Each frame, and for how many milliseconds an animation shows it."""
     check_frame_size(image.height, image.width, path)
     if not _is_animated(image):
@@ -86,17 +138,17 @@ def _is_animated(image: Image.Image) -> bool:
     return image.format in _ANIMATION_FORMATS and getattr(image, "is_animated", False)
 
 
-def _picture(image: Image.Image) -> Picture:
+def _picture(image: Image.Image) -> OrientedFrame:
     return av.VideoFrame.from_ndarray(np.asarray(image.convert("RGBA")), "rgba"), _orientation(image)
 
 
-def _deep_picture(image: Image.Image, path: Path) -> Picture | None:
+def _deep_picture(image: Image.Image, path: Path) -> OrientedFrame | None:
     """A still of more than 8 bits a channel, which Pillow would cut to 8."""
     if image.mode in ("I", "F"):
         raise UserError(f"{path} holds 32-bit or signed values, which have no set range. Save it in 16 bits.")
     if (bits := _bit_depth(image, path)) <= 8:
         return None
-    pixels = np.atleast_3d(_decode_deep(image, path.read_bytes()))
+    pixels = np.atleast_3d(_decode_high_bit_depth(image, path.read_bytes()))
     if pixels.dtype != np.uint16:  # the depth was that of another image in the file, such as a gain map
         return None
     rgb = pixels[..., [0, 1, 2] if pixels.shape[2] >= 3 else [0, 0, 0]]
@@ -116,7 +168,7 @@ def _bit_depth(image: Image.Image, path: Path) -> int:
     return image.info.get("bit_depth", 8)
 
 
-def _decode_deep(image: Image.Image, data: bytes) -> np.ndarray:
+def _decode_high_bit_depth(image: Image.Image, data: bytes) -> np.ndarray:
     """`[H, W]` or `[H, W, channels]`, with the values as stored."""
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         pixels = imagecodecs.tiff_decode(data)

@@ -1,4 +1,4 @@
-"""Reading a video as a stream of tensors."""
+"""Reading a video, an image or a folder of frames as a stream of tensors."""
 
 import itertools
 import math
@@ -6,6 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -13,19 +14,28 @@ from typing import Self
 
 import torch
 
-from sgm.data.video.pictures import (
-    Converter,
+from sgm.data.video.containers import VideoFile
+from sgm.data.video.discovery import numbered_frames
+from sgm.data.video.frames import (
+    DEFAULT_FPS,
+    FrameSource,
+    OrientedFrame,
+    Rate,
+    RgbConverter,
     Size,
+    Timed,
+    as_damaged_file,
     check_frame_size,
     covering_size,
     crop,
+    parse_rate,
     parse_size,
+    select_frames,
     to_tensor,
 )
-from sgm.data.video.sources import open_source
-from sgm.data.video.timing import Rate, parse_rate, select
+from sgm.data.video.images import ImageFile, open_image
 from sgm.errors import UserError
-from sgm.io.files import PathLike, blame
+from sgm.io.files import PathLike, as_user_error, check_input, is_folder
 
 _CHUNKS_AHEAD = 2
 
@@ -52,7 +62,7 @@ class VideoReader:
         self.timestamps: list[float] = []
         self._fps = None if fps is None else parse_rate(fps)
         self._max_frames = max_frames
-        with blame(f"{self.path} cannot be read"):
+        with as_user_error(f"{self.path} cannot be read"):
             self._source = open_source(self.path, self._fps)
         self._decoder = ThreadPoolExecutor(1, "video-reader")
 
@@ -95,11 +105,11 @@ class VideoReader:
         self.close()
 
     def _decode(self, length: int) -> Iterator[tuple[list[float], torch.Tensor]]:
-        convert = Converter(self._resized, self._source.deep, self.path)
+        convert = RgbConverter(self._resized, self._source.high_bit_depth, self.path)
         size = self.info.height, self.info.width
-        with blame(f"{self.path} cannot be read"):
+        with as_user_error(f"{self.path} cannot be read"):
             chosen = itertools.islice(
-                select(self._source.frames(), self._source.info.fps, self._fps), self._max_frames
+                select_frames(self._source.frames(), self._source.info.fps, self._fps), self._max_frames
             )
             while chunk := list(itertools.islice(chosen, length)):
                 pictures = [crop(convert(*picture), size) for _, picture in chunk]
@@ -112,3 +122,50 @@ def read_video(
     """A whole video as float32 `[3, T, H, W]` in [-1, 1], and its frame rate. See `VideoReader`."""
     with VideoReader(path, size, fps, max_frames) as reader:
         return torch.cat(list(reader.chunks(16)), dim=1), reader.info.fps
+
+
+def open_source(path: Path, fps: Fraction | None = None) -> FrameSource:
+    """`fps` is the rate to assume for a folder of frames."""
+    if is_folder(path):
+        return FrameFolder(path, fps or DEFAULT_FPS)
+    check_input(path)
+    with as_damaged_file(path):
+        image = open_image(path)
+    return VideoFile(path) if image is None else ImageFile(path, image)
+
+
+class FrameFolder(FrameSource):
+    def __init__(self, folder: Path, fps: Fraction) -> None:
+        self._folder, self._names = folder, numbered_frames(folder)
+        if not self._names:
+            raise UserError(
+                f"{folder} is not a folder of numbered frames (images whose names differ only in a number). "
+                "Name one video."
+            )
+        with closing(open_source(folder / self._names[0])) as first:
+            self.info = replace(first.info, fps=fps, frames=len(self._names))
+            self.high_bit_depth = first.high_bit_depth
+
+    def frames(self, start: float = 0.0) -> Iterator[Timed[OrientedFrame]]:
+        fps = self.info.fps
+        for index in range(int(start * fps), len(self._names)):
+            file = self._folder / self._names[index]
+            with closing(open_source(file)) as image:
+                if (image.info.frames or 1) > 1:
+                    raise UserError(
+                        f"{file} is an animation, not one frame of a video. Pass --no-frame-folders, or set "
+                        "frame_folders: false."
+                    )
+                if (image.info.height, image.info.width) != (self.info.height, self.info.width):
+                    raise UserError(
+                        f"{file} differs in size from {self._names[0]}, so they are not "
+                        "frames of one video. If they are stills, name them in a list file."
+                    )
+                picture = next(image.frames()).item
+            yield Timed(float(index / fps), float((index + 1) / fps), picture)
+
+    def duration(self) -> float:
+        return float(len(self._names) / self.info.fps)
+
+    def close(self) -> None:
+        """Each image is closed once it is read."""

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from sgm.data.latents import Footage, LatentReader
-from sgm.data.video.timing import parse_rate
-from sgm.data.video.transfers import upload
+from sgm.data.video.frames import parse_rate
 from sgm.errors import UserError
+from sgm.io.transfers import upload
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.sample_args import DEFAULT_FPS, SampleArgs
 from vae_modules.commands.sampling.context import Context

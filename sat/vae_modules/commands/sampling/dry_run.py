@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 
 from sgm.data.latents import LatentReader
-from sgm.data.video.pictures import check_frame_size
+from sgm.data.video.frames import check_frame_size
 from sgm.errors import UserError
 from sgm.parallel import Plan
 from vae_modules.autoencoder import VideoAutoencoder

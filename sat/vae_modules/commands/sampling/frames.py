@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 from sgm.data import VideoReader, VideoWriter
 from sgm.data.latents import Footage
-from sgm.data.video.pictures import check_frame_size
-from sgm.data.video.transfers import upload
+from sgm.data.video.frames import check_frame_size
+from sgm.io.transfers import upload
 from vae_modules.commands.sampling import computations
 from vae_modules.commands.sampling.jobs import Job
 from vae_modules.commands.sampling.team import Team

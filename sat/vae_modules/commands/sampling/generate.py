@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sgm.data.latents import Footage
-from sgm.data.video.timing import parse_rate
+from sgm.data.video.frames import parse_rate
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.sample_args import DEFAULT_FPS
 from vae_modules.commands.sampling.context import Context

@@ -9,11 +9,11 @@ from fractions import Fraction
 from pathlib import Path
 
 from sgm.data import find_videos
-from sgm.data.discovery import is_frame_folder, is_still
 from sgm.data.latent_tensors import TORCH_SUFFIXES
 from sgm.data.latents import LatentReader
-from sgm.data.video.encoders import check_format
+from sgm.data.video.discovery import is_frame_folder, is_still
 from sgm.data.video.images import is_animation
+from sgm.data.video.writer import check_format
 from sgm.errors import UserError
 from sgm.io.files import is_folder, lock_output, real_path, user_path
 from vae_modules.commands.sample_args import SampleArgs

@@ -4,8 +4,8 @@ import os
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
-from sgm.data.discovery import MEDIA_SUFFIXES, is_frame_folder, numbered_frames
 from sgm.data.latents import is_own_latent
+from sgm.data.video.discovery import MEDIA_SUFFIXES, is_frame_folder, numbered_frames
 from sgm.errors import UserError
 from sgm.io.files import Inputs, lock_output, real_path, refuse_existing, user_path
 from sgm.training.checkpoint import BEST, LATEST, RUN_MARKER, is_run

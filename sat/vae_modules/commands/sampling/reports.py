@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from sgm.io.files import atomic_output, is_remnant
+from sgm.io.files import atomic_output, matches_signature
 
 FORMAT_VERSION = 1
 
@@ -17,7 +17,7 @@ def write_report(path: Path, format_name: str, content: dict[str, Any]) -> None:
 
 def is_own_report(path: Path, format_name: str = "halo-vae-") -> bool:
     """Whether `write_report` wrote this file, even if it has been cut short or emptied since."""
-    return is_remnant(path, f'{{\n  "format": "{format_name}'.encode())
+    return matches_signature(path, f'{{\n  "format": "{format_name}'.encode())
 
 
 def read_report(path: Path, format_name: str) -> dict[str, Any] | None:

@@ -1,15 +1,26 @@
-"""From a decoded frame to upright RGB pixels of the wanted size, and from those to a tensor."""
+"""Decoded frames: their rates and times, their sizes and orientation, and their conversion to tensors."""
 
 import errno
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
 
 import av
 import numpy as np
 import torch
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import ColorTrc, Interpolation, VideoReformatter
 
 from sgm.errors import UserError
+from sgm.io.files import as_user_error
+
+logger = logging.getLogger(__name__)
 
 MAX_SIDE = 32768
 MAX_PIXELS = 2**27  # 16K video fits
@@ -27,21 +38,36 @@ _RARE_MATRICES = {8: "YCgCo", 10: "BT.2020 with constant luminance", 14: "ICtCp"
 
 Size = tuple[int, int]  # height, width
 
+T = TypeVar("T")
 
-def check_frame_size(height: int, width: int, owner: object) -> None:
-    if max(height, width) > MAX_SIDE or height * width > MAX_PIXELS:
-        raise UserError(f"{owner}: frames of {width}x{height} are above {SIZE_LIMIT}. Scale them down.")
+Rate = Fraction | float | str
+
+STAMP_ROUNDING = 0.001  # seconds; Matroska keeps no finer time
 
 
-def parse_size(size: int | Size) -> Size:
-    """`(height, width)` from such a pair or from one number for both."""
-    match size:
-        case int(side) if side > 0:
-            return parse_size((side, side))
-        case [int(height), int(width)] if height > 0 and width > 0:
-            check_frame_size(height, width, "size")
-            return height, width
-    raise UserError(f"size must be a positive whole number or [height, width], not {size!r}.")
+DEFAULT_FPS = Fraction(25)  # for images, which have none; FFmpeg's choice too
+_HDR_TRANSFERS = {int(ColorTrc.SMPTE2084): "PQ", int(ColorTrc.ARIB_STD_B67): "HLG"}
+COPY_AGAIN = "Download or copy it again."
+
+
+@dataclass(frozen=True)
+class VideoInfo:
+    """A video as displayed. `frames` is the header's estimate, which may be wrong or missing."""
+
+    height: int
+    width: int
+    fps: Fraction
+    frames: int | None
+    pixel_aspect: Fraction = Fraction(1)
+    has_audio: bool = False
+
+
+class Timed(NamedTuple, Generic[T]):
+    """Something on screen from `start` until `end`, in seconds."""
+
+    start: float
+    end: float
+    item: T
 
 
 @dataclass(frozen=True)
@@ -78,27 +104,103 @@ class Orientation:
         return pixels[:: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1]
 
 
-Picture = tuple[av.VideoFrame, Orientation]
+OrientedFrame = tuple[av.VideoFrame, Orientation]
 
 
-def without_colour_profile(frame: av.VideoFrame) -> av.VideoFrame:
-    """A copy whose `side_data` is safe to read: PyAV 18 frees the name of a PNG's profile twice."""
-    graph = av.filter.Graph()
-    graph.threads = 1
-    source = graph.add_buffer(
-        width=frame.width, height=frame.height, format=frame.format, time_base=frame.time_base
+class FrameSource(ABC):
+    """An open video. Times are seconds from its first frame."""
+
+    info: VideoInfo
+    high_bit_depth: bool  # more than 8 bits a channel
+    spliced = False  # its clock was seen to jump, so times after a seek differ from times read in order
+
+    @abstractmethod
+    def frames(self, start: float = 0.0) -> Iterator[Timed[OrientedFrame]]:
+        """Frames to the end, from one at or before `start`. A new call ends the use of the last."""
+
+    @abstractmethod
+    def duration(self) -> float:
+        """An estimate of the length, made without decoding."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def as_damaged_file(path: Path) -> AbstractContextManager[None]:
+    return as_user_error(f"{path} is damaged or cut short", COPY_AGAIN)
+
+
+def has_high_bit_depth(frame: av.VideoFrame) -> bool:
+    return any(component.bits > 8 for component in frame.format.components)
+
+
+def warn_if_hdr(path: Path, transfer: int | None) -> None:
+    """Warn, once for each file, if `transfer` (an H.273 transfer function) is PQ or HLG."""
+    if transfer in _HDR_TRANSFERS:
+        _warn_once_of_hdr(path, _HDR_TRANSFERS[transfer])
+
+
+@cache
+def _warn_once_of_hdr(path: Path, transfer: str) -> None:
+    logger.warning(
+        "%s is HDR (%s). Its values are read as stored, without tone mapping, and treated as SDR, "
+        "so the picture looks washed out. Tone-map it first to avoid that.",
+        path,
+        transfer,
     )
-    graph.link_nodes(source, graph.add("sidedata", "mode=delete:type=ICC_PROFILE"), graph.add("buffersink"))
-    graph.vpush(frame)
-    return graph.vpull()
 
 
-class Converter:
+def parse_rate(fps: Rate) -> Fraction:
+    """A frame rate from 24, 29.97 or "30000/1001"."""
+    try:
+        rate = Fraction(fps).limit_denominator(100_000)
+    except (ValueError, TypeError, ArithmeticError):
+        rate = Fraction(0)
+    if rate <= 0:
+        raise UserError(f"fps must be a positive number or a ratio such as 30000/1001, not {fps!r}.")
+    return rate
+
+
+def select_frames(
+    frames: Iterable[Timed[T]], source_fps: Fraction, fps: Fraction | None, start: float = 0.0
+) -> Iterator[tuple[float, T]]:
+    """Times and items from `start` on: the one on screen at each tick of `fps`, or all without it."""
+    # Look just under half a frame past each tick, so that jitter in the stamps drops or repeats no frame.
+    lead = 0.499 / float(max(source_fps, fps or 0))
+    step = float(1 / fps) if fps else math.inf
+    ticks = 0
+    for frame in frames:
+        if fps is None:
+            if frame.end > start + lead or frame.start >= start:
+                yield frame.start, frame.item
+            continue
+        while (time := start + ticks * step) + lead < frame.end:
+            yield time, frame.item
+            ticks += 1
+
+
+def check_frame_size(height: int, width: int, owner: object) -> None:
+    if max(height, width) > MAX_SIDE or height * width > MAX_PIXELS:
+        raise UserError(f"{owner}: frames of {width}x{height} are above {SIZE_LIMIT}. Scale them down.")
+
+
+def parse_size(size: int | Size) -> Size:
+    """`(height, width)` from such a pair or from one number for both."""
+    match size:
+        case int(side) if side > 0:
+            return parse_size((side, side))
+        case [int(height), int(width)] if height > 0 and width > 0:
+            check_frame_size(height, width, "size")
+            return height, width
+    raise UserError(f"size must be a positive whole number or [height, width], not {size!r}.")
+
+
+class RgbConverter:
     """Turns frames into upright `[H, W, 3]` arrays of one size: uint8, or uint16 for deeper sources."""
 
-    def __init__(self, size: Size, deep: bool, owner: object) -> None:
-        self._size, self._deep, self._owner = size, deep, owner
-        self._format = "rgb48le" if deep else "rgb24"
+    def __init__(self, size: Size, high_bit_depth: bool, owner: object) -> None:
+        self._size, self._high_bit_depth, self._owner = size, high_bit_depth, owner
+        self._format = "rgb48le" if high_bit_depth else "rgb24"
         self._reformatter = VideoReformatter()
 
     def __call__(self, frame: av.VideoFrame, orientation: Orientation) -> np.ndarray:
@@ -118,7 +220,7 @@ class Converter:
         if (height, width) != (frame.height, frame.width):
             if frame.interlaced_frame:  # swscale would resize each field alone, and keep the combing
                 frame = av.VideoFrame.from_ndarray(frame.to_ndarray(format=self._format), self._format)
-        elif self._deep:
+        elif self._high_bit_depth:
             # The ffmpeg program's filter; at 16 bits its rounding is harmless. Unlike that program,
             # this follows the file's chroma position, which is nearer the original.
             flags = Interpolation.BICUBIC

@@ -10,9 +10,10 @@ from pathlib import Path
 import av
 from av.container import OutputContainer
 
-from sgm.data.video.sources import VideoFile, open_container, open_source
+from sgm.data.video.containers import VideoFile, open_container
+from sgm.data.video.reader import open_source
 from sgm.errors import UserError
-from sgm.io.files import blame
+from sgm.io.files import as_user_error
 
 _SAMPLE_RATE = 48000
 _BITS_PER_CHANNEL = 96000  # a second
@@ -155,4 +156,4 @@ def _kind(frame: av.AudioFrame) -> tuple[str, str, int]:
 
 
 def _sound_errors(source: Path) -> AbstractContextManager[None]:
-    return blame(f"The sound of {source} cannot be read", _REMOVE_IT)
+    return as_user_error(f"The sound of {source} cannot be read", _REMOVE_IT)

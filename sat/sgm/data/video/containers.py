@@ -1,88 +1,44 @@
-"""Decoded frames with their times, from a video file, an image file or a folder of numbered frames."""
+"""Video files, demuxed and decoded with PyAV."""
 
 import itertools
-import logging
-from abc import ABC, abstractmethod
+import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, suppress
 from fractions import Fraction
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import av
 from av.container import InputContainer
 from av.stream import Disposition
-from av.video.reformatter import ColorTrc
-from PIL import Image
 
-from sgm.data.discovery import numbered_frames
-from sgm.data.video.images import check_whole, decode_frames, open_image, transfer_function
-from sgm.data.video.pictures import (
+from sgm.data.video.frames import (
+    COPY_AGAIN,
+    DEFAULT_FPS,
     MAX_PIXELS,
     SIZE_LIMIT,
+    FrameSource,
     Orientation,
-    Picture,
+    OrientedFrame,
+    Timed,
+    VideoInfo,
+    as_damaged_file,
     check_frame_size,
-    without_colour_profile,
+    has_high_bit_depth,
+    parse_rate,
+    warn_if_hdr,
 )
-from sgm.data.video.timing import Timed, parse_rate
-from sgm.data.video.truncation import is_cut_short
 from sgm.errors import UserError
-from sgm.io.files import blame, check_input, is_folder
 
-logger = logging.getLogger(__name__)
-
-DEFAULT_FPS = Fraction(25)  # for images, which have none; FFmpeg's choice too
-_HDR_TRANSFERS = {int(ColorTrc.SMPTE2084): "PQ", int(ColorTrc.ARIB_STD_B67): "HLG"}
 _LONGEST_BROADCAST_GAP = 10.0  # seconds; in MPEG-TS a longer one is a splice, not a pause
 # Started without a key frame, these decoders paint on a grey picture and report nothing.
 _LENIENT_DECODERS = ("mpeg", "msmpeg4", "wmv", "h263", "flv")  # how their names begin
-_COPY_AGAIN = "Download or copy it again."
 # PyAV 18 must be told to accept tags that are not UTF-8. PyAV 19 always does, and has no such argument.
 _ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
-
-@dataclass(frozen=True)
-class VideoInfo:
-    """A video as displayed. `frames` is the header's estimate, which may be wrong or missing."""
-
-    height: int
-    width: int
-    fps: Fraction
-    frames: int | None
-    pixel_aspect: Fraction = Fraction(1)
-    has_audio: bool = False
-
-
-class Source(ABC):
-    """An open video. Times are seconds from its first frame."""
-
-    info: VideoInfo
-    deep: bool  # more than 8 bits a channel
-    spliced = False  # its clock was seen to jump, so times after a seek differ from times read in order
-
-    @abstractmethod
-    def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
-        """Frames to the end, from one at or before `start`. A new call ends the use of the last."""
-
-    @abstractmethod
-    def duration(self) -> float:
-        """An estimate of the length, made without decoding."""
-
-    @abstractmethod
-    def close(self) -> None: ...
-
-
-def open_source(path: Path, fps: Fraction | None = None) -> Source:
-    """`fps` is the rate to assume for a folder of frames."""
-    if is_folder(path):
-        return FrameFolder(path, fps or DEFAULT_FPS)
-    check_input(path)
-    with _damage_explained(path):
-        image = open_image(path)
-    return VideoFile(path) if image is None else ImageFile(path, image)
+_TRANSPORT_PACKET = 188
+_TRANSPORT_SYNC = b"G"
 
 
 def open_container(path: Path) -> InputContainer:
@@ -91,7 +47,7 @@ def open_container(path: Path) -> InputContainer:
     return av.open(str(path.absolute()), options=options, **_ANY_METADATA)
 
 
-class VideoFile(Source):
+class VideoFile(FrameSource):
     def __init__(self, path: Path) -> None:
         self._path = path
         self._open()
@@ -100,12 +56,12 @@ class VideoFile(Source):
             decoded = self._decode(self._container.demux(self._stream))
             first = next(decoded, None)
             if first is None:
-                raise UserError(f"{path} has no frame that can be decoded. {_COPY_AGAIN}")
+                raise UserError(f"{path} has no frame that can be decoded. {COPY_AGAIN}")
             self._describe(first)
             on_failure.pop_all()
         self._from_start: Iterator[av.VideoFrame] | None = itertools.chain([first], decoded)
 
-    def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
+    def frames(self, start: float = 0.0) -> Iterator[Timed[OrientedFrame]]:
         from_start, self._from_start = self._from_start, None
         # Without an index, or in an open group of pictures, a seek can land late: then aim earlier.
         target, margin = start, 1.0
@@ -135,17 +91,17 @@ class VideoFile(Source):
             self._container = open_container(self._path)
         except av.FFmpegError as error:
             if cut_short:
-                raise UserError(f"{self._path} is cut short and has no index. {_COPY_AGAIN}") from error
+                raise UserError(f"{self._path} is cut short and has no index. {COPY_AGAIN}") from error
             raise UserError(
                 f"{self._path} is not a video, or its header or index is missing or damaged "
-                f"({error.strerror}). {_COPY_AGAIN}"
+                f"({error.strerror}). {COPY_AGAIN}"
             ) from error
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
             if cut_short:
                 count = max((stream.frames for stream in self._container.streams.video), default=0)
                 end = f"the {count} frames that its header promises" if count else "its last frame"
-                raise UserError(f"{self._path} is cut short: it ends before {end}. {_COPY_AGAIN}")
+                raise UserError(f"{self._path} is cut short: it ends before {end}. {COPY_AGAIN}")
             self._stream = self._choose_stream()
             self._prepare_decoder()
             on_failure.pop_all()
@@ -183,7 +139,7 @@ class VideoFile(Source):
         # When the first frame is shown, on the sound's clock. AVI's stamps run late by the decoder's delay.
         self.start_time = 0.0 if container.format.name == "avi" else self._origin
         self._seekable = stamp is not None
-        self.deep = _is_deep(first)
+        self.high_bit_depth = has_high_bit_depth(first)
         # Where a header has no rate, FFmpeg may offer the clock's instead.
         length = first.duration * _fraction(stream.time_base)
         rates = _fraction(stream.average_rate), _fraction(stream.guessed_rate), length and 1 / length
@@ -198,8 +154,7 @@ class VideoFile(Source):
             pixel_aspect=1 / aspect if self._orientation.transpose else aspect,
             has_audio=bool(container.streams.audio),
         )
-        if first.color_trc in _HDR_TRANSFERS:
-            _warn_of_hdr(self._path, _HDR_TRANSFERS[first.color_trc])
+        warn_if_hdr(self._path, first.color_trc)
 
     def _stated_duration(self) -> float:
         if self._stream.duration and self._stream.time_base:
@@ -209,14 +164,14 @@ class VideoFile(Source):
     @cached_property
     def _measured(self) -> tuple[int, Fraction | None]:
         """The frame count and mean rate, from all the packets, for a header that states neither."""
-        with _damage_explained(self._path), open_container(self._path) as container:
+        with as_damaged_file(self._path), open_container(self._path) as container:
             packets = container.demux(container.streams[self._stream.index])
             stamps = [packet.pts for packet in packets if packet.size]
         known = [stamp for stamp in stamps if stamp is not None]
         span = (max(known, default=0) - min(known, default=0)) * _fraction(self._stream.time_base)
         return len(stamps), parse_rate(round(float((len(stamps) - 1) / span), 3)) if span else None
 
-    def _seek(self, time: float, latest: float) -> Iterator[Timed[Picture]] | None:
+    def _seek(self, time: float, latest: float) -> Iterator[Timed[OrientedFrame]] | None:
         """Frames from near `time`, if the first decodes, has a stamp and is no later than `latest`."""
         with suppress(av.FFmpegError, UserError):  # true damage shows again when it is reached in order
             ticks = int((self._origin + time) / (self._stream.time_base or 1))
@@ -233,7 +188,7 @@ class VideoFile(Source):
 
     def _decode(self, packets: Iterator[av.Packet]) -> Iterator[av.VideoFrame]:
         """Frames from the next key frame on. Those ahead of it refer to pictures that we do not have."""
-        with _damage_explained(self._path):
+        with as_damaged_file(self._path):
             packets = itertools.dropwhile(lambda p: not p.is_keyframe, packets)
             # An empty packet with a stamp is a dropped frame, and would end the decoder.
             frames: Iterator[av.VideoFrame] = (
@@ -244,7 +199,7 @@ class VideoFile(Source):
                 frames = itertools.dropwhile(lambda frame: not frame.key_frame, frames)
             for frame in frames:
                 if frame.is_corrupt:
-                    raise UserError(f"{self._path} is damaged or cut short: a frame has holes. {_COPY_AGAIN}")
+                    raise UserError(f"{self._path} is damaged or cut short: a frame has holes. {COPY_AGAIN}")
                 yield frame
 
     def _stamp(self, frame: av.VideoFrame) -> float | None:
@@ -257,7 +212,7 @@ class VideoFile(Source):
         ticks = frame.dts if is_guessed else frame.pts
         return None if ticks is None or not self._stream.time_base else float(ticks * self._stream.time_base)
 
-    def _timed(self, frames: Iterator[av.VideoFrame]) -> Iterator[Timed[Picture]]:
+    def _timed(self, frames: Iterator[av.VideoFrame]) -> Iterator[Timed[OrientedFrame]]:
         """Give the frames rising times, whatever their stamps say. Each lasts until the next."""
         step, origin = float(1 / self.info.fps), self._origin
         longest = _LONGEST_BROADCAST_GAP if self._container.format.name == "mpegts" else float("inf")
@@ -275,99 +230,73 @@ class VideoFile(Source):
             yield previous
 
 
-class ImageFile(Source):
-    """A still or an animation. Opening decodes all of it, since only the frames hold their delays."""
-
-    def __init__(self, path: Path, image: Image.Image) -> None:
-        self._path = path
-        with _damage_explained(path), image:
-            check_whole(image, path)
-            decoded = decode_frames(image, path)
-            self._first, delay = next(decoded)
-            delays = [delay, *(delay for _, delay in decoded)]
-        fps = parse_rate(1000 * len(delays) / sum(delays)) if len(delays) > 1 else DEFAULT_FPS
-        ends = [end / 1000 for end in itertools.accumulate(delays)] if len(delays) > 1 else [float(1 / fps)]
-        self._times = [0.0, *ends]
-        frame, orientation = self._first
-        self.info = VideoInfo(*orientation.size(frame.height, frame.width), fps, len(delays))
-        self.deep = _is_deep(frame)
-        if self.deep and (transfer := transfer_function(image, path)) in _HDR_TRANSFERS:
-            _warn_of_hdr(path, _HDR_TRANSFERS[transfer])
-
-    def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
-        """Always from the first, since each frame is painted over the last."""
-        for (begin, end), picture in zip(itertools.pairwise(self._times), self._pictures(), strict=True):
-            yield Timed(begin, end, picture)
-
-    def duration(self) -> float:
-        return self._times[-1]
-
-    def close(self) -> None:
-        """The file is open only while frames are read."""
-
-    def _pictures(self) -> Iterator[Picture]:
-        if self.info.frames == 1:
-            yield self._first
-            return
-        with _damage_explained(self._path), Image.open(self._path) as image:
-            yield from (picture for picture, _ in decode_frames(image, self._path))
-
-
-class FrameFolder(Source):
-    def __init__(self, folder: Path, fps: Fraction) -> None:
-        self._folder, self._names = folder, numbered_frames(folder)
-        if not self._names:
-            raise UserError(
-                f"{folder} is not a folder of numbered frames (images whose names differ only in a number). "
-                "Name one video."
-            )
-        with closing(open_source(folder / self._names[0])) as first:
-            self.info = replace(first.info, fps=fps, frames=len(self._names))
-            self.deep = first.deep
-
-    def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
-        fps = self.info.fps
-        for index in range(int(start * fps), len(self._names)):
-            file = self._folder / self._names[index]
-            with closing(open_source(file)) as image:
-                if (image.info.frames or 1) > 1:
-                    raise UserError(
-                        f"{file} is an animation, not one frame of a video. Pass --no-frame-folders, or set "
-                        "frame_folders: false."
-                    )
-                if (image.info.height, image.info.width) != (self.info.height, self.info.width):
-                    raise UserError(
-                        f"{file} differs in size from {self._names[0]}, so they are not "
-                        "frames of one video. If they are stills, name them in a list file."
-                    )
-                picture = next(image.frames()).item
-            yield Timed(float(index / fps), float((index + 1) / fps), picture)
-
-    def duration(self) -> float:
-        return float(len(self._names) / self.info.fps)
-
-    def close(self) -> None:
-        """Each image is closed once it is read."""
-
-
-def _damage_explained(path: Path) -> AbstractContextManager[None]:
-    return blame(f"{path} is damaged or cut short", _COPY_AGAIN)
-
-
-def _is_deep(frame: av.VideoFrame) -> bool:
-    return any(component.bits > 8 for component in frame.format.components)
-
-
 def _fraction(ratio: Any) -> Fraction:
     """PyAV 18's `Fraction` or None, or PyAV 19's `AVRational`. One that is not set is 0."""
     return Fraction(ratio.numerator, ratio.denominator) if ratio else Fraction(0)
 
 
-@cache  # once a file, however many clips are taken from it
-def _warn_of_hdr(path: Path, transfer: str) -> None:
-    logger.warning(
-        "%s is HDR (%s). Its values are read as stored, without tone mapping, and treated as SDR, "
-        "so the picture looks washed out. Tone-map it first to avoid that.",
-        path,
-        transfer,
+def without_colour_profile(frame: av.VideoFrame) -> av.VideoFrame:
+    """A copy whose `side_data` is safe to read: PyAV 18 frees the name of a PNG's profile twice."""
+    graph = av.filter.Graph()
+    graph.threads = 1
+    source = graph.add_buffer(
+        width=frame.width, height=frame.height, format=frame.format, time_base=frame.time_base
     )
+    graph.link_nodes(source, graph.add("sidedata", "mode=delete:type=ICC_PROFILE"), graph.add("buffersink"))
+    graph.vpush(frame)
+    return graph.vpull()
+
+
+def is_cut_short(path: Path) -> bool:
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        head = file.read(3 * _TRANSPORT_PACKET)
+        if head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free"):
+            return _mp4_is_cut(file, size)
+        if head.startswith(b"\x1a\x45\xdf\xa3"):
+            return _matroska_is_cut(file, size)
+        if head.startswith(b"RIFF"):
+            return _riff_is_cut(file, size)
+        return head[::_TRANSPORT_PACKET] == 3 * _TRANSPORT_SYNC and size % _TRANSPORT_PACKET != 0
+
+
+def _mp4_is_cut(file: BinaryIO, size: int) -> bool:
+    position = 0
+    while position + 8 <= size:
+        file.seek(position)
+        length, kind = int.from_bytes(file.read(4)), file.read(4)
+        if length == 1:
+            length = int.from_bytes(file.read(8))
+        if length < 8:  # the box runs to the end of the file
+            return False
+        position += length
+        if position > size:
+            return kind in (b"mdat", b"moov", b"moof")  # some cameras append data that is not a box
+    return False
+
+
+def _matroska_is_cut(file: BinaryIO, size: int) -> bool:
+    position = 0
+    for _element in ("EBML header", "Segment"):
+        file.seek(position + 4)
+        field = file.read(8)
+        if not field:
+            return True
+        width = min(8, 9 - field[0].bit_length())  # leading zeros count the bytes that follow
+        unknown = (1 << 7 * width) - 1
+        length = int.from_bytes(field[:width]) & unknown
+        if length == unknown:  # a live recording
+            return False
+        position += 4 + width + length
+    return position > size
+
+
+def _riff_is_cut(file: BinaryIO, size: int) -> bool:
+    position = 0
+    while position < size:  # an AVI above 1 GB is a row of RIFF chunks
+        file.seek(position)
+        kind, length = file.read(4), int.from_bytes(file.read(4), "little")
+        if kind != b"RIFF" or length == 0xFFFFFFFF:  # written to a pipe
+            return False
+        position += 8 + length
+    return position > size
