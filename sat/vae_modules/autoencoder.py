@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
 from sgm.inference.eager import eager
-from sgm.inference.footprint import Work
+from sgm.inference.memory import Workload
 from sgm.inference.runner import Options, Runner, check_layout, free_memory
 from sgm.inference.schedule import describe
 from sgm.inference.streams import Stream
@@ -267,7 +267,9 @@ class VideoAutoencoder(nn.Module):
         rows, columns = (-(-length // self.space_factor) for length in (height, width))
         on_card = device.type == "cuda" and torch.cuda.is_available()
         budget = plan.memory_bytes or (free_memory(device) if on_card else None)
-        return describe(Work(networks[task], batch, latents, rows, columns, self.dtype, device), plan, budget)
+        return describe(
+            Workload(networks[task], batch, latents, rows, columns, self.dtype, device), plan, budget
+        )
 
     def save_pretrained(self, folder: PathLike) -> None:
         """Write a folder that diffusers loads."""

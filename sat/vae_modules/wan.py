@@ -12,8 +12,7 @@ from sgm.layers import Chain, Conv, Head, Network, ResidualBlock, RMSNorm, Stage
 from sgm.layers.attention import attend_frames
 from sgm.layers.blocks import Middle
 from sgm.layers.network import stages_in
-from sgm.layers.patches import FromPatches, ToPatches
-from sgm.layers.resample import coarsen, interleave, refine, upsample_convolve
+from sgm.layers.resample import FromPatches, ToPatches, coarsen, interleave, refine, upsample_convolve
 from sgm.parallel import Region
 
 _PATCH_ORDER = "ctwh"  # columns before rows

@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from sgm.kernels.algorithms import Winograd
 from sgm.kernels.backend import Backend, Method, TorchBackend
 from sgm.kernels.cost import cpu_rates
-from sgm.kernels.winograd import Winograd
 from tests.core.models import (
     always_in_time,
     assert_same,
@@ -36,7 +36,7 @@ from vae_modules import Plan, load_vae
 )
 @pytest.mark.parametrize("size", [(3, 3, 3), (7, 10, 12)])
 def test_winograd_equals_conv3d(taps, tile, size, monkeypatch):
-    monkeypatch.setattr("sgm.kernels.winograd._PAIRS_IN_CACHE", 4)
+    monkeypatch.setattr("sgm.kernels.algorithms._PAIRS_IN_CACHE", 4)
     x, weight = noise(2, 3, *size).requires_grad_(), noise(5, 3, *taps, seed=1).requires_grad_()
     expected = F.conv3d(x, weight)
     gradient = noise(*expected.shape, seed=2)

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sgm.errors import UserError
-from sgm.kernels.moments import frame_moments
+from sgm.kernels.norms import frame_moments
 from sgm.layers import SafeConv3d
 from sgm.parallel.volume import allocate
 from tests.core.models import assert_same, model, noise, weighted_sum

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from sgm.errors import UserError
 from sgm.kernels import Backend, choice, choose_backend
 from sgm.kernels.backend import Method, TorchBackend
-from sgm.kernels.comparison import compare_with_plain
+from sgm.kernels.choice import compare_with_plain
 from sgm.kernels.triton import operators
 from sgm.kernels.triton.backend import TritonBackend
 from sgm.layers import Conv, GroupNorm, ResidualBlock, RMSNorm
@@ -29,8 +29,8 @@ CPU, CUDA, META = map(torch.device, ("cpu", "cuda:0", "meta"))
 @pytest.fixture(autouse=True)
 def _first_use():
     yield
-    choice.triton_fault.cache_clear()
-    choice._say_once.cache_clear()
+    choice.why_no_triton.cache_clear()
+    choice._warn_once.cache_clear()
 
 
 def test_auto_takes_triton_on_gpus_only(monkeypatch):

@@ -15,8 +15,8 @@ from sgm.kernels.triton import operators
 from sgm.kernels.triton.backend import TritonBackend
 from sgm.parallel import Grid
 from sgm.parallel.boxes import Box
-from sgm.parallel.exchange import Patchwork, Routes, zero_padded
-from sgm.parallel.volume import Stored
+from sgm.parallel.exchange import HaloVolume, Routes, zero_padded
+from sgm.parallel.volume import TensorVolume
 from tests.core.models import assert_same, noise
 from tests.kernels.devices import DEVICE
 
@@ -134,12 +134,12 @@ def test_interleaving(shape, layout, dtype, cell, leads, phases):
 def extended(backend, x, past, fill):
     """A modulated piece with two frames before it and zeros around it, as a convolution sees it."""
     affine = [tensor((*x.shape[:3], 2, 3), seed=seed).to(wide_dtype(x.dtype)) for seed in (1, 2)]
-    sources = [Deferred(backend.modulate((2, 2), True), x.shape, x, *affine), Stored(past)]
+    sources = [Deferred(backend.modulate((2, 2), True), x.shape, x, *affine), TensorVolume(past)]
     start, stop = past.shape[2], past.shape[2] + x.shape[2]
     own = Box.of(x.shape)._replace(time=range(start, stop))
     wanted = Box(range(start - 2, stop), range(-1, 5), range(-1, 7))
     held, bounds = [own, own._replace(time=range(start))], own._replace(time=range(stop))
-    return Patchwork(Routes(Grid(), [held], [[wanted]], bounds, SLICE, fill), 0, sources, {})
+    return HaloVolume(Routes(Grid(), [held], [[wanted]], bounds, SLICE, fill), 0, sources, {})
 
 
 @pytest.mark.parametrize(

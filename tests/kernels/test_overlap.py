@@ -11,8 +11,8 @@ from sgm.kernels.backend import Method, TorchBackend
 from sgm.kernels.convolve import Convolution
 from sgm.parallel import Grid, Region
 from sgm.parallel.boxes import Box, ReceptiveField
-from sgm.parallel.exchange import Patchwork
-from sgm.parallel.volume import Stored
+from sgm.parallel.exchange import HaloVolume
+from sgm.parallel.volume import TensorVolume
 from tests.core.models import assert_same, noise
 
 
@@ -42,8 +42,8 @@ def test_the_interior_comes_first(ranks, rank, interior, monkeypatch):
     )
     inbox = {overlap: overlap.box.crop(x) for overlap in routes.incoming() if overlap.peer != rank}
     done_at_waits = []
-    piece = Patchwork(
-        routes, 0, [Stored(region.box.crop(x))], inbox, lambda: done_at_waits.append(backend.voxels)
+    piece = HaloVolume(
+        routes, 0, [TensorVolume(region.box.crop(x))], inbox, lambda: done_at_waits.append(backend.voxels)
     )
 
     y = Convolution(region.box.shape, x.dtype, Stepping(), backend, 2**24).forward(piece, weight)

@@ -1,7 +1,6 @@
 """Running a network under a plan: chunks, micro-batches, memory budgets and tiles."""
 
 from sgm.inference.runner import Runner
-from sgm.inference.tile_sharing import ALONE, ParallelHelper
-from sgm.inference.tiling import TileProcessor
+from sgm.inference.tiling import ALONE, ParallelHelper, TileProcessor
 
 __all__ = ["ALONE", "ParallelHelper", "Runner", "TileProcessor"]

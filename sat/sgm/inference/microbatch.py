@@ -33,12 +33,14 @@ class Batch:
 
     @property
     def tensor(self) -> Tensor:
+        """The tensor of an atomic batch."""
         if not self.atomic:
             raise AttributeError("This batch holds a sequence. Read `.values`.")
         return self._items[0]
 
     @property
     def values(self) -> Tensor | tuple[Any, ...]:
+        """The tensor of an atomic batch, or else the tuple of values."""
         return self._items[0] if self.atomic else self._items
 
     def find_tensor_idx(self) -> int:
@@ -49,6 +51,7 @@ class Batch:
         raise TypeError("A batch needs at least one tensor.")
 
     def get_device(self) -> torch.device:
+        """The device of the first tensor."""
         return self._items[self.find_tensor_idx()].device
 
     def call(self, function: Callable[..., Tensor | Sequence[Any]]) -> "Batch":

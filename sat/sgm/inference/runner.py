@@ -11,26 +11,35 @@ from torch import Tensor
 
 from sgm.errors import UserError
 from sgm.inference.eager import eager
-from sgm.inference.footprint import Schedule, Work
-from sgm.inference.schedule import OverBudgetError, choose_in_turn, choose_schedule
+from sgm.inference.memory import Schedule, Workload
+from sgm.inference.schedule import OverBudgetError, choose_schedule, choose_schedules
 from sgm.inference.streams import Stream, TiledStream, backend_for, in_micro_batches
 from sgm.kernels import Backend
 from sgm.layers.network import Network
 from sgm.parallel.agreement import check_agreement, shared_refusal
+from sgm.parallel.boxes import ceil_div
 from sgm.parallel.distributed import ranks_per_gpu
 from sgm.parallel.grid import Grid
 from sgm.parallel.plan import Plan
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 Options = Mapping[str, object]
 
 
 class Runner:
-    """Making one is a collective call. With `plan=None`, a context group splits time if there is one.
+    """Runs networks under a plan. Every rank passes the whole input and gets the whole output.
 
-    `together` names all the networks that a video is passing through, so that one budget covers them.
-    The ranks compare each call before they run it, along with the `options` that their caller acts on.
+    Making one is a collective call, and so is each method.
+
+    Args:
+        plan: With None, the context group splits time if there is one.
+
+    Example:
+        >>> runner = Runner(Plan(height=2))
+        >>> video = runner(decoder, latent)
+        >>> for frames in runner.stream(decoder, latent.split(2, dim=2)):
+        ...     writer.write(frames[0])
     """
 
     def __init__(self, plan: Plan | None = None) -> None:
@@ -44,14 +53,16 @@ class Runner:
             # Checkpointing imports this on first use, which would take over 100 MiB of a call's budget.
             importlib.import_module("torch._dynamo")
         if plan is not None and plan.tiles:
-            log.warning("plan.tiles is on, so the result is approximate: tiles do not see each other.")
+            logger.warning("plan.tiles is on, so the result is approximate: tiles do not see each other.")
 
     @property
     def grid(self) -> Grid:
+        """The ranks that share a clip."""
         return Grid.for_plan(self.plan)
 
     @property
     def effective_plan(self) -> Plan:
+        """The plan, or the one that `plan=None` stands for."""
         return self.plan or Plan(time=self.grid.size)
 
     @eager
@@ -64,6 +75,17 @@ class Runner:
         together: Sequence[Network] = (),
         options: Options | None = None,
     ) -> Tensor:
+        """Run `network` on a whole clip.
+
+        Args:
+            x: [B, C, T, H, W]. A size that is not a whole number of latents is padded by repeating the edge.
+            checkpoint: Recompute each stage's activations in the backward pass.
+            together: All the networks that the video passes through, so that one budget covers them.
+            options: The caller's own settings, on which the ranks must agree.
+
+        Returns:
+            [B, C', T', H', W'], on the network's device.
+        """
         with self.shared_refusal(network):
             _check_input(network, x)
         with torch.set_grad_enabled(_tracks_gradients(network, x)):
@@ -88,13 +110,13 @@ class Runner:
         together: Sequence[Network] = (),
         options: Options | None = None,
     ) -> Stream:
-        """A stream for chunks like `x`."""
+        """A stream for chunks shaped like `x`, to be given to `feed`. The options are those of a call."""
         with torch.no_grad():  # frames and gradients are compared once the chunks are cut alike, in `feed`
             self._agree("the start of a stream", network, x[:, :, :0], checkpoint, options)
         unexpected = self.effective_plan.memory is not None or not (network.training or x.requires_grad)
         if unexpected and _tracks_gradients(network, x) and not self._warned_of_gradients:
             self._warned_of_gradients = True
-            log.warning(
+            logger.warning(
                 "Gradients are on, so this stream keeps all its activations, whatever plan.memory says. "
                 "To sample, run it under torch.no_grad()."
             )
@@ -103,6 +125,7 @@ class Runner:
 
     @eager
     def feed(self, stream: Stream, x: Tensor, last: bool, options: Options | None = None) -> Tensor:
+        """The output for the next chunk, `x`. Unless it is the `last`, it must end a norm window."""
         with self.shared_refusal(stream.network):
             _check_input(stream.network, x)
             stream.check_continues(x)
@@ -110,7 +133,7 @@ class Runner:
         stream.tracks_gradients |= _tracks_gradients(stream.network, x)
         with torch.set_grad_enabled(torch.is_grad_enabled() and stream.tracks_gradients):
             self._agree(call, stream.network, x, stream.schedule.checkpoint, options)
-            stream.backend.follow(stream.network.parameters())  # the caller has run since the last chunk
+            stream.backend.drop_stale(stream.network.parameters())  # the caller has run since the last chunk
             y = stream.feed(x, last)
         if last:
             stream.backend.close()
@@ -125,7 +148,7 @@ class Runner:
         together: Sequence[Network] = (),
         options: Options | None = None,
     ) -> Iterator[Tensor]:
-        """The output for chunks of any length."""
+        """Yield the output for [B, C, T, H, W] `chunks` of any lengths. The options are those of a call."""
         stream, waiting = None, None
         for x in chunks:
             with self.shared_refusal(network):
@@ -146,7 +169,7 @@ class Runner:
             self._end(network)
 
     def shared_refusal(self, network: Network) -> AbstractContextManager[None]:
-        """For checks before a call of `network`: if one rank fails them, all ranks refuse the call."""
+        """Wrap checks made before a call of `network`: if one rank fails them, all ranks raise."""
         return shared_refusal(self.grid, _device(network))
 
     @eager
@@ -195,15 +218,17 @@ class Runner:
         self, network: Network, x: Tensor, latents: int | None, checkpoint: bool, together: Sequence[Network]
     ) -> Schedule:
         plan, like = self.effective_plan, next(network.parameters())
-        rows, columns = (-(-length // network.in_scale.space) for length in x.shape[3:])
-        # What a stream's consumer keeps of the graph is the consumer's to count.
+        rows, columns = (ceil_div(length, network.in_scale.space) for length in x.shape[3:])
+        # A stream's graph grows for as long as the caller keeps it, so no budget can count it.
         gradients = latents is not None and torch.is_grad_enabled()
-        work = Work(together or [network], len(x), latents, rows, columns, like.dtype, like.device, gradients)
+        work = Workload(
+            together or [network], len(x), latents, rows, columns, like.dtype, like.device, gradients
+        )
 
         def within(budget: int | None) -> Schedule:
             if latents is None or gradients or not together:
                 return choose_schedule(work, plan, budget, checkpoint)
-            return choose_in_turn(work, plan, budget)[together.index(network)]
+            return choose_schedules(work, plan, budget)[together.index(network)]
 
         if plan.memory is not None or gradients or not like.is_cuda:
             return within(plan.memory_bytes)
@@ -218,12 +243,13 @@ class Runner:
 
 
 def free_memory(device: torch.device) -> int:
-    """What a CUDA device can still give this process, counting the allocator's idle blocks."""
+    """The bytes that a CUDA device can still give this process, counting the allocator's idle blocks."""
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] // ranks_per_gpu() + idle
 
 
 def check_layout(network: Network, x: Tensor) -> None:
+    """Raise `UserError` unless `x` is a floating-point [B, C, T, H, W] with the network's channels."""
     if not isinstance(x, Tensor) or x.ndim != 5 or x.shape[1] != network.in_channels:
         given = list(x.shape) if isinstance(x, Tensor) else type(x).__name__
         raise UserError(f"{type(network).__name__} takes [B, {network.in_channels}, T, H, W], not {given}.")

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from sgm.errors import UserError
-from sgm.inference.footprint import Schedule, Work, estimate_peak
+from sgm.inference.memory import Schedule, Workload, estimate_peak
+from sgm.parallel.boxes import ceil_div
 from sgm.parallel.plan import Plan, format_bytes
 from sgm.parallel.volume import default_slice_bytes
 
@@ -20,31 +21,36 @@ class OverBudgetError(UserError):
     least: int  # the bytes that would do
 
 
-def choose_schedule(work: Work, plan: Plan, budget: int | None, checkpoint: bool = False) -> Schedule:
-    """The fastest schedule that fits. It follows from its arguments, so ranks agree without talking."""
+def choose_schedule(work: Workload, plan: Plan, budget: int | None, checkpoint: bool = False) -> Schedule:
+    """The fastest schedule within `budget` bytes, or `OverBudgetError`.
+
+    It depends on its arguments alone, so all ranks choose the same one without communicating.
+    """
     schedule = _first_that_fits(work, plan, budget, checkpoint)
     if schedule is None:
-        raise _refusal([work], plan, budget, checkpoint)
+        raise _over_budget([work], plan, budget, checkpoint)
     return schedule
 
 
-def choose_in_turn(work: Work, plan: Plan, budget: int | None) -> list[Schedule]:
-    """A schedule for each network, where one finishes before the next begins. A refusal covers them all."""
+def choose_schedules(work: Workload, plan: Plan, budget: int | None) -> list[Schedule]:
+    """A schedule for each network, where one finishes before the next begins. An error covers them all."""
     works = [replace(work, networks=[network]) for network in work.networks]
     schedules = [schedule for each in works if (schedule := _first_that_fits(each, plan, budget, False))]
     if len(schedules) < len(works):
-        raise _refusal(works, plan, budget, False)
+        raise _over_budget(works, plan, budget, False)
     return schedules
 
 
-def _first_that_fits(work: Work, plan: Plan, budget: int | None, checkpoint: bool) -> Schedule | None:
+def _first_that_fits(work: Workload, plan: Plan, budget: int | None, checkpoint: bool) -> Schedule | None:
     schedules = _fastest_first(work, plan, checkpoint)
     return next(
         (each for each in schedules if budget is None or estimate_peak(work, each, plan) <= budget), None
     )
 
 
-def _refusal(works: Sequence[Work], plan: Plan, budget: int | None, checkpoint: bool) -> OverBudgetError:
+def _over_budget(
+    works: Sequence[Workload], plan: Plan, budget: int | None, checkpoint: bool
+) -> OverBudgetError:
     def least_under(plan: Plan) -> int:
         return max(
             min(estimate_peak(work, schedule, plan) for schedule in _fastest_first(work, plan, checkpoint))
@@ -72,16 +78,16 @@ def _refusal(works: Sequence[Work], plan: Plan, budget: int | None, checkpoint: 
     return refusal
 
 
-def _fastest_first(work: Work, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
+def _fastest_first(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
     """Each schedule gives up a little more speed for memory."""
-    for schedule in _divisions(work, plan, checkpoint):
+    for schedule in _ever_smaller(work, plan, checkpoint):
         one_chunk = work.latents is not None and (schedule.chunk or work.latents) + 1 >= work.latents
         if plan.tiles or schedule.micro_batch < work.batch or not one_chunk:
             yield replace(schedule, keep_layouts=True)
         yield schedule
 
 
-def _divisions(work: Work, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
+def _ever_smaller(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
     """Ever smaller pieces of the work."""
     chunks = _chunk_lengths(work, plan)
     schedule = Schedule(
@@ -106,7 +112,7 @@ def _divisions(work: Work, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
             yield replace(schedule, chunk=chunk, slice_bytes=schedule.slice_bytes >> halvings)
 
 
-def _chunk_lengths(work: Work, plan: Plan) -> list[int | None]:
+def _chunk_lengths(work: Workload, plan: Plan) -> list[int | None]:
     """In latents, longest first. Chunks end where the norm windows of all the networks do."""
     step = chunk_step(work, plan)
     if step is None:
@@ -114,13 +120,13 @@ def _chunk_lengths(work: Work, plan: Plan) -> list[int | None]:
     if plan.chunk_frames is not None:
         network = work.networks[0]
         frames = max(network.in_scale.time, network.out_scale.time)
-        return [-(-plan.chunk_frames // (frames * step)) * step]
+        return [ceil_div(plan.chunk_frames, frames * step) * step]
     narrow = work.rows * work.columns < _NARROW_PIECE * plan.height * plan.width
     ranks = 1 if plan.tiles else plan.ranks if narrow else plan.time
-    return list(range(-(-_LATENTS_PER_RANK * ranks // step) * step, 0, -step))
+    return list(range(ceil_div(_LATENTS_PER_RANK * ranks, step) * step, 0, -step))
 
 
-def chunk_step(work: Work, plan: Plan) -> int | None:
+def chunk_step(work: Workload, plan: Plan) -> int | None:
     """The shortest possible chunk in latents, or None if the clip cannot be cut."""
     lengths = [network.window.latents for network in work.networks]
     if None not in lengths:
@@ -134,8 +140,8 @@ def chunk_step(work: Work, plan: Plan) -> int | None:
     return None
 
 
-def describe(work: Work, plan: Plan, budget: int | None) -> str:
-    """The schedule that would run, for people."""
+def describe(work: Workload, plan: Plan, budget: int | None) -> str:
+    """The schedule that would run and its estimated peak, as lines of text."""
     schedule = choose_schedule(work, plan, budget)
     network = work.networks[0]
     frames = max(network.in_scale.time, network.out_scale.time)

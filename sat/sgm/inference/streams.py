@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from sgm.errors import UserError
-from sgm.inference.footprint import TILE_OVERLAP, TILED_CONTEXT, TILED_LATENTS, Schedule, layout_bytes
+from sgm.inference.memory import TILE_OVERLAP, TILED_CONTEXT, TILED_LATENTS, Schedule, layout_bytes
 from sgm.inference.microbatch import gather, scatter
-from sgm.inference.tile_sharing import ALONE
-from sgm.inference.tiling import TileProcessor
+from sgm.inference.tiling import ALONE, TileProcessor
 from sgm.kernels import Backend, choose_backend
 from sgm.kernels.deferred import working_dtype
 from sgm.layers.network import Network
-from sgm.parallel.boxes import Box, Shape
+from sgm.parallel.boxes import Box, Shape, ceil_div
 from sgm.parallel.grid import Grid
 from sgm.parallel.plan import Plan
 from sgm.parallel.region import History, Region
@@ -38,6 +37,7 @@ class Stream:
 
     @property
     def chunk(self) -> int | None:
+        """The latents in a chunk, or None for the whole clip."""
         return self.schedule.chunk
 
     @property
@@ -48,6 +48,7 @@ class Stream:
         return self.chunk * self.network.in_scale.time + (self.position == 0)
 
     def check_continues(self, x: Tensor) -> None:
+        """Raise `UserError` unless `x` differs from the earlier chunks in length alone."""
         form = (*x.shape[:2], *x.shape[3:])
         self._form = self._form or form
         if form != self._form:
@@ -57,9 +58,9 @@ class Stream:
             )
 
     def feed(self, x: Tensor, last: bool) -> Tensor:
-        """The output for the next input. Unless `last`, that must end a norm window.
+        """The output for the next frames, `x`. Unless they are the `last`, they must end a norm window.
 
-        Sides and a last latent that fall short are filled by repeating the edge, a chunk at a time.
+        A height, width or last latent that falls short is padded by repeating the edge.
         """
         scale, outputs = self.network.in_scale, []
         while x.shape[2]:
@@ -68,7 +69,7 @@ class Stream:
             done = scale.frames(self.position)
             stop = scale.latents(done + frames)
             size = (scale.frames(stop) - done, *(side + -side % scale.space for side in x.shape[3:]))
-            outputs.append(self._step(_grown(chunk, size), stop, last and not x.shape[2]))
+            outputs.append(self._step(_pad_by_repeating(chunk, size), stop, last and not x.shape[2]))
             self.position = stop
         return _join_in_time(outputs)
 
@@ -99,7 +100,7 @@ class Stream:
 
 @dataclass
 class TiledStream(Stream):
-    """The approximation: tiles that know nothing of each other, and a few old latents instead of history."""
+    """The approximate stream: each tile runs alone, and a few earlier latents stand in for the history."""
 
     _context: Tensor | None = None
 
@@ -109,7 +110,7 @@ class TiledStream(Stream):
 
     def _whole_windows(self, latents: int) -> int:
         window = self.network.window.latents or 1
-        return -(-latents // window) * window
+        return ceil_div(latents, window) * window
 
     def _step(self, x: Tensor, stop: int, last: bool) -> Tensor:
         in_scale, out_scale = self.network.in_scale, self.network.out_scale
@@ -143,18 +144,18 @@ class TiledStream(Stream):
 def backend_for(network: Network, plan: Plan, schedule: Schedule) -> Backend:
     """A new backend for one call or stream. The weights that it lays out go when it does."""
     like = next(network.parameters())
-    room = layout_bytes(network, like.device, like.dtype) if schedule.keep_layouts else 0
-    return choose_backend(plan.kernels, like.device, working_dtype(like), room)
+    cache_bytes = layout_bytes(network, like.device, like.dtype) if schedule.keep_layouts else 0
+    return choose_backend(plan.kernels, like.device, working_dtype(like), cache_bytes)
 
 
 def in_micro_batches(run: Callable[[int, Tensor], Tensor], x: Tensor, schedule: Schedule) -> Tensor:
     """`run(index, clips)` for each micro-batch, joined."""
-    batches = scatter(x, chunks=-(-len(x) // schedule.micro_batch))
+    batches = scatter(x, chunks=ceil_div(len(x), schedule.micro_batch))
     results = [batch.call(partial(run, index)) for index, batch in enumerate(batches)]
     return results[0].tensor if len(results) == 1 else gather(results)
 
 
-def _grown(x: Tensor, size: Shape) -> Tensor:
+def _pad_by_repeating(x: Tensor, size: Shape) -> Tensor:
     for dim, length in enumerate(size, start=2):
         if missing := length - x.shape[dim]:
             x = torch.cat([x] + [x.narrow(dim, -1, 1)] * missing, dim)

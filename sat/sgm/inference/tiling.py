@@ -1,22 +1,201 @@
 """Encode and decode in overlapping tiles: the approximate last resort, where no exact plan fits."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from sgm.errors import UserError
-from sgm.inference.tile_geometry import Axis, Span, blend_weights, fade_in
-from sgm.inference.tile_sharing import (
-    ParallelGroup,
-    ParallelHelper,
-    SumGradient,
-    gather_tiles,
-    grid_of,
-)
+from sgm.parallel import distributed
 from sgm.parallel.agreement import check_agreement, shared_refusal, tensor_facts
+from sgm.parallel.grid import Grid
+
+
+@dataclass(frozen=True)
+class Span:
+    """One tile along one axis."""
+
+    source: slice  # what the codec reads
+    discard: int  # leading outputs that are not part of the result
+    start: int  # where the rest begins in the result
+    length: int  # how long the rest is; the last tile's may be longer, if the codec rounds up
+
+
+@dataclass(frozen=True)
+class Axis:
+    """How one axis is tiled. Sizes are in latents, so that cuts fall on the codec's strides.
+
+    With `first_frame_alone`, frame 0 is a latent of its own, and the codec treats every tile's first frame
+    that way. So each later tile reads one frame early and discards what that gives. At a factor of 4:
+
+        frames   0 | 1 2 3 4 | 5 6 7 8 | 9 10 11 12
+        latents  0 |    1    |    2    |     3
+        tile 0   = = = = = = = = = = =
+        tile 1             x = = = = = = = = = = = =      (frame 4, or latent 1, is read and discarded)
+    """
+
+    tile: int
+    overlap: int
+    first_frame_alone: bool = False
+
+    def cut(self, size: int, source_factor: int, result_factor: int) -> list[Span]:
+        """Tiles over `size` positions. A latent is `source_factor` of those, and `result_factor` outputs."""
+        lead = int(self.first_frame_alone)
+        latents = (size - lead) // source_factor
+        spans = []
+        for begin in range(0, max(1, latents - self.overlap), self.tile - self.overlap):
+            end = min(begin + self.tile, latents)
+            # The last tile also takes the positions that do not fill a latent.
+            source = slice(begin * source_factor, size if end == latents else end * source_factor + lead)
+            discard = lead if begin else 0
+            length = (end - begin) * result_factor + lead - discard
+            spans.append(Span(source, discard, begin * result_factor + discard, length))
+        return spans
+
+
+def fade_in(extent: int) -> Tensor:
+    """The later tile's share at each position of an overlap."""
+    return torch.arange(extent, dtype=torch.float64, device="cpu") / extent
+
+
+def blend_weights(starts: list[int], lengths: list[int]) -> list[Tensor]:
+    """A weight for each position of each tile: linear fades that sum to one everywhere."""
+    weights = [torch.ones(length, dtype=torch.float64, device="cpu") for length in lengths]
+    for index in range(1, len(starts)):
+        extent = starts[index - 1] + lengths[index - 1] - starts[index]
+        weights[index][:extent] *= fade_in(extent)
+        weights[index - 1][lengths[index - 1] - extent :] *= 1 - fade_in(extent)
+
+    # Fades alone sum to one only where at most two tiles meet.
+    total = weights[0].new_zeros(starts[-1] + lengths[-1])
+    for start, weight in zip(starts, weights, strict=True):
+        total[start : start + len(weight)] += weight
+    return [
+        weight / total[start : start + len(weight)] for start, weight in zip(starts, weights, strict=True)
+    ]
+
+
+ParallelGroup = distributed.ProcessGroup | Grid | None
+
+ALONE = Grid()
+"""As a `parallel_group`: this process by itself, whatever groups exist."""
+
+
+def grid_of(parallel_group: ParallelGroup) -> Grid:
+    """The ranks that a `parallel_group` argument stands for."""
+    return parallel_group if isinstance(parallel_group, Grid) else Grid.along(0, parallel_group)
+
+
+class ParallelHelper:
+    """MAGI-1's helpers for tiles on several ranks. `parallel_group` is as in `TileProcessor`."""
+
+    @staticmethod
+    def split_tile_list(
+        tile_numel_dict: Mapping[int, int], parallel_group: ParallelGroup = None
+    ) -> tuple[list[int], list[int]]:
+        """This rank's tiles, and every rank's in rank order. Loads differ by at most one tile's size."""
+        grid = grid_of(parallel_group)
+        shares: list[list[int]] = [[] for _ in range(grid.size)]
+        loads = [0] * grid.size
+        for index in sorted(tile_numel_dict, key=lambda index: (-tile_numel_dict[index], index)):
+            lightest = loads.index(min(loads))
+            shares[lightest].append(index)
+            loads[lightest] += tile_numel_dict[index]
+        return sorted(shares[grid.rank]), [index for share in shares for index in sorted(share)]
+
+    @staticmethod
+    def gather_frames(
+        frames: Sequence[Tensor], global_tile_idxs: Sequence[int], parallel_group: ParallelGroup = None
+    ) -> list[Tensor]:
+        """Every rank's `frames`, in tile order. Their shapes may differ, and a rank may have none."""
+        device = frames[0].device if frames else None
+        return gather_tiles(frames, global_tile_idxs, grid_of(parallel_group), device=device)
+
+    @staticmethod
+    def index_dot(index: Sequence[int], loop_size: Sequence[int]) -> int:
+        """The row-major position of `index` in a grid of shape `loop_size`."""
+        flat = 0
+        for position, size in zip(index, loop_size, strict=True):
+            flat = flat * size + position
+        return flat
+
+    @staticmethod
+    def index_undot(index: int, loop_size: Sequence[int]) -> list[int]:
+        """The inverse of `index_dot`."""
+        return [index // math.prod(loop_size[axis + 1 :]) % size for axis, size in enumerate(loop_size)]
+
+
+def gather_tiles(
+    tiles: Sequence[Tensor],
+    order: Sequence[int],
+    grid: Grid,
+    unused: Tensor | None = None,
+    device: torch.device | None = None,
+) -> list[Tensor]:
+    """Every rank's `tiles`, sorted by `order`, which numbers them rank by rank.
+
+    `unused` is not sent, but joins the graph and gets a gradient of zeros. Tiles from devices of
+    `device`'s type arrive on it, and others on the current device of their type.
+    """
+    if grid.size > 1:
+        # Shapes go first, so that each tile is sent once, unpadded.
+        mine = [(tile.shape, tile.dtype, tile.device.type) for tile in tiles]
+        ranks: list[Any] = distributed.all_gather_object(mine, grid.group)
+        own = {} if device is None else {device.type: device}
+        ranks = [[(shape, dtype, own.get(kind, kind)) for shape, dtype, kind in rank] for rank in ranks]
+        tiles = _GatherTiles.apply(grid, ranks, unused, *tiles)
+    if len(tiles) != len(order):
+        raise UserError(f"The ranks hold {len(tiles)} tiles, but {len(order)} are numbered. Pass one each.")
+    return [tile for _, tile in sorted(zip(order, tiles, strict=True), key=lambda pair: pair[0])]
+
+
+class _GatherTiles(torch.autograd.Function):
+    """Every rank backpropagates the same loss, so each already holds its own tiles' whole gradients."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, grid: Grid, ranks: list[Any], unused: Tensor | None, *mine: Tensor
+    ) -> tuple[Tensor, ...]:
+        first = sum(map(len, ranks[: grid.rank]))
+        ctx.mine = slice(first, first + len(mine))
+        ctx.save_for_backward(unused)
+        tiles, transfers = [], []
+        for rank, descriptions in enumerate(ranks):
+            for number, (shape, dtype, device) in enumerate(descriptions):
+                wire = grid.wire(torch.device(device))
+                if rank == grid.rank:
+                    tile = mine[number].detach().to(wire).contiguous()
+                else:
+                    tile = torch.empty(shape, dtype=dtype, device=wire)
+                tiles.append((tile, device))
+                transfers.append(distributed.start_broadcast(tile, rank, grid.group))
+        for transfer in transfers:
+            transfer.wait()
+        return tuple(tile.to(device) for tile, device in tiles)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (unused,) = ctx.saved_tensors
+        return None, None, None if unused is None else torch.zeros_like(unused), *gradients[ctx.mine]
+
+
+class SumGradient(torch.autograd.Function):
+    """Marks a tensor that is whole on every rank, and of which each rank reads only parts."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, grid: Grid) -> Tensor:
+        ctx.grid = grid
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.grid.sum(gradient), None
+
 
 Codec = Callable[[Tensor], Tensor]
 
@@ -24,19 +203,30 @@ _AXES = {2: "time", 3: "height", 4: "width"}
 
 
 class TileProcessor:
-    """Runs a codec on overlapping tiles of `[B, C, T, H, W]`, and blends the results linearly.
+    """Runs a codec on overlapping tiles of [B, C, T, H, W], and blends the results linearly.
 
-    Tile sizes are in frames and pixels, and round down to whole latents, as do the overlaps. With
-    `first_frame_as_image` a tile is one frame longer. `sr_ratio` is the decoder's extra enlargement.
-    `encode_fn` should return moments, to be sampled afterwards: a blend of samples has too little variance.
-
-    `parallel_group` is the ranks that share the tiles: a process group, or a plan's `Grid`. None means the
-    context group, or else the world; `ALONE` means this process by itself, whatever groups exist. Each rank
-    passes the whole tensor and gets the whole result. After every rank backpropagates the same loss, the
-    input's gradient is whole on each, and the parameters' gradients sum to one process's.
+    Each rank passes the whole tensor and gets the whole result. Once all backpropagate the same loss,
+    the input's gradient is whole on each, and the parameters' gradients sum to one process's.
 
     A rank calls the codec on its tiles in row-major order. While gradients are enabled, a rank that has no
     tile runs the smallest and discards it, so that it has a backward pass like the others.
+
+    Args:
+        encode_fn: From a tile of video to its latent. It should return moments, to be sampled afterwards: a
+            blend of samples has too little variance.
+        decode_fn: From a tile of the latent to video.
+        tile_sample_min_height, tile_sample_min_width, tile_sample_min_length: A tile's pixels and frames.
+            They round down to whole latents, as do the overlaps.
+        spatial_downsample_factor, temporal_downsample_factor: Pixels and frames to a latent.
+        spatial_tile_overlap_factor, temporal_tile_overlap_factor: The share of a tile that the next repeats.
+        sr_ratio: The decoder's extra enlargement in space.
+        first_frame_as_image: Frame 0 has a latent of its own, so a tile is one frame longer.
+        parallel_group: The ranks that share the tiles: a process group, or a plan's `Grid`. None means the
+            context group, or else the world; `ALONE` means this process by itself, whatever groups exist.
+
+    Example:
+        >>> tiles = TileProcessor(encoder, decoder, temporal_downsample_factor=4, first_frame_as_image=True)
+        >>> video = tiles.tiled_decode(latent)
     """
 
     def __init__(
@@ -126,13 +316,13 @@ class TileProcessor:
         return _blend(gather_tiles(tiles, order, grid, unused, x.device), spans)
 
 
-def _axis(name: str, tile: int, factor: int, overlap: float, lone_first: bool = False) -> Axis:
+def _axis(name: str, tile: int, factor: int, overlap: float, first_frame_alone: bool = False) -> Axis:
     if tile < factor:
         raise UserError(f"A tile's {name} of {tile} is less than one latent. Make it at least {factor}.")
     if not 0 <= overlap < 1:
         raise UserError(f"A tile overlap of {overlap} cannot work. Make it at least 0 and less than 1.")
     latents = tile // factor
-    return Axis(latents, int(latents * overlap), lone_first)
+    return Axis(latents, int(latents * overlap), first_frame_alone)
 
 
 def _blend(tiles: list[Tensor], spans: list[list[Span]]) -> Tensor:

@@ -9,15 +9,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from sgm.kernels import cost, moments
-from sgm.kernels.algorithms import Algorithm, Direct, Limits, Planes, Stepping, TimeWinograd
+from sgm.kernels import cost, norms
+from sgm.kernels.algorithms import Algorithm, Direct, Limits, Planes, Stepping, TimeWinograd, Winograd
 from sgm.kernels.deferred import LocalOp, channels_first, channels_last, wide_dtype
-from sgm.kernels.pointwise import Modulate, UnitLength
+from sgm.kernels.norms import Modulate, UnitLength
 from sgm.kernels.refine import Phases, Refine
 from sgm.kernels.transforms import IDENTITY, Transform, minimal_filtering
-from sgm.kernels.winograd import Winograd
 from sgm.parallel.boxes import Box, Shape
-from sgm.parallel.volume import Stored, Volume
+from sgm.parallel.volume import TensorVolume, Volume
 
 Layout = TypeVar("Layout", Tensor, Algorithm)
 
@@ -37,53 +36,61 @@ class Method:
 class Backend:
     """The plain backend: PyTorch's operations, in the order in which the model states them.
 
-    A backend serves one call or one stream, and keeps up to `room` bytes of laid-out weights for as long.
+    A backend serves one call or one stream. Tensors are [B, C, T, H, W].
+
+    Args:
+        cache_bytes: The most that it may keep of weights laid out for its algorithms.
     """
 
     rewrites = False
     """Whether layers may use exact rewrites, such as folding an enlargement into its convolution."""
 
-    def __init__(self, room: int = 0) -> None:
-        self._room, self._used = room, 0
+    def __init__(self, cache_bytes: int = 0) -> None:
+        self._cache_bytes, self._used = cache_bytes, 0
         self._layouts: dict[Hashable, Any] = {}
         self._stamps: list[tuple[int, int]] = []
 
-    def once(self, key: Hashable, make: Callable[[], Layout]) -> Layout:
-        """`make()`, which derives from weights alone, kept under `key` if there is room and no graph."""
+    def cached(self, key: Hashable, make: Callable[[], Layout]) -> Layout:
+        """`make()`, which must depend on weights alone. Kept under `key` if gradients are off and it fits."""
         if torch.is_grad_enabled():
             return make()
         if (layout := self._layouts.get(key)) is None:
             layout = make()
-            if self._used + layout.nbytes <= self._room:
+            if self._used + layout.nbytes <= self._cache_bytes:
                 self._layouts[key] = layout
                 self._used += layout.nbytes
         return layout
 
-    def follow(self, weights: Iterable[Tensor]) -> None:
-        """Drop the layouts if the weights were replaced or written to since the last call of this."""
+    def drop_stale(self, weights: Iterable[Tensor]) -> None:
+        """Empty the cache if the weights were replaced or written to since the last call of this."""
         stamps = [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
         if stamps != self._stamps:
             self._layouts, self._used, self._stamps = {}, 0, stamps
 
     def close(self) -> None:
-        """Keep no more layouts. A graph holds on to its backend for as long as anyone holds the loss."""
-        self._layouts, self._room = {}, 0
+        """Empty the cache for good. A graph keeps its backend alive for as long as anyone holds the loss."""
+        self._layouts, self._cache_bytes = {}, 0
 
     def frame_moments(self, x: Tensor, groups: int, slice_bytes: int) -> tuple[Tensor, Tensor]:
-        return moments.frame_moments(x, groups, slice_bytes)
+        """The [B, T, groups] mean and variance of each frame of `x`."""
+        return norms.frame_moments(x, groups, slice_bytes)
 
     def frame_moments_backward(
         self, x: Tensor, mean: Tensor, mean_gradient: Tensor, variance_gradient: Tensor, slice_bytes: int
     ) -> Tensor:
-        return moments.frame_moments_backward(x, mean, mean_gradient, variance_gradient, slice_bytes)
+        """The gradient of `x`, from those of its moments."""
+        return norms.frame_moments_backward(x, mean, mean_gradient, variance_gradient, slice_bytes)
 
     def modulate(self, cell: Shape, silu: bool) -> LocalOp:
+        """The operation `x * scale + shift`, with one value to each `cell` of pixels."""
         return Modulate(cell, silu)
 
     def unit_length(self, silu: bool) -> LocalOp:
+        """The operation of an RMS norm."""
         return UnitLength(silu)
 
     def interleave(self, cell: Shape, leads: Shape, phases: Shape) -> LocalOp:
+        """The operation of depth-to-space. See `Refine` and `Phases`."""
         return Refine(cell, leads, Phases(phases))
 
     def method(
@@ -93,10 +100,11 @@ class Backend:
         return self.direct(weight, dtype)
 
     def direct(self, weight: Tensor, dtype: torch.dtype) -> Method:
-        """A CPU that emulates a 16-bit type is far faster in float32."""
+        """How to convolve directly. A CPU that emulates a 16-bit type is far faster in float32."""
         return Method(wide_dtype(dtype) if weight.is_cpu and not cost.cpu_rates(dtype) else dtype)
 
     def lay_out(self, weight: Tensor, stepping: Stepping, method: Method) -> Algorithm:
+        """The algorithm that `method` names, with `weight` converted and transformed for it."""
         if method.tile is None:
             return Direct(weight, stepping, method.dtype)
         if isinstance(method.tile, tuple):
@@ -107,7 +115,9 @@ class Backend:
             terms = weight.shape[1] * math.prod(weight.shape[3:])
             limits = _FLOAT16_INPUTS
             weight_limits = (_FLOAT16_PRODUCTS / (terms * limits[1]),) * 2
-        planes = self.prepare(Stored(weight), Box.of(weight.shape), method.dtype, time.weights, weight_limits)
+        planes = self.prepare(
+            TensorVolume(weight), Box.of(weight.shape), method.dtype, time.weights, weight_limits
+        )
         return TimeWinograd(planes, time, limits)
 
     def convolve(

@@ -26,7 +26,7 @@ class Convolution:
     stepping: Stepping
     backend: Backend
     slice_bytes: int
-    opening: Fill | None = None  # set if output frame 0 sees only one frame and this padding
+    first_frame_fill: Fill | None = None  # set if output frame 0 reads only one frame and this padding
     key: Hashable = None  # names the weight, so that the backend can keep its layout
 
     def forward(
@@ -48,13 +48,18 @@ class Convolution:
 
         outputs, taps = Box.of(self.outputs), tuple(weight.shape[2:])
         with _no_autocast(x.device):
-            if self.opening is not None and self.backend.rewrites and taps[0] > 1 and not outputs.is_empty:
+            if (
+                self.first_frame_fill is not None
+                and self.backend.rewrites
+                and taps[0] > 1
+                and not outputs.is_empty
+            ):
                 # Frame 0's taps see the same picture or zeros, so one 2-D kernel does for them all.
                 first, last_tap = outputs._replace(time=range(1)), weight[:, :, -1:]
                 flat = self._algorithm(
-                    "opening",
+                    "first frame",
                     self._method(last_tap, len(out), first),
-                    lambda: weight.sum(2, keepdim=True) if self.opening == "first" else last_tap,
+                    lambda: weight.sum(2, keepdim=True) if self.first_frame_fill == "first" else last_tap,
                 )
                 run(flat, (1, *taps[1:]), first, (taps[0] - 1) * self.stepping.dilation[0])
                 outputs = outputs._replace(time=outputs.time[1:])
@@ -111,7 +116,7 @@ class Convolution:
     def _transposed(self, x: Volume, weight: Tensor, gradient: Tensor) -> Tensor:
         """The gradient of `x` at stride 1: the padded gradient, convolved with the mirrored weight."""
         padded = zero_padded(gradient, [taps - 1 for taps in weight.shape[2:]], self.slice_bytes)
-        adjoint = replace(self, outputs=tuple(x.shape[2:]), opening=None, key=None)
+        adjoint = replace(self, outputs=tuple(x.shape[2:]), first_frame_fill=None, key=None)
         return adjoint.forward(
             padded, weight.transpose(0, 1).flip(2, 3, 4), out=allocate(x.shape, x.dtype, x.device)
         )
@@ -125,7 +130,7 @@ class Convolution:
         def lay_out() -> Algorithm:
             return self.backend.lay_out(weight(), self.stepping, method)
 
-        return lay_out() if self.key is None else self.backend.once((self.key, role, method), lay_out)
+        return lay_out() if self.key is None else self.backend.cached((self.key, role, method), lay_out)
 
     def _slices(
         self, x: Volume, algorithm: Algorithm, kernel: Shape, outputs: Box, skipped_frames: int = 0

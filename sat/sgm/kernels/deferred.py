@@ -28,6 +28,7 @@ class LocalOp(ABC):
         """That box of the result, from those parts of the inputs, in differentiable operations."""
 
     def write(self, out: Tensor, box: Box, *parts: Tensor) -> None:
+        """The same as `compute`, into `out` and without gradients."""
         out.copy_(self.compute(box, *parts))
 
     def slices(self, shape: Sequence[int], slice_bytes: int) -> list[Box]:
@@ -89,6 +90,7 @@ def channels_last(x: Tensor) -> Tensor:
 
 
 def channels_first(x: Tensor) -> Tensor:
+    """[B, T, H, W, C] viewed as [B, C, T, H, W]."""
     return x.permute(0, 4, 1, 2, 3)
 
 

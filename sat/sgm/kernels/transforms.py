@@ -43,6 +43,7 @@ class Transform:
         return len(self.matrix)
 
     def tiles(self, length: int) -> int:
+        """How many windows it takes to cover `length` positions."""
         return 1 + ceil_div(length - len(self.matrix[0]), self.step)
 
     def spread(self, x: Tensor, dim: int) -> Tensor:

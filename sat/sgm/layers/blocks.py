@@ -12,7 +12,7 @@ from sgm.parallel.region import Region
 
 
 class ResidualBlock(Stage):
-    """Norm, SiLU and convolution, twice, added to the input or to a projection of it."""
+    """`x + conv2(silu(norm2(conv1(silu(norm1(x))))))`, with `shortcut(x)` for `x` if there is one."""
 
     shortcut_name = "conv_shortcut"
 
@@ -31,7 +31,7 @@ class ResidualBlock(Stage):
 
 
 class Head(Stage):
-    """Norm, SiLU and convolution."""
+    """`conv(silu(norm(x)))`, as at the end of a network."""
 
     def __init__(self, norm: Norm, conv: Stage) -> None:
         super().__init__()

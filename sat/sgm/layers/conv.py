@@ -15,19 +15,26 @@ from sgm.kernels.convolve import Convolution
 from sgm.kernels.deferred import Deferred, LocalOp, channels_first, channels_last, evaluate, working_dtype
 from sgm.layers.network import Stage
 from sgm.parallel.boxes import ReceptiveField, Shape
-from sgm.parallel.exchange import Exchange, Fill, Patchwork, Routes, return_gradients
+from sgm.parallel.exchange import Exchange, Fill, HaloVolume, Routes, return_gradients
 from sgm.parallel.region import Region
-from sgm.parallel.volume import Stored, Volume, as_volume
+from sgm.parallel.volume import TensorVolume, Volume, as_volume
 
 
 class Conv(Stage):
     """A convolution that is causal in time and zero-padded in space.
 
+    [B, in_channels, T, H, W] becomes [B, out_channels, T', H', W']. At stride 1 the sizes stay the same.
+
     Args:
         kernel_size: Three sizes, one for all three, or two for a 2-D weight applied to each frame.
         stride: Along time, height and width, or one for all three.
-        fill: What precedes frame 0.
+        fill: What precedes frame 0: "zeros", or "first" for copies of it.
         padding: Pixels before and after each spatial axis. By default the kernel is centred.
+
+    Example:
+        >>> x = torch.randn(1, 3, 9, 32, 32)
+        >>> Conv(3, 8, 3)(x, Region.of_shards(x, Grid())).shape
+        torch.Size([1, 8, 9, 32, 32])
     """
 
     def __init__(
@@ -57,7 +64,7 @@ class Conv(Stage):
         self.bias = nn.Parameter(torch.empty(out_channels).uniform_(-bound, bound)) if bias else None
 
     def forward(self, x: Tensor | Deferred, region: Region, *, add_to: Tensor | None = None) -> Tensor:
-        """`add_to` is added to the result, and holds it afterwards if gradients are off."""
+        """The convolution of `x`, plus `add_to`. Without gradients the sum overwrites `add_to`."""
         return convolve_piece(
             x, self.weight, self.bias, region, self.reaches, self.stepping, self.fill, self, add_to
         )
@@ -78,7 +85,15 @@ def convolve_piece(
     key: Hashable = None,
     add_to: Tensor | None = None,
 ) -> Tensor:
-    """This rank's piece of the convolution of the whole video. `key` names its history and its weight."""
+    """This rank's piece of the convolution of the whole video.
+
+    Args:
+        x: This rank's piece of the input, [B, C, T, H, W].
+        weight: [out, in, frames, rows, columns], or without the frames.
+        reaches: What the kernel reads along time, height and width.
+        key: Names the layer, in the history and in the backend's cache of weights.
+        add_to: A residual, shaped like the result.
+    """
     backend, dtype = backend_of(region, weight), working_dtype(weight)
     weight = weight if weight.ndim == 5 else weight[:, :, None]
     if not backend.rewrites:
@@ -90,7 +105,7 @@ def convolve_piece(
         if size <= region.slice_bytes and backend.direct(weight, dtype).dtype == dtype:
             return channels_first(F.linear(channels_last(x).to(dtype).contiguous(), weight.flatten(1), bias))
 
-    # A kernel smaller than its reach gives that many more outputs (see `upsample_convolve`).
+    # A folded kernel is smaller than the halo that it gets, so it gives extra outputs (`upsample_convolve`).
     outputs = region.output_box(reaches)
     sizes = (
         (taps - 1) * dilation + 1 for taps, dilation in zip(weight.shape[2:], stepping.dilation, strict=True)
@@ -99,9 +114,9 @@ def convolve_piece(
         len(span) and len(span) + reach.size - size
         for span, reach, size in zip(outputs, reaches, sizes, strict=True)
     )
-    opens = 0 in outputs.time and reaches[0].before == reaches[0].size - 1
+    has_first_frame = 0 in outputs.time and reaches[0].before == reaches[0].size - 1
     convolution = Convolution(
-        shape, dtype, stepping, backend, region.slice_bytes, fill if opens else None, key
+        shape, dtype, stepping, backend, region.slice_bytes, fill if has_first_frame else None, key
     )
 
     def convolve(x: Tensor | Volume, routes: Routes | None = None) -> Tensor:
@@ -109,7 +124,7 @@ def convolve_piece(
             total = None if add_to is None else add_to.to(dtype)
             return convolution.forward(as_volume(x), weight, bias, total, total)
         op, inputs = (x.op, x.inputs) if isinstance(x, Deferred) else (None, (x,))
-        # The past stays in place, since checkpointing runs this twice.
+        # The old history is not removed, since checkpointing runs this twice.
         past = None if routes is None else region.history.past.get(key)
         y, tail = _Convolve.apply(convolution, routes, op, x.shape, weight, bias, add_to, past, *inputs)
         if routes is not None and region.history.future is not None:
@@ -125,10 +140,10 @@ def convolve_piece(
 
 
 class _Convolve(torch.autograd.Function):
-    """A local operation, an exchange of borders and a convolution, which saves none of their results.
+    """A norm, a halo exchange and a convolution in one, so that none of their results need be saved.
 
-    Its second output is the next chunk's past. Every rank passes a past and gets a future, empty or not,
-    so all build the same graph.
+    Its second output is the history for the next chunk. Every rank takes and returns history, even if it is
+    empty, so that all build the same graph.
     """
 
     @staticmethod
@@ -167,7 +182,7 @@ class _Convolve(torch.autograd.Function):
         borders, inputs = dict(zip(ctx.borders, saved, strict=False)), saved[len(ctx.borders) :]
         for_weight, for_bias, for_added, *for_sources = ctx.needs_input_grad[4:]
         sources = _sources(ctx.op, ctx.shape, inputs, past)
-        x = sources[0] if ctx.routes is None else Patchwork(ctx.routes, 0, sources, borders)
+        x = sources[0] if ctx.routes is None else HaloVolume(ctx.routes, 0, sources, borders)
         x_total, *parameters = ctx.convolution.backward(
             x, weight, gradient, any(for_sources), for_weight, for_bias
         )
@@ -188,8 +203,8 @@ def _sources(
     op: LocalOp | None, shape: Sequence[int], inputs: Sequence[Tensor], past: Tensor | None
 ) -> list[Volume]:
     """What a rank holds of a convolution's input: its piece, and any frames from the last chunk."""
-    piece = Stored(inputs[0]) if op is None else Deferred(op, shape, *inputs)
-    return [piece] if past is None else [piece, Stored(past)]
+    piece = TensorVolume(inputs[0]) if op is None else Deferred(op, shape, *inputs)
+    return [piece] if past is None else [piece, TensorVolume(past)]
 
 
 def _triple(value: int | Sequence[int]) -> Shape:

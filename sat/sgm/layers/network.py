@@ -14,17 +14,18 @@ from sgm.parallel.windows import FRAME, NormWindow
 
 
 class Stage(nn.Module):
-    """One step of a network, `forward(x, region)`, and the unit of activation checkpointing.
+    """One step of a network, and the unit of activation checkpointing.
 
-    Without gradients a stage may overwrite its input, so a network's first stage must be one that
-    does not, such as a convolution.
+    `forward(x, region)` takes this rank's [B, C, T, H, W] piece and returns its piece of the output, with
+    `out_channels` channels. Without gradients a stage may overwrite its input, so a network's first stage
+    must be one that does not, such as a convolution.
     """
 
     out_channels: int
     zoom: tuple[float, float] = (1, 1)
     """The output's resolution over the input's, in time and in space."""
     scratch: float = 1
-    """The memory that the stage needs beside its input, in outputs. Memory budgets rest on it."""
+    """The memory that it needs beside its input, as a multiple of its output's. Budgets rely on it."""
     conditioned: bool = False
     """Whether `forward` takes the network's input as a third argument."""
 
@@ -33,6 +34,7 @@ class Chain(Stage):
     """Stages run in order. A stage named `shortcut` bypasses them all and is added to their result."""
 
     def stages(self) -> list[Stage]:
+        """The stages, in the order in which they run."""
         raise NotImplementedError
 
     @property
@@ -42,6 +44,7 @@ class Chain(Stage):
 
     @property
     def bypass(self) -> Stage | None:
+        """The `shortcut` stage, if there is one."""
         return getattr(self, "shortcut", None)
 
     def forward(self, x: Tensor, region: Region) -> Tensor:
@@ -63,7 +66,7 @@ class Chain(Stage):
 
 
 def _checkpointed(stage: Stage, x: Tensor, region: Region, *condition: Tensor) -> Tensor:
-    # The graph keeps `run`. If that kept the future, which keeps the graph, neither would ever be freed.
+    # The graph keeps `run` alive. The new history refers to the graph, so `run` must not refer to that.
     past, last, bare = region.history.past, region.history.future is None, region.bare()
 
     def run(x: Tensor, *condition: Tensor) -> tuple[Tensor, dict[Hashable, Tensor] | None]:
@@ -78,7 +81,11 @@ def _checkpointed(stage: Stage, x: Tensor, region: Region, *condition: Tensor) -
 
 
 class Series(Chain):
-    """The given stages, named by their positions."""
+    """A chain of the given stages, like `nn.Sequential`.
+
+    Example:
+        >>> level = Series(Conv(3, 64, 3), Head(RMSNorm(64), Conv(64, 64, 3)))
+    """
 
     def __init__(self, *stages: Stage) -> None:
         super().__init__()
@@ -91,9 +98,9 @@ class Series(Chain):
 
 
 def stages_in(*modules: nn.Module | None) -> list[Stage]:
-    """These stages, and the outermost ones inside these other modules, in order.
+    """The stages in `modules`, in order, looking inside containers and skipping None.
 
-    A chain without a shortcut is opened up too: calling it would keep its input alive to its end.
+    A chain without a shortcut is flattened too: calling it would keep its input alive until it returns.
     """
     found = []
     for module in modules:
@@ -105,17 +112,24 @@ def stages_in(*modules: nn.Module | None) -> list[Stage]:
 
 
 class Network(Chain):
-    """An encoder, decoder or discriminator. Its coarser end defines the latent units of its regions."""
+    """An encoder, decoder or discriminator: a chain that a `Runner` can run under any plan.
+
+    A subclass sets the attributes below and `out_channels`, and defines `stages`. Its end with the lower
+    resolution is the latent, in whose units regions are cut.
+    """
 
     in_channels: int
     window: NormWindow = FRAME
+    """The widest window of its norms. Chunks end only where a window does."""
     params: dict[str, Any]
     """The constructor's arguments, defaults included."""
 
     @property
     def in_scale(self) -> Scale:
+        """The input's frames and pixels to a latent."""
         return Scale(*(max(1, round(1 / factor)) for factor in self.zoom))
 
     @property
     def out_scale(self) -> Scale:
+        """The output's frames and pixels to a latent."""
         return self.in_scale.zoomed(self.zoom)

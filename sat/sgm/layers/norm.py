@@ -1,4 +1,4 @@
-"""Norms. Each has `forward`, and `activated`: the norm and SiLU, deferred for the next convolution."""
+"""Group and RMS norms whose statistics are those of the whole video."""
 
 from typing import Any
 
@@ -14,21 +14,29 @@ from sgm.parallel.windows import FRAME, NormWindow, pool_moments
 
 
 class Norm(nn.Module):
+    """A norm of [B, C, T, H, W] that the next convolution can compute as it reads its input."""
+
     conditioned: bool = False
     """Whether it takes the network's input as `condition`."""
 
     def deferred(self, x: Tensor, region: Region, *condition: Tensor, silu: bool) -> Deferred:
+        """The norm of `x`, and then SiLU if asked, not yet computed. Subclasses define this."""
         raise NotImplementedError
 
     def forward(self, x: Tensor, region: Region, *condition: Tensor) -> Tensor:
         return evaluate(self.deferred(x, region, *condition, silu=False), region.slice_bytes)
 
     def activated(self, x: Tensor, region: Region, *condition: Tensor) -> Deferred:
+        """`silu(self(x))`, in the form that `Conv` takes without ever storing it."""
         return self.deferred(x, region, *condition, silu=True)
 
 
 class GroupNorm(Norm):
-    """`nn.GroupNorm` over each norm window of the whole video."""
+    """`nn.GroupNorm` of [B, C, T, H, W], with statistics over each norm window of the whole video.
+
+    Args:
+        window: The frames that share statistics. By default each frame has its own.
+    """
 
     def __init__(
         self, num_groups: int, num_channels: int, eps: float = 1e-6, window: NormWindow = FRAME
@@ -87,7 +95,11 @@ def modulated(x: Tensor, scale: Tensor, shift: Tensor, region: Region, *, silu: 
 
 
 class RMSNorm(Norm):
-    """Each voxel's channels over their root mean square. `axes` only shapes the gain as checkpoints do."""
+    """Divides each voxel of [B, C, T, H, W] by the root mean square of its channels, times a learnt gain.
+
+    Args:
+        axes: How many axes of length 1 follow the gain's channels, to match a checkpoint.
+    """
 
     def __init__(self, channels: int, axes: int = 3) -> None:
         super().__init__()
@@ -95,7 +107,7 @@ class RMSNorm(Norm):
 
     def deferred(self, x: Tensor, region: Region, *condition: Tensor, silu: bool) -> Deferred:
         backend = backend_of(region, x)
-        return Deferred(backend.unit_length(silu), x.shape, x, backend.once(self, self._gain))
+        return Deferred(backend.unit_length(silu), x.shape, x, backend.cached(self, self._gain))
 
     def _gain(self) -> Tensor:
         return self.gamma.to(wide_dtype(self.gamma.dtype)).view(1, -1, 1, 1, 1) * len(self.gamma) ** 0.5

@@ -1,4 +1,7 @@
-"""Moving between resolutions. Frame 0 is a cell of its own, known by its position."""
+"""Moving between resolutions.
+
+A *cell* is the block of fine voxels that one coarse voxel stands for. Frame 0 is a cell of its own in time.
+"""
 
 import math
 from collections.abc import Sequence
@@ -11,6 +14,7 @@ from sgm.kernels import backend_of
 from sgm.kernels.deferred import Deferred, LocalOp, channels_first, channels_last, evaluate, wide_dtype
 from sgm.kernels.refine import Refine, Regroup
 from sgm.layers.conv import Conv, convolve_piece
+from sgm.layers.network import Stage
 from sgm.parallel.boxes import Box, Shape
 from sgm.parallel.exchange import Fill
 from sgm.parallel.region import Region
@@ -47,13 +51,25 @@ class _Coarsen(LocalOp):
 def coarsen(
     x: Tensor, region: Region, time: int, space: int, channels: int, combine: Regroup, fill: Fill = "first"
 ) -> Deferred:
-    """Each cell of `time` frames and `space` by `space` pixels, combined into a voxel of `channels`."""
+    """Downsample `x` by `time` and `space`, as pooling and space-to-depth do.
+
+    Args:
+        channels: Of the result.
+        combine: From cells, [B, T, H, W, frames, rows, columns, C], to voxels, [B, T, H, W, channels].
+        fill: What completes frame 0's cell.
+    """
     shape = (len(x), channels, *region.zoomed((1 / time, 1 / space)).box.shape)
     return Deferred(_Coarsen((time, space, space), (time - 1) * region.first, fill, combine), shape, x)
 
 
 def refine(x: Tensor, region: Region, time: int, space: int, channels: int, split: Regroup) -> Tensor:
-    """Each voxel split into a cell; an axis of length 1 in the cell repeats."""
+    """Upsample `x` by `time` and `space`, as depth-to-space does. Frame 0 keeps the last frame of its cell.
+
+    Args:
+        channels: Of the result.
+        split: From voxels, [B, T, H, W, C], to cells, [B, T, H, W, frames, rows, columns, channels]. An
+            axis of length 1 is repeated.
+    """
     op = Refine((time, space, space), ((time - 1) * region.first, 0, 0), split)
     shape = (len(x), channels, *region.zoomed((time, space)).box.shape)
     return evaluate(Deferred(op, shape, x), region.slice_bytes)
@@ -71,7 +87,7 @@ def interleave(x: Tensor, region: Region, time: int, space: int, phases: Shape, 
 
 
 def repeat(x: Tensor, region: Region, time: int, space: int) -> Tensor:
-    """Nearest-neighbour enlargement."""
+    """Nearest-neighbour upsampling of `x` by `time` and `space`."""
     return x if time == space == 1 else interleave(x, region, time, space, (1, 1, 1))
 
 
@@ -87,7 +103,7 @@ def upsample_convolve(x: Tensor, conv: Conv, region: Region, time: int = 1) -> T
     backend = backend_of(region, x)
     if not backend.rewrites:
         return conv(repeat(x, region, time, 2), region.zoomed((time, 2)))
-    weight = backend.once((conv, "folded"), lambda: _folded(conv.weight))
+    weight = backend.cached((conv, "folded"), lambda: _folded(conv.weight))
     bias = None if conv.bias is None else conv.bias.repeat(4)
     corners = convolve_piece(x, weight, bias, region, conv.reaches, conv.stepping, key=conv)
     return interleave(corners, region, time, 2, (1, 2, 2), overhang=1)
@@ -103,3 +119,53 @@ def _folded(weight: Tensor) -> Tensor:
         )
 
     return fold(fold(weight.to(wide_dtype(weight.dtype)), -1), -2).flatten(0, 2).to(weight.dtype)
+
+
+_AXES = "thwc"
+
+
+class ToPatches(Stage):
+    """Space-to-depth: each cell of `time` frames and `space` x `space` pixels becomes one voxel.
+
+    Args:
+        order: How a cell's frames (t), rows (h), columns (w) and channels (c) are laid out in the new
+            channels, slowest first. The default is the order in memory, which copies fastest.
+    """
+
+    def __init__(self, channels: int, time: int, space: int, order: str = _AXES) -> None:
+        super().__init__()
+        self.cell, self.zoom, self.order = (time, space), (1 / time, 1 / space), order
+        self.out_channels = channels * time * space**2
+
+    def forward(self, x: Tensor, region: Region) -> Tensor:
+        if self.cell == (1, 1):
+            return x
+
+        def flatten(cells: Tensor) -> Tensor:
+            return _reordered(cells, _AXES, self.order).flatten(4)
+
+        return evaluate(coarsen(x, region, *self.cell, self.out_channels, flatten), region.slice_bytes)
+
+
+class FromPatches(Stage):
+    """Depth-to-space: the inverse of `ToPatches` with the same arguments."""
+
+    def __init__(self, channels: int, time: int, space: int, order: str = _AXES) -> None:
+        super().__init__()
+        self.cell, self.zoom, self.order = (time, space), (time, space), order
+        self.in_channels, self.out_channels = channels * time * space**2, channels
+
+    def forward(self, x: Tensor, region: Region) -> Tensor:
+        if self.cell == (1, 1):
+            return x
+        time, space = self.cell
+        sizes = {"t": time, "h": space, "w": space, "c": self.out_channels}
+
+        def split(voxels: Tensor) -> Tensor:
+            return _reordered(voxels.unflatten(4, [sizes[axis] for axis in self.order]), self.order, _AXES)
+
+        return refine(x, region, time, space, self.out_channels, split)
+
+
+def _reordered(cells: Tensor, old: str, new: str) -> Tensor:
+    return cells.permute(0, 1, 2, 3, *(4 + old.index(axis) for axis in new))

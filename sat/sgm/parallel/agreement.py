@@ -73,9 +73,9 @@ def check_agreement(
 
 @contextmanager
 def shared_refusal(grid: Grid, device: torch.device) -> Iterator[None]:
-    """For checks that one rank may fail alone. The others get its reason from their next `check_agreement`.
+    """Round checks that one rank may fail alone, so that the others raise its `UserError` too.
 
-    They must send nothing before that.
+    They do so in their next `check_agreement`, and must send nothing before it.
     """
     try:
         yield
@@ -86,7 +86,7 @@ def shared_refusal(grid: Grid, device: torch.device) -> Iterator[None]:
 
 
 def tensor_facts(x: Tensor, split: Container[int] = ()) -> dict[str, object]:
-    """What shapes the messages that carry `x` and its gradient. Its `split` dims may differ in length."""
+    """What ranks must agree on about `x`, for `check_agreement`. Its `split` dims may differ in length."""
     sizes = ("*" if dim in split else str(size) for dim, size in enumerate(x.shape))
     return {
         "the input's shape": f"[{', '.join(sizes)}]",

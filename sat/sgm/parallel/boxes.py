@@ -1,4 +1,4 @@
-"""The geometry of a video's parts: boxes, cuts, and the reach of a kernel."""
+"""The geometry of a video's parts: boxes, cuts, and what a kernel reads."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +10,7 @@ Shape = tuple[int, ...]
 
 
 def ceil_div(a: int, b: int) -> int:
+    """`a / b`, rounded up."""
     return -(-a // b)
 
 
@@ -22,6 +23,7 @@ class Box(NamedTuple):
 
     @staticmethod
     def of(shape: Sequence[int]) -> "Box":
+        """The box that covers a tensor of this shape."""
         return Box(*map(range, shape[-3:]))
 
     @property
@@ -36,10 +38,11 @@ class Box(NamedTuple):
         return Box(*(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in self._beside(other)))
 
     def covers(self, other: "Box") -> bool:
+        """Whether `other` is a non-empty part of this box."""
         return not other.is_empty and self & other == other
 
     def around(self, inner: "Box") -> list["Box"]:
-        """Up to six boxes that make up the rest of this one."""
+        """Up to six boxes that make up this one without `inner`."""
         rest, boxes = list(self), []
         for axis, (span, kept) in enumerate(self._beside(inner)):
             for side in (range(span.start, kept.start), range(kept.stop, span.stop)):
@@ -49,7 +52,7 @@ class Box(NamedTuple):
         return [box for box in boxes if not box.is_empty]
 
     def within(self, outer: "Box") -> "Box":
-        """This box, counted from the corner of `outer`."""
+        """This box, in coordinates that start at the corner of `outer`."""
         return Box(*(range(a.start - b.start, a.stop - b.start) for a, b in self._beside(outer)))
 
     def placed_in(self, outer: "Box") -> "Box":
@@ -57,6 +60,7 @@ class Box(NamedTuple):
         return Box(*(range(a.start + b.start, a.stop + b.start) for a, b in self._beside(outer)))
 
     def crop(self, x: Tensor) -> Tensor:
+        """A view of this box of `x`."""
         time, rows, columns = self
         return x[:, :, time.start : time.stop, rows.start : rows.stop, columns.start : columns.stop]
 
@@ -68,7 +72,7 @@ NOWHERE = Box.of((0, 0, 0))
 
 
 class ReceptiveField(NamedTuple):
-    """How a kernel moves along one axis: its dilated size, its stride, and the padding at either end."""
+    """What a kernel reads along one axis: its dilated size, its stride, and the padding at either end."""
 
     size: int = 1
     stride: int = 1
@@ -76,18 +80,20 @@ class ReceptiveField(NamedTuple):
     after: int = 0
 
     def output_length(self, length: int) -> int:
+        """How many outputs `length` inputs give."""
         return max(0, (length + self.before + self.after - self.size) // self.stride + 1)
 
     def outputs_of(self, held: range, length: int) -> range:
-        """The outputs that fall to whoever holds `held`, out of `length` inputs."""
+        """The outputs that the rank holding the inputs `held` computes, out of `length` inputs in all."""
         total = self.output_length(length)
         start, stop = (
-            total if edge == length else min(-(-edge // self.stride), total)
+            total if edge == length else min(ceil_div(edge, self.stride), total)
             for edge in (held.start, held.stop)
         )
         return range(start, stop)
 
     def inputs_of(self, outputs: range) -> range:
+        """The inputs that `outputs` read. Those in the padding lie outside the tensor."""
         start = outputs.start * self.stride - self.before
         return range(start, start + (len(outputs) - 1) * self.stride + self.size if outputs else start)
 
@@ -124,11 +130,11 @@ def slices(
     size = list(shape)
     for floors in ((1, *shape[1:]), *_FLOORS) if whole_frames else _FLOORS:
         for axis, (length, floor, multiple) in enumerate(zip(shape, floors, multiples, strict=True)):
-            steps = -(-length // multiple)
+            steps = ceil_div(length, multiple)
             while size[axis] > max(floor, multiple) and not fits(tuple(size)):
                 # The fewest parts that are each a step shorter, evened out.
-                parts = -(-steps // (-(-size[axis] // multiple) - 1))
-                size[axis] = -(-steps // parts) * multiple
+                parts = ceil_div(steps, ceil_div(size[axis], multiple) - 1)
+                size[axis] = ceil_div(steps, parts) * multiple
     return boxes_between(
         [(*range(0, length, step), length) for length, step in zip(shape, size, strict=True)]
     )

@@ -14,16 +14,18 @@ from torch.autograd.function import once_differentiable
 
 from sgm.parallel.boxes import Box
 from sgm.parallel.grid import Grid
-from sgm.parallel.volume import Parts, Stored, Volume, allocate
+from sgm.parallel.volume import Parts, TensorVolume, Volume, allocate
 
 Fill = Literal["zeros", "first"]
 """What lies before frame 0: zeros, or frame 0 again. All other borders are zeros."""
 
 
 class Overlap(NamedTuple):
+    """One message: where a box that one rank holds meets a box that another wants."""
+
     peer: int
-    held: int  # index among the holder's boxes
-    wanted: int  # index among the wanter's boxes
+    held: int  # index among the sender's boxes
+    wanted: int  # index among the receiver's boxes
     box: Box
 
 
@@ -39,25 +41,25 @@ class Routes:
     fill: Fill = "zeros"
 
     def incoming(self) -> list[Overlap]:
-        """What this rank wants, its own boxes included."""
+        """What this rank gets, from itself too."""
         return [
             found for peer in range(self.grid.size) for found in self._between(peer, self.grid.rank, peer)
         ]
 
     def outgoing(self) -> list[Overlap]:
-        """What the other ranks want of this one."""
+        """What this rank sends to the others."""
         others = (peer for peer in range(self.grid.size) if peer != self.grid.rank)
         return [found for peer in others for found in self._between(self.grid.rank, peer, peer)]
 
-    def _between(self, holder: int, wanter: int, peer: int) -> Iterator[Overlap]:
-        for wanted, wanted_box in enumerate(self.wanted[wanter]):
-            for held, held_box in enumerate(self.held[holder]):
+    def _between(self, sender: int, receiver: int, peer: int) -> Iterator[Overlap]:
+        for wanted, wanted_box in enumerate(self.wanted[receiver]):
+            for held, held_box in enumerate(self.held[sender]):
                 if not (box := held_box & wanted_box).is_empty:
                     yield Overlap(peer, held, wanted, box)
 
 
 class Exchange:
-    """Messages in flight. `volume(i)` is this rank's i-th wanted box, readable as its parts arrive."""
+    """Starts the messages of `routes`. `sources` has the values of the boxes that this rank holds."""
 
     def __init__(self, routes: Routes, sources: Sequence[Volume]) -> None:
         self.routes, self.sources = routes, sources
@@ -76,19 +78,22 @@ class Exchange:
         self._requests = grid.post(self._outbox, receives, like.device)
 
     def wait(self) -> None:
+        """Block until every message has been sent and received."""
         while self._requests:
             self._requests.pop().wait()
         self._outbox.clear()
 
     def volume(self, index: int) -> Volume:
-        return Patchwork(self.routes, index, self.sources, self.inbox, self.wait)
+        """This rank's wanted box number `index`. Reading a part waits only if that part is remote."""
+        return HaloVolume(self.routes, index, self.sources, self.inbox, self.wait)
 
     def tensor(self, index: int) -> Tensor:
+        """The same box, as a tensor."""
         return self.volume(index).whole(self.routes.slice_bytes)
 
 
-class Patchwork(Volume):
-    """A wanted box, pieced together from local sources, messages and padding. `wait` awaits the messages."""
+class HaloVolume(Volume):
+    """A wanted box, read from local `sources`, the messages in `inbox` (after `wait`) and padding."""
 
     def __init__(
         self,
@@ -167,18 +172,18 @@ class Patchwork(Volume):
         if piece not in self.inbox:
             return self.sources[piece.held], self.held[piece.held]
         self.wait()
-        return Stored(self.inbox[piece]), piece.box
+        return TensorVolume(self.inbox[piece]), piece.box
 
 
 def zero_padded(x: Tensor, margins: Sequence[int], slice_bytes: int) -> Volume:
-    """`x` with so many zeros at both ends of time, height and width."""
+    """`x` with `margins` zeros at both ends of time, height and width. Nothing is copied."""
     box = Box.of(x.shape)
     padded = Box(*(range(-margin, len(span) + margin) for margin, span in zip(margins, box, strict=True)))
-    return Patchwork(Routes(Grid(), [[box]], [[padded]], box, slice_bytes), 0, [Stored(x)], {})
+    return HaloVolume(Routes(Grid(), [[box]], [[padded]], box, slice_bytes), 0, [TensorVolume(x)], {})
 
 
 def fetch(routes: Routes, *held: Tensor) -> tuple[Tensor, ...]:
-    """This rank's wanted boxes as tensors. Their gradients are added up at the ranks that hold them."""
+    """Exchange the boxes that this rank holds for those that it wants, with gradients."""
     return _Fetch.apply(routes, *held)
 
 
@@ -187,7 +192,7 @@ class _Fetch(torch.autograd.Function):
     def forward(ctx: Any, routes: Routes, *held: Tensor) -> tuple[Tensor, ...]:
         ctx.routes = routes
         ctx.shapes = [tensor.shape for tensor in held]
-        exchange = Exchange(routes, [Stored(tensor) for tensor in held])
+        exchange = Exchange(routes, [TensorVolume(tensor) for tensor in held])
         wanted = tuple(map(exchange.tensor, range(len(routes.wanted[routes.grid.rank]))))
         exchange.wait()
         return wanted
@@ -201,9 +206,15 @@ class _Fetch(torch.autograd.Function):
 def return_gradients(
     routes: Routes, gradients: Sequence[Tensor], shapes: Sequence[Sequence[int]], in_place: bool = False
 ) -> list[Tensor]:
-    """The adjoint of an exchange: from the gradients of the wanted boxes, those of held ones of `shapes`.
+    """The adjoint of an exchange: adds each wanted box's gradient into the boxes that it came from.
 
-    With `in_place`, the first result may be a view of the first gradient, which is then overwritten.
+    Args:
+        gradients: One for each box that this rank wanted.
+        shapes: Of the tensors that it holds.
+        in_place: Allow the first result to be a view of the first gradient, which is then overwritten.
+
+    Returns:
+        A gradient for each of `shapes`.
     """
     grid, like = routes.grid, gradients[0]
     held, wanted, wire = routes.held[grid.rank], routes.wanted[grid.rank], grid.wire(like.device)
@@ -248,5 +259,5 @@ def return_gradients(
 
 
 def _packed(x: Tensor) -> Tensor:
-    """The one layout on the wire. It shares the memory of a channels-last tensor."""
+    """The layout in which all ranks send. For a channels-last tensor it is a view."""
     return x.permute(0, 2, 3, 4, 1).contiguous()

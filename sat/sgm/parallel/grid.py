@@ -21,7 +21,15 @@ _connected: weakref.WeakKeyDictionary[ProcessGroup, set[torch.device]] = weakref
 
 @dataclass(frozen=True)
 class Grid:
-    """`Grid()` is this process alone. Width varies fastest among the ranks, time slowest."""
+    """The ranks that share a clip, as a [time, height, width] mesh. `Grid()` is this process alone.
+
+    Width varies fastest among the ranks, and time slowest. The methods that communicate are collective: every
+    rank of the grid must call them.
+
+    Example:
+        >>> grid = Grid.for_plan(Plan(time=2, height=2))
+        >>> gradient = grid.sum(weight.grad)  # each rank held a share of it
+    """
 
     shape: tuple[int, int, int] = (1, 1, 1)
     group: ProcessGroup | None = None
@@ -37,7 +45,7 @@ class Grid:
 
     @classmethod
     def along(cls, axis: int, group: ProcessGroup | None = None) -> Self:
-        """A line of ranks along one axis: `group`, else the context group, else the world."""
+        """A line of ranks along `axis` (0 is time): `group`, else the context group, else the world."""
         if group is None:
             world = distributed.world_state()
             group = world.group if world.context_group is None else world.context_group
@@ -48,18 +56,22 @@ class Grid:
 
     @property
     def size(self) -> int:
+        """The number of ranks."""
         return math.prod(self.shape)
 
     @property
     def rank(self) -> int:
+        """This process's rank in the grid."""
         return 0 if self.group is None else self.group.rank()
 
     @property
     def replicas(self) -> int:
+        """How many grids like this the job has: its data-parallel size."""
         return distributed.world_size() // self.size
 
     @property
     def replica(self) -> int:
+        """Which of those this is: the data-parallel rank."""
         return distributed.world_rank() if self.group is None else groups.group_index(self.group)
 
     def global_rank(self, rank: int) -> int:
@@ -67,7 +79,7 @@ class Grid:
         return distributed.world_rank() if self.group is None else distributed.global_ranks(self.group)[rank]
 
     def wire(self, device: torch.device) -> torch.device:
-        """Where a tensor must lie to travel: NCCL carries only CUDA tensors, and gloo only host ones."""
+        """Where a tensor on `device` must be to be sent: NCCL takes CUDA tensors, and gloo host ones."""
         if self.group is None:
             return device
         if not distributed.has_backend("nccl", self.group):
@@ -77,11 +89,11 @@ class Grid:
         return device
 
     def share(self, value: Shared) -> Shared:
-        """Rank 0's picklable value, on every rank."""
+        """Broadcast rank 0's picklable `value`, and return it."""
         return value if self.group is None else distributed.broadcast_object(value, self.group)
 
     def share_tensor(self, tensor: Tensor | None, device: torch.device | str) -> Tensor | None:
-        """Rank 0's tensor (or None), on every rank's `device`."""
+        """Broadcast rank 0's `tensor` (or None), and return it on `device`."""
         form = self.share(None if tensor is None else (tensor.shape, tensor.dtype))
         if form is None:
             return None
@@ -107,11 +119,11 @@ class Grid:
         return distributed.all_gather(message, self.group).cpu()
 
     def sum(self, x: Tensor) -> Tensor:
-        """The sum over the ranks, on every rank. Its adjoint is itself."""
+        """The sum of `x` over the ranks, on every rank. It is differentiable."""
         return x if self.group is None else _Sum.apply(x, self)
 
     def post(self, sends: Sequence[Message], receives: Sequence[Message], device: torch.device) -> list[Work]:
-        """Start messages and return what to wait on. Every rank calls it, with or without any."""
+        """Start point-to-point messages, and return what to wait on. A rank with none calls it too."""
         if self.group is None:
             return []
         self.connect(device)

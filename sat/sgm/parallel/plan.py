@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sgm.errors import UserError
+from sgm.parallel.boxes import ceil_div
 
 KERNELS = ("auto", "plain", "compiled", "triton")
 DEFAULT_TILE = 256
@@ -18,16 +19,19 @@ _UNITS = {
 
 @dataclass(frozen=True)
 class Plan:
-    """Ranks, chunks and memory.
+    """How to run a model: over which ranks, in which chunks, and within how much memory.
 
     Attributes:
-        time, height, width: Ranks along each axis. The world's remaining ranks are data replicas.
+        time, height, width: Ranks along each axis. The job's remaining ranks are data-parallel replicas.
         chunk_frames: Video frames at a time, rounded up to whole norm windows.
         micro_batch: Clips at a time.
         memory: A rank's peak above the loaded weights, in bytes or as text such as "6GiB".
-        tiles: True, or a tile's side in pixels, to run overlapping tiles apart. Approximate.
+        tiles: True, or a tile's side in pixels, to run overlapping tiles separately. Approximate.
         kernels: "auto" for the fast paths, "plain" for none, "triton" to insist on the Triton kernels,
             "compiled" for norms made by `torch.compile` instead.
+
+    Example:
+        >>> vae = load_vae("runs/demo", plan=Plan(height=2, memory="6GiB"))  # under torchrun, on 2 ranks
     """
 
     time: int = 1
@@ -54,6 +58,7 @@ class Plan:
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """The ranks along time, height and width."""
         return self.time, self.height, self.width
 
     @property
@@ -63,14 +68,17 @@ class Plan:
 
     @property
     def memory_bytes(self) -> int | None:
+        """`memory` in bytes, or None without a budget."""
         return None if self.memory is None else parse_bytes(self.memory)
 
     @property
     def tile_side(self) -> int | None:
+        """A tile's side in pixels, or None without tiles."""
         return DEFAULT_TILE if self.tiles is True else self.tiles or None
 
 
 def parse_bytes(amount: int | str) -> int:
+    """The bytes in a size such as "6GiB", "8GB" or 4096."""
     match = re.fullmatch(r"(\d+(?:\.\d*)?)\s*([a-z]*)", str(amount).strip().lower())
     size = int(float(match[1]) * _UNITS.get(match[2] or "b", 0)) if match else 0
     if size <= 0:
@@ -81,7 +89,7 @@ def parse_bytes(amount: int | str) -> int:
 def format_bytes(size: int) -> str:
     """The size as `parse_bytes` reads it, rounded up so that it still suffices as a budget."""
     unit = next((name for name in ("TiB", "GiB", "MiB", "KiB") if size >= _UNITS[name.lower()]), "B")
-    return f"{-(-size * 100 // _UNITS[unit.lower()]) / 100:g}{unit}"
+    return f"{ceil_div(size * 100, _UNITS[unit.lower()]) / 100:g}{unit}"
 
 
 def _check_count(name: str, value: Any) -> None:

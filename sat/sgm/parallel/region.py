@@ -1,4 +1,4 @@
-"""Which part of the whole video a tensor is, and the answers about the rest."""
+"""Which part of the whole video a tensor is, and how a layer gets at the rest."""
 
 import functools
 import itertools
@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from sgm.parallel.boxes import NOWHERE, Box, ReceptiveField, balanced_cuts, boxes_between
+from sgm.parallel.boxes import NOWHERE, Box, ReceptiveField, balanced_cuts, boxes_between, ceil_div
 from sgm.parallel.exchange import Exchange, Fill, Routes, fetch
 from sgm.parallel.grid import Grid
 from sgm.parallel.volume import Volume, as_volume, default_slice_bytes
 
 
 class Scale(NamedTuple):
-    """Frames and pixels to a latent. Latent 0 is frame 0 alone at every scale."""
+    """How many frames and pixels one latent stands for. Latent 0 is frame 0 alone at every scale."""
 
     time: int = 1
     space: int = 1
@@ -29,35 +29,53 @@ class Scale(NamedTuple):
 
     def latents(self, frames: int) -> int:
         """How many latents it takes to cover the video's first `frames` frames."""
-        return frames and 1 + -(-(frames - 1) // self.time)
+        return frames and 1 + ceil_div(frames - 1, self.time)
 
     def zoomed(self, zoom: tuple[float, float]) -> "Scale":
+        """The scale after a layer that resamples time and space by these factors."""
         return Scale(round(self.time * zoom[0]), round(self.space * zoom[1]))
 
 
 @dataclass(frozen=True)
 class History:
-    """The frames that layers carry between chunks, keyed by layer. The first rank in time keeps them."""
+    """The causal cache: the frames that layers carry between chunks. The first rank in time keeps it."""
 
-    past: dict[Hashable, Tensor] = field(default_factory=dict)
-    future: dict[Hashable, Tensor] | None = None  # None in the last chunk
+    past: dict[Hashable, Tensor] = field(default_factory=dict)  # from the last chunk
+    future: dict[Hashable, Tensor] | None = None  # for the next chunk; None if there is none
 
 
 @dataclass(frozen=True)
 class Region:
-    """One rank's piece of one chunk, at one depth of a network."""
+    """Which part of the whole video a tensor is: one rank's piece of one chunk, at one depth of a network.
+
+    Every layer is called as `forward(x, region)`, and asks the region for what lies outside `x`.
+
+    Attributes:
+        grid: The ranks that share the chunk.
+        cuts: The boundaries between ranks along time, height and width, in latents.
+        slice_bytes: The most that one kernel call should read and write.
+        scale: The resolution at this depth.
+        history: What the last chunk left for this one, and where to leave the same for the next.
+        kernels: As in `Plan`.
+        checkpoint: Whether stages recompute their activations in the backward pass.
+        backend: The `sgm.kernels.Backend` that a stream chose for `kernels`.
+
+    Example:
+        >>> y = conv(x, Region.of_shards(x, Grid()))  # a layer on its own, in one process
+    """
 
     grid: Grid
-    cuts: tuple[tuple[int, ...], ...]  # boundaries between ranks along time, height and width, in latents
+    cuts: tuple[tuple[int, ...], ...]
     slice_bytes: int
     scale: Scale = field(default_factory=Scale)
     history: History = field(default_factory=History)
     kernels: str = "auto"
     checkpoint: bool = False
-    backend: Any = None  # the `sgm.kernels.Backend` that a stream chose for `kernels`
+    backend: Any = None
 
     @classmethod
     def balanced(cls, grid: Grid, latents: Box, **settings: Any) -> Self:
+        """The box `latents`, divided evenly over `grid`. `settings` are the other attributes."""
         axes = zip(latents, grid.shape, strict=True)
         return cls(
             grid, tuple(balanced_cuts(span.start, span.stop, parts) for span, parts in axes), **settings
@@ -90,6 +108,7 @@ class Region:
 
     @property
     def box(self) -> Box:
+        """This rank's frames and pixels at this depth."""
         return self.boxes[self.grid.rank]
 
     @functools.cached_property
@@ -103,11 +122,11 @@ class Region:
         return int(0 in self.box.time)
 
     def routes(self, wanted: Sequence[Sequence[Box]]) -> Routes:
-        """Routes from the ranks' own boxes to the ones that each wants."""
+        """Routes from the ranks' own boxes to `wanted`, which lists the boxes that each rank is to get."""
         return Routes(self.grid, [[box] for box in self.boxes], wanted, self.chunk, self.slice_bytes)
 
     def output_box(self, reaches: Sequence[ReceptiveField], box: Box | None = None) -> Box:
-        """The outputs of a kernel that fall to this rank, or to the one that holds `box`."""
+        """The outputs of a kernel that this rank computes, or that the rank holding `box` does."""
         axes = zip(reaches, self.box if box is None else box, self.chunk, strict=True)
         return Box(*(reach.outputs_of(held, whole.stop) for reach, held, whole in axes))
 
@@ -115,17 +134,23 @@ class Region:
     def extend(
         self, x: Tensor | Volume, key: Hashable, reaches: Sequence[ReceptiveField], fill: Fill = "zeros"
     ) -> Iterator[Tensor | Volume]:
-        """Yield `x` with the borders that a kernel needs: from other ranks, the last chunk, or padding.
+        """Yield `x` with the halo that a kernel needs: from other ranks, the last chunk, or padding.
 
-        Without gradients nothing is copied: the result is a volume, and the borders travel while the
-        caller works on the interior.
+        Without gradients nothing is copied: the result is a volume, and the halo travels while the caller
+        works on the interior.
+
+        Args:
+            x: This rank's piece, [B, C, T, H, W].
+            key: Names the layer in the history.
+            reaches: What the kernel reads along time, height and width.
+            fill: What precedes frame 0.
         """
         routes = self.halo_routes(reaches, fill)
         past, future = self.history.past, self.history.future
         if torch.is_grad_enabled():
             assert isinstance(x, Tensor)
-            # Every rank passes a past and gets a future, empty or not, so all build the same graph.
-            # The past stays in place, since checkpointing runs this twice.
+            # Every rank takes and leaves history, even if it is empty, so that all build the same graph.
+            # The old history is not removed, since checkpointing runs this twice.
             extended, tail = fetch(routes, x, *([past[key]] if key in past else []))
             if future is not None:
                 future[key] = tail
@@ -138,7 +163,7 @@ class Region:
                 future[key] = exchange.tensor(1)
 
     def halo_routes(self, reaches: Sequence[ReceptiveField], fill: Fill) -> Routes:
-        """Each rank holds its piece and the past, and wants a kernel's inputs and the next chunk's past."""
+        """Routes that bring each rank a kernel's inputs (box 0) and the next chunk's history (box 1)."""
         frames = self.chunk.time
         past, future = (range(max(0, edge - reaches[0].before), edge) for edge in (frames.start, frames.stop))
         held, wanted = [], []
@@ -153,7 +178,7 @@ class Region:
         return Routes(self.grid, held, wanted, bounds, self.slice_bytes, fill)
 
     def whole_frames(self, x: Tensor) -> Tensor:
-        """This rank's frames at full height and width. The backward pass is a reduce-scatter."""
+        """This rank's frames of `x` at full height and width. The backward pass is a reduce-scatter."""
         if self.grid.shape[1:] == (1, 1):
             return x
         return fetch(self.routes([[self.chunk._replace(time=box.time)] for box in self.boxes]), x)[0]

@@ -1,15 +1,18 @@
-"""Between a tensor that is whole on every rank and its pieces.
+"""Between a tensor that is whole on every rank and each rank's shard of it.
 
-A whole tensor's gradient is whole on every rank too, so taking and joining are each other's adjoint.
+A whole tensor's gradient is whole on every rank too, so sharding and joining are each other's adjoint.
 """
 
 import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from sgm.errors import UserError
+from sgm.parallel.agreement import check_agreement, tensor_facts
 from sgm.parallel.boxes import Box
+from sgm.parallel.distributed import ProcessGroup
 from sgm.parallel.exchange import fetch
 from sgm.parallel.grid import Grid
 from sgm.parallel.region import Region
@@ -17,12 +20,12 @@ from sgm.parallel.volume import default_slice_bytes
 
 
 def take(whole: Tensor, region: Region) -> Tensor:
-    """This rank's piece of the region's chunk."""
+    """This rank's piece of `whole`, the [B, C, T, H, W] chunk that `region` divides."""
     return whole if region.grid.size == 1 else _Take.apply(whole, region)
 
 
 def join(piece: Tensor, region: Region) -> Tensor:
-    """The region's chunk, on every rank."""
+    """The inverse of `take`: all the ranks' pieces as one tensor, on every rank."""
     return piece if region.grid.size == 1 else _Join.apply(piece, region)
 
 
@@ -49,7 +52,10 @@ class _Join(torch.autograd.Function):
 
 
 def shard(x: Tensor, dim: int, grid: Grid) -> Tensor:
-    """This rank's balanced part of `x` along `dim`. The last ranks' parts are empty if it is too short."""
+    """This rank's part of `x` along `dim`, with gradients.
+
+    The parts' lengths differ by at most one, and the last ranks' parts are empty if `x` is too short.
+    """
     if grid.size == 1:
         return x
     line = _as_frames(x, dim)
@@ -58,7 +64,7 @@ def shard(x: Tensor, dim: int, grid: Grid) -> Tensor:
 
 
 def unshard(part: Tensor, dim: int, grid: Grid) -> Tensor:
-    """Every rank's part, of any length, joined along `dim` in rank order."""
+    """The inverse of `shard`: every rank's `part`, of any length, joined along `dim` on every rank."""
     if grid.size == 1:
         return part
     line = _as_frames(part, dim)
@@ -78,3 +84,44 @@ def _as_frames(x: Tensor, dim: int) -> Tensor:
 def _from_frames(line: Tensor, like: Tensor, dim: int) -> Tensor:
     rows = line[0, :, :, 0, 0].T
     return rows.reshape(len(rows), *like.movedim(dim, 0).shape[1:]).movedim(0, dim).contiguous()
+
+
+class BandLayer(nn.Module):
+    """A layer over bands of rows. `group=None` is the context group, else the world, else this process."""
+
+    def __init__(self, group: ProcessGroup | None = None) -> None:
+        super().__init__()
+        self.group = group
+
+    def grid_for(self, x: Tensor) -> Grid:
+        """The ranks, along the height. Refuses an `x` that is neither 4-D nor 5-D."""
+        if x.ndim not in (4, 5):
+            raise UserError(
+                f"{type(self).__name__} takes [B, C, H, W] or [B, C, T, H, W], not {list(x.shape)}."
+            )
+        return Grid.along(1, self.group)
+
+
+class Patchify(BandLayer):
+    """Takes a [B, C, H, W] or [B, C, T, H, W] tensor that every rank holds, and returns this rank's rows.
+
+    Args:
+        group: The ranks that share the rows. None is the context group, else the world.
+
+    Example:
+        >>> network = nn.Sequential(Patchify(), PatchConv(conv), DistriGroupNorm(norm), DePatchify())
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        grid = self.grid_for(x)
+        check_agreement(grid, x.device, {"the call": "Patchify", **tensor_facts(x)}, x)
+        return shard(x, -2, grid)
+
+
+class DePatchify(BandLayer):
+    """The inverse of `Patchify`: takes this rank's rows, and returns the whole tensor on every rank."""
+
+    def forward(self, band: Tensor) -> Tensor:
+        grid = self.grid_for(band)
+        check_agreement(grid, band.device, {"the call": "DePatchify", **tensor_facts(band, [band.ndim - 2])})
+        return unshard(band, -2, grid)

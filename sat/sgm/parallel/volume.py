@@ -55,7 +55,7 @@ class Parts(NamedTuple):
 
 
 class Volume(ABC):
-    """The values of a [B, C, T, H, W] tensor. Reading records no gradients."""
+    """A [B, C, T, H, W] tensor that is read a box at a time, and may be computed on demand. No gradients."""
 
     shape: Sequence[int]
     dtype: torch.dtype
@@ -66,11 +66,13 @@ class Volume(ABC):
         """Put the values in `box` into `out`."""
 
     def read(self, box: Box, dtype: torch.dtype | None = None) -> Tensor:
+        """The values in `box`. The result may be a view, so do not write to it."""
         out = allocate((*self.shape[:2], *box.shape), dtype or self.dtype, self.device)
         self.write(box, out)
         return out
 
     def parts(self, box: Box) -> Parts:
+        """`box` in a form that a fused kernel can read without a copy."""
         return Parts(self, box)
 
     def is_ready(self, box: Box) -> bool:
@@ -83,14 +85,15 @@ class Volume(ABC):
         return Box.of(self.shape)
 
     def whole(self, slice_bytes: int) -> Tensor:
+        """All the values, computed in slices."""
         out = allocate(self.shape, self.dtype, self.device)
         for box in pointwise_slices(self.shape, slice_bytes):
             self.write(box, box.crop(out))
         return out
 
 
-class Stored(Volume):
-    """A tensor that exists."""
+class TensorVolume(Volume):
+    """A volume that is an ordinary tensor."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
@@ -104,4 +107,5 @@ class Stored(Volume):
 
 
 def as_volume(x: Tensor | Volume) -> Volume:
-    return Stored(x) if isinstance(x, Tensor) else x
+    """`x`, wrapped if it is a tensor."""
+    return TensorVolume(x) if isinstance(x, Tensor) else x

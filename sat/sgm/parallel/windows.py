@@ -16,7 +16,7 @@ from sgm.parallel.region import Region, Scale
 
 @dataclass(frozen=True)
 class NormWindow:
-    """Windows of so many latents, counted from the start; latent 0 joins the first."""
+    """The frames that share a norm's statistics: runs of `latents` latents, with latent 0 in the first."""
 
     latents: int | None  # 0: every frame apart, at every depth. None: the whole clip.
 

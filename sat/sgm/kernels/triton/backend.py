@@ -12,8 +12,7 @@ from sgm.kernels import cost
 from sgm.kernels.algorithms import Limits, Planes
 from sgm.kernels.backend import Backend, Method
 from sgm.kernels.deferred import Deferred, LocalOp, wide_dtype
-from sgm.kernels.moments import group_size, per_channel
-from sgm.kernels.pointwise import Modulate, UnitLength
+from sgm.kernels.norms import Modulate, UnitLength, group_size, per_channel
 from sgm.kernels.refine import Phases, Refine
 from sgm.kernels.transforms import IDENTITY, Transform
 from sgm.kernels.triton import operators
@@ -25,6 +24,8 @@ _BUSY_PATCHES = 2**19  # times channels: enough sums in progress to keep a GPU b
 
 
 class TritonBackend(Backend):
+    """Runs everything between two convolutions in our Triton kernels, and Winograd's filtering along time."""
+
     rewrites = True
 
     def frame_moments(self, x: Tensor, groups: int, slice_bytes: int) -> tuple[Tensor, Tensor]:

@@ -12,27 +12,27 @@ from sgm.kernels.choice import BACKENDS
 from sgm.kernels.cost import WEIGHT_SLICES, cpu_rates
 from sgm.layers.conv import Conv
 from sgm.layers.network import Chain, Network, Stage
-from sgm.parallel.boxes import balanced_cuts
+from sgm.parallel.boxes import balanced_cuts, ceil_div
 from sgm.parallel.plan import Plan
 from sgm.parallel.region import Scale
 
 TILED_LATENTS = 8
-"""Tiles run this many new latents at a time..."""
+"""Tiles run this many new latents at a time."""
 TILED_CONTEXT = 2
-"""...after at least this many old ones, which stand in for the history and are thrown away."""
+"""They first run at least this many old ones, which stand in for the history and are discarded."""
 TILE_OVERLAP = 0.25
 
 _SLACK = 1.05  # for the allocator
 _RUNTIME_BYTES = 2**27  # kernels' code, their plans and index tables, and the heap's fragments
 _CHUNKS_IN_FLIGHT = 8  # of video: queued, converted, gathered and handed on
 _LAYOUT_GROWTH = 2.5  # six planes for three taps in time, a seventh for frame 0, and folded upsamplers
-_CPU_LAYOUT_GROWTH = 10  # the same for Winograd's filtering along all three axes...
-_CPU_LAYOUT_BYTES = 2**28  # ...which for a whole model would outweigh the activations, so the rest is redone
+_CPU_LAYOUT_GROWTH = 10  # the same for Winograd's filtering along all three axes
+_CPU_LAYOUT_BYTES = 2**28  # a cap on those, which for a whole model would outweigh the activations
 
 
 @dataclass(frozen=True)
-class Work:
-    """Networks that run on a video one after the other, such as an encoder and then a decoder."""
+class Workload:
+    """A video, and the networks that run on it in turn, such as an encoder and then a decoder."""
 
     networks: Sequence[Network]
     batch: int
@@ -55,22 +55,24 @@ class Schedule:
     keep_layouts: bool = False  # of the weights, from one chunk, micro-batch or tile to the next
 
 
-class _Tensor(NamedTuple):
+class _Activation(NamedTuple):
     channels: int
     scale: Scale
 
 
 class _Step(NamedTuple):
+    """A stage with the shapes round it."""
+
     stage: Stage
-    taken: _Tensor
-    given: _Tensor
-    held: tuple[_Tensor, ...]  # by the chains around the stage
+    input: _Activation
+    output: _Activation
+    held: tuple[_Activation, ...]  # kept alive by the enclosing chains
 
 
-def _steps(chain: Chain, x: _Tensor, held: tuple[_Tensor, ...] = ()) -> Iterator[_Step]:
+def _steps(chain: Chain, x: _Activation, held: tuple[_Activation, ...] = ()) -> Iterator[_Step]:
     held, origin = (*held, x) if chain.bypass is None else (*held, x, x), x
     for stage in chain.stages():
-        y = _Tensor(stage.out_channels, x.scale.zoomed(stage.zoom))
+        y = _Activation(stage.out_channels, x.scale.zoomed(stage.zoom))
         yield from _steps(stage, x, held) if isinstance(stage, Chain) else [_Step(stage, x, y, held)]
         x = y
     if chain.bypass is not None:
@@ -85,20 +87,22 @@ def layout_bytes(network: Network, device: torch.device, dtype: torch.dtype) -> 
     return int(_LAYOUT_GROWTH * count * dtype.itemsize)
 
 
-def estimate_peak(work: Work, schedule: Schedule, plan: Plan) -> int:
+def estimate_peak(work: Workload, schedule: Schedule, plan: Plan) -> int:
     """Bytes above the loaded weights and the caller's input, on the rank that needs the most."""
-    steps = [step for net in work.networks for step in _steps(net, _Tensor(net.in_channels, net.in_scale))]
-    video = max((steps[0].taken, steps[-1].given), key=lambda x: x.scale.space)
-    result = steps[-1].given if not work.gradients else video
+    steps = [
+        step for net in work.networks for step in _steps(net, _Activation(net.in_channels, net.in_scale))
+    ]
+    video = max((steps[0].input, steps[-1].output), key=lambda x: x.scale.space)
+    result = steps[-1].output if not work.gradients else video
 
-    def whole(x: _Tensor, latents: int) -> int:
+    def whole(x: _Activation, latents: int) -> int:
         return work.batch * x.channels * x.scale.frames(latents) * work.rows * work.columns * x.scale.space**2
 
     # The result exists twice while its chunks are joined.
     kept = 2 * whole(result, work.latents or 0) * work.dtype.itemsize
     if plan.tile_side is None:
         piece = _Piece(
-            work, schedule, plan.time, -(-work.rows // plan.height), -(-work.columns // plan.width)
+            work, schedule, plan.time, ceil_div(work.rows, plan.height), ceil_div(work.columns, plan.width)
         )
         in_flight, graphs = piece.chunk_latents, 1.0
     else:
@@ -106,8 +110,10 @@ def estimate_peak(work: Work, schedule: Schedule, plan: Plan) -> int:
         piece = _Piece(work, schedule, 1, min(side, work.rows), min(side, work.columns))
         in_flight = min(1 + TILED_CONTEXT + TILED_LATENTS, work.latents or 2**31)
         stride = side - int(side * TILE_OVERLAP)
-        tiles = math.prod(1 + -(-max(0, length - side) // stride) for length in (work.rows, work.columns))
-        graphs = -(-tiles // plan.ranks) * max(1, in_flight / TILED_LATENTS)  # all kept for the backward pass
+        tiles = math.prod(1 + ceil_div(max(0, length - side), stride) for length in (work.rows, work.columns))
+        graphs = ceil_div(tiles, plan.ranks) * max(
+            1, in_flight / TILED_LATENTS
+        )  # all kept for the backward pass
     kept += _CHUNKS_IN_FLIGHT * whole(video, in_flight) * max(4, work.dtype.itemsize)
 
     activations = graphs * piece.training_bytes(steps) if work.gradients else piece.sampling_bytes(steps)
@@ -127,7 +133,7 @@ def estimate_peak(work: Work, schedule: Schedule, plan: Plan) -> int:
 class _Piece:
     """The largest piece that any rank gets."""
 
-    work: Work
+    work: Workload
     schedule: Schedule
     time_ranks: int
     rows: int
@@ -142,13 +148,13 @@ class _Piece:
     def chunks(self) -> float:
         if self.work.latents is None:
             return float("inf")
-        return max(1, -(-(self.work.latents - 1) // (self.schedule.chunk or self.work.latents)))
+        return max(1, ceil_div(self.work.latents - 1, self.schedule.chunk or self.work.latents))
 
-    def frame_bytes(self, x: _Tensor) -> int:
+    def frame_bytes(self, x: _Activation) -> int:
         """Of one frame of one clip."""
         return x.channels * self.rows * self.columns * x.scale.space**2 * self.work.dtype.itemsize
 
-    def bytes(self, x: _Tensor) -> int:
+    def bytes(self, x: _Activation) -> int:
         """Of one chunk of one micro-batch."""
         spans = [(0, self.chunk_latents), *([(1, self.chunk_latents)] if self.chunks > 1 else [])]
         cuts = (map(x.scale.frames, balanced_cuts(*span, self.time_ranks)) for span in spans)
@@ -156,10 +162,12 @@ class _Piece:
         return self.schedule.micro_batch * frames * self.frame_bytes(x)
 
     def halos(self, step: _Step) -> list[int]:
-        """For one clip. A resampler convolves in time on its coarser side."""
-        scale = min(step.taken.scale, step.given.scale, key=lambda scale: scale.space)
+        """The bytes of each convolution's history for one clip. A resampler convolves on its coarser side."""
+        scale = min(step.input.scale, step.output.scale, key=lambda scale: scale.space)
         convs = (module for module in step.stage.modules() if isinstance(module, Conv))
-        return [conv.reaches[0].before * self.frame_bytes(_Tensor(conv.in_channels, scale)) for conv in convs]
+        return [
+            conv.reaches[0].before * self.frame_bytes(_Activation(conv.in_channels, scale)) for conv in convs
+        ]
 
     def sampling_bytes(self, steps: Sequence[_Step]) -> float:
         halos = [halo for step in steps for halo in self.halos(step)]
@@ -169,8 +177,8 @@ class _Piece:
         # Beside the history: the next one, and between ranks a message each way.
         extra_halos = (self.chunks > 1) + 2 * (self.time_ranks > 1)
         working = max(
-            sum(map(self.bytes, (*step.held, step.taken)))
-            + step.stage.scratch * self.bytes(step.given)
+            sum(map(self.bytes, (*step.held, step.input)))
+            + step.stage.scratch * self.bytes(step.output)
             + extra_halos * self.schedule.micro_batch * max(self.halos(step), default=0)
             for step in steps
         )
@@ -178,25 +186,27 @@ class _Piece:
 
     def unfused_bytes(self, steps: Sequence[_Step]) -> int:
         """What the plain kernels add: an activation and its modulation, or an enlarged input, kept whole."""
-        return 4 * max(self.bytes(x) for step in steps for x in (step.taken, step.given))
+        return 4 * max(self.bytes(x) for step in steps for x in (step.input, step.output))
 
     def training_bytes(self, steps: Sequence[_Step]) -> float:
         halos = [self.schedule.micro_batch * sum(self.halos(step)) for step in steps]
         saved = [
-            2.2 * (self.bytes(step.taken) + self.bytes(step.given)) + 2 * halo
+            2.2 * (self.bytes(step.input) + self.bytes(step.output)) + 2 * halo
             for step, halo in zip(steps, halos, strict=True)
         ]
-        passes = self.chunks * -(-self.work.batch // self.schedule.micro_batch)
+        passes = self.chunks * ceil_div(self.work.batch, self.schedule.micro_batch)
         if not self.schedule.checkpoint:
             return passes * sum(saved) + max(saved)
-        inputs = sum(self.bytes(step.taken) for step in steps) + (2 * sum(halos) if self.chunks > 1 else 0)
+        inputs = sum(self.bytes(step.input) for step in steps) + (2 * sum(halos) if self.chunks > 1 else 0)
         return passes * inputs + 2 * max(saved)
 
     def workspace_bytes(self, steps: Sequence[_Step], largest_weight: int) -> int:
         """What one convolution needs besides its input and output."""
         itemsize = self.work.dtype.itemsize
         layer = (
-            4 * max(self.bytes(x) for step in steps for x in (step.taken, step.given)) * max(1, 4 // itemsize)
+            4
+            * max(self.bytes(x) for step in steps for x in (step.input, step.output))
+            * max(1, 4 // itemsize)
         )
         slice_bytes = min(self.schedule.slice_bytes, layer)
         weight_bytes = 3 * largest_weight * max(4, itemsize)  # converted, transposed and reordered
