@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
 from sgm.inference.eager import eager
+from sgm.inference.latent_scale import LatentScale
 from sgm.inference.memory import Workload
 from sgm.inference.runner import Options, Runner, check_layout, free_memory
 from sgm.inference.schedule import describe
@@ -22,8 +24,7 @@ from sgm.parallel.boxes import Box
 from sgm.parallel.region import Region, Scale
 from sgm.parallel.sharding import join, take
 from sgm.parallel.volume import default_slice_bytes
-from vae_modules.latent_scale import LatentScale
-from vae_modules.regularizers import draw_seeds, without_sampling
+from vae_modules.regularizers import DiagonalGaussianRegularizer, draw_seeds, without_sampling
 from vae_modules.weights import load_into
 from vae_modules.weights.export import save_diffusers
 
@@ -65,6 +66,7 @@ class VideoAutoencoder(nn.Module):
         self.regularizer = instantiate_from_config(self.regularizer_config)
         self.loss_config = None if loss_config is None else _plain(loss_config)
         self.latent_scale = LatentScale()
+        self._has_scaling_factor = False
         self.source_config: dict[str, Any] = {}
         self.checkpoint_activations = False
         self._carried: Stream | None = None
@@ -112,6 +114,21 @@ class VideoAutoencoder(nn.Module):
     def norm_window(self) -> str | int:
         latents = self.encoder.window.latents
         return "clip" if latents is None else latents * self.time_factor or "frame"
+
+    @property
+    def has_latent_scale(self) -> bool:
+        """Whether the model's source or the user gave a latent scale, even of 1. A 3d-vae.pt has none."""
+        return self._has_scaling_factor or bool(self.source_config) or self.latent_scale != LatentScale()
+
+    def set_scaling_factor(self, factor: float) -> None:
+        """Replace the `scaling_factor` of `latent_scale`, as a config's `model.scale_factor` does."""
+        self.latent_scale = replace(self.latent_scale, scaling_factor=factor)
+        self._has_scaling_factor = True
+
+    @property
+    def samples_gaussian(self) -> bool:
+        """Whether the regulariser is the default one, which samples a diagonal Gaussian."""
+        return type(self.regularizer) is DiagonalGaussianRegularizer and self.regularizer.sample
 
     @property
     def architecture(self) -> dict[str, Any]:

@@ -10,11 +10,11 @@ import torch
 
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
 from tests.reference import TINY, tiny_diffusers_model
 from tests.weights.helpers import assert_same_result, assert_same_weights
 from tests.weights.test_regularizers import Quantiser
 from vae_modules import load_vae
-from vae_modules.latent_scale import LatentScale
 from vae_modules.weights.export import save_diffusers, save_sat
 
 

@@ -12,10 +12,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
 from tests.reference import TINY, tiny_diffusers_model
 from tests.weights.helpers import assert_same_result, assert_same_weights, edit_config, snapshot
 from vae_modules import Plan, load_vae
-from vae_modules.latent_scale import LatentScale
 from vae_modules.weights.registry import FAMILIES
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"

@@ -9,13 +9,13 @@ import torch
 
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import user_path
 from sgm.metrics import LatentMeter
 from sgm.training.checkpoint import Checkpoint
 from sgm.training.settings import TrainArgs
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.settings import Settings
-from vae_modules.latent_scale import LatentScale
 from vae_modules.loading import load_vae
 from vae_modules.weights.registry import ForeignClassError
 from vae_modules.weights.sources import is_weight_file

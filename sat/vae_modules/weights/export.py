@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PathLike, atomic_output
 from sgm.io.tensor_files import write_safetensors, write_torch
-from vae_modules.latent_scale import LatentScale
 from vae_modules.regularizers import DiagonalGaussianRegularizer
 from vae_modules.weights.cogvideox import PUBLISHED, SAT_NORM_GROUPS, CogVideoX
 from vae_modules.weights.family import Family, Params, require

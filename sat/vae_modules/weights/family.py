@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 from sgm.errors import UserError
-from vae_modules.latent_scale import LatentScale
+from sgm.inference.latent_scale import LatentScale
 from vae_modules.weights.files import Tensors
 
 logger = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ from pathlib import Path
 from torch import nn
 
 from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PathLike, user_path
 from sgm.training.checkpoint import is_run, read_model
-from vae_modules.latent_scale import LatentScale
 from vae_modules.weights.family import Params
 from vae_modules.weights.files import Tensors, read_tensors
 from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM, Folder, HubFolder

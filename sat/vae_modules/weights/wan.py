@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from sgm.errors import UserError
-from vae_modules.latent_scale import LatentScale
+from sgm.inference.latent_scale import LatentScale
 from vae_modules.weights.family import (
     MAX_DEPTH,
     Family,

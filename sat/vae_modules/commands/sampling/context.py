@@ -11,6 +11,7 @@ import torch
 
 from sgm.config import Config, instantiate_from_config
 from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import user_path
 from sgm.parallel import Plan, start_distributed
 from sgm.training.checkpoint import is_run
@@ -19,7 +20,6 @@ from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.sampling.world import World
 from vae_modules.commands.settings import read_settings
-from vae_modules.latent_scale import LatentScale
 from vae_modules.loading import load_vae
 from vae_modules.weights.sources import is_weight_file
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from sgm.data.latents import Footage, LatentReader
 from sgm.data.video.frames import parse_rate
 from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
 from sgm.io.transfers import upload
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.sample_args import DEFAULT_FPS, SampleArgs
@@ -17,7 +18,6 @@ from vae_modules.commands.sampling.frames import LATENTS_AT_A_TIME, decode_to_fi
 from vae_modules.commands.sampling.jobs import Job, claim_video, find_latent_jobs, name_video_outputs
 from vae_modules.commands.sampling.sharing import Outcomes, run_jobs
 from vae_modules.commands.sampling.team import Team
-from vae_modules.latent_scale import LatentScale
 
 logger = logging.getLogger(__name__)
 
