@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from sgm.config.reading import find_configs, read_file, read_override
-from sgm.config.references import check_references
+from sgm.config.reading import check_references, find_configs, read_file, read_override
 from sgm.config.schema import ConfigError, Key, check_keys, convert
 from sgm.config.targets import check_targets
 from sgm.errors import UserError
@@ -20,19 +19,25 @@ T = TypeVar("T")
 
 COMMAND_LINE = "the command line"
 
-# Holds a block's `${reference}` while later keys are laid over it, until all references are resolved.
+# When keys are set on a block that is a `${reference}`, the reference waits under this key to be resolved.
 _INHERITED = "<<"
 
 
 class Config:
-    """Nested settings, addressed by dotted keys. Every error names the file that set the key."""
+    """Nested settings, addressed by dotted keys. Every error names the file that set the key.
+
+    `load_config` makes one.
+    """
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
         self._origins: dict[Key, str] = {}
 
     def merge(self, values: Mapping[str, Any], origin: str) -> None:
-        """Lay `values` over this config. Blocks merge key by key; lists and other values replace."""
+        """Merge the nested `values` into this config. `origin` is their source, as errors will name it.
+
+        Blocks merge key by key. Lists and other values replace the earlier ones.
+        """
         self._merge(self._values, values, (), origin)
 
     def get(self, key: str) -> Any:
@@ -40,7 +45,7 @@ class Config:
         return copy.deepcopy(self._find(_split(key)))
 
     def remove(self, key: str) -> bool:
-        """Remove `key`, and say whether it was there."""
+        """Remove `key`, and return whether it was there."""
         *parents, name = _split(key)
         block = self._find(tuple(parents))
         if not isinstance(block, dict) or name not in block:
@@ -49,9 +54,15 @@ class Config:
         return True
 
     def section(self, key: str, cls: type[T], tolerate: Collection[str] = ()) -> T:
-        """The block at `key` as the dataclass `cls`, whose fields may be dataclasses too.
+        """Validate the block at `key`, and return it as an instance of `cls`.
 
-        An unknown key or a value of the wrong type is an error. The keys in `tolerate` are passed over.
+        Args:
+            key: A dotted key, such as "args". A missing block gives the defaults.
+            cls: A dataclass with a field for each valid key. Its fields may be dataclasses too.
+            tolerate: Keys of the block to ignore.
+
+        Raises:
+            UserError: A key is unknown or a value has the wrong type. The message names the file and the key.
         """
         values = self.get(key)
         if isinstance(values, dict | None):
@@ -60,7 +71,10 @@ class Config:
             return convert(values, cls, _split(key))
 
     def target(self, key: str, tolerate: Collection[str] = ()) -> dict[str, Any] | None:
-        """The `target`/`params` block at `key`, checked at every depth, or None if there is none."""
+        """The `target`/`params` block at `key`, checked at every depth, or None if there is none.
+
+        The keys in `tolerate` are left out of it.
+        """
         block = self.get(key)
         if isinstance(block, dict):
             block = {name: value for name, value in block.items() if name not in tolerate}
@@ -71,8 +85,9 @@ class Config:
         return block
 
     def check_sections(self, valid: Collection[str]) -> None:
+        """Raise a `UserError` if a top-level key is not one of `valid`."""
         with self.naming_files():
-            check_keys(self._values, valid, ())
+            check_keys(self._values, valid)
 
     def _check_section(self, name: str) -> None:
         if not isinstance(value := self._values.get(name), dict | None):
@@ -82,15 +97,16 @@ class Config:
             )
 
     def origin(self, key: str) -> str | None:
-        """The file that last set `key`, or else the block that holds it."""
+        """The file that last set `key` or, failing that, a block above it. None if no file did."""
         return self._origin(_split(key))
 
     def to_dict(self) -> dict[str, Any]:
+        """A copy of the whole config, as nested dicts."""
         return copy.deepcopy(self._values)
 
     @contextmanager
     def naming_files(self) -> Iterator[None]:
-        """Add to any `ConfigError` the file that set its key."""
+        """Re-raise a `ConfigError` as a `UserError` that also names the file that set its key."""
         try:
             yield
         except ConfigError as error:
@@ -122,7 +138,7 @@ class Config:
             earlier = block.get(name)
             is_reference = isinstance(earlier, str) and earlier.startswith("${")
             if not key and isinstance(value, Mapping) and not is_reference:
-                self._check_section(str(name))  # or the keys would take its place without a word
+                self._check_section(str(name))  # or these keys would silently replace a bad value
             self._origins[inner] = origin
             if isinstance(value, Mapping):
                 if not isinstance(earlier, dict):
@@ -144,12 +160,25 @@ class Config:
 
 
 def load_config(files: Iterable[PathLike] = (), overrides: Iterable[str] = ()) -> Config:
-    """Merge YAML `files` left to right, then `dotted.key=value` overrides, then resolve `${references}`."""
+    """Merge YAML files and overrides, then resolve their `${references}`.
+
+    Args:
+        files: Paths or glob patterns, merged left to right. One under `configs/` that matches no local file
+            means the configs shipped with the package.
+        overrides: `dotted.key=value` strings, which win over the files.
+
+    Returns:
+        The merged config. Its keys are checked when a part is read with `section` or `target`.
+
+    Example:
+        >>> load_config(["configs/*.yaml"], ["args.train_iters=1000"]).get("data.params.num_frames")
+        9
+    """
     config = Config()
     for name in files:
         for file in find_configs(name):
             config.merge(read_file(file), str(file))
-    # The overrides are one layer, so that a new target keeps the params typed before it.
+    # The overrides merge as one file would, so that a new target keeps the params typed before it.
     typed = Config()
     for override in overrides:
         typed.merge(read_override(override), COMMAND_LINE)
@@ -159,7 +188,7 @@ def load_config(files: Iterable[PathLike] = (), overrides: Iterable[str] = ()) -
 
 
 def _inherit(value: Any) -> Any:
-    """`value` with each block laid over the one that it referred to."""
+    """`value`, with the keys set on each referring block merged into the block that it refers to."""
     if not isinstance(value, dict):
         return value
     block = {name: _inherit(item) for name, item in value.items()}

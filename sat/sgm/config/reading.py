@@ -1,13 +1,20 @@
-"""YAML as people save it, read within limits."""
+"""Find and read YAML files and overrides, within limits of size and depth.
+
+Aliases and `${references}` can make a small file expand without bound, so both are measured before they are
+expanded.
+"""
 
 import glob
 import os
 import re
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from sgm.config.schema import ConfigError, Key, dotted
 from sgm.errors import UserError
 from sgm.io.files import PathLike, decode_text
 
@@ -23,6 +30,9 @@ _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*|[1-9][0-9]{0,2}(_[0-9]{3})+)$")
 _FLOAT = re.compile(
     r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+|\.(inf|Inf|INF))$"
 )
+# `${a.b}`, `${..a[0]}` or `${oc.select:a,default}`: the leading dots, and the path.
+_REFERENCE = re.compile(r"(?<!\\)\$\{\s*(?:oc\.select:\s*)?(\.*)([\w\[][\w.\[\]-]*)\s*[,}]")
+_CHARACTERS_PER_VALUE = MAX_BYTES // MAX_VALUES  # so that long text counts towards the limit too
 
 
 class _Loader(yaml.SafeLoader):
@@ -67,7 +77,7 @@ def find_configs(name: PathLike) -> list[Path]:
 
 
 def read_file(path: PathLike) -> dict[str, Any]:
-    """The sections of a YAML file. An empty file has none."""
+    """The sections of a YAML file, as nested dicts. An empty file has none."""
     try:
         with Path(path).open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -82,13 +92,13 @@ def read_file(path: PathLike) -> dict[str, Any]:
 
 
 def read_override(override: str) -> dict[str, Any]:
-    """`a.b=1` as `{"a": {"b": 1}}`."""
+    """An override as nested dicts: `a.b=1` gives `{"a": {"b": 1}}`."""
     key, equals, text = override.partition("=")
     names = key.split(".")
     if not equals or not all(names) or len(names) > MAX_DEPTH:
         raise UserError(f"Cannot read the override {override}. Write it as section.key=value.")
     value: Any = text
-    # Any other text is kept as typed: `#` and `: ` are at home in a file name.
+    # Plain text is not parsed as YAML, since a file name may contain `#` or `: `.
     is_plain_text = _Loader("").resolve(yaml.ScalarNode, text, (True, False)) == f"{_TAG}str"
     if not is_plain_text or text.startswith(("[", "{", '"', "'")):
         value = _parse(text, f"The override {override}")
@@ -156,3 +166,50 @@ def _check_limits(text: str) -> None:
 
 def _problem(text: str, mark: Any) -> Exception:
     return yaml.MarkedYAMLError(problem=text, problem_mark=mark)
+
+
+def check_references(config: dict[str, Any]) -> None:
+    """Raise a `ConfigError` if the `${references}` form a circle, or add more values than a file may hold."""
+    if key := next(islice(_copies(config, config, (), ()), MAX_VALUES, None), None):
+        raise ConfigError(
+            f"The references in {dotted(key)} expand past the limit of {MAX_VALUES:,} values. Nest fewer.",
+            key,
+        )
+
+
+def _copies(config: dict[str, Any], value: Any, key: Key, followed: tuple[Key, ...]) -> Iterator[Key]:
+    """Yield once for each value that references would copy into `value`: the outermost reference's key.
+
+    `followed` holds the keys of the references that led here.
+    """
+    if key in followed:
+        circle = " -> ".join(map(dotted, (*followed[followed.index(key) :], key)))
+        raise ConfigError(f"References go round in a circle: {circle}. Write one of the values out.", key)
+    text = value if isinstance(value, str) else ""
+    if followed:
+        yield from [followed[0]] * (1 + len(text) // _CHARACTERS_PER_VALUE)
+    for name, item in _items(value).items():
+        yield from _copies(config, item, (*key, name), followed)
+    for reference in _REFERENCE.finditer(text):
+        yield from _copies(config, *_look_up(config, _target(reference, key)), (*followed, key))
+
+
+def _target(reference: re.Match[str], key: Key) -> Key:
+    """The key that a reference written at `key` names."""
+    dots, path = reference.groups()
+    return *(key[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", path)
+
+
+def _look_up(config: dict[str, Any], key: Key) -> tuple[Any, Key]:
+    """The value at `key`, or None, and where it is written: a block on the way may be a reference."""
+    value: Any = config
+    for depth, name in enumerate(key):
+        if isinstance(value, str) and (reference := _REFERENCE.fullmatch(value)):
+            return _look_up(config, (*_target(reference, key[:depth]), *key[depth:]))
+        value = _items(value).get(name)
+    return value, key
+
+
+def _items(value: Any) -> dict[str, Any]:
+    pairs = value.items() if isinstance(value, dict) else enumerate(value if isinstance(value, list) else ())
+    return {str(name): item for name, item in pairs}

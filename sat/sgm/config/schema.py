@@ -1,7 +1,12 @@
-"""Check plain config values against signatures and type annotations."""
+"""Check config values against dataclasses and function signatures.
+
+pydantic validates the values, in strict mode. This module adds the few conversions that a config may rely on,
+such as `1e4` for an integer, and words each error so that it names the key and the fix.
+"""
 
 import dataclasses
 import difflib
+import functools
 import inspect
 import math
 import re
@@ -9,15 +14,19 @@ import reprlib
 import types
 import typing
 from collections import abc
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+import pydantic
+from typing_extensions import TypedDict  # pydantic refuses Python 3.11's own
 
 from sgm.errors import UserError
 
 Key = tuple[str, ...]
+"""A place in a config: `args.seed` is `("args", "seed")`."""
 
 _SEQUENCES = (list, tuple, abc.Sequence, abc.Collection, abc.Iterable)
 _MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
@@ -34,38 +43,35 @@ _DESCRIPTIONS = {
 
 
 class ConfigError(UserError):
-    """A mistake at one key. A `Config` adds the file that set the key."""
+    """A mistake at one key. A `Config` adds the name of the file that set the key."""
 
     def __init__(self, message: str, key: Key = ()) -> None:
         super().__init__(message)
         self.key = key
 
 
-class _WrongType(ConfigError):
-    pass
+class _TemplateError(ConfigError):
+    """A message with `{key}` in it. A validator knows only the end of the key; `convert` adds the rest."""
+
+    def __init__(self, template: str, key: Key = ()) -> None:
+        super().__init__(template.replace("{key}", dotted(key), 1), key)
+        self.template = template
 
 
 def dotted(key: Key) -> str:
+    """`key` as a user writes it."""
     return ".".join(key)
 
 
 def nearest(name: str, valid: Iterable[str]) -> str | None:
+    """The `valid` name that is spelled most like `name`, or None if there are none."""
     spellings = {each.lower(): each for each in valid}
     matches = difflib.get_close_matches(name.lower(), spellings, n=1, cutoff=0)
     return spellings[matches[0]] if matches else None
 
 
-def check_keys(given: Iterable[Any], valid: Collection[str], key: Key) -> None:
-    """Refuse the first of the `given` names under `key` that is not `valid`."""
-    for name in map(str, given):
-        if name not in valid:
-            match = nearest(name, valid)
-            fix = f"The nearest valid key is {match}." if match else "Remove it: no keys belong here."
-            raise ConfigError(f"Unknown key {dotted((*key, name))}. {fix}", (*key, name))
-
-
 def keyword_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter] | None:
-    """What `function` takes by keyword, or None if it takes anything or does not say."""
+    """The parameters that `function` takes by keyword, or None if it takes `**kwargs` or has no signature."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except ValueError:
@@ -75,99 +81,140 @@ def keyword_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parame
     return {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 
-def check_complete(function: Callable[..., Any], given: Collection[str], key: Key) -> None:
-    for name, parameter in (keyword_parameters(function) or {}).items():
-        if parameter.default is parameter.empty and name not in given:
-            raise ConfigError(f"{dotted((*key, name))} is required. Set it.", key)
-
-
-def convert_arguments(function: Callable[..., Any], values: Mapping[str, Any], key: Key) -> dict[str, Any]:
-    """`values` as the types that the class or function annotates them with."""
+def type_hints(function: Callable[..., Any]) -> dict[str, Any]:
+    """The annotations of a function's or a class's parameters, by name."""
     is_plain_class = isinstance(function, type) and not dataclasses.is_dataclass(function)
     try:
-        hints = typing.get_type_hints(function.__init__ if is_plain_class else function)
-    except (NameError, TypeError):  # Annotations meant for type checkers only.
-        hints = {}
-    return {name: convert(value, hints.get(name, Any), (*key, name)) for name, value in values.items()}
+        return typing.get_type_hints(function.__init__ if is_plain_class else function)
+    except (NameError, TypeError):  # annotations that only a type checker can resolve
+        return {}
+
+
+def check_keys(given: Iterable[Any], valid: Collection[str], key: Key = ()) -> None:
+    """Raise a `ConfigError` for the first of the `given` names under `key` that is not `valid`."""
+    for name in map(str, given):
+        if name not in valid:
+            match = nearest(name, valid)
+            fix = f"The nearest valid key is {match}." if match else "Remove it: no keys belong here."
+            raise _TemplateError("Unknown key {key}. " + fix, (*key, name))
+
+
+def check_complete(function: Callable[..., Any], given: Collection[str], key: Key = ()) -> None:
+    """Raise a `ConfigError` if `function` has a required parameter that is not `given` under `key`."""
+    for name, parameter in (keyword_parameters(function) or {}).items():
+        if parameter.default is parameter.empty and name not in given:
+            raise _TemplateError("{key} is required. Set it.", (*key, name))
 
 
 def convert(value: Any, annotation: Any, key: Key) -> Any:
-    """`value` as the annotated type. Only conversions that lose nothing are made."""
-    kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
-    if kind in (typing.Union, types.UnionType):
-        # The value's own type goes first, and text, which takes the most, last.
-        for option in sorted(arguments, key=lambda option: (option is not type(value), option is str)):
-            try:
-                return convert(value, option, key)
-            except _WrongType as error:
-                if error.key != key:  # The option fits, and the mistake is inside.
-                    raise
-    elif kind is Literal:
-        with suppress(ValueError):
-            return arguments[arguments.index(value)]
-    elif kind is Any or not isinstance(kind, type):
-        return value
-    elif kind in _DESCRIPTIONS:
-        with suppress(ValueError, ArithmeticError):
-            return _convert_scalar(value, kind)
-    elif kind in _SEQUENCES and isinstance(value, list | tuple | str):
-        items = [value] if isinstance(value, str) else value
-        hints = arguments if _is_fixed_tuple(annotation) else (arguments[:1] or (Any,)) * len(items)
-        if len(hints) == len(items):
-            converted = [convert(item, hint, key) for item, hint in zip(items, hints, strict=True)]
-            return tuple(converted) if kind is tuple else converted
-    elif kind in _MAPPINGS and isinstance(value, Mapping):
-        hint = arguments[1] if arguments else Any
-        return {name: convert(item, hint, (*key, str(name))) for name, item in value.items()}
-    elif dataclasses.is_dataclass(kind) and isinstance(value, Mapping):
-        return _build(kind, value, key)
-    elif isinstance(value, kind):
-        return value
-    raise _WrongType(f"{dotted(key)} must be {_describe(annotation)}, not {reprlib.repr(value)}.", key)
+    """Validate a value that was read from YAML or JSON. Only conversions that lose nothing are made.
 
+    Args:
+        value: A scalar, or lists and dicts of them.
+        annotation: The type to return. A dataclass is built from a dict of its fields.
+        key: Where the value is, for error messages.
 
-def _convert_scalar(value: Any, kind: type) -> Any:
-    if isinstance(value, bool) != (kind is bool):
-        if kind is bool and str(value).lower() in ("true", "false", "1", "0"):
-            return str(value).lower() in ("true", "1")
-    elif kind in (int, float, Fraction):
-        if isinstance(value, str | int | float | Fraction):
-            if isinstance(value, str) and _HUGE_EXPONENT.search(value):
-                raise ValueError(value)
-            number = value if not isinstance(value, str) else Fraction(value)
-            if not math.isnan(number) and (kind is not int or number == int(number)):
-                return kind(number)
-    elif isinstance(value, kind):
-        return value
-    elif kind in (str, Path) and isinstance(value, str | int | Path):
-        return kind(str(value))
-    raise ValueError(value)
-
-
-def _build(cls: type, values: Mapping[str, Any], key: Key) -> Any:
-    check_keys(values, keyword_parameters(cls) or (), key)
-    check_complete(cls, values, key)
-    arguments = convert_arguments(cls, values, key)
+    Raises:
+        ConfigError: A key is unknown or missing, a value has the wrong type, or a dataclass refuses it.
+    """
     try:
-        return cls(**arguments)
-    except ConfigError:
-        raise
-    except UserError as error:
-        raise ConfigError(str(error), key) from error
+        return _adapter(annotation).validate_python(value)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        cause = first["ctx"]["error"]
+        key = (*key, *(name for name in first["loc"] if isinstance(name, str)))  # without list indices
+        if isinstance(cause, _TemplateError):
+            raise _TemplateError(cause.template, (*key, *cause.key)) from None
+        raise ConfigError(str(cause), key) from cause
 
 
-def _is_fixed_tuple(annotation: Any) -> bool:
-    return typing.get_origin(annotation) is tuple and ... not in typing.get_args(annotation)
+@functools.cache
+def _adapter(annotation: Any) -> "pydantic.TypeAdapter[Any]":
+    return pydantic.TypeAdapter(_lenient(annotation), config=pydantic.ConfigDict(strict=True))
+
+
+def _lenient(annotation: Any) -> Any:
+    """A pydantic type that takes the first form of a value that fits `annotation`."""
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    options = typing.get_args(annotation) if is_union else (annotation,)
+    expected = " or ".join(dict.fromkeys(map(_describe, options)))
+    has_one_type = len({*options} - {types.NoneType}) == 1
+
+    def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
+        for form in _equivalent_forms(value):
+            try:
+                return handler(form)
+            except pydantic.ValidationError as error:
+                if has_one_type and error.errors()[0]["type"] == "value_error":
+                    raise  # The list or block is right, and the mistake is inside it.
+        raise _TemplateError(f"{{key}} must be {expected}, not {reprlib.repr(value)}.")
+
+    return Annotated[typing.Union[tuple(map(_exact, options))], pydantic.WrapValidator(validate)]  # noqa: UP007
+
+
+def _exact(annotation: Any) -> Any:
+    """A pydantic type that converts nothing itself, but whose items and fields are lenient."""
+    kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if kind in (bool, int, str, types.NoneType, Literal):
+        return annotation
+    if kind is float:
+        return Annotated[float, pydantic.Field(ge=-math.inf)]  # anything but NaN
+    if kind in _SEQUENCES:
+        items = tuple(each if each is ... else _lenient(each) for each in arguments)
+        container = tuple if kind is tuple else list
+        return types.GenericAlias(container, items) if items else container
+    if kind in _MAPPINGS:
+        return types.GenericAlias(dict, (Any, _lenient(arguments[1]) if arguments else Any))
+    if kind is Any or not isinstance(kind, type):
+        return Any
+    return _section(kind) if dataclasses.is_dataclass(kind) else Annotated[kind, pydantic.InstanceOf()]
+
+
+def _section(cls: type) -> Any:
+    """A pydantic type that builds the dataclass `cls` from a block of keys."""
+    hints = type_hints(cls)
+    fields = {name: _lenient(hints.get(name, Any)) for name in keyword_parameters(cls) or ()}
+
+    def build(value: Any, handler: Callable[[Any], Any]) -> Any:
+        if isinstance(value, dict):
+            check_keys(value, fields)
+            check_complete(cls, value)
+        return value if isinstance(value, cls) else cls(**handler(value))
+
+    return Annotated[TypedDict("Block", fields, total=False), pydantic.WrapValidator(build)]  # type: ignore[operator]
+
+
+def _equivalent_forms(value: Any) -> Iterator[Any]:
+    """`value` itself, then what it may stand for: a truth value, a number, text, a path or a list."""
+    yield value
+    if isinstance(value, Mapping):
+        yield dict(value)
+    if isinstance(value, list | tuple):
+        yield from (list(value), tuple(value))
+    if isinstance(value, bool) or not isinstance(value, str | int | float | Fraction | Path):
+        return
+    text = str(value)
+    if text.lower() in ("true", "false", "1", "0"):
+        yield text.lower() in ("true", "1")
+    if not isinstance(value, Path) and not _HUGE_EXPONENT.search(text):
+        with suppress(ValueError, ArithmeticError):
+            number = Fraction(value)
+            yield from (int(number), number) if number.denominator == 1 else (number,)
+            yield float(number)
+    if isinstance(value, str | int | Path):  # not a float: 1.10 would lose its last digit
+        yield from (text, Path(text))
+    if isinstance(value, str):
+        yield from ([value], (value,))
 
 
 def _describe(annotation: Any) -> str:
     kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
-    if kind in (typing.Union, types.UnionType):
-        return " or ".join(dict.fromkeys(map(_describe, arguments)))
     if kind is Literal:
         return " or ".join(map(str, arguments))
+    if kind is tuple and arguments and ... not in arguments:
+        return f"a list of {len(arguments)} values"
     if kind in _SEQUENCES:
-        return f"a list of {len(arguments)} values" if _is_fixed_tuple(annotation) else "a list"
+        return "a list"
     if kind in _MAPPINGS or dataclasses.is_dataclass(kind):
         return "a block of keys"
-    return _DESCRIPTIONS.get(kind, f"a {kind.__name__}")
+    return _DESCRIPTIONS.get(kind, f"a {getattr(kind, '__name__', kind)}")

@@ -1,4 +1,4 @@
-"""Objects from `target`/`params` blocks."""
+"""Build objects from `target`/`params` blocks, and check such blocks without building anything."""
 
 import functools
 import importlib
@@ -13,10 +13,11 @@ from sgm.config.schema import (
     Key,
     check_complete,
     check_keys,
-    convert_arguments,
+    convert,
     dotted,
     keyword_parameters,
     nearest,
+    type_hints,
 )
 from sgm.errors import UserError
 
@@ -43,14 +44,27 @@ def get_obj_from_str(string: str) -> Any:
 
 
 def instantiate_from_config(config: Mapping[str, Any] | DictConfig, **extra: Any) -> Any:
-    """Call `config["target"]` with `config["params"]` and `extra`, which wins where both have a name."""
+    """Build the object that a block describes.
+
+    Args:
+        config: A block with a `target`, the import path of a class or function, and optionally its `params`.
+        **extra: More keyword arguments for the target. They replace `params` of the same name.
+
+    Returns:
+        What the target returns.
+
+    Example:
+        >>> block = {"target": "torch.nn.Linear", "params": {"in_features": 2}}
+        >>> instantiate_from_config(block, out_features=3)
+        Linear(in_features=2, out_features=3, bias=True)
+    """
     partial = functools.partial(load_partial_from_config(config), **extra)
     check_complete(partial.func, partial.keywords, (config["target"], "params"))
     return partial()
 
 
 def load_partial_from_config(config: Mapping[str, Any] | DictConfig) -> functools.partial[Any]:
-    """`config["target"]` with `config["params"]` bound."""
+    """Like `instantiate_from_config`, but return the target with its `params` bound, and do not call it."""
     block = OmegaConf.to_container(config, resolve=True) if isinstance(config, DictConfig) else config
     name = block.get("target", "config") if isinstance(block, Mapping) else "config"
     target, params = _resolve(block, (str(name),))
@@ -58,13 +72,14 @@ def load_partial_from_config(config: Mapping[str, Any] | DictConfig) -> functool
 
 
 def check_targets(block: Any, key: Key) -> None:
-    """Find the mistakes in a block and in the blocks among its params, without building anything."""
+    """Raise a `ConfigError` for a mistake in the block at `key`, or in any block among its params."""
     _resolve(block, key)
     for inner_key, inner_block in _blocks(block.get("params"), (*key, "params")):
         _resolve(inner_block, inner_key)
 
 
 def _resolve(block: Any, key: Key) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The block's target, and its params checked against the target's signature."""
     if not isinstance(block, Mapping):
         raise ConfigError(f"{dotted(key)} must be a block with a target and, if needed, params.", key)
     check_keys(block, ("target", "params"), key)
@@ -84,16 +99,15 @@ def _resolve(block: Any, key: Key) -> tuple[Callable[..., Any], dict[str, Any]]:
     parameters = keyword_parameters(target)
     if parameters is not None:
         check_keys(params, parameters, params_key)
-    if name.startswith(_OWN_PACKAGES):
-        return target, convert_arguments(target, params, params_key)
-    return target, {name: _unquote(target, name, value) for name, value in params.items()}
+    hints, read = type_hints(target), convert if name.startswith(_OWN_PACKAGES) else _unquote
+    return target, {p: read(value, hints.get(p, Any), (*params_key, p)) for p, value in params.items()}
 
 
-def _unquote(target: Callable[..., Any], name: str, value: Any) -> Any:
-    """Other people's annotations are often stricter than their code, so they only reveal quoted numbers."""
+def _unquote(value: Any, annotation: Any, key: Key) -> Any:
+    """Convert a quoted number, and refuse nothing. Other libraries often accept more than they annotate."""
     if isinstance(value, str):
-        with suppress(ConfigError):
-            if isinstance(number := convert_arguments(target, {name: value}, ())[name], int | float):
+        with suppress(ConfigError, TypeError):  # TypeError: the annotation is not a type
+            if isinstance(number := convert(value, annotation, key), int | float):
                 return number
     return value
 
