@@ -63,11 +63,12 @@ _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 
 
 def exists(x: object) -> bool:
+    """Whether `x` is not None."""
     return x is not None
 
 
 def default(val: Any, d: Any) -> Any:
-    """`val`, or else `d`. A function is called for the value; a class or a module is the value itself."""
+    """`val` unless it is None, and otherwise `d`. If `d` is a function (not a class or module), `d()`."""
     if val is not None:
         return val
     return d() if inspect.isroutine(d) or isinstance(d, functools.partial) else d
@@ -79,22 +80,24 @@ def partialclass(cls: type[T], *args: Any, **kwargs: Any) -> type[T]:
 
 
 def is_power_of_two(n: int) -> bool:
+    """Whether `n` is 1, 2, 4, 8 and so on."""
     return n > 0 and n & (n - 1) == 0
 
 
 def mean_flat(tensor: Tensor) -> Tensor:
-    """The mean over all but the batch axis."""
+    """The mean over all but the batch axis: `[B, ...]` to `[B]`."""
     return tensor.reshape(len(tensor), math.prod(tensor.shape[1:])).mean(1)
 
 
 def expand_dims_like(x: Tensor, y: Tensor) -> Tensor:
-    """`x` with trailing axes added until it has as many as `y`."""
+    """`x` with trailing axes of size 1 added until it has as many as `y`, such as `[B]` to `[B, 1, 1]`."""
     if x.ndim > y.ndim:
         raise ValueError(f"x has {x.ndim} axes, which is more than y's {y.ndim}.")
     return x.reshape(*x.shape, *[1] * (y.ndim - x.ndim)) if x.ndim < y.ndim else x
 
 
 def count_params(model: nn.Module, verbose: bool = False) -> int:
+    """The number of values in the parameters of `model`, trained or not. `verbose` also prints it."""
     count = sum(parameter.numel() for parameter in model.parameters())
     if verbose:
         print(f"{type(model).__name__} has {count / 1e6:.2f} M parameters.")
@@ -107,23 +110,27 @@ def disabled_train(self: T, mode: bool = True) -> T:
 
 
 def isimage(x: object) -> bool:
+    """Whether `x` is a tensor `[B, C, H, W]` with 1 or 3 channels."""
     return isinstance(x, Tensor) and x.ndim == 4 and x.shape[1] in (1, 3)
 
 
 def ismap(x: object) -> bool:
+    """Whether `x` is a tensor `[B, C, H, W]` with more than 3 channels."""
     return isinstance(x, Tensor) and x.ndim == 4 and x.shape[1] > 3
 
 
 def isheatmap(x: object) -> bool:
+    """Whether `x` is a tensor `[H, W]`."""
     return isinstance(x, Tensor) and x.ndim == 2
 
 
 def isneighbors(x: object) -> bool:
+    """Whether `x` is a tensor `[B, N, C, H, W]` with 1 or 3 channels."""
     return isinstance(x, Tensor) and x.ndim == 5 and x.shape[2] in (1, 3)
 
 
 def autocast(f: Callable[P, T], enabled: bool = True) -> Callable[P, T]:
-    """`f`, run under autocast on the accelerator, or on the CPU where there is none."""
+    """Wrap `f` so that it runs under autocast: on the accelerator, or on the CPU if there is none."""
 
     @functools.wraps(f)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -150,7 +157,16 @@ def get_string_from_tuple(s: str) -> Any:
 
 
 def log_txt_as_img(wh: tuple[int, int], xc: Sequence[str | Sequence[str]], size: int = 10) -> Tensor:
-    """The captions `xc` in black on white, as `[B, 3, H, W]` in [-1, 1]. Of a list, the first is drawn."""
+    """Draw captions in black on white.
+
+    Args:
+        wh: The width and height of each image.
+        xc: One caption for each image. If a caption is a list, its first item is drawn.
+        size: The font size.
+
+    Returns:
+        The images, `[len(xc), 3, height, width]` in [-1, 1].
+    """
     width, height = wh
     font = ImageFont.load_default(size)
     pixels = torch.empty(len(xc), 3, height, width)

@@ -10,8 +10,7 @@ from safetensors.torch import save_file
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from sgm.errors import UserError
-from sgm.metrics.backbones import ResNet18
-from sgm.metrics.perceptual import PerceptualDistance
+from sgm.metrics.perceptual import PerceptualDistance, ResNet18
 from sgm.training.checkpoint import Checkpoint
 from tests.sampling.helpers import CLEAN, VIDEOS, assert_shows, files_in, frames_of, make_clip, run
 from vae_modules import Plan, load_vae

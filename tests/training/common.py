@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from sgm.config import load_config
-from sgm.metrics.backbones import VGG16, ResNet18
+from sgm.metrics.perceptual import VGG16, ResNet18
 from sgm.training.checkpoint import list_checkpoints
 from vae_modules.cp_enc_dec import ContextParallelEncoder3D
 from vae_modules.regularizers import DiagonalGaussianRegularizer

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from sgm.training.learner import derive_seed
+from sgm.training.state import derive_seed
 
 
 def logits(discriminator, video):

@@ -100,11 +100,11 @@ def test_sigterm_to_torchrun_saves_and_the_run_goes_on_from_there(launch, tmp_pa
 def test_the_watchdog_ends_a_process_that_stops_making_progress():
     program = """
 import time
-from sgm.training.guards import Watchdog
+from sgm.training.fault_tolerance import Watchdog
 with Watchdog(timeout=2) as watchdog:
     for _ in range(30):
         time.sleep(0.1)
-        watchdog.beat()
+        watchdog.heartbeat()
     print("stalling", flush=True)
     time.sleep(60)
 """

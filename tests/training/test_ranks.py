@@ -81,8 +81,8 @@ def step_data(step):
 
 
 def start(case, resnet_folder, optimizer="torch.optim.SGD", timeout=600):
-    """A learner, and a function that takes a step with it."""
-    from sgm.training.learner import Learner
+    """A state, and a function that takes a step with it."""
+    from sgm.training.state import TrainState
 
     vae, loss = build(case, case.plan, resnet_folder)
     settings = DeepSpeedSettings(
@@ -100,17 +100,17 @@ def start(case, resnet_folder, optimizer="torch.optim.SGD", timeout=600):
         checkpoint_activations=case.checkpointing,
     )
     shape = settings.batch_shape(vae.grid.replicas)
-    learner = Learner(vae, loss, args, settings, shape)
-    learner.precision.loss_scale.value = case.loss_scale
+    state = TrainState(vae, loss, args, settings, shape)
+    state.precision.loss_scale.value = case.loss_scale
 
     def take_step(step, spoil=lambda clips: clips):
         clips, samples = step_data(step)
         starts = range(vae.grid.replica * shape.micro, BATCH, shape.micro * shape.replicas)
-        return learner.step(
+        return state.step(
             ((spoil(clips[i : i + shape.micro]), samples[i : i + shape.micro]) for i in starts), step
         )
 
-    return learner, take_step
+    return state, take_step
 
 
 def flat(tensors):
@@ -133,12 +133,12 @@ def run_case(case, resnet_folder):
 
         mpu.initialize_model_parallel(2)
         set_context_parallel_group(2, mpu.get_model_parallel_group())
-    learner, take_step = start(case, resnet_folder)
+    state, take_step = start(case, resnet_folder)
     for step in range(STEPS):
         take_step(step)
-    with learner.evaluating():
-        averaged = flat(learner.model.parameters())
-    return {**weights(learner.model, learner.loss), "averaged": averaged, "shards": learner.model.grid.size}
+    with state.evaluating():
+        averaged = flat(state.model.parameters())
+    return {**weights(state.model, state.loss), "averaged": averaged, "shards": state.model.grid.size}
 
 
 def run_bad_steps(zero, resnet_folder):
@@ -148,13 +148,13 @@ def run_bad_steps(zero, resnet_folder):
     take_step(1)
     take_step(2)
 
-    learner, take_step = start(case, resnet_folder, "torch.optim.AdamW")
+    state, take_step = start(case, resnet_folder, "torch.optim.AdamW")
     applied = [take_step(1, lambda clips: clips * float("nan") if is_last else clips)[1], take_step(1)[1]]
-    for parameter in (learner.model.last_layer, learner.loss.adversarial.discriminator.conv_out.bias):
+    for parameter in (state.model.last_layer, state.loss.adversarial.discriminator.conv_out.bias):
         with parameter.register_hook(lambda gradient: gradient + float("inf") if is_last else gradient):
             applied.append(take_step(2)[1])
     applied.append(take_step(2)[1])
-    return applied, learner.snapshot()[1:], unbroken.snapshot()[1:]
+    return applied, state.snapshot()[1:], unbroken.snapshot()[1:]
 
 
 RESUMED = [
@@ -196,7 +196,7 @@ def wait_for_absent_ranks(resnet_folder):
 
 
 def on_each_rank(folder, data, resnet_folder):
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or DeepSpeed would move the models to a card
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or DeepSpeed would move the models to a GPU
     run_commands(folder, data)
     bad_steps = {zero: run_bad_steps(zero, resnet_folder) for zero in (0, 1, 2)}
     cases = {name: run_case(case, resnet_folder) for name, case in CASES.items()}

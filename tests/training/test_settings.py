@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from sgm.training.precision import Precision
+from sgm.training.model import MixedPrecision
 from sgm.training.settings import BatchShape, DeepSpeedSettings, Float16, TrainArgs
 
 
@@ -28,7 +28,7 @@ def test_a_batch_is_shared_among_the_replicas(total, micro, accumulation, replic
 
 
 def rates(args, config, steps):
-    from sgm.training.schedule import build_schedule
+    from sgm.training.optimizer import build_schedule
 
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.1)
     set_step = build_schedule(optimizer, args, config)
@@ -50,7 +50,7 @@ def test_a_pytorch_scheduler_catches_up_on_a_resume():
 
 def test_the_float16_scale_halves_on_overflow_and_doubles_after_a_window():
     settings = DeepSpeedSettings(fp16=Float16(True, initial_scale_power=3, loss_scale_window=2))
-    precision, scales = Precision(settings, torch.device("cuda")), []
+    precision, scales = MixedPrecision(settings, torch.device("cuda")), []
     for finite in (True, False, True, True, True):
         precision.update(finite)
         scales.append(precision.loss_scale.value)

@@ -1,4 +1,7 @@
-"""The perceptual distance between images: LPIPS (Zhang et al., 2018), or its like on a ResNet."""
+"""The perceptual distance between images: LPIPS (Zhang et al., 2018), or the same measure on a ResNet.
+
+The backbones are defined here, with torchvision's weight names, so that torchvision is not needed.
+"""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -6,19 +9,14 @@ from pathlib import Path
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from huggingface_hub import hf_hub_download
 from torch import nn
 
 from sgm.errors import UserError
 from sgm.io.files import PathLike, check_input, user_path
 from sgm.io.tensor_files import read_safetensors, read_torch
-from sgm.metrics.backbones import VGG16, ResNet18
 
-# backbone: (network, Hugging Face id, torchvision's name for the file)
-_BACKBONES: dict[str, tuple[type[VGG16 | ResNet18], str, str]] = {
-    "vgg": (VGG16, "timm/vgg16.tv_in1k", "vgg16-397923af.pth"),
-    "resnet18": (ResNet18, "timm/resnet18.a1_in1k", "resnet18-f37072fd.pth"),
-}
 _HUB_FILE = "model.safetensors"
 
 # LPIPS's authors publish their channel weights on GitHub only. This copy is IQA-PyTorch's; the checksum is
@@ -30,11 +28,93 @@ _HEADS_FILE = "vgg.pth"
 _SMALLEST_SIDE = 16  # VGG halves the image four times
 
 
-class PerceptualDistance(nn.Module):
-    """`distance(a, b)`: `[N]` distances between images `[N, 3, H, W]` in [-1, 1].
+class VGG16(nn.Module):
+    """VGG-16's features: images `[N, 3, H, W]` to the last activation of each of its five stages."""
 
-    `vgg` is LPIPS. `resnet18` has no calibrated channel weights, so it weighs its channels and stages alike.
-    `weights` is a Hugging Face id, or a folder with `model.safetensors` and, for `vgg`, LPIPS's `vgg.pth`.
+    widths = (64, 128, 256, 512, 512)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.features = nn.Sequential()
+        self.stage_ends: list[int] = []
+        channels = 3
+        for width, depth in zip(self.widths, (2, 2, 3, 3, 3), strict=True):
+            if self.stage_ends:
+                self.features.append(nn.MaxPool2d(2))
+            for _ in range(depth):
+                self.features.append(nn.Conv2d(channels, width, 3, padding=1)).append(nn.ReLU(inplace=True))
+                channels = width
+            self.stage_ends.append(len(self.features))
+
+    def forward(self, x: torch.Tensor) -> list[torch.Tensor]:
+        outputs = []
+        for count, layer in enumerate(self.features, start=1):
+            x = layer(x)
+            if count in self.stage_ends:
+                outputs.append(x)
+        return outputs
+
+
+class ResNet18(nn.Module):
+    """ResNet-18's features: images `[N, 3, H, W]` to the activations of its stem and its four stages."""
+
+    widths = (64, 64, 128, 256, 512)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(3, 64, 7, stride=2, padding=3, bias=False)
+        self.bn1 = nn.BatchNorm2d(64)
+        self.layer1 = nn.Sequential(_Block(64, 64), _Block(64, 64))
+        self.layer2 = nn.Sequential(_Block(64, 128), _Block(128, 128))
+        self.layer3 = nn.Sequential(_Block(128, 256), _Block(256, 256))
+        self.layer4 = nn.Sequential(_Block(256, 512), _Block(512, 512))
+
+    def forward(self, x: torch.Tensor) -> list[torch.Tensor]:
+        outputs = [F.relu(self.bn1(self.conv1(x)))]
+        x = F.max_pool2d(outputs[0], 3, stride=2, padding=1)
+        for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
+            x = stage(x)
+            outputs.append(x)
+        return outputs
+
+
+class _Block(nn.Module):
+    def __init__(self, channels: int, width: int) -> None:
+        super().__init__()
+        stride = width // channels  # a block that doubles the width halves the size
+        self.conv1 = nn.Conv2d(channels, width, 3, stride=stride, padding=1, bias=False)
+        self.bn1 = nn.BatchNorm2d(width)
+        self.conv2 = nn.Conv2d(width, width, 3, padding=1, bias=False)
+        self.bn2 = nn.BatchNorm2d(width)
+        self.downsample = nn.Sequential()
+        if stride > 1:
+            self.downsample.append(nn.Conv2d(channels, width, 1, stride=stride, bias=False))
+            self.downsample.append(nn.BatchNorm2d(width))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        residual = self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x)))))
+        return F.relu(self.downsample(x) + residual)
+
+
+# backbone: (network, Hugging Face id, torchvision's name for the file)
+_BACKBONES: dict[str, tuple[type[VGG16 | ResNet18], str, str]] = {
+    "vgg": (VGG16, "timm/vgg16.tv_in1k", "vgg16-397923af.pth"),
+    "resnet18": (ResNet18, "timm/resnet18.a1_in1k", "resnet18-f37072fd.pth"),
+}
+
+
+class PerceptualDistance(nn.Module):
+    """The distance between the deep features of two images. Its weights are frozen.
+
+    Args:
+        backbone: "vgg" is LPIPS. "resnet18" is not calibrated: it weighs all channels and stages alike.
+        weights: A Hugging Face id, or a folder with `model.safetensors` and, for "vgg", LPIPS's `vgg.pth`.
+            By default the published weights are downloaded.
+
+    Example:
+        >>> distance = PerceptualDistance("resnet18")
+        >>> distance(torch.zeros(2, 3, 64, 64), torch.ones(2, 3, 64, 64)).shape
+        torch.Size([2])
     """
 
     shift: torch.Tensor
@@ -69,10 +149,11 @@ class PerceptualDistance(nn.Module):
         self.float().requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:
-        """A measure stays as it is: its batch norms must not learn from what they measure."""
+        """Stay in eval mode, so that the batch norms never update their statistics."""
         return super().train(False)
 
     def forward(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        """The `[N]` distances between two batches of images, each `[N, 3, H, W]` in [-1, 1]."""
         if min(a.shape[-2:]) < _SMALLEST_SIDE:
             raise UserError(
                 f"The perceptual distance needs frames of at least {_SMALLEST_SIDE}x{_SMALLEST_SIDE}, not "

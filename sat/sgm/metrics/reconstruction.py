@@ -1,6 +1,6 @@
-"""How close a reconstruction is, for validation and the `evaluate` task alike.
+"""Reconstruction metrics and latent statistics, for validation and for evaluation.
 
-Frames come in as `[3, T, H, W]` in [-1, 1]. Every figure is of pixels in [0, 1], as papers report them.
+Videos are passed as `[3, T, H, W]` in [-1, 1]. The metrics are computed on [0, 1], as papers report them.
 """
 
 import math
@@ -12,32 +12,52 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-ImageDistance = Callable[[Tensor, Tensor], Tensor]  # two of [N, 3, H, W] in [-1, 1] -> [N]
+ImageDistance = Callable[[Tensor, Tensor], Tensor]
+"""Takes two batches of images `[N, 3, H, W]` in [-1, 1], and returns `[N]` distances."""
 
 _MAX_PSNR = 100.0  # of equal videos; infinity would swamp a mean and has no place in JSON
 _SSIM_WINDOW, _SSIM_SIGMA, _SSIM_C1, _SSIM_C2 = 11, 1.5, 0.01**2, 0.03**2
 
 
 def psnr(original: Tensor, reconstruction: Tensor) -> float:
-    """Decibels, from the mean squared error of the whole clip."""
+    """The PSNR in decibels of two videos `[3, T, H, W]` in [-1, 1].
+
+    It is taken from the mean squared error of the whole clip, and is at most 100.
+    """
     return _decibels(_squared_error(original, reconstruction).item())
 
 
 def ssim(original: Tensor, reconstruction: Tensor) -> float:
-    """Wang et al.'s structural similarity with a Gaussian window, averaged over channels and frames."""
+    """The structural similarity (Wang et al., 2004) of two videos `[3, T, H, W]` in [-1, 1].
+
+    It uses an 11x11 Gaussian window, and is averaged over channels and frames.
+    """
     frames = zip(original.unbind(1), reconstruction.unbind(1), strict=True)
     return torch.stack([_frame_ssim(a, b) for a, b in frames]).mean().item()
 
 
 def flicker(original: Tensor, reconstruction: Tensor) -> float:
-    """The mean absolute change of the error from one frame to the next: 0 for an error that holds still."""
+    """The mean absolute change of the error from frame to frame, for two videos `[3, T, H, W]` in [-1, 1].
+
+    It is 0 if the error is the same in every frame.
+    """
     return _flicker(original, reconstruction).item()
 
 
 class ClipMeter:
-    """The metrics of one clip that arrives in chunks. How it is cut does not change them.
+    """Accumulates the metrics of one clip, chunk by chunk. The chunks' lengths do not change the result.
 
     The sums stay on the frames' device, so only `result` waits for a GPU.
+
+    Args:
+        perceptual: A distance between images, such as a `PerceptualDistance`, to report as `perceptual`.
+        psnr_only: Whether to skip the other metrics, which take longer.
+
+    Example:
+        >>> meter = ClipMeter()
+        >>> meter.update(torch.zeros(3, 5, 16, 16), torch.full((3, 5, 16, 16), 0.2))
+        >>> round(meter.result()["psnr"])
+        20
     """
 
     def __init__(self, perceptual: ImageDistance | None = None, *, psnr_only: bool = False) -> None:
@@ -49,12 +69,13 @@ class ClipMeter:
 
     @torch.no_grad()
     def update(self, original: Tensor, reconstruction: Tensor) -> None:
+        """Add the next frames, `[3, T, H, W]` in [-1, 1]. The reconstruction is clamped to that range."""
         # Frame by frame, so that measuring needs little memory beside the model.
         for a, b in zip(original.split(1, dim=1), reconstruction.split(1, dim=1), strict=True):
             self._add_frame(a.to(b.device, torch.float32), b.float().clamp(-1, 1))
 
     def result(self) -> dict[str, float]:
-        """`psnr`, `ssim`, `flicker` (of two frames or more) and `perceptual` (if there is a distance)."""
+        """The metrics so far: `psnr`, `ssim`, `flicker` (from two frames on) and `perceptual` (if given)."""
         means = {name: float(mean.total) / mean.count for name, mean in self._values.items()}
         return {"psnr": _decibels(means.pop("squared_error")), **means}
 
@@ -87,25 +108,34 @@ def mean_scores(clips: Iterable[dict[str, float]]) -> dict[str, float]:
 
 
 class LatentMeter:
-    """The mean and deviation of latents per channel. It pickles, so ranks can gather and `merge` theirs."""
+    """Accumulates the mean and standard deviation of each latent channel.
+
+    It can be pickled, so ranks can gather their meters and `merge` them.
+
+    Attributes:
+        count: The number of values seen in each channel.
+        mean: The mean of each channel, `[C]` in float64.
+    """
 
     def __init__(self) -> None:
         self.count = 0
         self.mean = torch.zeros((), dtype=torch.float64)
-        self._squares = torch.zeros((), dtype=torch.float64)  # summed about the mean
+        self._squares = torch.zeros((), dtype=torch.float64)  # of the differences from the mean, summed
 
     def update(self, latents: Tensor) -> None:
-        """Add `[B, C, t, h, w]`."""
+        """Add latents `[B, C, t, h, w]`."""
         values = latents.detach().to("cpu", torch.float64).transpose(0, 1).flatten(1)
         variance, mean = torch.var_mean(values, dim=1, correction=0)
         self._add(values.shape[1], mean, variance * values.shape[1])
 
     def merge(self, other: "LatentMeter") -> None:
+        """Add all the latents that `other` has seen."""
         if other.count:
             self._add(other.count, other.mean, other._squares)
 
     @property
     def std(self) -> Tensor:
+        """The standard deviation of each channel, `[C]` in float64."""
         return (self._squares / self.count).sqrt()
 
     def _add(self, count: int, mean: Tensor, squares: Tensor) -> None:

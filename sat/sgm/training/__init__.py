@@ -1,1 +1,4 @@
-"""Training. Nothing is imported here, so that sampling can read a run without importing DeepSpeed or SAT."""
+"""Training: the settings, losses, optimizers, checkpoints and the loop. Start reading at `trainer`.
+
+Nothing is imported here, so that sampling can read a run without importing DeepSpeed or SAT.
+"""

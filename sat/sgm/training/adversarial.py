@@ -18,10 +18,18 @@ _MAX_ADAPTIVE_WEIGHT = 1e4
 
 
 class AdversarialLoss(nn.Module):
-    """Both sides of the game, from step `start_step` on.
+    """The generator's and the discriminator's losses. It holds the discriminator.
 
-    The discriminator is any `sgm.layers.Network` from video to logits, and runs under the model's plan. It
-    learns with the model's optimizer and schedule, at `rate_factor` times the rate.
+    Args:
+        discriminator_config: The target of any `sgm.layers.Network` from video to logits, which runs under
+            the model's plan. The default is a `PatchDiscriminator`.
+        start_step: The number of steps to train before both losses start.
+        weight: The weight of the generator's loss.
+        adaptive: Whether to multiply `weight` by VQGAN's ratio of gradient norms at the decoder's last layer.
+        lecam_weight: The weight of the LeCam term in the discriminator's loss.
+        lecam_decay: The decay of LeCam's running means of the logits.
+        rate_factor: The discriminator's learning rate over the model's. It has the same kind of optimizer
+            and the same schedule.
     """
 
     mean_real: torch.Tensor
@@ -56,14 +64,24 @@ class AdversarialLoss(nn.Module):
     def forward(
         self, reconstruction: torch.Tensor, fidelity: torch.Tensor, context: LossContext
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The autoencoder's term, and the weight that it gets beside the `fidelity` loss."""
+        """Compute the generator's loss.
+
+        Args:
+            reconstruction: The model's output, `[B, 3, T, H, W]`.
+            fidelity: The pixel and perceptual losses together, a scalar, for the adaptive weight.
+            context: The model and the step.
+
+        Returns:
+            The loss and its weight, both scalars.
+        """
         term = -self._logits(reconstruction, context).mean()
-        balance = _balance(fidelity, term, context) if self.adaptive else term.new_ones(())
-        return term, self.weight * balance
+        factor = _adaptive_weight(fidelity, term, context) if self.adaptive else term.new_ones(())
+        return term, self.weight * factor
 
     def discriminator_loss(
         self, clips: torch.Tensor, reconstruction: torch.Tensor, context: LossContext
     ) -> tuple[torch.Tensor, Terms]:
+        """The discriminator's scalar loss on two videos `[B, 3, T, H, W]`, and its terms to log."""
         real, fake = self._logits(torch.cat([clips, reconstruction.detach()]), context).chunk(2)
         hinge = (F.relu(1 - real).mean() + F.relu(1 + fake).mean()) / 2
         lecam = F.relu(real - self.mean_fake).square().mean() + F.relu(self.mean_real - fake).square().mean()
@@ -71,7 +89,7 @@ class AdversarialLoss(nn.Module):
         return hinge + self.lecam_weight * lecam, terms
 
     def observe(self, terms: Mapping[str, float]) -> None:
-        """Move LeCam's running means, once a step and by the whole batch, however that is divided."""
+        """Update LeCam's running means. Call it once a step, with the terms averaged over the whole batch."""
         self.mean_real += (1 - self.lecam_decay) * (terms["logits_real"] - self.mean_real)
         self.mean_fake += (1 - self.lecam_decay) * (terms["logits_fake"] - self.mean_fake)
 
@@ -83,14 +101,14 @@ class AdversarialLoss(nn.Module):
                 f"The discriminator's patches are {space}x{space}, larger than the {height}x{width} frames. "
                 "Lower its depth, or raise data.params.size."
             )
-        # Whole patches only: padding would give it something to tell apart that is no part of the picture.
+        # Crop to whole patches. With padding, the discriminator could learn from the padding itself.
         video = video[..., : frames - (frames - 1) % time, : height - height % space, : width - width % space]
         with context.precision.autocast():
             return model.runner(self.discriminator, video, checkpoint=model.checkpoint_activations).to(video)
 
 
-def _balance(fidelity: torch.Tensor, adversarial: torch.Tensor, context: LossContext) -> torch.Tensor:
-    """The factor that makes `adversarial` pull on the decoder's last layer as hard as `fidelity` does."""
+def _adaptive_weight(fidelity: torch.Tensor, adversarial: torch.Tensor, context: LossContext) -> torch.Tensor:
+    """The factor that gives `adversarial` the gradient norm of `fidelity` at the decoder's last layer."""
     model, scale = context.model, context.precision.loss_scale.value
     gradients = torch.stack(
         [
@@ -98,7 +116,7 @@ def _balance(fidelity: torch.Tensor, adversarial: torch.Tensor, context: LossCon
             for loss in (fidelity, adversarial)
         ]
     )
-    # A norm is not linear, so the shares of the group and the clips of the replicas are added up first.
+    # A norm is not linear, so the gradients are summed over all ranks first.
     all_reduce(gradients)
     fidelity_norm, adversarial_norm = (gradients / (scale * model.grid.replicas)).norm(dim=1)
     return (fidelity_norm / (adversarial_norm + 1e-4)).clamp(max=_MAX_ADAPTIVE_WEIGHT)

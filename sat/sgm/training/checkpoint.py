@@ -1,12 +1,14 @@
-"""The checkpoint format. A run's folder holds one sub-folder a checkpoint, named by its step:
+"""Checkpoints: their format, how to read a model from one, and the management of a run's folder.
+
+A run's folder has a sub-folder for each checkpoint, named by its step:
 
     checkpoint.json              the format's version, the model's description, the progress, the config
-    mp_rank_00_model_states.pt   the weights to use (averaged, if the run averages), where SAT looks for them
-    raw_weights.safetensors      the optimizer's own values of the weights that are averaged
+    mp_rank_00_model_states.pt   the weights to sample with (the EMA, if there is one), under SAT's name
+    raw_weights.safetensors      the trained values of the weights that have an EMA
     training.safetensors         the optimizers, the discriminator, and the loss's parameters and buffers
     SHA256SUMS                   a checksum of each, as `sha256sum --check` reads them
 
-Every tensor is whole, so a checkpoint does not depend on the ranks or the plan that wrote it.
+No tensor is sharded, so a checkpoint does not depend on the ranks or the plan that wrote it.
 """
 
 import errno
@@ -33,7 +35,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 RUN_MARKER = "run.json"
-LATEST, BEST = "latest", "best"
+LATEST, BEST, _LAST_GOOD = "latest", "best", "last_good"  # files that each hold a checkpoint's name
 
 _RECORD = "checkpoint.json"
 _WEIGHTS = "mp_rank_00_model_states.pt"
@@ -48,6 +50,8 @@ Tensors = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class SavedModel:
+    """What a checkpoint holds of the model: enough to build it and to load its weights."""
+
     state_dict: Tensors
     architecture: dict[str, Any]
     latent_scale: dict[str, Any]
@@ -56,11 +60,14 @@ class SavedModel:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One checkpoint, in `folder`."""
+
     folder: Path
 
     def write(
         self, record: dict[str, Any], weights: Tensors, raw_weights: Tensors, training: Tensors
     ) -> None:
+        """Write the four files and their checksums. The folder appears only when all are on disk."""
         with atomic_output(self.folder) as partial:
             partial.mkdir()
             text = json.dumps({"format_version": FORMAT_VERSION, **record}, indent=2)
@@ -72,7 +79,7 @@ class Checkpoint:
             (partial / _CHECKSUMS).write_text("".join(lines))
 
     def damage(self, names: Iterable[str] = _ALL_FILES) -> str | None:
-        """What is wrong with the named files, if anything is."""
+        """Check the named files against their checksums. Returns the first problem, or None."""
         try:
             listed = (self.folder / _CHECKSUMS).read_text(errors="replace").splitlines()
             for name in names:
@@ -85,6 +92,7 @@ class Checkpoint:
         return None
 
     def record(self) -> dict[str, Any]:
+        """The contents of `checkpoint.json`."""
         record = json.loads((self.folder / _RECORD).read_text(encoding="utf-8"))
         if record["format_version"] != FORMAT_VERSION:
             raise UserError(
@@ -94,30 +102,32 @@ class Checkpoint:
         return record
 
     def weights(self, ema: bool) -> Tensors:
+        """The model's state dict, with the EMA weights or with the raw ones."""
         weights = torch.load(self.folder / _WEIGHTS, map_location="cpu", weights_only=True)["module"]
         return weights if ema else weights | load_file(self.folder / _RAW_WEIGHTS)
 
     def training_state(self) -> Tensors:
+        """The state of the optimizers, the discriminator and the loss."""
         return load_file(self.folder / _TRAINING)
 
 
-def parse_step(name: str) -> int | None:
+def _parse_step(name: str) -> int | None:
     return int(name) if re.fullmatch(r"0|[1-9][0-9]{0,18}", name) else None
 
 
-def is_checkpoint(path: Path) -> bool:
-    """Whether `path` is a run's checkpoint, whole or not. A user's own `2024/` has none of the files."""
-    return parse_step(path.name) is not None and any((path / name).exists() for name in _ALL_FILES)
+def _is_checkpoint(path: Path) -> bool:
+    """Whether `path` is a checkpoint, even a damaged one, and not a user's folder such as `2024/`."""
+    return _parse_step(path.name) is not None and any((path / name).exists() for name in _ALL_FILES)
 
 
-def read_pointer(path: Path) -> int | None:
-    """The step that a file such as `best` names, if it does."""
-    return parse_step(path.read_text(errors="replace").strip()) if path.is_file() else None
+def _read_pointer(path: Path) -> int | None:
+    """The step that a file such as `best` holds, or None."""
+    return _parse_step(path.read_text(errors="replace").strip()) if path.is_file() else None
 
 
 def list_checkpoints(run: Path) -> list[Checkpoint]:
-    """Newest first. A checkpoint gets its name only once it is written in full."""
-    folders = [path for path in run.iterdir() if is_checkpoint(path)]
+    """The checkpoints in a run's folder, newest first."""
+    folders = [path for path in run.iterdir() if _is_checkpoint(path)]
     return [Checkpoint(path) for path in sorted(folders, key=lambda path: int(path.name), reverse=True)]
 
 
@@ -145,7 +155,13 @@ def is_run(path: PathLike) -> bool:
 
 
 def read_model(path: PathLike, ema: bool = True) -> SavedModel:
-    """The model at a path that `is_run` accepts: averaged weights, or with `ema=False` the optimizer's."""
+    """Read a model, after verifying its checksums.
+
+    Args:
+        path: A checkpoint, a run's `latest` or `best` file, or a run's folder, which stands for its newest
+            undamaged checkpoint.
+        ema: Whether to take the EMA weights rather than the raw ones.
+    """
     checkpoint = _find_model(Path(path))
     record = checkpoint.record()
     return SavedModel(
@@ -160,7 +176,7 @@ def _find_model(path: Path) -> Checkpoint:
             raise UserError(f"The run {path} has no checkpoint yet. Train until it saves one.")
         return newest
     if path.is_file():
-        if (step := read_pointer(path)) is None:
+        if (step := _read_pointer(path)) is None:
             raise UserError(
                 f"{path} does not hold a checkpoint's name. Give the run's or a checkpoint's folder."
             )
@@ -176,21 +192,24 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-_LAST_GOOD = "last_good"
-
-
 class CheckpointManager:
+    """Manages the run's folder `path`: its lock, where to resume, and which checkpoints to keep.
+
+    Only rank 0 calls the methods that read or write: first `find_resume_point`, then `claim`.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock: IO[str] | None = None
 
     def checkpoint(self, step: int) -> Checkpoint:
+        """The checkpoint of `step`, which need not exist yet."""
         return Checkpoint(self.path / str(step))
 
     def find_resume_point(self) -> Checkpoint | None:
-        """The checkpoint to go on from, or None for a new run. Changes nothing, but locks an earlier run."""
+        """The checkpoint to resume from, or None for a new run. Locks an existing run; changes nothing."""
         if (self.path / RUN_MARKER).is_file():
-            self._take_lock()  # first, or what another job saves meanwhile would be taken for damaged
+            self._take_lock()  # first, or a checkpoint that another job then saves would seem damaged
             return newest_whole(self.path)
         if self.path.is_file() or any(not _is_partial(entry) for entry in self.path.glob("*")):
             raise UserError(
@@ -199,7 +218,7 @@ class CheckpointManager:
         return None
 
     def claim(self, resume: Checkpoint | None) -> None:
-        """Take the folder for this job, and clear up after one that was killed."""
+        """Create and lock the folder, delete partial files, and set aside checkpoints after `resume`."""
         if not (self.path / RUN_MARKER).exists():
             self._write(RUN_MARKER, json.dumps({"format_version": FORMAT_VERSION}))
         if self._lock is None:
@@ -219,20 +238,21 @@ class CheckpointManager:
             _set_aside(checkpoint, "damaged")
 
     def check_free(self, will_save: Callable[[int], bool]) -> None:
-        """Refuse if something of the user's has the name of a step that is to be saved."""
+        """Raise a `UserError` if a user's file or folder has the name of a step that will be saved."""
         for path in self.path.iterdir():
-            step = parse_step(path.name)
-            if step is None or not will_save(step) or is_checkpoint(path):
+            step = _parse_step(path.name)
+            if step is None or not will_save(step) or _is_checkpoint(path):
                 continue
             if path.is_file() or any(path.iterdir()):
                 raise UserError(f"{path} is in the way of that step's checkpoint. Move it and run again.")
 
     def close(self) -> None:
+        """Release the lock."""
         if self._lock is not None:
             self._lock.close()
 
     def publish(self, latest: int | None, best: int | None) -> None:
-        """Name the latest and the best checkpoints."""
+        """Write the steps to the `latest` and `best` files. None removes the file."""
         for name, step in ((LATEST, latest), (BEST, best)):
             if step is None:
                 (self.path / name).unlink(missing_ok=True)
@@ -240,10 +260,11 @@ class CheckpointManager:
                 self._write(name, str(step))
 
     def last_good(self) -> int | None:
-        return read_pointer(self.path / _LAST_GOOD)
+        """The step that `mark_good` last recorded, or None."""
+        return _read_pointer(self.path / _LAST_GOOD)
 
     def mark_good(self, step: int, best: int | None, keep: int) -> None:
-        """Note that this checkpoint has not diverged; then delete all but the best and the last `keep`."""
+        """Record that checkpoint `step` has not diverged, and delete all but `best` and the last `keep`."""
         self._write(_LAST_GOOD, str(step))
         for checkpoint in list_checkpoints(self.path)[keep:]:
             if checkpoint.folder.name != str(best):
@@ -253,7 +274,7 @@ class CheckpointManager:
                 )
 
     def roll_back(self, first_bad: int) -> None:
-        """Set aside the checkpoints from step `first_bad` on, and name those before them again."""
+        """Set aside the checkpoints from step `first_bad` on, and point `latest` and `best` before them."""
         for checkpoint in list_checkpoints(self.path):
             if int(checkpoint.folder.name) >= first_bad:
                 _set_aside(checkpoint, "diverged")
@@ -266,7 +287,7 @@ class CheckpointManager:
             partial.write_text(text)
 
     def _take_lock(self) -> None:
-        import fcntl  # here, so that the command can say that Windows will not do
+        import fcntl  # Windows has none, and sampling imports this module there
 
         # A POSIX lock dies with its process, and loader workers do not inherit it.
         try:

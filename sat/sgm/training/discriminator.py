@@ -1,4 +1,4 @@
-"""A 3D patch discriminator, on the same layers as the models and so under the same plans."""
+"""A 3D patch discriminator. It is built from the models' layers, so it runs under the same plans."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,10 +12,16 @@ _MAX_WIDTH_FACTOR = 8
 
 
 class PatchDiscriminator(Network):
-    """PatchGAN over video: a logit for each patch, from `depth` blocks that each halve the height and width.
+    """PatchGAN over video: `[B, in_channels, T, H, W]` to a logit for each patch, `[B, 1, t, h, w]`.
 
     It is causal and normalises each frame by itself, so that single images are judged like first frames and
     no clip's logits depend on the rest of the batch.
+
+    Args:
+        ch: The first block's channels. Each later block doubles them, up to 8 times `ch`.
+        depth: The number of blocks that halve the height and width. The second and third also halve time.
+        norm_groups: The groups of each GroupNorm.
+        in_channels: The video's channels.
     """
 
     def __init__(self, ch: int = 64, depth: int = 3, norm_groups: int = 16, in_channels: int = 3) -> None:
@@ -34,6 +40,7 @@ class PatchDiscriminator(Network):
         self.conv_out = Conv(widths[-1], 1, 3, fill="first")
 
     def stages(self) -> list[Stage]:
+        """The blocks and the output convolution, in order."""
         return [*self.blocks, self.conv_out]
 
 

@@ -15,8 +15,7 @@ from torch.optim import Optimizer
 from sgm.parallel import Grid
 from sgm.parallel.distributed import all_reduce, is_first_rank
 from sgm.training.checkpoint import Tensors
-from sgm.training.optimizer import build_optimizer
-from sgm.training.schedule import build_schedule
+from sgm.training.optimizer import build_optimizer, build_schedule
 from sgm.training.settings import BatchShape, DeepSpeedSettings, TrainArgs
 
 _NUMBER = ":number"  # ends the name of a value that the optimizer keeps as a Python number
@@ -24,10 +23,18 @@ _GROUP = "param_group"  # where some optimizers, such as Apex's, count their ste
 
 
 class Engine:
-    """Trains `parameters`: those of `module`, and any others. Their gradients add up over `grid`.
+    """The backward pass and the optimizer step of one network. For the forward pass, call the module itself.
 
-    Load the weights first: ZeRO keeps a copy of its own, and would revert them. Call the module itself for
-    the forward pass.
+    Load the weights before making the engine: ZeRO keeps its own copy of them, and would undo a later load.
+
+    Args:
+        module: The network.
+        parameters: What to train, by the names to save them under. They may include some outside `module`.
+        args: The `args` section, for the schedule and the timeout.
+        settings: The `deepspeed` section.
+        batch: The micro-batch size and the number of accumulation steps.
+        grid: The ranks that share each clip. Gradients are summed over them, and averaged over replicas.
+        rate_factor: A factor on the config's learning rate.
     """
 
     def __init__(
@@ -57,27 +64,28 @@ class Engine:
 
     @property
     def learning_rate(self) -> float:
+        """The rate that `set_step` last set."""
         return float(self._optimizer.param_groups[0]["lr"])
 
     def backward(self, loss: torch.Tensor) -> None:
-        """Add one micro-batch's gradients. `loss` is its mean, the same on all ranks that share the clips."""
-        # DeepSpeed averages over all ranks, but the shares of a group must add up.
+        """Accumulate the gradients of one micro-batch's mean `loss`, which all ranks of the grid pass."""
+        # DeepSpeed averages over all ranks, but the partial gradients within a grid must be summed.
         self._engine.backward(loss * self._group_size)
         if not self._engine.is_gradient_accumulation_boundary():
             self._engine.step()  # only counts the micro-batch
 
     def gradient_norm(self) -> torch.Tensor:
-        """Of the whole step's gradient, after the last `backward`. Not finite if any rank's is not."""
+        """The norm of the step's gradient, after the last `backward`. Not finite if any rank's is not."""
         if self._is_partitioned:
             return self._engine.optimizer.scaled_global_norm()
         return nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None])
 
     def step(self, gradient_norm: float, loss_scale: float) -> None:
-        """Apply the gradients. Divided by `loss_scale`, their norm is `gradient_norm`."""
+        """Unscale, clip and apply the gradients. `gradient_norm` is their norm once unscaled."""
         clipping = min(1.0, self._max_norm / (gradient_norm + 1e-6)) if self._max_norm else 1.0
         self._gradient_factor = clipping / loss_scale
         self._engine.step()
-        # ZeRO writes through a flat buffer, unseen by whatever caches a function of a weight.
+        # ZeRO writes through a flat buffer, so weight caches would not see that the weights changed.
         torch.autograd.graph.increment_version(self.parameters.values())
 
     def skip(self) -> None:
@@ -86,7 +94,7 @@ class Engine:
         self._engine.step()
 
     def _prepare_gradients(self, optimizer: Optimizer, *_: Any) -> None:
-        # The one point that every ZeRO stage passes with its final gradients, whole or partitioned.
+        # Only in this hook does every ZeRO stage have its final gradients, whole or partitioned.
         for tensor in optimizer.param_groups[0]["params"]:
             if self._gradient_factor is None:
                 tensor.grad = None
@@ -94,7 +102,7 @@ class Engine:
                 tensor.grad.mul_(self._gradient_factor)
 
     def optimizer_state(self) -> Tensors:
-        """On rank 0, the whole state as `parameter/key`, whatever the ZeRO stage. Collective."""
+        """The unpartitioned state on rank 0, with names such as `parameter/key`. All ranks must call it."""
         state: Tensors = {}
         for name, parameter in self.parameters.items():
             owner = self._partition if self._is_partitioned else parameter
@@ -112,7 +120,7 @@ class Engine:
         return state
 
     def load_optimizer_state(self, saved: Tensors) -> None:
-        """Parameters that `saved` lacks start afresh, and those that only it has are passed over."""
+        """Load what `optimizer_state` gave. New parameters get no state, and removed ones are ignored."""
         positions = {name: position for position, name in enumerate(self.parameters)}
         # By key, since a scalar parameter's moments have the shape of a step count.
         per_weight = {path.rpartition("/")[2] for path, tensor in saved.items() if tensor.ndim}
@@ -138,7 +146,7 @@ class Engine:
 
     @property
     def _partition(self) -> torch.Tensor:
-        """Under ZeRO the optimizer has one tensor: this rank's stretch of all the parameters, flattened."""
+        """Under ZeRO the optimizer has one tensor: this rank's slice of all the parameters, flattened."""
         return self._optimizer.param_groups[0]["params"][0]
 
 
@@ -166,7 +174,7 @@ def _initialize(
     module: nn.Module, optimizer: Optimizer, settings: DeepSpeedSettings, batch: BatchShape
 ) -> Any:
     os.environ.setdefault("LOCAL_RANK", "0")
-    # On the CPU, DeepSpeed would first spend minutes compiling collectives of its own. gloo's do.
+    # On the CPU, DeepSpeed would first spend minutes compiling its own collectives. gloo's suffice.
     getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
     zero = dataclasses.asdict(settings.zero_optimization)
     config = {
@@ -177,6 +185,6 @@ def _initialize(
         "zero_optimization": {**zero, "compute_grad_norm": False} if zero["stage"] else zero,
         "zero_allow_untested_optimizer": True,
     }
-    # DeepSpeed would take the card numbered LOCAL_RANK, which ranks that share a card do not have.
-    card = Namespace(device_rank=next(module.parameters()).device.index or 0)
-    return deepspeed.initialize(card, module, optimizer=optimizer, config=config)[0]
+    # DeepSpeed would take the GPU numbered LOCAL_RANK, which may not exist when ranks share a GPU.
+    gpu = Namespace(device_rank=next(module.parameters()).device.index or 0)
+    return deepspeed.initialize(gpu, module, optimizer=optimizer, config=config)[0]

@@ -1,7 +1,7 @@
 """The autoencoder's loss and its parts, each a config target.
 
-The model returns whole tensors on every rank, so the losses are ordinary PyTorch. Only their networks are
-shared among the ranks.
+The model returns whole tensors on every rank, so a loss is ordinary PyTorch code. Only the perceptual network
+and the discriminator divide their work among the ranks.
 """
 
 import logging
@@ -15,28 +15,38 @@ from torch.utils.checkpoint import checkpoint
 from sgm.config import instantiate_from_config
 from sgm.metrics.perceptual import PerceptualDistance
 from sgm.parallel import shard, unshard
-from sgm.training.precision import Precision
-from sgm.training.protocol import Autoencoder
+from sgm.training.model import Autoencoder, MixedPrecision
 from sgm.training.settings import require
 
 logger = logging.getLogger(__name__)
 
-Terms = dict[str, torch.Tensor]  # scalars to log
+Terms = dict[str, torch.Tensor]
+"""Scalars, by the names that they are logged under."""
 
 
 @dataclass(frozen=True)
 class LossContext:
+    """What a loss gets besides tensors: the model, the run's autocast, and the number of steps done."""
+
     model: Autoencoder
-    precision: Precision
-    step: int  # how many are done
+    precision: MixedPrecision
+    step: int
 
 
 class AutoencoderLoss(nn.Module):
     """Pixel error + perceptual distance + `kl_weight` x KL + the adversarial term.
 
-    The KL of a clip is divided by its number of pixel values, as the pixel error is, so `kl_weight` means
-    what it does in latent diffusion's recipes at any clip size. `regularization_weights` adds other terms
-    of the regulariser, such as a quantiser's commitment loss, by name.
+    Args:
+        pixel_config: The target of the pixel loss, which is called as `(reconstruction, clips)`. Default: L1.
+        kl_weight: The weight of the KL term. A clip's KL is divided by its number of pixel values, as the
+            pixel error is, so the weight means the same as in latent diffusion's recipes at any clip size.
+        perceptual_config: The target of a `PerceptualLoss`, or None to leave that term out.
+        adversarial_config: The target of an `AdversarialLoss`, or None to leave that term out.
+        regularization_weights: Weights for the regulariser's other terms by name, such as a quantiser's
+            commitment loss.
+
+    Example:
+        >>> loss = AutoencoderLoss(pixel_config={"target": "torch.nn.MSELoss"}, kl_weight=1e-8)
     """
 
     def __init__(
@@ -51,7 +61,10 @@ class AutoencoderLoss(nn.Module):
         require(kl_weight >= 0, "kl_weight", kl_weight, "at least 0")
         self.kl_weight = kl_weight
         self.regularization_weights = regularization_weights or {}
-        self._named_terms = {"kl_loss", *self.regularization_weights}  # weighted, or warned of
+        self._named_terms = {
+            "kl_loss",
+            *self.regularization_weights,
+        }  # those with a weight, or already warned of
         self.pixel = instantiate_from_config(pixel_config) if pixel_config else nn.L1Loss()
         self.perceptual = instantiate_from_config(perceptual_config) if perceptual_config else None
         self.adversarial = instantiate_from_config(adversarial_config) if adversarial_config else None
@@ -74,7 +87,7 @@ class AutoencoderLoss(nn.Module):
         }
 
     def replicated_parameters(self) -> list[nn.Parameter]:
-        """The trained parameters outside the networks whose work the ranks share."""
+        """The trained parameters whose complete gradient every rank computes: all outside the networks."""
         shared = {*self.adversarial.discriminator.parameters()} if self.adversarial else set()
         for module in self.modules():
             if isinstance(module, PerceptualLoss):
@@ -84,6 +97,17 @@ class AutoencoderLoss(nn.Module):
     def forward(
         self, clips: torch.Tensor, reconstruction: torch.Tensor, reg_log: Terms, context: LossContext
     ) -> tuple[torch.Tensor, Terms]:
+        """Compute the autoencoder's loss for one micro-batch.
+
+        Args:
+            clips: The input, `[B, 3, T, H, W]` in [-1, 1].
+            reconstruction: The model's output, of the same shape.
+            reg_log: The regulariser's terms, such as `kl_loss`.
+            context: The model and the step.
+
+        Returns:
+            The scalar loss, and its terms before weighting.
+        """
         fidelity = self.pixel(reconstruction, clips)
         terms = {"pixel": fidelity}
         if self.perceptual is not None:
@@ -116,9 +140,14 @@ class AutoencoderLoss(nn.Module):
 
 
 class PerceptualLoss(nn.Module):
-    """The mean perceptual distance of all frames. The ranks that share the clips take some frames each.
+    """The mean perceptual distance between frames. The ranks that share the clips each take some frames.
 
-    A rank with more than `frames_at_once` keeps no features, and computes them again for the backward pass.
+    Args:
+        weight: The weight of this term in `AutoencoderLoss`.
+        backbone: "vgg" for LPIPS, or "resnet18".
+        weights: A folder or a Hugging Face id with the backbone's weights, in place of the published ones.
+        frames_at_once: The most frames to run together. A rank that has more recomputes their features in
+            the backward pass, to save memory.
     """
 
     def __init__(
@@ -134,13 +163,10 @@ class PerceptualLoss(nn.Module):
     def forward(
         self, clips: torch.Tensor, reconstruction: torch.Tensor, context: LossContext
     ) -> torch.Tensor:
+        """The unweighted distance, a scalar, between two videos `[B, 3, T, H, W]` in [-1, 1]."""
         grid = context.model.grid
-        real, fake = (
-            shard(video.transpose(1, 2).flatten(0, 1), 0, grid).split(
-                self.frames_at_once
-            )  # [frames, 3, H, W]
-            for video in (clips, reconstruction)
-        )
+        frames = (video.transpose(1, 2).flatten(0, 1) for video in (clips, reconstruction))
+        real, fake = (shard(each, 0, grid).split(self.frames_at_once) for each in frames)
         with context.precision.autocast():
             if len(real) == 1:
                 distances = self.distance(real[0], fake[0])

@@ -1,6 +1,7 @@
-"""The optimizer that a config names, and a trial of it before a run relies on it."""
+"""Build the optimizer and the learning rate schedule from a config, and try them before a run starts."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -9,12 +10,16 @@ from torch.optim import Optimizer
 
 from sgm.config import instantiate_from_config, load_partial_from_config
 from sgm.errors import UserError
-from sgm.training.settings import DeepSpeedSettings
+from sgm.training.settings import DeepSpeedSettings, TrainArgs
+
+Schedule = Callable[[int], None]
+"""Sets the optimizer's rate from the number of steps done. That number is all that a resume needs."""
 
 _TRIAL_STEPS, _TRIAL_RATE = 3, 0.1  # enough for a difference to stand out from rounding
 
 
 def build_optimizer(config: dict[str, Any], parameters: Iterable[nn.Parameter]) -> Optimizer:
+    """The optimizer of `parameters` that the `target`/`params` block `config` describes."""
     build = load_partial_from_config(config)
     try:
         return build(list(parameters))
@@ -23,7 +28,11 @@ def build_optimizer(config: dict[str, Any], parameters: Iterable[nn.Parameter]) 
 
 
 def check_optimizer(settings: DeepSpeedSettings, device: torch.device) -> None:
-    """Refuse an optimizer or a scheduler that would fail later, or that ZeRO would change."""
+    """Take a few trial steps on a small matrix, so that a bad choice fails before training starts.
+
+    Raises:
+        UserError: The optimizer or the scheduler cannot step or be saved, or ZeRO would change the result.
+    """
     name, stage = settings.optimizer["target"], settings.zero_optimization.stage
     generator = torch.Generator().manual_seed(0)
     matrices = torch.randn(1 + _TRIAL_STEPS, 4, 8, generator=generator).to(device)
@@ -38,7 +47,7 @@ def check_optimizer(settings: DeepSpeedSettings, device: torch.device) -> None:
         partitions = [_try_steps(settings.optimizer, part)[0] for part in matrices.flatten(1).chunk(2, dim=1)]
         if not torch.allclose(torch.cat(partitions), whole.flatten(), atol=1e-5):
             raise UserError(
-                f"ZeRO {stage} hands the optimizer flat stretches of the weights, which changes the result "
+                f"ZeRO {stage} gives the optimizer flat partitions of the weights, which changes the result "
                 f"of {name}: it does not treat each weight by itself. "
                 "Set deepspeed.zero_optimization.stage=0."
             )
@@ -76,3 +85,40 @@ def _check_scheduler(config: dict[str, Any], optimizer: Optimizer) -> None:
             "last_epoch and need no metric, as those of torch.optim.lr_scheduler do. For a warm-up and a "
             "decay, leave deepspeed.scheduler out and set args.warmup and args.lr_decay_style."
         ) from error
+
+
+def build_schedule(optimizer: Optimizer, args: TrainArgs, config: dict[str, Any] | None) -> Schedule:
+    """The schedule of the PyTorch scheduler that `config` names; without one, of SAT's `AnnealingLR`."""
+    return _annealing(optimizer, args) if config is None else _stepped(optimizer, config)
+
+
+def _annealing(optimizer: Optimizer, args: TrainArgs) -> Schedule:
+    # SAT takes seconds to import, and `check_optimizer` should not wait for it.
+    from sat.training.learning_rates import AnnealingLR
+
+    steps = args.lr_decay_iters or max(args.train_iters, 1)
+    warmup = int(args.warmup * steps)
+    scheduler = AnnealingLR(
+        optimizer,
+        start_lr=1.0,  # a factor on the optimizer's own rate
+        warmup_iter=warmup,
+        num_iters=steps - warmup,  # SAT counts these from the end of the warm-up
+        decay_style=args.lr_decay_style,
+        decay_ratio=args.lr_decay_ratio,
+        last_iter=0,
+        auto_warmup_steps=0,
+    )
+    return lambda done: scheduler.step(min(done + 1, steps))
+
+
+def _stepped(optimizer: Optimizer, config: dict[str, Any]) -> Schedule:
+    scheduler = instantiate_from_config(config, optimizer=optimizer)
+
+    def advance(done: int) -> None:
+        with warnings.catch_warnings():
+            # Catching up after a resume looks to PyTorch like steps in the wrong order.
+            warnings.filterwarnings("ignore", message=r".*`optimizer\.step\(\)`")
+            while scheduler.last_epoch < done:
+                scheduler.step()
+
+    return advance

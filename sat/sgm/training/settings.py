@@ -7,6 +7,7 @@ from typing import Any
 
 from sgm.errors import UserError
 from sgm.io.files import user_path
+from sgm.parallel.boxes import ceil_div
 
 logger = logging.getLogger(__name__)
 
@@ -15,6 +16,7 @@ _MAX_TIMEOUT = 10**9  # a process group counts its deadlines in 64 bits of nanos
 
 
 def require(condition: bool, key: str, value: object, expected: str) -> None:
+    """Unless `condition` holds, raise a `UserError` that gives the key, its value and what is `expected`."""
     if not condition:
         raise UserError(f"{key} is {value!r}. It must be {expected}.")
 
@@ -27,7 +29,7 @@ def _require_at_least(least: int, section: str, settings: object, *names: str) -
 
 @dataclass(frozen=True)
 class TrainArgs:
-    """The `args` section. The names are SAT's where SAT has the thing."""
+    """The `args` section. Options that SAT also has keep SAT's names. docs/training.md explains each."""
 
     experiment_name: str = "vae"
     save: str | None = None
@@ -77,16 +79,21 @@ class TrainArgs:
 
     @property
     def run_folder(self) -> Path:
+        """`save`, or else `runs/<experiment_name>`."""
         return user_path(self.save) if self.save else Path("runs", self.experiment_name)
 
 
 @dataclass(frozen=True)
 class BFloat16:
+    """The `deepspeed.bf16` block."""
+
     enabled: bool = False
 
 
 @dataclass(frozen=True)
 class Float16:
+    """The `deepspeed.fp16` block."""
+
     enabled: bool = False
     initial_scale_power: int = 16
     loss_scale_window: int = 1000
@@ -94,7 +101,7 @@ class Float16:
 
 @dataclass(frozen=True)
 class Zero:
-    """The ZeRO options under which a step equals one process's."""
+    """The `deepspeed.zero_optimization` block. It has only the options that do not change the result."""
 
     stage: int = 0
     overlap_comm: bool = False
@@ -106,7 +113,7 @@ class Zero:
 
 @dataclass(frozen=True)
 class BatchShape:
-    """A step is `accumulation` passes of `micro` clips on each of `replicas`."""
+    """In one step, each of `replicas` runs `accumulation` micro-batches of `micro` clips."""
 
     micro: int
     accumulation: int
@@ -114,6 +121,7 @@ class BatchShape:
 
     @property
     def total(self) -> int:
+        """The number of clips in a step."""
         return self.micro * self.accumulation * self.replicas
 
 
@@ -144,15 +152,15 @@ class DeepSpeedSettings:
             raise UserError("deepspeed.bf16.enabled and deepspeed.fp16.enabled are both true. Turn one off.")
 
     def batch_shape(self, replicas: int) -> BatchShape:
-        """Share a step's clips among `replicas`.
+        """Divide a step's clips among `replicas` data-parallel replicas.
 
-        Beside `train_batch_size`, the micro-batch is an upper bound and the accumulation a lower one, so
-        that one config gives the same step on any number of ranks that can share it evenly.
+        If `train_batch_size` is set, the micro-batch size is an upper bound and the number of accumulation
+        steps a lower one. One config then gives the same batch on any number of replicas that divides it.
         """
         micro, accumulation = self.train_micro_batch_size_per_gpu, self.gradient_accumulation_steps
         if self.train_batch_size is None:
             return BatchShape(micro or 1, accumulation, replicas)
-        each = -(-self.train_batch_size // replicas)
+        each = ceil_div(self.train_batch_size, replicas)
         if each * replicas != self.train_batch_size:
             logger.warning(
                 "%d replicas cannot share a batch of %d evenly, so a step takes %d clips.",

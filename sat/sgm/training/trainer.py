@@ -4,31 +4,56 @@ import dataclasses
 import logging
 import math
 import reprlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, nullcontext
+from itertools import repeat
 from typing import Any, NoReturn
 
 import torch
 
-from sgm.data import ClipDataset
+from sgm.data import ClipDataset, load_batches
 from sgm.errors import UserError
+from sgm.io.transfers import upload
 from sgm.metrics import LatentMeter
 from sgm.parallel.distributed import any_rank, is_first_rank, on_first_rank
 from sgm.training.checkpoint import Checkpoint, CheckpointManager
-from sgm.training.fault_tolerance import Progress, batch_settings, choose_batch, fixed_settings
-from sgm.training.feed import Batch, train_batches, validation_clips
-from sgm.training.guards import StopRequest, Watchdog
-from sgm.training.learner import Learner
+from sgm.training.fault_tolerance import (
+    Progress,
+    SigtermHandler,
+    Watchdog,
+    batch_settings,
+    choose_batch,
+    fixed_settings,
+)
 from sgm.training.losses import AutoencoderLoss
-from sgm.training.protocol import Autoencoder
-from sgm.training.report import Report
+from sgm.training.model import Autoencoder
+from sgm.training.monitoring import MetricsProcessor
 from sgm.training.settings import DeepSpeedSettings, TrainArgs
-from sgm.training.validation import MAX_MAGNITUDE, Validation, measure_latents, validate
+from sgm.training.state import Batch, TrainState
+from sgm.training.validation import MAX_MAGNITUDE, ValidationResult, measure_latents, validate
 
 logger = logging.getLogger(__name__)
 
 
 class Trainer:
+    """Trains a model: steps, with logs, validations and checkpoints at the intervals that `args` sets.
+
+    Every rank makes one, after the process group has started.
+
+    Args:
+        model: The autoencoder, on its device and with its plan.
+        loss: The loss, which holds the discriminator if there is one.
+        train_data: The clips to train on.
+        valid_data: The clips to validate on.
+        args: The `args` section.
+        deepspeed: The `deepspeed` section.
+        checkpoints: The run's folder, which rank 0 has claimed.
+        resume: The checkpoint to continue from, or None for a new run.
+        config: The merged config, which each checkpoint records.
+        fit_latent_scale: Sets the model's latent scale from the statistics of the validation clips' latents.
+            None keeps the scale that the model has.
+    """
+
     def __init__(
         self,
         model: Autoencoder,
@@ -48,35 +73,44 @@ class Trainer:
         self._checkpoints, self._fit_latent_scale = checkpoints, fit_latent_scale
         record = resume.record() if resume else None
         self._batch = choose_batch(deepspeed, model.grid.replicas, record)
-        self._learner = Learner(model, loss, args, deepspeed, self._batch, resume)
+        self._state = TrainState(model, loss, args, deepspeed, self._batch, resume)
         self._progress = Progress(**record["progress"]) if record else Progress()
         self._is_resumed = resume is not None
         best = self._progress.best_step
         if best is not None and not checkpoints.checkpoint(best).folder.is_dir():
             self._progress.best_step = self._progress.best_psnr = None  # deleted since, or damaged
         self._watchdog = Watchdog(args.timeout)
-        self._report: Report | None = None
+        self._metrics: MetricsProcessor | None = None
         self._frames = self._bad_in_a_row = 0
-        # The checkpoints that no good step has followed yet. Their weights may have diverged.
-        self._untried: list[int] = []
+        # The steps of the checkpoints that no good step has followed yet. Their weights may have diverged.
+        self._unverified: list[int] = []
         if resume and on_first_rank(checkpoints.last_good) != self._progress.step:
-            self._untried.append(self._progress.step)
+            self._unverified.append(self._progress.step)
 
     def train(self) -> bool:
-        """Train to `args.train_iters`, or until SIGTERM. Either way save, and return whether it finished."""
+        """Train until step `args.train_iters` or until SIGTERM, and save a checkpoint either way.
+
+        Returns:
+            True if the last step was reached, and False after SIGTERM.
+
+        Raises:
+            UserError: The run diverged, a rank was lost, or the run's folder could not be written.
+        """
         args, progress = self._args, self._progress
         on_first_rank(lambda: self._checkpoints.check_free(self._may_save))
-        self._announce()
+        self._log_start()
         if is_first_rank():
-            self._report = Report(self._checkpoints.path, progress.step, args.train_iters, self._model.device)
+            self._metrics = MetricsProcessor(
+                self._checkpoints.path, progress.step, args.train_iters, self._model.device
+            )
         with (
             self._watchdog,
-            StopRequest() as stop,
-            closing(self._report) if self._report else nullcontext(),
+            SigtermHandler() as sigterm,
+            closing(self._metrics) if self._metrics else nullcontext(),
             closing(self._train_batches()) as batches,
         ):
             if self._is_resumed:
-                on_first_rank(self._publish)  # a killed job may have saved, but not said so
+                on_first_rank(self._update_pointers)  # a job may have been killed just after a save
             else:
                 validation = self._validate()
                 if args.train_iters == 0:
@@ -84,9 +118,9 @@ class Trainer:
             while progress.step < args.train_iters:
                 self._step(batches)
                 is_last = progress.step == args.train_iters
-                if self._report and (is_last or _is_due(progress.step, args.log_interval)):
-                    self._report.log_steps(progress.step)
-                if not is_last and any_rank(stop.is_set):
+                if self._metrics and (is_last or _is_due(progress.step, args.log_interval)):
+                    self._metrics.log_steps(progress.step)
+                if not is_last and any_rank(sigterm.received):
                     self._save()  # at once: the kill may be seconds away
                     logger.info(
                         "Stopped by SIGTERM and saved step %d. Run the same command to resume.", progress.step
@@ -94,11 +128,11 @@ class Trainer:
                     return False
                 if is_last:
                     self._finish(self._validate())
-                elif not self._untried:  # or else every step since the last checkpoint was bad
+                elif not self._unverified:  # otherwise every step since the last checkpoint was bad
                     self._validate_and_save()
         return True
 
-    def _announce(self) -> None:
+    def _log_start(self) -> None:
         batch, model = self._batch, self._model
         if self._is_resumed:
             logger.info("Resuming from step %d", self._progress.step)
@@ -113,20 +147,20 @@ class Trainer:
     def _step(self, batches: Iterator[Batch]) -> None:
         progress = self._progress
         self._frames = 0
-        figures, finite = self._learner.step(batches, progress.step)
+        metrics, finite = self._state.step(batches, progress.step)
         progress.step += 1
         progress.samples += self._batch.total
-        if self._report:
-            self._report.add_step(figures if finite else {}, self._frames)
+        if self._metrics:
+            self._metrics.add_step(metrics if finite else {}, self._frames)
 
-        if finite and figures["magnitude"] <= MAX_MAGNITUDE:
+        if finite and metrics["magnitude"] <= MAX_MAGNITUDE:
             self._bad_in_a_row = 0
             self._mark_good()
             return
         self._bad_in_a_row += 1
-        culprits = ", ".join(name for name, value in figures.items() if not math.isfinite(value))
+        not_finite = ", ".join(name for name, value in metrics.items() if not math.isfinite(value))
         symptom = (
-            f"out of range (pixels of {figures['magnitude']:.3g})" if finite else f"not finite ({culprits})"
+            f"out of range (pixels of {metrics['magnitude']:.3g})" if finite else f"not finite ({not_finite})"
         )
         if self._bad_in_a_row >= self._args.max_skipped_steps:
             self._stop_diverged(f"{self._bad_in_a_row} steps in a row were {symptom}")
@@ -139,13 +173,13 @@ class Trainer:
             self._validate()
             should_save |= progress.best_step == progress.step
         elif should_save and self._fit_latent_scale:
-            with self._learner.evaluating():
-                latents = measure_latents(self._model, self._valid_clips(), self._learner.precision)
+            with self._state.evaluating():
+                latents = measure_latents(self._model, self._valid_clips(), self._state.precision)
             self._fit_latent_scale(latents)
         if should_save:
             self._save()
 
-    def _finish(self, validation: Validation) -> None:
+    def _finish(self, validation: ValidationResult) -> None:
         """Save the last checkpoint. No step follows it, so its validation decides whether it is good."""
         self._save()
         if validation.has_diverged:
@@ -153,30 +187,30 @@ class Trainer:
         self._mark_good()
 
     def _mark_good(self) -> None:
-        if self._untried:
-            step, best, keep = self._untried[-1], self._progress.best_step, self._args.keep_checkpoints
+        if self._unverified:
+            step, best, keep = self._unverified[-1], self._progress.best_step, self._args.keep_checkpoints
             on_first_rank(lambda: self._checkpoints.mark_good(step, best, keep))
-            self._untried.clear()
+            self._unverified.clear()
 
     def _stop_diverged(self, symptom: str) -> NoReturn:
         message = f"{symptom}, so training stopped at step {self._progress.step}."
-        if self._untried:
-            on_first_rank(lambda: self._checkpoints.roll_back(self._untried[0]))
-            message += f" The checkpoints from step {self._untried[0]} on are set aside as N.diverged-*."
+        if self._unverified:
+            on_first_rank(lambda: self._checkpoints.roll_back(self._unverified[0]))
+            message += f" The checkpoints from step {self._unverified[0]} on are set aside as N.diverged-*."
         raise UserError(
             f"{message} Lower deepspeed.optimizer.params.lr and run again, to resume from the last good "
             "checkpoint if there is one."
         )
 
-    def _validate(self) -> Validation:
+    def _validate(self) -> ValidationResult:
         progress = self._progress
         distance = getattr(self._loss.perceptual, "distance", None)
-        with self._learner.evaluating():
-            validation = validate(self._model, self._valid_clips(), self._learner.precision, distance)
+        with self._state.evaluating():
+            validation = validate(self._model, self._valid_clips(), self._state.precision, distance)
         if self._fit_latent_scale:
             self._fit_latent_scale(validation.latents)
-        if self._report:
-            self._report.log_validation(validation, progress.step)
+        if self._metrics:
+            self._metrics.log_validation(validation, progress.step)
         psnr = validation.scores["psnr"]
         is_candidate = progress.step > 0 and math.isfinite(psnr) and not validation.has_diverged
         if is_candidate and (progress.best_psnr is None or psnr > progress.best_psnr):
@@ -186,8 +220,8 @@ class Trainer:
     def _save(self) -> None:
         step = self._progress.step
         on_first_rank(lambda: self._checkpoints.check_free(lambda other: other == step))
-        self._watchdog.beat()
-        record, *tensors = self._learner.snapshot()
+        self._watchdog.heartbeat()
+        record, *tensors = self._state.snapshot()
         record |= {
             "progress": dataclasses.asdict(self._progress),
             "batch_size": self._batch.total,
@@ -196,35 +230,43 @@ class Trainer:
             "config": self._config,
         }
         on_first_rank(lambda: self._checkpoints.checkpoint(step).write(record, *tensors))
-        on_first_rank(self._publish)
-        self._untried.append(step)
-        self._watchdog.beat()
+        on_first_rank(self._update_pointers)
+        self._unverified.append(step)
+        self._watchdog.heartbeat()
 
-    def _publish(self) -> None:
+    def _update_pointers(self) -> None:
         self._checkpoints.publish(self._progress.step, self._progress.best_step)
 
     def _train_batches(self) -> Generator[Batch, None, None]:
-        model = self._model
-        batches = train_batches(
-            self._train_data,
-            self._progress.samples,
-            self._batch,
-            self._args.num_workers,
-            model.grid,
-            model.device,
-        )
-        with closing(batches):
-            for clips, samples in batches:
-                self._watchdog.beat()
-                self._frames += clips.shape[0] * clips.shape[2] * self._batch.replicas
-                yield clips, samples
+        """This replica's micro-batches, without end. Closing the generator stops the loader's workers.
+
+        Only the replica's first rank reads videos, so that all its ranks agree on what replaces a broken one.
+        """
+        grid, device, shape = self._model.grid, self._model.device, self._batch
+        batches: Iterator[tuple[torch.Tensor | None, Sequence[int]]] = repeat((None, []))
+        if grid.rank == 0:
+            start, workers = self._progress.samples, self._args.num_workers
+            batches = load_batches(
+                self._train_data, start, shape.micro, grid.replica, grid.replicas, workers, shape.accumulation
+            )
+        for own_clips, samples in batches:
+            if own_clips is not None:
+                own_clips = upload(own_clips, grid.wire(device))  # a plain copy would wait for the GPU
+            clips = grid.share_tensor(own_clips, device)
+            assert clips is not None
+            self._watchdog.heartbeat()
+            self._frames += clips.shape[0] * clips.shape[2] * shape.replicas
+            yield clips, grid.share(samples)
 
     def _valid_clips(self) -> Iterator[torch.Tensor]:
-        for clip in validation_clips(
-            self._valid_data, self._args.eval_iters, self._model.grid, self._model.device
-        ):
-            self._watchdog.beat()
-            yield clip
+        """This replica's share of the validation clips, each `[1, 3, T, H, W]`."""
+        grid, count = self._model.grid, self._args.eval_iters
+        clips: Iterator[torch.Tensor] = iter(())
+        if grid.rank == 0:
+            clips = self._valid_data.validation_clips(count, grid.replica, grid.replicas)
+        while (clip := grid.share_tensor(next(clips, None), self._model.device)) is not None:
+            self._watchdog.heartbeat()
+            yield clip[None]
 
     def _may_save(self, step: int) -> bool:
         args = self._args

@@ -9,26 +9,46 @@ import torch
 from sgm.errors import UserError
 from sgm.metrics import ClipMeter, ImageDistance, LatentMeter, mean_scores
 from sgm.parallel.distributed import all_gather_object
-from sgm.training.precision import Precision
-from sgm.training.protocol import Autoencoder
+from sgm.training.model import Autoencoder, MixedPrecision
 
 # Pixels lie in [-1, 1]. A model whose output has a larger mean magnitude than this has diverged.
 MAX_MAGNITUDE = 100
 
 
 @dataclass(frozen=True)
-class Validation:
+class ValidationResult:
+    """What `validate` measured.
+
+    Attributes:
+        scores: The mean of each of `ClipMeter`'s metrics, over the clips of all replicas.
+        latents: The latents' statistics, over the same clips.
+        has_diverged: Whether any reconstruction was not finite or far out of range.
+        frames_per_second: The speed of all replicas together.
+        side_by_side: This replica's first clip, left of its reconstruction: `[3, T, H, 2 * W]`. It is None
+            without a clip, and on all but the replica's first rank.
+    """
+
     scores: dict[str, float]
     latents: LatentMeter
     has_diverged: bool
     frames_per_second: float
-    side_by_side: torch.Tensor | None  # this replica's first clip, left of its reconstruction
+    side_by_side: torch.Tensor | None
 
 
 def validate(
-    model: Autoencoder, clips: Iterable[torch.Tensor], precision: Precision, perceptual: ImageDistance | None
-) -> Validation:
-    """Reconstruct this replica's `clips` through the noiseless latent, and pool all replicas' figures."""
+    model: Autoencoder,
+    clips: Iterable[torch.Tensor],
+    precision: MixedPrecision,
+    perceptual: ImageDistance | None,
+) -> ValidationResult:
+    """Reconstruct clips through the latent without noise, and score them. All ranks must call it.
+
+    Args:
+        model: The autoencoder, in eval mode.
+        clips: This replica's share of the clips, each `[1, 3, T, H, W]` in [-1, 1].
+        precision: The autocast to run the model under.
+        perceptual: The distance for a `perceptual` score, if one is wanted.
+    """
     scores, latents, side_by_side = [], LatentMeter(), None
     diverged, frames, start = False, 0, time.perf_counter()
     for clip in clips:
@@ -49,11 +69,13 @@ def validate(
             side_by_side = torch.cat([clip[0], reconstruction], dim=-1).cpu()
     pooled = mean_scores(clip for replica in all_gather_object(scores) for clip in replica)
     speed = sum(all_gather_object(frames)) / (time.perf_counter() - start)
-    return Validation(pooled, _pooled(latents), any(all_gather_object(diverged)), speed, side_by_side)
+    return ValidationResult(pooled, _pooled(latents), any(all_gather_object(diverged)), speed, side_by_side)
 
 
-def measure_latents(model: Autoencoder, clips: Iterable[torch.Tensor], precision: Precision) -> LatentMeter:
-    """The latents' statistics alone, which spares the decoder."""
+def measure_latents(
+    model: Autoencoder, clips: Iterable[torch.Tensor], precision: MixedPrecision
+) -> LatentMeter:
+    """The `latents` of `validate`, without running the decoder. All ranks must call it."""
     latents = LatentMeter()
     for clip in clips:
         with precision.autocast():

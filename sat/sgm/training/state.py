@@ -1,8 +1,8 @@
-"""One optimisation step, and the state that steps build up."""
+"""One training step, and the state that it updates: weights, optimizers, EMA and loss scale."""
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar, cast
 
@@ -12,23 +12,32 @@ from torch import nn
 
 from sgm.parallel.distributed import average, is_first_rank
 from sgm.training.checkpoint import Checkpoint, Tensors
-from sgm.training.ema import MovingAverage
 from sgm.training.engine import Engine
-from sgm.training.feed import Batch
 from sgm.training.losses import AutoencoderLoss, LossContext, Terms
-from sgm.training.precision import LossScale, Precision
-from sgm.training.protocol import Autoencoder
+from sgm.training.model import EMA, Autoencoder, LossScale, MixedPrecision
 from sgm.training.settings import BatchShape, DeepSpeedSettings, TrainArgs
 
 T = TypeVar("T")
 
+Batch = tuple[torch.Tensor, Sequence[int]]
+"""A micro-batch of clips `[B, 3, T, H, W]`, and each clip's sample index in the data set."""
+
 _MODEL, _DISCRIMINATOR, _LOSS = "model", "discriminator", "loss"
 
 
-class Learner:
-    """The model and the discriminator, each in its own engine, stepped together or not at all.
+class TrainState:
+    """Everything that a training step updates.
 
-    The loss's own parameters are in the model's engine.
+    The model and the discriminator each have a DeepSpeed engine, and a step updates both or neither. The
+    loss's own parameters are in the model's engine.
+
+    Args:
+        model: The autoencoder, on its device and with its plan.
+        loss: The loss, which holds the discriminator if there is one.
+        args: The `args` section.
+        settings: The `deepspeed` section.
+        batch: How a step's clips are divided into micro-batches and among replicas.
+        resume: The checkpoint to load the state from, if any.
     """
 
     def __init__(
@@ -42,14 +51,14 @@ class Learner:
     ) -> None:
         self.model = model
         self.loss = loss.to(model.device)
-        self.precision = Precision(settings, model.device)
+        self.precision = MixedPrecision(settings, model.device)
         self._args = args
         self._accumulation = batch.accumulation
         model.checkpoint_activations = args.checkpoint_activations
         model.encoder.requires_grad_(not args.decoder_only)
         # A regulariser's codebook decides the latents as much as the encoder does.
         parts = (model.encoder, model.regularizer) if args.decoder_only else ()
-        self._fixed = [part.requires_grad_(False) for part in parts if isinstance(part, nn.Module)]
+        self._frozen_parts = [part.requires_grad_(False) for part in parts if isinstance(part, nn.Module)]
         self._set_training()
 
         saved = resume.training_state() if resume else {}
@@ -62,7 +71,7 @@ class Learner:
         grid, weights = model.grid, _trained(model.named_parameters())
         regularizer = [p for name, p in weights.items() if name.startswith("regularizer.")]
         for parameter in (*regularizer, *loss.replicated_parameters()):
-            # Every rank that shares the clips finds this gradient whole, and the engines add theirs up.
+            # Every rank of the grid computes this gradient in full, and the engine sums over those ranks.
             parameter.register_hook(lambda gradient: gradient / grid.size)
         own = _prefixed(_LOSS, _trained(loss.own_state().items()))
         self._engines = {_MODEL: Engine(cast(nn.Module, model), weights | own, args, settings, batch, grid)}
@@ -71,16 +80,24 @@ class Learner:
             self._engines[_DISCRIMINATOR] = Engine(
                 adversary, _trained(named), args, settings, batch, grid, adversary.rate_factor
             )
-        self._average = MovingAverage(weights, args.ema_decay)
+        self._ema = EMA(weights, args.ema_decay)
 
         if resume:
-            self._average.load(resume.weights(ema=True))
+            self._ema.load(resume.weights(ema=True))
             self.precision.restore(LossScale(**resume.record()["loss_scale"]))
             for name, engine in self._engines.items():
                 engine.load_optimizer_state(_under(f"{name}_optimizer", saved))
 
     def step(self, batches: Iterator[Batch], done: int) -> tuple[dict[str, float], bool]:
-        """Take the step after `done` others. Return its figures, and whether it was finite and so applied."""
+        """Take one step. If a loss or a gradient is not finite on any rank, all ranks skip the update.
+
+        Args:
+            batches: This replica's micro-batches. One is taken for each accumulation step.
+            done: The number of steps before this one.
+
+        Returns:
+            The step's metrics, averaged over the ranks, and whether the update was applied.
+        """
         adversary = self.loss.adversary_at(done)
         engines = self._engines if adversary else {_MODEL: self._engines[_MODEL]}
         context, scale = LossContext(self.model, self.precision, done), self.precision.loss_scale.value
@@ -88,34 +105,34 @@ class Learner:
         passes = [self._accumulate(next(batches), context) for _ in range(self._accumulation)]
         terms = {name: torch.stack([each[name] for each in passes]).mean() for name in passes[0]}
         norms = {f"{name}_gradient_norm": engine.gradient_norm() / scale for name, engine in engines.items()}
-        figures = average(terms | norms)
+        metrics = average(terms | norms)
 
-        finite = all(map(math.isfinite, figures.values()))
+        finite = all(map(math.isfinite, metrics.values()))
         for name, engine in engines.items():
             engine.set_step(done)
             if finite:
-                engine.step(figures[f"{name}_gradient_norm"], scale)
+                engine.step(metrics[f"{name}_gradient_norm"], scale)
             else:
                 engine.skip()
         if finite:
-            self._average.update(done)
+            self._ema.update(done)
             if adversary:
-                adversary.observe(figures)
+                adversary.observe(metrics)
         self.precision.update(finite)
-        return {**figures, "learning_rate": engines[_MODEL].learning_rate, "loss_scale": scale}, finite
+        return {**metrics, "learning_rate": engines[_MODEL].learning_rate, "loss_scale": scale}, finite
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """The model as sampling will see it: averaged weights, eval mode, no gradients."""
+        """Within this context the model is as sampling loads it: EMA weights, eval mode, no gradients."""
         self.model.train(False)
         try:
-            with self._average.applied(), torch.no_grad():
+            with self._ema.applied(), torch.no_grad():
                 yield
         finally:
             self._set_training()
 
     def snapshot(self) -> tuple[dict[str, object], Tensors, Tensors, Tensors]:
-        """On rank 0, what `Checkpoint.write` takes. Collective."""
+        """The arguments of `Checkpoint.write` on rank 0, and empty ones elsewhere. All ranks must call it."""
         training: Tensors = {}
         for name, engine in self._engines.items():
             training |= _prefixed(f"{name}_optimizer", engine.optimizer_state())
@@ -131,14 +148,14 @@ class Learner:
             "source_config": self.model.source_config,
             "loss_scale": dataclasses.asdict(self.precision.loss_scale),
         }
-        raw_weights = {name: weights[name] for name in self._average.weights}
-        return record, weights | _copied(self._average.weights), raw_weights, training
+        raw_weights = {name: weights[name] for name in self._ema.weights}
+        return record, weights | _copied(self._ema.weights), raw_weights, training
 
     def _accumulate(self, batch: Batch, context: LossContext) -> Terms:
         clips, samples = batch
         scale = self.precision.loss_scale.value
-        # All randomness follows from the seed and the place in the data, so there is no other state to save.
-        # The global generator is for a user's own layers and losses.
+        # All randomness follows from the seed and the sample index, so no generator's state needs saving.
+        # The global generator is seeded for a user's own layers and losses.
         _seed_global_generator(derive_seed(self._args.seed, samples[0], 1), clips.device)
         with self.precision.autocast():
             _, reconstruction, reg_log = self.model(
@@ -162,7 +179,7 @@ class Learner:
 
     def _set_training(self) -> None:
         self.model.train()
-        for part in self._fixed:
+        for part in self._frozen_parts:
             part.eval()
 
 
@@ -178,6 +195,7 @@ def _frozen(parameters: list[nn.Parameter]) -> Iterator[None]:
 
 
 def derive_seed(*numbers: int) -> int:
+    """A 32-bit seed from non-negative `numbers`. Different numbers give unrelated seeds."""
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
 
 
@@ -194,7 +212,7 @@ def _trained(tensors: Iterable[tuple[str, torch.Tensor]]) -> dict[str, nn.Parame
 
 
 def _copied(tensors: Tensors) -> Tensors:
-    """On the CPU, each with its own storage: under ZeRO they are views of one buffer."""
+    """Copies on the CPU, each with its own storage. Under ZeRO the originals are views of one buffer."""
     return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
 
 

@@ -1,0 +1,131 @@
+"""The model as training sees it: its interface, its mixed precision and the average of its weights."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from sgm.inference import Runner
+from sgm.parallel import Grid
+from sgm.training.settings import DeepSpeedSettings
+
+
+class Autoencoder(Protocol):
+    """What training needs from a model. `vae_modules.autoencoder.VideoAutoencoder` provides it.
+
+    The ranks that share a clip each pass the whole tensor and get the whole result. After each has called
+    `backward()` on the same loss, the sum of their parameter gradients is the gradient of one process. The
+    `regularizer` is the exception: every rank has its complete gradient.
+    """
+
+    encoder: Any
+    regularizer: Any
+    latent_scale: Any  # a dataclass
+    source_config: dict[str, Any]
+    checkpoint_activations: bool
+
+    @property
+    def architecture(self) -> dict[str, Any]: ...
+    @property
+    def grid(self) -> Grid: ...
+    @property
+    def runner(self) -> Runner: ...
+    @property
+    def device(self) -> torch.device: ...
+    @property
+    def last_layer(self) -> torch.Tensor: ...
+    @property
+    def encode(self) -> Callable[..., Any]: ...
+    @property
+    def decode(self) -> Callable[..., torch.Tensor]: ...
+
+    def __call__(self, x: torch.Tensor, seeds: Sequence[int]) -> tuple[Any, torch.Tensor, dict[str, Any]]: ...
+    def train(self, mode: bool = True) -> Any: ...
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> Any: ...
+
+
+@dataclass
+class LossScale:
+    """The factor that keeps float16 gradients from underflowing, and the steps since it last changed."""
+
+    value: float = 1.0
+    good_steps: int = 0
+
+
+class MixedPrecision:
+    """Autocast and dynamic loss scaling, as `deepspeed.bf16` and `deepspeed.fp16` set them.
+
+    Only the networks compute in half precision. Weights, gradients and losses stay in float32.
+    """
+
+    def __init__(self, settings: DeepSpeedSettings, device: torch.device) -> None:
+        self._float16 = settings.fp16
+        self._device_type = device.type
+        self._is_mixed = settings.bf16.enabled or self._float16.enabled
+        self.loss_scale = LossScale(2.0**self._float16.initial_scale_power if self._float16.enabled else 1.0)
+
+    def autocast(self) -> torch.autocast:
+        """The context to run a network in. It does nothing in a float32 run."""
+        dtype = torch.float16 if self._float16.enabled else torch.bfloat16
+        return torch.autocast(self._device_type, dtype, enabled=self._is_mixed)
+
+    def update(self, finite: bool) -> None:
+        """Halve the scale after an overflow, and double it after a window of steps without one."""
+        if not self._float16.enabled:
+            return
+        scale = self.loss_scale
+        if not finite:
+            self.loss_scale = LossScale(max(scale.value / 2, 1.0))
+        elif scale.good_steps + 1 >= self._float16.loss_scale_window:
+            self.loss_scale = LossScale(scale.value * 2)
+        else:
+            scale.good_steps += 1
+
+    def restore(self, saved: LossScale) -> None:
+        """Continue with a checkpoint's loss scale, if this run is in float16."""
+        if self._float16.enabled:
+            self.loss_scale = saved
+
+
+class EMA:
+    """An exponential moving average of `parameters`, kept in `weights`. A `decay` of 0 turns it off."""
+
+    def __init__(self, parameters: Mapping[str, nn.Parameter], decay: float) -> None:
+        self._decay = decay
+        self._parameters = dict(parameters) if decay else {}
+        self.weights = {name: parameter.detach().clone() for name, parameter in self._parameters.items()}
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        """Move the averages towards the parameters. `step` counts from 0."""
+        if self.weights:
+            # The decay warms up, so that the initial weights fade quickly.
+            decay = min(self._decay, (1 + step) / (10 + step))
+            torch._foreach_lerp_(list(self.weights.values()), list(self._parameters.values()), 1 - decay)
+
+    def load(self, weights: Mapping[str, torch.Tensor]) -> None:
+        """Set the averages from a state dict."""
+        for name, average in self.weights.items():
+            average.copy_(weights[name])
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Within this context, the model's parameters hold the averages."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        # In place, since ZeRO's parameters are views of its own buffer.
+        for name, parameter in self._parameters.items():
+            current = parameter.detach().clone()
+            parameter.copy_(self.weights[name])
+            self.weights[name] = current
