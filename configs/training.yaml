@@ -1,4 +1,4 @@
-# The quick run. Without args.train_data it trains on clips that the package draws.
+# The quick run. Without args.train_data it trains on synthetic clips.
 args:
   experiment_name: quick
   train_iters: 400

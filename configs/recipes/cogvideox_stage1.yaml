@@ -1,5 +1,5 @@
 # CogVideoX's first stage: from scratch, on 17 frames at 256x256, with images mixed in.
-#   --base configs/models/cogvideox.yaml configs/recipes/cogvideox_stage1.yaml args.train_data=[clips]
+#   --base configs/models/cogvideox.yaml configs/recipes/cogvideox_stage1.yaml args.train_data=clips
 # The clip sizes of the two stages are CogVideoX's. The other values are starting points, not tuned ones.
 args:
   experiment_name: cogvideox_stage1

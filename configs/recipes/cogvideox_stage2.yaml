@@ -1,5 +1,5 @@
-# CogVideoX's second stage: the first stage's model on 161 frames, each clip shared by 8 ranks.
-#   --base configs/recipes/cogvideox_stage2.yaml args.load=runs/cogvideox_stage1 args.train_data=[clips]
+# CogVideoX's second stage: the first stage's model on 161 frames, each clip split across 8 ranks.
+#   --base configs/recipes/cogvideox_stage2.yaml args.load=runs/cogvideox_stage1 args.train_data=clips
 # The clip sizes of the two stages are CogVideoX's. The other values are starting points, not tuned ones.
 args:
   experiment_name: cogvideox_stage2

@@ -1,5 +1,5 @@
 # A VAE with 16 channels at 4x8x8, from scratch, in ten minutes on two CPU cores.
-#   torchrun --nproc_per_node 2 train_video_vae.py --base configs/recipes/cpu_10min.yaml args.train_data=[clips]
+#   torchrun --nproc_per_node 2 train_video_vae.py --base configs/recipes/cpu_10min.yaml args.train_data=clips
 args:
   experiment_name: cpu_10min
   train_iters: 1400

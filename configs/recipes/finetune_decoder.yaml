@@ -1,5 +1,5 @@
 # Fine-tune the decoder of any model. The latents stay bit-identical, so its diffusion models still work.
-#   --base configs/recipes/finetune_decoder.yaml args.load=MODEL args.train_data=[clips]
+#   --base configs/recipes/finetune_decoder.yaml args.load=MODEL args.train_data=clips
 # The values are starting points, not tuned ones.
 args:
   experiment_name: finetune_decoder
