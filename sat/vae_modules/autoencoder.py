@@ -20,13 +20,14 @@ from sgm.io.files import PathLike
 from sgm.layers.network import Network
 from sgm.parallel import Grid, Plan
 from sgm.parallel.agreement import check_agreement, tensor_facts
-from sgm.parallel.boxes import Box
+from sgm.parallel.boxes import Box, ceil_div
 from sgm.parallel.region import Region, Scale
 from sgm.parallel.sharding import join, take
 from sgm.parallel.volume import default_slice_bytes
 from vae_modules.regularizers import DiagonalGaussianRegularizer, draw_seeds, without_sampling
 from vae_modules.weights import load_into
 from vae_modules.weights.export import save_diffusers
+from vae_modules.weights.registry import target_of
 
 logger = logging.getLogger(__name__)
 
@@ -34,15 +35,36 @@ _GAUSSIAN = {"target": "vae_modules.regularizers.DiagonalGaussianRegularizer"}
 
 
 class VideoAutoencoder(nn.Module):
-    """Videos are [B, 3, T, H, W] in [-1, 1], and latents [B, C, t, h, w] with no scale applied.
+    """A video VAE whose result does not depend on how a video is split across ranks or into chunks.
 
-    Every rank of a plan passes the whole tensor and gets the whole result. After each calls `backward()`
-    on the same loss, the input's gradient is whole on every rank, and the parameters' gradients summed
-    over the ranks are one process's. The regulariser sees whole tensors, so its parameters get their whole
-    gradient on every rank: divide it by `grid.size` before summing, as the trainer does. If the ranks'
-    calls differ by more than rounding, all raise `UserError`.
+    Videos are `[B, 3, T, H, W]` in [-1, 1]. Latents are `[B, C, t, h, w]`, with no latent scale applied:
+    `t = 1 + ceil((T - 1) / time_factor)`, `h = ceil(H / space_factor)`, and `w` likewise.
 
-    `cp_size=n` is `plan=Plan(time=n)`. `loss_config` is kept for the trainer.
+    Under a plan, every rank passes the whole tensor and gets the whole result. If the ranks' calls differ by
+    more than rounding, all raise `UserError`. After each rank calls `backward()` on the same loss, the
+    input's gradient is whole on every rank, and the networks' gradients sum over the ranks to those of one
+    process. The regulariser's gradients are whole on every rank: divide them by `grid.size` before summing.
+
+    Args:
+        encoder_config: The `target` and `params` of the encoder, an `sgm.layers.Network`.
+        decoder_config: The same for the decoder.
+        regularizer_config: The same for the regulariser. The default is a diagonal Gaussian.
+        loss_config: The same for the loss. It is only stored, for the trainer.
+        ckpt_path: Weights to load, from any source on disk or on the Hub that `load_vae` takes.
+        ignore_keys: Prefixes of the weights that are not loaded from `ckpt_path`.
+        cp_size: CogVideoX's spelling of `plan=Plan(time=cp_size)`.
+        plan: The ranks, chunks and memory to use. With None, a context-parallel group splits time.
+
+    Attributes:
+        latent_scale: The `LatentScale` that the model's diffusion model expects.
+        source_config: The diffusers config that the model was loaded from, kept for export.
+        checkpoint_activations: Whether the backward pass recomputes activations to save memory.
+
+    Example:
+        >>> vae = load_vae("THUDM/CogVideoX-5b", plan=Plan(memory="6GiB"))
+        >>> with torch.no_grad():
+        ...     z = vae.encode(torch.zeros(1, 3, 17, 64, 96))  # [1, 16, 5, 8, 12]
+        ...     video = vae.decode(z)  # [1, 3, 17, 64, 96]
     """
 
     def __init__(
@@ -61,7 +83,7 @@ class VideoAutoencoder(nn.Module):
         self.encoder: Network = instantiate_from_config(encoder_config)
         self.decoder: Network = instantiate_from_config(decoder_config)
         _check_pair(self.encoder, self.decoder)
-        _notice_sat_config(encoder_config.get("params") or {})
+        _warn_of_sat_config(encoder_config.get("params") or {})
         self.regularizer_config = _plain(regularizer_config or _GAUSSIAN)
         self.regularizer = instantiate_from_config(self.regularizer_config)
         self.loss_config = None if loss_config is None else _plain(loss_config)
@@ -69,20 +91,22 @@ class VideoAutoencoder(nn.Module):
         self._has_scaling_factor = False
         self.source_config: dict[str, Any] = {}
         self.checkpoint_activations = False
-        self._carried: Stream | None = None
+        self._open_stream: Stream | None = None
         if ckpt_path is not None:
             load_into(self, ckpt_path, ignore_keys)
 
     @property
     def plan(self) -> Plan | None:
+        """How the model runs. Assigning a plan is a collective call."""
         return self.runner.plan
 
     @plan.setter
     def plan(self, plan: Plan | None) -> None:
-        self.runner, self._carried = Runner(plan), None
+        self.runner, self._open_stream = Runner(plan), None
 
     @property
     def grid(self) -> Grid:
+        """The ranks that share each clip with this one."""
         return self.runner.grid
 
     @property
@@ -100,10 +124,12 @@ class VideoAutoencoder(nn.Module):
 
     @property
     def time_factor(self) -> int:
+        """Video frames for each latent frame after the first."""
         return self.encoder.in_scale.time
 
     @property
     def space_factor(self) -> int:
+        """Pixels for each latent position, along the height and along the width."""
         return self.encoder.in_scale.space
 
     @property
@@ -112,6 +138,7 @@ class VideoAutoencoder(nn.Module):
 
     @property
     def norm_window(self) -> str | int:
+        """Which frames share the encoder's norm statistics: "frame", "clip" or a number of frames."""
         latents = self.encoder.window.latents
         return "clip" if latents is None else latents * self.time_factor or "frame"
 
@@ -134,11 +161,11 @@ class VideoAutoencoder(nn.Module):
     def architecture(self) -> dict[str, Any]:
         """A config that rebuilds this model, with every default written out."""
         params = {
-            f"{name}_config": {"target": _target(network), "params": _plain(network.params)}
+            f"{name}_config": {"target": target_of(network), "params": _plain(network.params)}
             for name, network in (("encoder", self.encoder), ("decoder", self.decoder))
         }
         return {
-            "target": _target(self),
+            "target": target_of(self),
             "params": {**params, "regularizer_config": _plain(self.regularizer_config)},
         }
 
@@ -154,17 +181,27 @@ class VideoAutoencoder(nn.Module):
         seeds: Sequence[int] | None = None,
         sample: bool = True,
     ) -> Any:
-        """A sample of the posterior. A size that the model does not take is padded by repeating the edge.
+        """Encode videos to latents. A size that the model does not take is padded by repeating the edge.
 
         Args:
-            return_reg_log: Also return the regulariser's terms.
-            unregularized: Return `(moments, {})`: the mean and the log-variance along the channels.
-            input_cp, output_cp: Take, or return, this rank's shard instead of the whole.
-            use_cp: Ignored, since the rank count never changes the result.
-            seeds: One for each clip, which fixes its noise. By default they come from rank 0's generator.
-            sample: If false, the regulariser adds no noise: a Gaussian's mean, a quantiser's value.
+            x: Videos, `[B, 3, T, H, W]` in [-1, 1].
+            return_reg_log: Also return the regulariser's loss terms.
+            unregularized: Skip the regulariser, and return the posterior's moments.
+            input_cp: `x` is this rank's shard, not the whole video.
+            output_cp: Return this rank's shard, not the whole latent.
+            use_cp: Ignored, since the number of ranks never changes the result.
+            seeds: One seed for each clip's noise. By default they come from rank 0's global generator.
+            sample: If false, add no noise: return a Gaussian's mean, or a quantiser's value.
+
+        Returns:
+            The latent `z`, `[B, C, t, h, w]`. With `return_reg_log`, `(z, terms)`. With `unregularized`,
+            `(moments, {})`, where `moments` is `[B, 2C, t, h, w]`: the mean, then the log-variance.
         """
-        options = {"the method": "encode", "output_cp": output_cp, **_noise(unregularized, sample, seeds)}
+        options = {
+            "the method": "encode",
+            "output_cp": output_cp,
+            **_sampling_options(unregularized, sample, seeds),
+        }
         z = self._run(self.encoder, self._from_shards(self.encoder, x) if input_cp else x, options)
         terms: dict[str, Tensor] = {}
         if not unregularized:
@@ -173,9 +210,14 @@ class VideoAutoencoder(nn.Module):
         return (z, terms) if return_reg_log or unregularized else z
 
     def regularize(self, moments: Tensor, start: int = 0) -> Tensor:
-        """From stored moments, with no latent scale applied, to the latent of `encode(sample=False)`.
+        """Turn stored moments into the latent that `encode(sample=False)` returns.
 
-        `start` is the index of their first latent frame, if they are a later part of a video.
+        Args:
+            moments: `[B, 2C, t, h, w]`, with no latent scale applied.
+            start: The index of their first latent frame, if they are a later part of a video.
+
+        Returns:
+            The latent, `[B, C, t, h, w]`.
         """
         return self._regularize(moments, None, start)[0]
 
@@ -188,17 +230,26 @@ class VideoAutoencoder(nn.Module):
         clear_fake_cp_cache: bool = True,
         use_cp: bool = True,
     ) -> Tensor:
-        """`time_factor * (t - 1) + 1` frames.
+        """Decode latents to videos. In eval mode, Wan's are clamped to [-1, 1].
 
-        With `clear_fake_cp_cache=False` the next call continues this video, so `z` must end a norm window.
+        Args:
+            z: Latents, `[B, C, t, h, w]`, with no latent scale applied.
+            input_cp: `z` is this rank's shard, not the whole latent.
+            output_cp: Return this rank's shard, not the whole video.
+            clear_fake_cp_cache: If false, the next call continues this video, and returns `time_factor * t`
+                frames. `z` must then end a norm window; `decode_stream` has no such limit.
+            use_cp: Ignored, since the number of ranks never changes the result.
+
+        Returns:
+            Videos, `[B, 3, time_factor * (t - 1) + 1, space_factor * h, space_factor * w]`.
         """
         options = {"the method": "decode", "output_cp": output_cp}
         z = self._from_shards(self.decoder, z) if input_cp else z
-        start = 0 if self._carried is None else self._carried.position
+        start = 0 if self._open_stream is None else self._open_stream.position
         if start == 0 and clear_fake_cp_cache:
             x = self._run(self.decoder, z, options)
         else:
-            x = self._continue(z, clear_fake_cp_cache, options)
+            x = self._decode_next(z, clear_fake_cp_cache, options)
         x = self._clamped(x)
         return self._to_shard(x, self.decoder.out_scale, start) if output_cp else x
 
@@ -206,8 +257,16 @@ class VideoAutoencoder(nn.Module):
     def forward(
         self, x: Tensor, seeds: Sequence[int] | None = None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """The latent, a reconstruction of the input's own size, and the regulariser's terms."""
-        both, options = (self.encoder, self.decoder), {"the method": "forward", **_noise(False, True, seeds)}
+        """Encode videos `[B, 3, T, H, W]`, sample the posterior with `seeds` as in `encode`, and decode.
+
+        Returns:
+            The latent `[B, C, t, h, w]`, the reconstruction cropped to the shape of `x`, and the
+            regulariser's loss terms, such as `kl_loss`.
+        """
+        both, options = (
+            (self.encoder, self.decoder),
+            {"the method": "forward", **_sampling_options(False, True, seeds)},
+        )
         moments = self._run(self.encoder, x, options, both)
         z, terms = self._regularize(moments, self._seeds(len(x), seeds))
         reconstruction = self._clamped(self._run(self.decoder, z, options, both))
@@ -220,8 +279,24 @@ class VideoAutoencoder(nn.Module):
         seeds: Sequence[int] | None = None,
         sample: bool = True,
     ) -> Iterator[Tensor]:
-        """`encode` of the chunks joined in time, in pieces. Chunks may have any length."""
-        position, options = 0, {"the method": "encode_stream", **_noise(unregularized, sample, seeds)}
+        """Encode a video of any length in bounded memory. The other arguments are those of `encode`.
+
+        Args:
+            chunks: Consecutive pieces of the video, each `[B, 3, T_i, H, W]` with any `T_i`.
+
+        Yields:
+            Latents `[B, C, t_i, h, w]`, or moments `[B, 2C, t_i, h, w]`. Their lengths need not follow the
+            chunks'. Joined in time, they equal `encode` of the whole video.
+
+        Example:
+            >>> with VideoReader("in.mp4") as reader, torch.no_grad():
+            ...     chunks = (frames[None] for frames in reader.chunks(8))
+            ...     z = torch.cat(list(vae.encode_stream(chunks)), dim=2)
+        """
+        position, options = (
+            0,
+            {"the method": "encode_stream", **_sampling_options(unregularized, sample, seeds)},
+        )
         for z in self._stream(self.encoder, chunks, options):
             if not unregularized:
                 seeds = self._seeds(len(z), seeds) if sample else None
@@ -230,21 +305,36 @@ class VideoAutoencoder(nn.Module):
             yield z
 
     def decode_stream(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
-        """`decode` of the chunks joined in time, in pieces. Chunks may have any length."""
+        """Decode a latent of any length in bounded memory.
+
+        Args:
+            chunks: Consecutive pieces of the latent, each `[B, C, t_i, h, w]` with any `t_i`.
+
+        Yields:
+            Frames `[B, 3, T_i, H, W]`. Joined in time, they equal `decode` of the whole latent.
+        """
         return map(self._clamped, self._stream(self.decoder, chunks, {"the method": "decode_stream"}))
 
     def reconstruct_stream(
         self, chunks: Iterable[Tensor], on_latent: Callable[[Tensor], None] | None = None
     ) -> Iterator[Tensor]:
-        """Through `encode(sample=False)`, whose latent `on_latent` sees, and back to the input's size."""
-        owed, size = 0, (0, 0)
+        """Encode with `sample=False` and decode again, in bounded memory.
+
+        Args:
+            chunks: Consecutive pieces of the video, each `[B, 3, T_i, H, W]` with any `T_i`.
+            on_latent: Called with each piece of the latent, `[B, C, t_i, h, w]`, before it is decoded.
+
+        Yields:
+            Pieces of the reconstruction. Joined in time, they have the shape of the whole input.
+        """
+        pending_frames, size = 0, (0, 0)
 
         def counted() -> Iterator[Tensor]:
-            nonlocal owed, size
+            nonlocal pending_frames, size
             for x in chunks:
                 with self.runner.shared_refusal(self.encoder):
                     check_layout(self.encoder, x)
-                owed, size = owed + x.shape[2], (x.shape[3], x.shape[4])
+                pending_frames, size = pending_frames + x.shape[2], (x.shape[3], x.shape[4])
                 yield x
 
         both, options = (self.encoder, self.decoder), {"the method": "reconstruct_stream"}
@@ -259,8 +349,8 @@ class VideoAutoencoder(nn.Module):
                 yield z
 
         for x in self._stream(self.decoder, latents(), options, both):
-            x = self._clamped(Box.of((owed, *size)).crop(x))
-            owed -= x.shape[2]
+            x = self._clamped(Box.of((pending_frames, *size)).crop(x))
+            pending_frames -= x.shape[2]
             yield x
 
     def describe_plan(
@@ -273,7 +363,17 @@ class VideoAutoencoder(nn.Module):
         device: torch.device | str | None = None,
         plan: Plan | None = None,
     ) -> str:
-        """How a video of this size would be streamed, and its estimated peak. Needs no other rank."""
+        """Describe how a video would be streamed, and its estimated peak memory. Needs no other rank.
+
+        Args:
+            task: Which networks run.
+            frames, height, width: The video's size in pixels, also when the task is "decode".
+            batch: The number of clips.
+            device, plan: Those to describe, if not the model's own.
+
+        Returns:
+            A few lines of text, as `--dry-run` prints them.
+        """
         networks = {
             "encode": [self.encoder],
             "decode": [self.decoder],
@@ -281,15 +381,15 @@ class VideoAutoencoder(nn.Module):
         }
         plan, device = plan or self.runner.effective_plan, torch.device(device or self.device)
         latents = self.encoder.in_scale.latents(frames) if self.norm_window == "clip" else None
-        rows, columns = (-(-length // self.space_factor) for length in (height, width))
-        on_card = device.type == "cuda" and torch.cuda.is_available()
-        budget = plan.memory_bytes or (free_memory(device) if on_card else None)
+        rows, columns = (ceil_div(length, self.space_factor) for length in (height, width))
+        on_gpu = device.type == "cuda" and torch.cuda.is_available()
+        budget = plan.memory_bytes or (free_memory(device) if on_gpu else None)
         return describe(
             Workload(networks[task], batch, latents, rows, columns, self.dtype, device), plan, budget
         )
 
     def save_pretrained(self, folder: PathLike) -> None:
-        """Write a folder that diffusers loads."""
+        """Write the config and weights to `folder`, in diffusers' format. Call it on one rank only."""
         save_diffusers(self, folder)
 
     def _run(self, network: Network, x: Tensor, options: Options, together: Sequence[Network] = ()) -> Tensor:
@@ -304,10 +404,13 @@ class VideoAutoencoder(nn.Module):
             network, chunks, checkpoint=self.checkpoint_activations, together=together, options=options
         )
 
-    def _continue(self, z: Tensor, last: bool, options: Options) -> Tensor:
+    def _decode_next(self, z: Tensor, last: bool, options: Options) -> Tensor:
+        """Decode `z` as the continuation of the previous call, and keep the stream open unless `last`."""
         with self.runner.shared_refusal(self.decoder):
             check_layout(self.decoder, z)
-        stream = self._carried or self.runner.open(self.decoder, z, checkpoint=self.checkpoint_activations)
+        stream = self._open_stream or self.runner.open(
+            self.decoder, z, checkpoint=self.checkpoint_activations
+        )
         stop = stream.position + z.shape[2]
         with self.runner.shared_refusal(self.decoder):
             if not last and not self.decoder.window.starts_at(stop):
@@ -316,16 +419,16 @@ class VideoAutoencoder(nn.Module):
                     f"clear_fake_cp_cache=False after {stop} latents cuts a norm window in two. Pass "
                     f"{step + 1} latents and then {step} at a time, or any lengths to decode_stream."
                 )
-        self._carried = None  # a failure must not leave half a history behind
+        self._open_stream = None  # a failure must not leave half a history behind
         x = self.runner.feed(stream, z, last, options)
-        self._carried = None if last else stream
+        self._open_stream = None if last else stream
         return x
 
     def _regularize(
         self, moments: Tensor, seeds: Sequence[int] | None, start: int = 0
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The latent and the regulariser's terms. Without seeds, the deterministic latent."""
-        position = (start,) if start else ()  # a regulariser that is never streamed need not take it
+        """Return the latent and the regulariser's loss terms. With `seeds=None`, no noise is added."""
+        position = (start,) if start else ()  # `start` is optional for regularisers that never stream
         if seeds is not None:
             return self.regularizer(moments, seeds, *position)
         with without_sampling(self.regularizer):
@@ -360,8 +463,8 @@ VideoAutoencoderInferenceWrapper = VideoAutoencoder
 """The name in CogVideoX's configs."""
 
 
-def _noise(unregularized: bool, sample: bool, seeds: Sequence[int] | None) -> Options:
-    """The arguments that decide a latent's noise, for the ranks to compare."""
+def _sampling_options(unregularized: bool, sample: bool, seeds: Sequence[int] | None) -> Options:
+    """Return the arguments that decide a latent's noise, which all ranks must agree on."""
     seeds = None if seeds is None or unregularized or not sample else [int(seed) for seed in seeds]
     return {"unregularized": unregularized, "sample": sample, "seeds": seeds}
 
@@ -376,8 +479,8 @@ def _check_pair(encoder: Network, decoder: Network) -> None:
         )
 
 
-def _notice_sat_config(params: Mapping[str, Any]) -> None:
-    """SAT's configs are known by `gather_norm`, and do not say which frames share statistics."""
+def _warn_of_sat_config(params: Mapping[str, Any]) -> None:
+    """Warn of a config from SAT, recognised by `gather_norm`, that does not choose a norm window."""
     if "gather_norm" in params and "norm_window" not in params:
         logger.warning(
             "This SAT config runs with diffusers' norm windows: 9 frames, then 8 at a time. SAT's own code "
@@ -386,12 +489,8 @@ def _notice_sat_config(params: Mapping[str, Any]) -> None:
         )
 
 
-def _target(module: nn.Module) -> str:
-    return f"{type(module).__module__}.{type(module).__qualname__}"
-
-
 def _plain(config: Any) -> Any:
-    """A copy in JSON's types."""
+    """Return a copy of `config` made of plain dicts and lists."""
     if isinstance(config, Mapping):
         return {key: _plain(value) for key, value in config.items()}
     return (

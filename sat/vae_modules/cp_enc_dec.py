@@ -16,13 +16,15 @@ from sgm.layers.resample import FromPatches, ToPatches, repeat
 from sgm.parallel import Grid, Region
 from sgm.parallel.windows import NormWindow
 
-_FIRST_LOG_VARIANCE = -10.0  # noise of variance 1 would drown an untrained encoder's latents
+_INITIAL_LOG_VARIANCE = -10.0  # noise of variance 1 would drown an untrained encoder's latents
 
 
 class ContextParallelCausalConv3d(Stage):
-    """A causal convolution that repeats frame 0 into the past.
+    """A causal 3-D convolution. It pads time by repeating frame 0, and space with zeros.
 
-    Without a region, `x` is this rank's frames of a video that the context group shares.
+    Maps `[B, chan_in, T, H, W]` to `[B, chan_out, T, H, W]` at stride 1. `kernel_size` and `stride` are one
+    number, or three for time, height and width. Called without a region, it takes `x` to be this rank's
+    frames of a video that is split over the context-parallel group.
     """
 
     def __init__(
@@ -55,7 +57,7 @@ class SpatialNorm(Norm):
         self.norm_layer = norm
         self.conv_y = ContextParallelCausalConv3d(z_channels, len(norm.weight), 1)
         self.conv_b = ContextParallelCausalConv3d(z_channels, len(norm.weight), 1)
-        # From scratch, start as the plain norm.
+        # Initialise close to the plain group norm.
         for conv, start in ((self.conv_y.conv, 1), (self.conv_b.conv, 0)):
             weight, bias = conv.parameters()
             nn.init.normal_(weight, std=0.05 / z_channels**0.5)
@@ -72,6 +74,8 @@ class SpatialNorm(Norm):
 
 
 class Block(ResidualBlock):
+    """A residual block whose shortcut has SAT's name."""
+
     shortcut_name = "nin_shortcut"
 
 
@@ -80,14 +84,23 @@ def _level(blocks: list[Block], resampler: Mapping[str, Stage]) -> nn.ModuleDict
     return nn.ModuleDict({"block": nn.ModuleList(blocks), **resampler})
 
 
-class _Half(Network):
-    """What the encoder and the decoder have in common, their arguments included.
+class _CogVideoXNetwork(Network):
+    """The arguments and layers that the encoder and the decoder share. The defaults are CogVideoX's.
 
     Args:
-        resolution, gather_norm: Accepted and ignored: any size runs, and statistics always span the ranks.
-        norm_window: Which frames share norm statistics: "frame", "clip", or a count of frames.
-        patch_size: Frames and pixels that are folded into the channels before the first convolution.
-        linear_shortcut: Add a learnt linear map straight between each latent and its cell of the video.
+        ch: The base number of channels.
+        ch_mult: Each level's width in units of `ch`, finest first. Each step halves the height and width.
+        num_res_blocks: Residual blocks in each level. The decoder has one more.
+        z_channels: The latent's channels.
+        in_channels, out_ch: The channels of the encoder's input, and of the decoder's output.
+        double_z, attn_resolutions, dropout: Accepted from SAT's configs, at their defaults only.
+        resolution, gather_norm: Ignored: any size runs, and statistics always span the ranks.
+        temporal_compress_times: Video frames for each latent frame after the first.
+        norm_groups: The groups of every group norm.
+        norm_eps: The epsilon of the norms in the encoder's blocks. As in diffusers, the others use 1e-6.
+        norm_window: Which frames share norm statistics: "frame", "clip", or a number of frames.
+        patch_size: `(frames, pixels)` that are folded into the channels before the first convolution.
+        linear_shortcut: Add a learnt linear map between each latent and the pixels that it covers.
     """
 
     def __init__(
@@ -133,7 +146,7 @@ class _Half(Network):
             )
         self.window = NormWindow.parse(norm_window, temporal_compress_times)
         self.widths = [ch * multiple for multiple in ch_mult]
-        # Time is resampled at the first steps that either network takes.
+        # Each network resamples time in its first steps: the encoder's finest, the decoder's coarsest.
         self.time_steps = [
             2 if count < factors.index(temporal_compress_times) else 1 for count in halvings[:-1]
         ]
@@ -166,17 +179,19 @@ class _Half(Network):
         first, second = self.blocks(self.widths[-1], self.widths[-1], 2)
         return nn.ModuleDict({"block_1": first, "block_2": second})
 
-    def silence_body(self) -> Tensor:
-        """Zero the last convolution, so that a shortcut learns undisturbed at first. Returns its bias."""
+    def zero_conv_out(self) -> Tensor:
+        """Zero the last convolution, so that the shortcut alone acts at first. Return its bias."""
         _, bias = map(nn.init.zeros_, self.get_submodule("conv_out").parameters())
         return bias
 
     def outer_conv(self, in_channels: int, out_channels: int) -> ContextParallelCausalConv3d:
-        """A convolution at the video's end. A patch already spans its neighbours, so it needs one tap."""
+        """Return the convolution next to the pixels: 3x3x3, or 1x1x1 if patches already mix neighbours."""
         return ContextParallelCausalConv3d(in_channels, out_channels, 3 if self.patch == (1, 1) else 1)
 
 
-class ContextParallelEncoder3D(_Half):
+class ContextParallelEncoder3D(_CogVideoXNetwork):
+    """CogVideoX's encoder: videos `[B, 3, T, H, W]` to moments `[B, 2 * z_channels, t, h, w]`."""
+
     def build(self) -> None:
         params, widths = self.params, self.widths
         self.in_channels, self.out_channels = params["in_channels"], 2 * params["z_channels"]
@@ -197,7 +212,7 @@ class ContextParallelEncoder3D(_Half):
             self.shortcut = Series(cells, linear)
             log_variance = slice(params["z_channels"], None)
             nn.init.zeros_(linear.weight[log_variance])
-            nn.init.constant_(self.silence_body()[log_variance], _FIRST_LOG_VARIANCE)
+            nn.init.constant_(self.zero_conv_out()[log_variance], _INITIAL_LOG_VARIANCE)
 
     def norm(self, channels: int) -> Norm:
         return self.group_norm(channels, self.params["norm_eps"])
@@ -207,7 +222,9 @@ class ContextParallelEncoder3D(_Half):
         return [self.to_patches, self.conv_in, *body, Head(self.norm_out, self.conv_out)]
 
 
-class ContextParallelDecoder3D(_Half):
+class ContextParallelDecoder3D(_CogVideoXNetwork):
+    """CogVideoX's decoder: latents `[B, z_channels, t, h, w]` to videos `[B, 3, T, H, W]`."""
+
     def build(self) -> None:
         params, widths = self.params, self.widths
         self.in_channels, self.out_channels = params["z_channels"], params["out_ch"]
@@ -228,7 +245,7 @@ class ContextParallelDecoder3D(_Half):
             linear = Conv(self.in_channels, cells.in_channels, 1, bias=False)
             self.shortcut = Series(linear, cells)
             nn.init.normal_(linear.weight, std=0.05 / self.in_channels**0.5)
-            self.silence_body()
+            self.zero_conv_out()
 
     def norm(self, channels: int) -> Norm:
         return SpatialNorm(self.group_norm(channels), self.in_channels)

@@ -1,4 +1,7 @@
-"""The image VAE of Stable Diffusion, SDXL and Flux, with diffusers' module names. Frames never meet."""
+"""The image VAE of Stable Diffusion, SDXL and Flux, with diffusers' module names.
+
+It takes videos, and handles each frame independently.
+"""
 
 from collections.abc import Sequence
 
@@ -15,6 +18,8 @@ from sgm.parallel import Region
 
 
 class Attention(Stage):
+    """Single-head self-attention within each frame, added to its input."""
+
     scratch = 10
 
     def __init__(self, channels: int, groups: int) -> None:
@@ -27,12 +32,22 @@ class Attention(Stage):
     def forward(self, x: Tensor, region: Region) -> Tensor:
         tokens = channels_last(self.group_norm(x, region))
         key_value = torch.cat([self.to_k(tokens), self.to_v(tokens)], dim=-1)
-        answer = attend_frames(channels_first(self.to_q(tokens)), channels_first(key_value), region)
-        return x + channels_first(self.to_out[0](channels_last(answer)))
+        attended = attend_frames(channels_first(self.to_q(tokens)), channels_first(key_value), region)
+        return x + channels_first(self.to_out[0](channels_last(attended)))
 
 
-class _Half(Network):
-    """What the encoder and the decoder have in common. Flux has no `quant_conv` on either side."""
+class _ImageNetwork(Network):
+    """The arguments and layers that the encoder and the decoder share. The defaults are Stable Diffusion's.
+
+    Args:
+        block_out_channels: Each level's width, finest first. Each step halves the height and width.
+        layers_per_block: Residual blocks in each level. The decoder has one more.
+        latent_channels: The latent's channels.
+        norm_groups: The groups of every group norm.
+        image_channels: The image's channels.
+        quant_conv: Add a 1x1 convolution next to the latent. Flux has none.
+        mid_attention: Add self-attention to the middle block.
+    """
 
     def __init__(
         self,
@@ -72,7 +87,9 @@ class _Half(Network):
         return Middle(self.blocks(channels, channels, 2), attention)
 
 
-class ImageEncoder(_Half):
+class ImageEncoder(_ImageNetwork):
+    """The encoder: frames `[B, 3, T, H, W]` to moments `[B, 2 * latent_channels, T, h, w]`."""
+
     def build(self, widths: list[int]) -> None:
         params = self.params
         self.in_channels, self.out_channels = params["image_channels"], 2 * params["latent_channels"]
@@ -93,7 +110,9 @@ class ImageEncoder(_Half):
         return stages_in(self.conv_in, self.down_blocks, self.mid_block, head, self.quant_conv)
 
 
-class ImageDecoder(_Half):
+class ImageDecoder(_ImageNetwork):
+    """The decoder: latents `[B, latent_channels, T, h, w]` to frames `[B, 3, T, H, W]`."""
+
     def build(self, widths: list[int]) -> None:
         params = self.params
         self.in_channels, self.out_channels = params["latent_channels"], params["image_channels"]

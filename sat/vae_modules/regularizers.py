@@ -1,7 +1,7 @@
-"""From the encoder's moments to a latent.
+"""Regularisers, which turn the encoder's moments into a latent.
 
-A regulariser is a module called as `(moments, seeds, start=0)` that returns the latent and a dict of terms.
-One that adds noise has a `sample` attribute, and adds none while that is false.
+A regulariser is a module that is called as `(moments, seeds, start=0)`, and returns the latent and a dict of
+loss terms. One that adds noise has a `sample` attribute, and adds none while that is false.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ LOG_VARIANCE_RANGE = (-30.0, 20.0)
 
 
 class DiagonalGaussianRegularizer(nn.Module):
-    """A sample of the posterior, or its mean, and its KL divergence from the standard normal."""
+    """The VAE's Gaussian posterior. It gives a sample, or the mean if `sample` is false."""
 
     def __init__(self, sample: bool = True) -> None:
         super().__init__()
@@ -27,7 +27,16 @@ class DiagonalGaussianRegularizer(nn.Module):
     def forward(
         self, moments: Tensor, seeds: Sequence[int] | None = None, start: int = 0
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """`seeds` has one for each clip, and `start` is the index of the first latent frame."""
+        """Draw a latent, and measure the KL divergence from the standard normal.
+
+        Args:
+            moments: `[B, 2C, t, h, w]`: the mean, then the log-variance.
+            seeds: One seed for each clip. By default they come from PyTorch's global generator.
+            start: The index of the first latent frame, so that chunks get the noise of the whole clip.
+
+        Returns:
+            The latent `[B, C, t, h, w]`, and `{"kl_loss": scalar}`, summed over a clip and averaged over `B`.
+        """
         mean, log_variance = moments.to(wide_dtype(moments.dtype)).chunk(2, dim=1)
         log_variance = log_variance.clamp(*LOG_VARIANCE_RANGE)
         kl_loss = (mean.square() + log_variance.exp() - 1 - log_variance).sum() / (2 * len(moments))
@@ -53,12 +62,15 @@ def without_sampling(regularizer: Any) -> Iterator[None]:
 
 
 def draw_seeds(count: int) -> list[int]:
-    """From PyTorch's global generator, so `torch.manual_seed` fixes them."""
+    """Return `count` seeds from PyTorch's global generator, which `torch.manual_seed` fixes."""
     return torch.randint(2**62, (count,), device="cpu").tolist()
 
 
 def positional_noise(seeds: Sequence[int], shape: Sequence[int], start: int = 0) -> Tensor:
-    """[B, C, t, h, w] noise in which each frame depends only on its clip's seed and its own index."""
+    """Return standard normal noise `[len(seeds), C, t, h, w]`, for a `shape` of `(C, t, h, w)`.
+
+    Each frame depends only on its clip's seed and on its own index, which counts from `start`.
+    """
     channels, frames, *size = shape
     noise = np.empty((len(seeds), frames, channels, *size), dtype=np.float32)
     for clip, seed in zip(noise, seeds, strict=True):

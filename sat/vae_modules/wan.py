@@ -32,6 +32,8 @@ def _blocks(in_channels: int, channels: int, count: int) -> list[ResidualBlock]:
 
 
 class Attention(Stage):
+    """Single-head self-attention within each frame, added to its input."""
+
     scratch = 10
 
     def __init__(self, channels: int) -> None:
@@ -90,16 +92,16 @@ class Upsample(Stage):
 
     @staticmethod
     def _double_time(x: Tensor, conv: Conv, region: Region) -> Tensor:
-        opening = slice(region.first)
+        frame_0 = slice(region.first)
         masked = x.clone()
-        masked[:, :, opening] = 0
+        masked[:, :, frame_0] = 0
         y = interleave(conv(masked, region), region, 2, 1, (2, 1, 1))
-        y[:, :, opening] = x[:, :, opening]
+        y[:, :, frame_0] = x[:, :, frame_0]
         return y
 
 
 class AverageDown(Stage):
-    """Wan 2.2's shortcut round a level of the encoder: cells into channels, averaged in runs."""
+    """Wan 2.2's shortcut around an encoder level: space-to-depth, then the mean of channel groups."""
 
     def __init__(self, channels: int, time: int, space: int) -> None:
         super().__init__()
@@ -115,7 +117,7 @@ class AverageDown(Stage):
 
 
 class DuplicateUp(Stage):
-    """Wan 2.2's shortcut round a level of the decoder: channels repeated, then spread over cells."""
+    """Wan 2.2's shortcut around a decoder level: repeat the channels, then depth-to-space."""
 
     def __init__(self, channels: int, time: int) -> None:
         super().__init__()
@@ -133,7 +135,7 @@ class DuplicateUp(Stage):
 
 
 class Level(Chain):
-    """Blocks, then whichever resampler and shortcut are given, under the names that they are given."""
+    """Residual blocks at one resolution. `parts` adds a resampler and a shortcut under diffusers' names."""
 
     def __init__(self, blocks: list[ResidualBlock], **parts: nn.Module | None) -> None:
         super().__init__()
@@ -146,8 +148,19 @@ class Level(Chain):
         return stages_in(*(child for child in self.children() if child is not self.bypass))
 
 
-class _Half(Network):
-    """What the encoder and the decoder have in common. `is_residual` and `patch_size=2` make Wan 2.2."""
+class _WanNetwork(Network):
+    """The arguments that the encoder and the decoder share. The defaults are Wan 2.1's.
+
+    Args:
+        base_dim: The base number of channels.
+        z_dim: The latent's channels.
+        dim_mult: Each level's width in units of `base_dim`, finest first. Each step halves height and width.
+        num_res_blocks: Residual blocks in each level. The decoder has one more.
+        temporal_downsample: For each step between levels, finest first, whether it also halves time.
+        is_residual: Add Wan 2.2's shortcut around each level.
+        patch_size: The side of the pixel squares that are folded into the channels. Wan 2.2 has 2.
+        image_channels: The video's channels.
+    """
 
     def __init__(
         self,
@@ -178,7 +191,9 @@ class _Half(Network):
         raise NotImplementedError
 
 
-class WanEncoder(_Half):
+class WanEncoder(_WanNetwork):
+    """Wan's encoder: videos `[B, 3, T, H, W]` to moments `[B, 2 * z_dim, t, h, w]`."""
+
     def build(self, widths: list[int], time_steps: list[int]) -> None:
         params = self.params
         self.in_channels, self.out_channels = params["image_channels"], 2 * params["z_dim"]
@@ -205,7 +220,9 @@ class WanEncoder(_Half):
         return [self.to_patches, self.conv_in, *body, Head(self.norm_out, self.conv_out), self.quant_conv]
 
 
-class WanDecoder(_Half):
+class WanDecoder(_WanNetwork):
+    """Wan's decoder: latents `[B, z_dim, t, h, w]` to videos `[B, 3, T, H, W]`."""
+
     clamps = True
 
     def build(self, widths: list[int], time_steps: list[int]) -> None:

@@ -113,8 +113,8 @@ def test_the_cache_spares_decoding_and_keeps_to_its_size(folder, monkeypatch):
 @pytest.mark.parametrize("name", ["hour.mp4", "hour.mkv", "hour.ts"])
 def test_a_clip_deep_in_an_hour_is_sought(tmp_path, monkeypatch, name):
     path = encode(tmp_path / name, numbered(3600, 16, 48), fps=1, preset="ultrafast")
-    decoded, stamp = [], VideoFile._stamp
-    monkeypatch.setattr(VideoFile, "_stamp", lambda *args: decoded.append(1) or stamp(*args))
+    decoded, stamp = [], VideoFile._timestamp
+    monkeypatch.setattr(VideoFile, "_timestamp", lambda *args: decoded.append(1) or stamp(*args))
     drawn = clips_of(ClipDataset(path, num_frames=5, size=(16, 48)), 4)
     assert max(numbers(clip)[0] for clip in drawn) > 1000
     assert len(decoded) < 4 * 40
@@ -208,7 +208,7 @@ def test_unusable_files_are_replaced_logged_once_and_counted(folder, tmp_path, c
 def test_any_error_of_a_decoder_is_that_files_failure(folder, monkeypatch):
     sample = ClipDataset(VIDEOS / "ycgco.mp4", cache_bytes=10**7, **SMALL).sample(0)
     assert "YCgCo" in sample.failures[VIDEOS / "ycgco.mp4"]
-    monkeypatch.setattr(VideoFile, "_stamp", lambda *_: 1 / 0)
+    monkeypatch.setattr(VideoFile, "_timestamp", lambda *_: 1 / 0)
     sample = ClipDataset(folder, cache_bytes=10**7, **SMALL).sample(0)
     assert "0.mp4 cannot be read (ZeroDivisionError" in sample.failures[folder / "0.mp4"]
 

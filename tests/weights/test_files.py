@@ -5,7 +5,8 @@ import torch
 from safetensors.torch import save_file
 
 from sgm.errors import UserError
-from vae_modules.weights.files import MAX_JSON_BYTES, read_json, read_tensors
+from sgm.io.tensor_files import read_tensors
+from vae_modules.weights.folders import MAX_JSON_BYTES, read_json
 
 TENSORS = {"a": torch.arange(600.0), "b": torch.ones(2, 3, dtype=torch.bfloat16)}
 

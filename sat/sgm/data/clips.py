@@ -1,4 +1,4 @@
-"""The pixels of one clip: sought in its file, or taken from a cache of whole decoded videos."""
+"""Read one clip of a video, by seeking in its file or from a cache of decoded videos."""
 
 import bisect
 import itertools
@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ClipRequest:
-    """Which frames make a clip. `position` runs from 0, the first clip of a video, up to 1, its last."""
+    """A clip of `frames` frames at `fps`. `position`, in [0, 1), is where in the video it starts."""
 
     frames: int
     fps: Fraction | None
@@ -39,7 +39,7 @@ class ClipRequest:
 
 
 @dataclass(frozen=True)
-class _Decoded:
+class _CachedVideo:
     frames: list[Timed[np.ndarray]]
     fps: Fraction
     duration: float
@@ -50,36 +50,38 @@ class _Decoded:
 
 
 class ClipReader:
-    """Reads clips within `timeout` seconds, and keeps whole resized videos while they fit in `cache_bytes`.
+    """Reads clips within `timeout` seconds, and caches whole resized videos while they fit in `cache_bytes`.
 
-    Nothing is evicted: all files are drawn equally often, so no video is worth more than another.
+    Nothing is evicted: all files are drawn equally often, so eviction would not raise the hit rate.
     """
 
     def __init__(self, timeout: float, cache_bytes: int) -> None:
         self._timeout = timeout
         self._free_bytes = cache_bytes
-        self._cache: dict[tuple[Path, Size, Fraction | None], _Decoded | None] = {}
-        self._hanging: set[Path] = set()
+        self._cache: dict[tuple[Path, Size, Fraction | None], _CachedVideo | None] = {}
+        self._timed_out: set[Path] = set()
 
-    def read(self, path: Path, least: Size, span: ClipRequest) -> list[np.ndarray]:
-        """Pictures `[H, W, 3]` resized to cover `least`."""
-        key = path, least, span.fps
-        if self._free_bytes and key not in self._cache and path not in self._hanging:
-            self._cache[key] = self._admit(*key)
+    def read(self, path: Path, min_size: Size, request: ClipRequest) -> list[np.ndarray]:
+        """Return the clip's integer pictures, each `[H, W, 3]` and resized to cover `min_size`."""
+        key = path, min_size, request.fps
+        if self._free_bytes and key not in self._cache and path not in self._timed_out:
+            self._cache[key] = self._try_to_cache(*key)
         if video := self._cache.get(key):
-            return _choose(path, span, video.frames_from, video.fps, video.duration)
-        if path not in self._hanging:
+            return _select_clip(path, request, video.frames_from, video.fps, video.duration)
+        if path not in self._timed_out:
             try:
-                return within_timeout(self._timeout, lambda: _seek_clip(path, least, span))
+                return within_timeout(self._timeout, lambda: _seek_clip(path, min_size, request))
             except TimeoutError:
-                self._hanging.add(path)
+                self._timed_out.add(path)
         raise UserError(
             f"{path} gave no clip within {self._timeout:g} s. Check the file, or raise `timeout`."
         )
 
-    def _admit(self, path: Path, least: Size, fps: Fraction | None) -> _Decoded | None:
+    def _try_to_cache(self, path: Path, min_size: Size, fps: Fraction | None) -> _CachedVideo | None:
         try:
-            video = within_timeout(self._timeout, lambda: _decode_whole(path, least, fps, self._free_bytes))
+            video = within_timeout(
+                self._timeout, lambda: _decode_whole(path, min_size, fps, self._free_bytes)
+            )
         except (UserError, TimeoutError):  # parts of it may still give clips, as they would without a cache
             return None
         if video:
@@ -87,60 +89,61 @@ class ClipReader:
         return video
 
 
-def _seek_clip(path: Path, least: Size, span: ClipRequest) -> list[np.ndarray]:
-    with as_user_error(f"{path} cannot be read"), closing(open_source(path, span.fps)) as source:
-        convert = RgbConverter(_resized(path, source, least), source.high_bit_depth, path)
-        pictures = _choose(path, span, source.frames, source.info.fps, source.duration())
+def _seek_clip(path: Path, min_size: Size, request: ClipRequest) -> list[np.ndarray]:
+    with as_user_error(f"{path} cannot be read"), closing(open_source(path, request.fps)) as source:
+        convert = RgbConverter(_resized(path, source, min_size), source.high_bit_depth, path)
+        pictures = _select_clip(path, request, source.frames, source.info.fps, source.duration())
         return [convert(*picture) for picture in pictures]
 
 
-def _decode_whole(path: Path, least: Size, fps: Fraction | None, free_bytes: int) -> _Decoded | None:
+def _decode_whole(path: Path, min_size: Size, fps: Fraction | None, free_bytes: int) -> _CachedVideo | None:
     with as_user_error(f"{path} cannot be read"), closing(open_source(path, fps)) as source:
-        size = _resized(path, source, least)
-        room = free_bytes // (size[0] * size[1] * (6 if source.high_bit_depth else 3))
-        if (source.info.frames or 1) > room:
+        size = _resized(path, source, min_size)
+        max_frames = free_bytes // (size[0] * size[1] * (6 if source.high_bit_depth else 3))
+        if (source.info.frames or 1) > max_frames:
             return None
         convert = RgbConverter(size, source.high_bit_depth, path)
         frames = [
             Timed(frame.start, frame.end, convert(*frame.item).copy())  # the copy drops FFmpeg's padding
-            for frame in itertools.islice(source.frames(), room + 1)
+            for frame in itertools.islice(source.frames(), max_frames + 1)
         ]
-        if len(frames) > room or source.spliced:
+        if len(frames) > max_frames or source.spliced:
             return None
-        return _Decoded(frames, source.info.fps, source.duration())
+        return _CachedVideo(frames, source.info.fps, source.duration())
 
 
-def _resized(path: Path, source: FrameSource, least: Size) -> Size:
-    size = covering_size((source.info.height, source.info.width), source.info.pixel_aspect, least)
+def _resized(path: Path, source: FrameSource, min_size: Size) -> Size:
+    size = covering_size((source.info.height, source.info.width), source.info.pixel_aspect, min_size)
     check_frame_size(*size, f"{path}, resized")
     return size
 
 
-def _choose(
+def _select_clip(
     path: Path,
-    span: ClipRequest,
+    request: ClipRequest,
     frames_from: Callable[[float], Iterator[Timed[T]]],
     fps: Fraction,
     duration: float,
 ) -> list[T]:
-    rate = float(span.fps or fps)
-    first = int(span.position * max(1, round(duration * rate) - span.frames + 1))
+    rate = float(request.fps or fps)
+    first = int(request.position * max(1, round(duration * rate) - request.frames + 1))
     while True:
         start = first / rate
-        chosen = itertools.islice(select_frames(frames_from(start), fps, span.fps, start), span.frames)
+        chosen = itertools.islice(select_frames(frames_from(start), fps, request.fps, start), request.frames)
         items = [item for _, item in chosen]
-        if len(items) == span.frames:
+        if len(items) == request.frames:
             return items
         if first == 0:
-            at_rate = f" at {span.fps} fps" if span.fps else ""
+            at_rate = f" at {request.fps} fps" if request.fps else ""
             raise UserError(
-                f"{path} is too short: it has {len(items)} frames{at_rate}, and a clip needs {span.frames}."
+                f"{path} is too short: it has {len(items)} frames{at_rate}, "
+                f"and a clip needs {request.frames}."
             )
         first //= 2  # the header overstated the length
 
 
 def within_timeout(seconds: float, work: Callable[[], T]) -> T:
-    """Raise TimeoutError if `work` takes too long. A blocked read cannot be stopped, so it is left behind."""
+    """Return `work()`, or raise `TimeoutError`. A blocked read cannot be stopped, so its thread lives on."""
     outcome: Future[T] = Future()
 
     def run() -> None:

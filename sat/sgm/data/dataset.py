@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 MAX_ATTEMPTS = 100  # files tried for one sample
 
 
-class _Draw(IntEnum):
+class _RandomStream(IntEnum):
     """Independent random streams under one seed."""
 
     ORDER, SAMPLE, KIND = range(3)
@@ -29,7 +29,13 @@ class _Draw(IntEnum):
 
 @dataclass(frozen=True)
 class Sample:
-    """A clip and its file, or None for both if no file would give one, and why others were passed over."""
+    """One draw from a `ClipDataset`.
+
+    Attributes:
+        clip: `[3, T, H, W]` in [-1, 1], or None if no file gave a clip.
+        path: The clip's file, or None likewise.
+        failures: The error message of each file that was tried and skipped.
+    """
 
     clip: torch.Tensor | None
     path: Path | None
@@ -38,7 +44,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Augmentation:
-    """Each flip or reversal applies to half of the clips. All frames of a clip get the same change."""
+    """Random changes to a clip, the same for all its frames. `ClipDataset` describes the fields."""
 
     horizontal_flip: bool
     vertical_flip: bool
@@ -47,7 +53,7 @@ class Augmentation:
     jitter: float
 
     def __call__(self, pictures: list[np.ndarray], random: np.random.Generator) -> torch.Tensor:
-        """Integer pictures `[H, W, 3]` to a changed clip `[3, T, H, W]` in [-1, 1]."""
+        """Convert integer pictures `[H, W, 3]` to an augmented clip `[3, T, H, W]` in [-1, 1]."""
         columns, rows, time = (
             -1 if enabled and random.random() < 0.5 else 1
             for enabled in (self.horizontal_flip, self.vertical_flip, self.reverse_time)
@@ -62,13 +68,31 @@ class Augmentation:
 
 
 class ClipDataset:
-    """Random clips `[3, num_frames, *size]`. Sample `i` depends only on the files, `seed` and `i`.
+    """An endless sequence of random clips, each float32 `[3, num_frames, *size]` in [-1, 1].
 
-    Each pass visits every video once, in a new order. A video is resized to cover `size`, or to a short side
-    drawn from `short_sides`, and cropped at random. `fps` picks frames by timestamp; without it they are
-    consecutive. `image_share` of the batches hold single frames, from stills and videos alike.
-    A file that is broken, too short, or silent for `timeout` seconds is replaced by another.
-    `cache_bytes` of decoded video are kept in each process that loads; the samples stay the same.
+    Sample `i` depends only on the files, `seed` and `i`. Each epoch visits every video once, in a new order.
+    A file that is broken, too short or too slow is replaced by another.
+
+    Args:
+        sources: Videos, folders and list files, as for `find_videos`.
+        seed: Fixes the order, the crops and the augmentation.
+        num_frames: The frames in a clip, which starts at a random time.
+        size: The height and width of the random crop.
+        fps: Pick frames by timestamp at this rate. By default they are consecutive.
+        image_share: The share of training steps that take single frames, from stills and videos alike.
+        short_sides: Resize to one of these before cropping. By default, resize just enough to cover `size`.
+        horizontal_flip, vertical_flip, reverse_time: Each applies to half of the clips.
+        shuffle_channels: Put red, green and blue in a random order.
+        jitter: The largest random change of contrast and of brightness.
+        frame_folders: Read a folder of numbered images as one video.
+        cache_bytes: How much decoded video each loading process may keep. It never changes the samples.
+        timeout: The seconds to wait for one clip.
+        max_failure_share: `load_batches` stops when more than this share of the files tried are unusable.
+
+    Example:
+        >>> dataset = ClipDataset("videos/", num_frames=17, size=128)
+        >>> clip = dataset.sample(0).clip  # [3, 17, 128, 128]
+        >>> clips, indices = next(load_batches(dataset, start_sample=0, batch_size=4))
     """
 
     def __init__(
@@ -100,7 +124,7 @@ class ClipDataset:
         self.seed, self.num_frames, self.size = seed, num_frames, parse_size(size)
         self.fps = None if fps is None else parse_rate(fps)
         self.image_share, self.max_failure_share = image_share, max_failure_share
-        self._least_sizes = _least_sizes(self.size, short_sides)
+        self._min_sizes = _min_sizes(self.size, short_sides)
         self._augment = Augmentation(horizontal_flip, vertical_flip, reverse_time, shuffle_channels, jitter)
         self._reader = ClipReader(timeout, int(cache_bytes))
 
@@ -111,7 +135,7 @@ class ClipDataset:
                 "photos, set data.params.frame_folders=false.",
                 folder,
             )
-        # Images are opened only where they would be left out: a set of photos may have millions.
+        # Open images to find the animations only if stills are unused: there may be millions of photos.
         self._videos = [
             path
             for path in self.paths
@@ -126,17 +150,17 @@ class ClipDataset:
             logger.warning("%d still images are left out. Set image_share above 0 to use them.", stills)
 
     def sample(self, index: int, image: bool = False) -> Sample:
-        """Sample `index`, as a single frame if `image`."""
-        random = np.random.default_rng([_Draw.SAMPLE, self.seed, index])
+        """Return sample `index`. Its clip is a single frame, `[3, 1, H, W]`, if `image` is true."""
+        random = np.random.default_rng([_RandomStream.SAMPLE, self.seed, index])
         failures = {}
         for path in self._candidates(
             self.paths if image or not self._videos else self._videos, index, random
         ):
-            least = self._least_sizes[random.integers(len(self._least_sizes))]
+            min_size = self._min_sizes[random.integers(len(self._min_sizes))]
             position, top, left = random.random(3).tolist()
             try:
                 pictures = self._reader.read(
-                    path, least, ClipRequest(1 if image else self.num_frames, self.fps, position)
+                    path, min_size, ClipRequest(1 if image else self.num_frames, self.fps, position)
                 )
             except UserError as error:
                 failures[path] = str(error)
@@ -146,29 +170,32 @@ class ClipDataset:
         return Sample(None, None, failures)
 
     def is_image_step(self, first_index: int) -> bool:
-        """Whether the step that starts at this sample trains on single frames."""
-        return np.random.default_rng([_Draw.KIND, self.seed, first_index]).random() < self.image_share
+        """Return whether the step that starts at sample `first_index` trains on single frames."""
+        return np.random.default_rng([_RandomStream.KIND, self.seed, first_index]).random() < self.image_share
 
     def validation_clips(
         self, count: int | None = None, replica: int = 0, replicas: int = 1
     ) -> Iterator[torch.Tensor]:
-        """This replica's share of up to `count` videos spread over the set: first frames, centre crop.
+        """Yield fixed clips `[3, num_frames, *size]`: a video's first frames, cropped at the centre.
 
-        Nothing is random or augmented. An unusable video is logged and left out, so shares may differ.
+        Args:
+            count: How many videos to take, spread evenly over the set. By default, all.
+            replica, replicas: Take only this data-parallel replica's share of them. An unusable video is
+                logged and left out, so shares may differ in length.
         """
         paths = self._videos or self.paths
         count = len(paths) if count is None else min(count, len(paths))
-        span = ClipRequest(self.num_frames if self._videos else 1, self.fps, position=0.0)
+        request = ClipRequest(self.num_frames if self._videos else 1, self.fps, position=0.0)
         for index in range(replica, count, replicas):
             try:
-                pictures = self._reader.read(paths[index * len(paths) // count], self._least_sizes[0], span)
+                pictures = self._reader.read(paths[index * len(paths) // count], self._min_sizes[0], request)
             except UserError as error:
                 logger.warning("Left out of validation: %s", error)
             else:
                 yield to_tensor([crop(picture, self.size) for picture in pictures])
 
     def _candidates(self, paths: list[Path], index: int, random: np.random.Generator) -> Iterator[Path]:
-        """The file whose turn it is, then its replacements."""
+        """Yield the sample's own file, and then the files to try if that one is unusable."""
         epoch, turn = divmod(index, len(paths))
         first = _order(self.seed, epoch, len(paths))[turn]
         yield paths[first]
@@ -178,11 +205,11 @@ class ClipDataset:
 
 @lru_cache(maxsize=4)
 def _order(seed: int, epoch: int, count: int) -> np.ndarray:
-    return np.random.default_rng([_Draw.ORDER, seed, epoch]).permutation(count)
+    return np.random.default_rng([_RandomStream.ORDER, seed, epoch]).permutation(count)
 
 
-def _least_sizes(size: Size, short_sides: Sequence[int]) -> list[Size]:
-    """What a resized video must cover, for each short side."""
+def _min_sizes(size: Size, short_sides: Sequence[int]) -> list[Size]:
+    """Return the size that a resized video must cover, for each of `short_sides`."""
     if not isinstance(short_sides, Sequence):
         raise UserError(f"short_sides must be a list such as [{short_sides}], not {short_sides!r}.")
     for side in short_sides:

@@ -27,17 +27,28 @@ def load_batches(
     workers: int = 0,
     accumulation: int = 1,
 ) -> Iterator[tuple[torch.Tensor, list[int]]]:
-    """Endless batches `[B, 3, T, H, W]` with their sample indices, from `start_sample` on.
+    """Load one data-parallel replica's batches, without end.
 
-    A step is `accumulation` batches on each replica. It takes the next `batch_size * replicas * accumulation`
-    samples, all clips or all images, and is the same however that product is factored.
+    A step takes the next `batch_size * replicas * accumulation` samples, all clips or all images, and is the
+    same however that product is factored.
+
+    Args:
+        dataset: The clips to load.
+        start_sample: The index of the first sample, which is the count of those already trained on.
+        batch_size: The clips in a batch.
+        replica, replicas: This replica's index, and the number of replicas.
+        workers: The processes that decode ahead. With 0, this one decodes.
+        accumulation: The batches that each replica takes in a step.
+
+    Yields:
+        Clips `[batch_size, 3, T, H, W]` in [-1, 1], and their sample indices.
     """
     loader = DataLoader(
         _Batches(dataset, start_sample, batch_size, replica, replicas, accumulation),
         batch_size=None,
         sampler=itertools.count(),
         num_workers=workers,
-        worker_init_fn=_outlast_sigterm if hasattr(signal, "sigwaitinfo") else None,
+        worker_init_fn=_ignore_foreign_sigterm if hasattr(signal, "sigwaitinfo") else None,
         generator=torch.Generator(),  # leaves the global random state alone
     )
     failures = _FailureCount(len(dataset.paths), dataset.max_failure_share)
@@ -48,7 +59,7 @@ def load_batches(
         yield batch.clips, batch.indices
 
 
-def _outlast_sigterm(_worker: int) -> None:
+def _ignore_foreign_sigterm(_worker: int) -> None:
     """Let only the trainer terminate this worker.
 
     torchrun and cluster schedulers signal every process of a job. A worker that died of it would raise an
@@ -67,7 +78,7 @@ def _outlast_sigterm(_worker: int) -> None:
 
 @dataclass(frozen=True)
 class _Batch:
-    """Failures travel as values: the loader would bury a worker's exception in a traceback."""
+    """A worker's result. Failures are values, since DataLoader would wrap an exception in a traceback."""
 
     clips: torch.Tensor | None
     indices: list[int]
@@ -107,7 +118,7 @@ class _FailureCount:
 
     def __init__(self, files: int, max_share: float) -> None:
         self._max_share = max_share
-        self._least_tried = min(files, MAX_ATTEMPTS)  # so that a few early failures are not taken for a share
+        self._min_tried = min(files, MAX_ATTEMPTS)  # so that a few early failures do not stop the run
         self._tried: set[Path] = set()
         self._reasons: dict[Path, str] = {}
 
@@ -117,10 +128,10 @@ class _FailureCount:
             if path not in self._reasons:
                 self._reasons[path] = reason
                 logger.warning("Skipping a file (%d so far): %s", len(self._reasons), reason)
-        if len(self._reasons) > self._max_share * max(len(self._tried), self._least_tried):
+        if len(self._reasons) > self._max_share * max(len(self._tried), self._min_tried):
             raise UserError(
                 f"More than {self._max_share:.0%} of the data is unusable. {self.summary()} "
-                "Mend or remove those files, or raise data.params.max_failure_share."
+                "Fix or remove those files, or raise data.params.max_failure_share."
             )
 
     def summary(self) -> str:

@@ -1,4 +1,4 @@
-"""The embedded data set: shapes that drift and turn over a colour gradient, written as real video files.
+"""The default training data: shapes that drift and turn over a colour gradient, written as video files.
 
 Run `python -m sgm.data.synthetic OUT.mp4 --seed N` to draw one clip.
 """
@@ -21,7 +21,7 @@ _FRAMES, _SIZE = 33, 64
 
 
 def draw_clip(seed: int | tuple[int, int], frames: int = _FRAMES, size: int | Size = _SIZE) -> torch.Tensor:
-    """A clip `[3, frames, H, W]` in [-1, 1]."""
+    """Draw the clip of this `seed`, as float32 `[3, frames, H, W]` in [-1, 1]."""
     if frames < 1 or np.min(seed) < 0:
         raise UserError(f"A clip needs at least 1 frame and a seed of at least 0, not {frames} and {seed}.")
     random = np.random.default_rng(seed)
@@ -47,7 +47,10 @@ def draw_clip(seed: int | tuple[int, int], frames: int = _FRAMES, size: int | Si
 def write_clips(
     folder: PathLike, count: int, seed: int = 0, frames: int = _FRAMES, size: int | Size = _SIZE
 ) -> list[Path]:
-    """Write `count` clips, keeping any that an earlier call left. The command draws other clips."""
+    """Write `count` clips to `folder` as MP4 files, and return their paths. Existing files are kept.
+
+    The command never draws one of these clips, whatever its seed, so its clips can serve as held-out data.
+    """
     height, width = parse_size(size)
     paths = [
         Path(folder) / f"shapes-{frames}x{height}x{width}-{seed}-{index:04}.mp4" for index in range(count)
@@ -82,6 +85,7 @@ def _distance_to_shape(random: np.random.Generator, points: np.ndarray) -> np.nd
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Run `python -m sgm.data.synthetic`."""
     parser = argparse.ArgumentParser(
         prog="python -m sgm.data.synthetic", description="Draw a clip of moving shapes."
     )

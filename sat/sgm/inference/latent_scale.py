@@ -1,4 +1,4 @@
-"""How a diffusion model wants its latents scaled."""
+"""The normalisation that a diffusion model expects of its latents."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,11 +9,18 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class LatentScale:
-    """`encode` and `decode` never apply it: it is recorded for whoever consumes the latents."""
+    """The map `((z - mean) / std - shift_factor) * scaling_factor`, with `mean` and `std` by channel.
+
+    `encode` and `decode` never apply it. It is recorded for the code that consumes the latents.
+
+    Example:
+        >>> scaled = vae.latent_scale.apply(vae.encode(video))
+        >>> video = vae.decode(vae.latent_scale.remove(scaled))
+    """
 
     scaling_factor: float = 1.0
     shift_factor: float = 0.0
-    mean: tuple[float, ...] | None = None  # by channel
+    mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
@@ -22,18 +29,21 @@ class LatentScale:
                 object.__setattr__(self, name, tuple(values))
 
     def apply(self, z: Tensor) -> Tensor:
+        """Scale latents `[B, C, ...]` for the diffusion model."""
         mean, std = self._statistics(z)
         return ((z - mean) / std - self.shift_factor) * self.scaling_factor
 
     def remove(self, z: Tensor) -> Tensor:
+        """Undo `apply`."""
         mean, std = self._statistics(z)
         return (z / self.scaling_factor + self.shift_factor) * std + mean
 
     def apply_to_moments(self, moments: Tensor) -> Tensor:
-        """The mean and log-variance, along the channels, of scaled samples."""
+        """Scale means and log-variances, `[B, 2C, ...]`, so that samples of them come out scaled."""
         return _map_moments(self.apply, moments)
 
     def remove_from_moments(self, moments: Tensor) -> Tensor:
+        """Undo `apply_to_moments`."""
         return _map_moments(self.remove, moments)
 
     def _statistics(self, z: Tensor) -> tuple[Tensor, Tensor]:

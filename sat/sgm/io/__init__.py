@@ -1,1 +1,1 @@
-"""Files: outputs that appear whole or not at all, and tensor files that are read safely."""
+"""Input and output: checked inputs, atomic outputs, tensor files, and copies to and from a GPU."""

@@ -1,4 +1,4 @@
-"""Inputs that are what they seem, and outputs that appear whole or not at all."""
+"""Paths, checks of input files, and outputs that are locked and written atomically."""
 
 import codecs
 import errno
@@ -22,17 +22,17 @@ _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 
 def user_path(path: PathLike) -> Path:
-    """`path` with a leading `~` expanded. Unlike `Path.expanduser`, this takes `~take1.mp4` for a file."""
+    """Expand a leading `~`. Unlike `Path.expanduser`, this takes `~take1.mp4` for a file name."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def real_path(path: PathLike) -> Path:
-    """Where `path` leads. Unlike `Path.resolve`, this does not raise on a looping link."""
+    """Resolve links and `..`. Unlike `Path.resolve`, this does not raise on a looping link."""
     return Path(os.path.realpath(path))
 
 
 def is_folder(path: PathLike) -> bool:
-    """Unlike `Path.is_dir`, this does not raise on a name that is too long or out of reach."""
+    """Like `Path.is_dir`, but false for a name that is too long or not accessible, where that raises."""
     return os.path.isdir(path)  # noqa: PTH112
 
 
@@ -51,19 +51,22 @@ def check_input(path: PathLike) -> None:
 
 
 @contextmanager
-def as_user_error(fault: str, fix: str = "Convert it, or leave it out.") -> Iterator[None]:
-    """Make any error in reading one input a `UserError`. Decoders raise whatever they trip over."""
+def as_user_error(problem: str, fix: str = "Convert it, or leave it out.") -> Iterator[None]:
+    """Re-raise any exception as `UserError("<problem> (<cause>). <fix>")`.
+
+    Decoders raise many types on a bad file, and one bad file must not end a run with a traceback.
+    """
     try:
         yield
     except UserError:
         raise
     except Exception as error:
         cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-        raise UserError(f"{fault} ({cause}). {fix}") from error
+        raise UserError(f"{problem} ({cause}). {fix}") from error
 
 
 def decode_text(data: bytes, path: PathLike) -> str:
-    """A text file's bytes, in UTF-8 with or without a byte order mark, or in UTF-16 with one."""
+    """Decode the bytes of the text file `path`: UTF-8 with or without a BOM, or UTF-16 with one."""
     _refuse_lfs_pointer(data, path)
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
@@ -79,27 +82,27 @@ def _refuse_lfs_pointer(start: bytes, path: PathLike) -> None:
 
 
 class Inputs:
-    """Files and folders that no output may replace.
+    """The input files and folders that no output may replace.
 
-    They are known by their identity on disk, so links, `..` and letter case make no difference.
+    They are identified by device and inode, so links, `..` and letter case make no difference.
     """
 
     def __init__(self, paths: Iterable[PathLike]) -> None:
         self._inputs = {identity: Path(path) for path in paths if (identity := _identity(path))}
-        # A link's own folder holds it, as does its target's.
+        # Replacing the folder of a link, or the folder of its target, would also destroy the input.
         folders = {
             folder: path for path in self._inputs.values() for folder in (path.parent, real_path(path).parent)
         }
-        self._holders = {
-            _identity(holder): path
+        self._ancestors = {
+            _identity(ancestor): path
             for folder, path in folders.items()
-            for holder in (folder, *real_path(folder).parents)
+            for ancestor in (folder, *real_path(folder).parents)
         }
 
     def replaced_by(self, output: PathLike) -> Path | None:
-        """The input that `output` is, or holds."""
+        """Return an input that writing `output` would destroy, or None."""
         identity = _identity(real_path(output))
-        return None if identity is None else self._inputs.get(identity) or self._holders.get(identity)
+        return None if identity is None else self._inputs.get(identity) or self._ancestors.get(identity)
 
 
 def _identity(path: PathLike) -> tuple[int, int] | None:
@@ -120,7 +123,10 @@ def refuse_existing(path: PathLike) -> None:
 
 
 def matches_signature(path: Path, signature: bytes, offset: int = 0) -> bool:
-    """Whether the file has `signature` at `offset`, or is what a crash leaves of that: a part, or zeros."""
+    """Return whether the file has `signature` at `offset`, or could have had it before a crash.
+
+    A crash can leave a file empty, filled with zeros, or cut within the signature.
+    """
     try:
         with path.open("rb") as file:
             head = file.read(offset + len(signature))
@@ -131,7 +137,7 @@ def matches_signature(path: Path, signature: bytes, offset: int = 0) -> bool:
 
 @contextmanager
 def lock_output(path: PathLike) -> Iterator[None]:
-    """Refuse other jobs that ask for `path` meanwhile. The lock ends with this process, however that ends."""
+    """Lock `path`, or raise `UserError` if another process has. A process that dies releases its lock."""
     real = real_path(path)
     folder, name = (real, "") if is_folder(real) else (real.parent, real.name)
     lock_file = folder / f"{PARTIAL_PREFIX}{zlib.crc32(os.fsencode(name)):08x}.lock"
@@ -142,23 +148,32 @@ def lock_output(path: PathLike) -> Iterator[None]:
     except filelock.Timeout:
         raise UserError(f"Another job is writing {path}. Wait for it, or choose another output.") from None
     except OSError:
-        pass  # some clusters' file systems have no locks; any other fault shows in the first write
+        pass  # some clusters' file systems have no locks; any other problem shows in the first write
     try:
         yield
     finally:
-        _remove(lock_file)  # while it is held, or it might be the next job's
+        _remove(lock_file)  # before releasing it, or this could remove the next process's lock
         lock.release()
 
 
 @contextmanager
 def atomic_output(path: PathLike) -> Iterator[Path]:
-    """Yield a hidden sibling of `path` to write a file or folder at; it becomes `path` on success."""
+    """Write a file or folder so that it appears whole or not at all.
+
+    Yields:
+        A hidden path beside `path` to write to. On success it is synced and renamed to `path`. On an error
+        it is removed, and an `OSError` becomes a `UserError`.
+
+    Example:
+        >>> with atomic_output("scores.json") as partial:
+        ...     partial.write_text("{}")
+    """
     path = Path(path)
     # The suffix stays, since writers choose their format by it.
     partial = path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}{path.suffix}")
     try:
         with _write_errors(path):
-            # Only a folder that the caller could see is replaced: `new/../old` appears once `new` is made.
+            # Look before making the parents: `new/../old` exists only afterwards, and must not be replaced.
             was_folder = path.is_dir()
             path.parent.mkdir(parents=True, exist_ok=True)
             yield partial

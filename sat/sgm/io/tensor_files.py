@@ -1,6 +1,6 @@
-"""Tensor files, read without running anything in them.
+"""Read and write safetensors and PyTorch files.
 
-They are written as any other file is: the umask holds, and a failure is an OSError.
+Reading never runs code from the file. Writing respects the umask, and fails with an `OSError`.
 """
 
 import errno
@@ -16,19 +16,49 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from sgm.errors import UserError
+from sgm.io.files import PathLike, check_input
+
+Tensors = dict[str, torch.Tensor]
+
+_ZIP_START = b"PK\x03\x04"
+_PICKLE_START = b"\x80"
+# The keys under which CogVideoX's files and SAT's checkpoints keep their weights.
+_WRAPPERS = ("state_dict", "module")
+
+
+def read_tensors(path: PathLike) -> Tensors:
+    """Return the named tensors of a safetensors or PyTorch file, whatever its suffix.
+
+    A file that holds a single tensor gives it the name "tensor". The tensors may be memory-mapped, so
+    copy any that must outlive the file.
+    """
+    path = Path(path)
+    check_input(path)
+    with path.open("rb") as file:
+        start = file.read(9)
+    # A safetensors file opens with the 8-byte length of its JSON header.
+    if start[4:] == b"\0\0\0\0{":
+        return read_safetensors(path)
+    if start.startswith((_ZIP_START, _PICKLE_START)):
+        return _read_torch_tensors(path)
+    if start.lstrip().startswith(b"<"):
+        raise UserError(f"{path} is a web page, not the file that it links to. Download the file itself.")
+    raise UserError(f"{path} is not a safetensors or PyTorch file. Check the path, or download it again.")
 
 
 def check_safetensors_path(path: Path) -> None:
+    """Raise `UserError` if safetensors cannot open `path` because it is not UTF-8."""
     if not _is_utf8(path):
         raise UserError(f"The path {path} is not UTF-8, and safetensors opens no other. Rename it.")
 
 
 def can_map(path: Path) -> bool:
-    """Whether `read_torch` maps this file. Otherwise it reads all of it."""
+    """Return whether `read_torch` memory-maps this file, rather than reading all of it."""
     return _is_utf8(path) and zipfile.is_zipfile(path)
 
 
-def read_safetensors(path: Path) -> dict[str, torch.Tensor]:
+def read_safetensors(path: Path) -> Tensors:
+    """Return the tensors of a safetensors file, on the CPU."""
     check_safetensors_path(path)
     try:
         return load_file(path)
@@ -37,7 +67,7 @@ def read_safetensors(path: Path) -> dict[str, torch.Tensor]:
 
 
 def read_torch(path: Path) -> Any:
-    """What `torch.save` wrote. The tensors may be mapped from the file: copy those you keep."""
+    """Return what `torch.save` wrote, on the CPU. Tensors may be memory-mapped: copy those you keep."""
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=can_map(path))
     except pickle.UnpicklingError as error:
@@ -47,11 +77,12 @@ def read_torch(path: Path) -> Any:
             f"{path} holds pickled objects, and loading those could run code. "
             "If you trust the file, load it yourself and save its tensors alone."
         ) from error
-    except Exception as error:  # a cut can fall anywhere, and PyTorch raises whatever it trips over
+    except Exception as error:  # PyTorch raises many types, depending on where the file was cut
         raise _damaged(path) from error
 
 
-def write_safetensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
+def write_safetensors(tensors: Tensors, path: Path) -> None:
+    """Write contiguous `tensors` to `path` as safetensors."""
     path.touch()
     mode = path.stat().st_mode
     try:
@@ -62,12 +93,23 @@ def write_safetensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
 
 
 def write_torch(contents: Mapping[str, Any], path: Path) -> None:
+    """Write `contents` to `path` with `torch.save`."""
     with path.open("wb") as file:
         try:
             torch.save(contents, file)
         except RuntimeError as error:
-            # PyTorch trips over a failed write as it closes the archive, which hides the cause.
+            # After a failed write, closing the archive fails too and hides the original OSError.
             raise error.__context__ or error from None
+
+
+def _read_torch_tensors(path: Path) -> Tensors:
+    content = read_torch(path)
+    if isinstance(content, torch.Tensor):
+        return {"tensor": content}
+    if not isinstance(content, dict):
+        raise UserError(f"{path} holds a {type(content).__name__}, not named tensors. Check the path.")
+    content = next((content[key] for key in _WRAPPERS if isinstance(content.get(key), dict)), content)
+    return {str(name): value for name, value in content.items() if isinstance(value, torch.Tensor)}
 
 
 def _is_utf8(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Copies between the host and a GPU that hold up neither the host nor the GPU's computation."""
+"""Asynchronous copies between the host and a GPU, on CUDA streams of their own."""
 
 import functools
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def upload(x: Tensor, device: torch.device) -> Tensor:
-    """`x` on `device`. To a GPU it goes through pinned memory, while earlier work there still runs."""
+    """Return `x` on `device`. A copy to a GPU goes through pinned memory and overlaps earlier work."""
     if device.type != "cuda" or not x.is_cpu:
         return x.to(device)
     computing, copying = torch.cuda.current_stream(device), _copy_stream(device, "up")
@@ -20,7 +20,7 @@ def upload(x: Tensor, device: torch.device) -> Tensor:
 
 
 def download(*tensors: Tensor) -> Callable[[], list[Tensor]]:
-    """Start copying tensors of one device to the host. Any thread may call the result to wait for them."""
+    """Start copying tensors from one device. Return a function, for any thread, that awaits the copies."""
     device = tensors[0].device
     if device.type != "cuda":
         return lambda: [x.cpu() for x in tensors]
@@ -41,5 +41,5 @@ def download(*tensors: Tensor) -> Callable[[], list[Tensor]]:
 
 @functools.cache
 def _copy_stream(device: torch.device, direction: str) -> torch.cuda.Stream:
-    """One for each direction, so that an upload never queues behind a result that is still computed."""
+    """One stream for each direction, so that an upload never waits behind a pending download."""
     return torch.cuda.Stream(device)

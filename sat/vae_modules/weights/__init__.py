@@ -1,8 +1,8 @@
-"""Weights in and out: the file formats, and one adapter for each model family.
+"""Load and export weights: the file formats, and one adapter for each model family.
 
-The autoencoder imports this package, so nothing in it imports the autoencoder at run time.
+The autoencoder imports this package, which therefore knows it only as `family.Autoencoder`.
 """
 
-from vae_modules.weights.matching import load_into
+from vae_modules.weights.sources import load_into
 
 __all__ = ["load_into"]

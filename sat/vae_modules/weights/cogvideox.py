@@ -1,34 +1,34 @@
-"""CogVideoX. Our keys are those of SAT's 3d-vae.pt."""
+"""The weight adapter for CogVideoX. Our state-dict keys are those of SAT's `3d-vae.pt`."""
 
 import re
+import statistics
 from collections import Counter
 from typing import ClassVar
 
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
+from sgm.io.tensor_files import Tensors
 from vae_modules.weights.family import (
     MAX_DEPTH,
     Family,
     Params,
-    commonest,
-    count,
-    counts,
-    extent,
-    number,
+    infer_size,
+    read_count,
+    read_counts,
+    read_number,
     rename,
     require,
-    require_alike,
+    require_equal,
 )
-from vae_modules.weights.files import Tensors
 
-# Fixed in CogVideoX's SAT code, and not to be told from the weights' shapes.
+# Hard-coded in CogVideoX's SAT code. The weights' shapes do not reveal it.
 SAT_NORM_GROUPS = 32
 
 # Our additions to the architecture, at the values that give the published one.
 _NO_ADDITIONS = {"patch_size": (1, 1), "linear_shortcut": False}
 PUBLISHED = {**_NO_ADDITIONS, "norm_window": 8, "norm_eps": 1e-6}
 
-# diffusers' norm windows are the batches that it runs, whatever the compression in time.
+# diffusers runs this many frames at a time, whatever the temporal compression, and normalises over them.
 _ENCODER_WINDOW_FRAMES = 8
 _DECODER_WINDOW_LATENTS = 2
 
@@ -66,21 +66,21 @@ class CogVideoX(Family):
     }
 
     def from_diffusers(self, config: Params) -> tuple[Params, Params]:
-        widths = counts(config, "block_out_channels")
+        widths = read_counts(config, "block_out_channels")
         require(config, **_fixed_options(len(widths)))
         if any(width % widths[0] for width in widths):
             raise UserError(f"`block_out_channels` is {widths}, and each must be a multiple of the first.")
-        time_factor = count(config, "temporal_compression_ratio")
+        time_factor = read_count(config, "temporal_compression_ratio")
         params = {
             "ch": widths[0],
             "ch_mult": [width // widths[0] for width in widths],
-            "num_res_blocks": count(config, "layers_per_block", MAX_DEPTH),
-            "z_channels": count(config, "latent_channels"),
-            "in_channels": count(config, "in_channels"),
-            "out_ch": count(config, "out_channels"),
+            "num_res_blocks": read_count(config, "layers_per_block", MAX_DEPTH),
+            "z_channels": read_count(config, "latent_channels"),
+            "in_channels": read_count(config, "in_channels"),
+            "out_ch": read_count(config, "out_channels"),
             "temporal_compress_times": time_factor,
-            "norm_groups": count(config, "norm_num_groups"),
-            "norm_eps": number(config, "norm_eps", 1e-6),
+            "norm_groups": read_count(config, "norm_num_groups"),
+            "norm_eps": read_number(config, "norm_eps", 1e-6),
             "norm_window": _ENCODER_WINDOW_FRAMES,
         }
         return params, params | {"norm_window": _DECODER_WINDOW_LATENTS * time_factor}
@@ -91,7 +91,7 @@ class CogVideoX(Family):
             decoder, **_NO_ADDITIONS, norm_window=_DECODER_WINDOW_LATENTS * decoder["temporal_compress_times"]
         )
         shared = ("ch", "ch_mult", "num_res_blocks", "z_channels", "temporal_compress_times", "norm_groups")
-        require_alike(encoder, decoder, *shared)
+        require_equal(encoder, decoder, *shared)
         if encoder["ch_mult"][0] != 1:
             raise UserError(f"`ch_mult` is {encoder['ch_mult']}, and must start with 1.")
         return {
@@ -107,7 +107,7 @@ class CogVideoX(Family):
         }
 
     def diffusers_key(self, key: str, params: Params) -> str:
-        # SAT numbers the decoder's levels from the video's end, diffusers from the latent's.
+        # SAT numbers the decoder's levels from the finest, diffusers from the coarsest.
         last_level = len(params["ch_mult"]) - 1
         return rename(
             key,
@@ -122,19 +122,19 @@ class CogVideoX(Family):
     def infer(self, tensors: Tensors) -> tuple[Params, Params, LatentScale] | None:
         if not any(re.match(r"decoder\.up\.\d+\.block\.\d+\.norm1\.conv_y\.", key) for key in tensors):
             return None
-        ch = extent(tensors, r"encoder\.(conv_in|down\.0\.block\.0\.norm1)\.")
+        ch = infer_size(tensors, r"encoder\.(conv_in|down\.0\.block\.0\.norm1)\.")
         if ch % SAT_NORM_GROUPS:
             raise UserError(f"its shapes do not tell how many norm groups its {ch} channels form.")
         blocks = {match.groups() for key in tensors if (match := re.match(_ENCODER_BLOCK, key))}
         blocks_at_level = Counter(level for level, _ in blocks)
-        widths = [extent(tensors, rf"encoder\.down\.{level}\.") for level in range(len(blocks_at_level))]
+        widths = [infer_size(tensors, rf"encoder\.down\.{level}\.") for level in range(len(blocks_at_level))]
         params = {
             "ch": ch,
             "ch_mult": [width // ch for width in widths],
-            "num_res_blocks": commonest(blocks_at_level.values()),
-            "z_channels": extent(tensors, r"decoder\..*\.conv_y\.", axis=1),
-            "in_channels": extent(tensors, r"encoder\.conv_in\.conv\.weight", axis=1),
-            "out_ch": extent(tensors, r"decoder\.conv_out\."),
+            "num_res_blocks": statistics.mode(blocks_at_level.values()),
+            "z_channels": infer_size(tensors, r"decoder\..*\.conv_y\.", axis=1),
+            "in_channels": infer_size(tensors, r"encoder\.conv_in\.conv\.weight", axis=1),
+            "out_ch": infer_size(tensors, r"decoder\.conv_out\."),
         }
         return params, dict(params), LatentScale()
 

@@ -5,38 +5,34 @@ import logging
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PathLike, atomic_output
-from sgm.io.tensor_files import write_safetensors, write_torch
+from sgm.io.tensor_files import Tensors, write_safetensors, write_torch
 from vae_modules.regularizers import DiagonalGaussianRegularizer
 from vae_modules.weights.cogvideox import PUBLISHED, SAT_NORM_GROUPS, CogVideoX
-from vae_modules.weights.family import Family, Params, require
-from vae_modules.weights.files import Tensors, read_json
-from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM
+from vae_modules.weights.family import Autoencoder, Family, Params, require
+from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM, read_json
 from vae_modules.weights.matching import name_weights
 from vae_modules.weights.registry import SUPPORTED, family_of_model
-
-if TYPE_CHECKING:
-    from vae_modules.autoencoder import VideoAutoencoder
 
 logger = logging.getLogger(__name__)
 
 _KEEP_THE_RUN = "`load_vae` and `--load` read such a model from its run's folder."
 
-# What diffusers may load from a folder, and the part of it that an export replaces.
+# The weight files that diffusers may load from a folder, and those of them that an export replaces.
 _WEIGHT_FILE = re.compile(rf"{WEIGHTS_STEM}.*\.(safetensors|bin)(\.index.*\.json)?")
 _REPLACED_FILE = re.compile(rf"{WEIGHTS_STEM}(\.safetensors(\.index\.json)?|-\d+-of-\d+\.safetensors)")
 
 
-def save_diffusers(vae: "VideoAutoencoder", folder: PathLike) -> None:
-    """Write a folder that diffusers loads. As with diffusers' own, other files in it stay.
+def save_diffusers(vae: Autoencoder, folder: PathLike) -> None:
+    """Write `config.json` and the weights to `folder`, as diffusers' `save_pretrained` does.
 
-    Over another VAE of the same class, the options that `vae` does not state are kept.
+    Other files in the folder stay. If it holds a VAE of the same class, config options that `vae` does not
+    state are kept.
     """
     folder = Path(folder)
     check_not_pipeline(folder)
@@ -57,6 +53,7 @@ def save_diffusers(vae: "VideoAutoencoder", folder: PathLike) -> None:
 
 
 def check_not_pipeline(folder: Path) -> None:
+    """Refuse a pipeline's top folder as an export's target: loaders read the VAE from `vae/`."""
     if (folder / "vae" / CONFIG_NAME).is_file():
         raise UserError(
             f"{folder} is a pipeline's folder, and loaders would go on reading the VAE in {folder / 'vae'}. "
@@ -64,8 +61,16 @@ def check_not_pipeline(folder: Path) -> None:
         )
 
 
-def save_sat(vae: "VideoAutoencoder", path: PathLike) -> None:
-    """Write CogVideoX's 3d-vae.pt. The format holds weights alone: no config and no latent scale."""
+def save_sat(vae: Autoencoder, path: PathLike) -> None:
+    """Write a CogVideoX model as SAT's `3d-vae.pt`, which holds no config and no latent scale.
+
+    Args:
+        vae: A `VideoAutoencoder` with CogVideoX's published architecture, at any width and depth.
+        path: The file to write or replace.
+
+    Raises:
+        UserError: If the format cannot express the model, or a weight is not finite.
+    """
     if not isinstance(family_of_model(vae), CogVideoX):
         raise UserError("Only CogVideoX exports to SAT's 3d-vae.pt. Export to a diffusers folder instead.")
     _check_gaussian(vae, "SAT's 3d-vae.pt")
@@ -84,7 +89,7 @@ def save_sat(vae: "VideoAutoencoder", path: PathLike) -> None:
 
 
 def _check_no_other_weights(folder: Path) -> None:
-    """They are not ours to delete: they may be the only copy of the old VAE."""
+    """Refuse old weights that the export would not replace. They may be the only copy, so they stay."""
     names = sorted(file.name for file in folder.glob("*") if _WEIGHT_FILE.fullmatch(file.name))
     if others := [name for name in names if not _REPLACED_FILE.fullmatch(name)]:
         raise UserError(
@@ -93,7 +98,7 @@ def _check_no_other_weights(folder: Path) -> None:
         )
 
 
-def _check_gaussian(vae: "VideoAutoencoder", target: str) -> None:
+def _check_gaussian(vae: Autoencoder, target: str) -> None:
     if type(vae.regularizer) is not DiagonalGaussianRegularizer:
         raise UserError(
             f"{target} cannot express this model: it has no place for the regulariser, "
@@ -102,7 +107,7 @@ def _check_gaussian(vae: "VideoAutoencoder", target: str) -> None:
 
 
 def _earlier_options(folder: Path, family: Family) -> Params:
-    """Those of the VAE that is being replaced, on which the pipeline round it may rely."""
+    """Return the config of the VAE that is being replaced. Its pipeline may rely on those options."""
     with suppress(UserError):  # there is none, or it is damaged
         config = read_json(folder / CONFIG_NAME)
         if config.get("_class_name") == family.diffusers_class:
@@ -111,7 +116,7 @@ def _earlier_options(folder: Path, family: Family) -> Params:
     return {}
 
 
-def _diffusers_config(vae: "VideoAutoencoder", family: Family, earlier: Params) -> Params:
+def _diffusers_config(vae: Autoencoder, family: Family, earlier: Params) -> Params:
     try:
         architecture = family.to_diffusers(vae.encoder.params, vae.decoder.params)
     except UserError as error:
@@ -127,19 +132,20 @@ def _diffusers_config(vae: "VideoAutoencoder", family: Family, earlier: Params) 
             "keeps the one that it had" if earlier else "states a factor of 1",
         )
     if family.read_scale(config) != scale or (not vae.source_config and scale == LatentScale()):
-        config |= family.write_scale(scale, vae.latent_channels)
+        config |= family.write_scale(scale, vae.decoder.in_channels)
     return config | {"_class_name": family.diffusers_class}
 
 
-def _weights(vae: "VideoAutoencoder") -> Tensors:
+def _weights(vae: Autoencoder) -> Tensors:
     # Copies, because under ZeRO the parameters are views of one buffer.
     weights = {
         key: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
         for key, tensor in vae.state_dict().items()
     }
-    if spoilt := [key for key, tensor in weights.items() if not tensor.isfinite().all()]:
+    if non_finite := [key for key, tensor in weights.items() if not tensor.isfinite().all()]:
         raise UserError(
-            f"{len(spoilt)} of the model's weights hold NaN or infinity in {vae.dtype}, first {spoilt[0]}. "
+            f"{len(non_finite)} of the model's weights hold NaN or infinity in {vae.dtype}, "
+            f"first {non_finite[0]}. "
             "Export a checkpoint from before the run diverged, or in a wider type if they overflow this one."
         )
     return weights

@@ -1,21 +1,24 @@
-"""What an adapter says about a model family, and the tools that the adapters share."""
+"""The interface of a family's weight adapter, and the helpers that adapters share."""
 
 import logging
 import math
 import re
+import statistics
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Protocol
+
+import torch
 
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
-from vae_modules.weights.files import Tensors
+from sgm.io.tensor_files import Tensors
+from sgm.layers import Network
 
 logger = logging.getLogger(__name__)
 
 Params = dict[str, Any]
-# One way to name weights: from our key and its network's params to the key in a file.
+# Maps one of our state-dict keys, given its network's params, to the key in another format.
 Naming = Callable[[str, Params], str]
 
 AUTOENCODER = "vae_modules.autoencoder.VideoAutoencoder"
@@ -25,8 +28,26 @@ MAX_WIDTH = 2**16
 MAX_DEPTH = 64
 
 
+class Autoencoder(Protocol):
+    """The part of `VideoAutoencoder` that loading and exporting use."""
+
+    encoder: Network
+    decoder: Network
+    regularizer: Any
+    latent_scale: LatentScale
+    source_config: Params
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+    def state_dict(self) -> Tensors: ...
+
+
 class Family(ABC):
-    """Translates one family's configs and weight names between other projects' and ours."""
+    """Translates one family's configs and weight names between other projects' formats and ours.
+
+    "Params" are the constructor arguments of our encoder or decoder. A method raises `UserError` for a model
+    that the other side cannot express.
+    """
 
     name: ClassVar[str]
     diffusers_class: ClassVar[str]
@@ -34,39 +55,39 @@ class Family(ABC):
     decoder_target: ClassVar[str]
     # Every option of the diffusers class, at the value that it takes when config.json omits it.
     diffusers_defaults: ClassVar[Params]
-    # The files of original weights, as the publisher's folders name them.
+    # The names of the original weight files in the publisher's repositories.
     published_files: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def from_diffusers(self, config: Params) -> tuple[Params, Params]:
-        """The encoder's and the decoder's params for a complete diffusers config."""
+        """Return the encoder's and the decoder's params for a diffusers config with its defaults."""
 
     @abstractmethod
     def to_diffusers(self, encoder: Params, decoder: Params) -> Params:
-        """The options of a diffusers config that fix the architecture."""
+        """Return the options of a diffusers config that describe these networks' architecture."""
 
     @abstractmethod
     def diffusers_key(self, key: str, params: Params) -> str:
-        """diffusers' name for one of our weights."""
+        """Return diffusers' name for our state-dict `key`, which is in a network with `params`."""
 
     def namings(self) -> list[Naming]:
-        """Every foreign naming that this family's weights come in."""
+        """Return a key mapping for each format in which this family's weights are distributed."""
         return [self.diffusers_key]
 
     def infer(self, tensors: Tensors) -> tuple[Params, Params, LatentScale] | None:
-        """The encoder's and decoder's params and the scale, if these are the family's original weights."""
+        """Return both networks' params and the latent scale if `tensors` are in the original format."""
         return None
 
     def read_scale(self, config: Params) -> LatentScale:
-        """The latent scale that a diffusers config states."""
+        """Return the latent scale that a diffusers config states."""
         config = self.diffusers_defaults | config
         mean, std = channel_statistics(config, config["latent_channels"])
         return LatentScale(
-            number(config, "scaling_factor", 1.0), number(config, "shift_factor", 0.0), mean, std
+            read_number(config, "scaling_factor", 1.0), read_number(config, "shift_factor", 0.0), mean, std
         )
 
     def write_scale(self, scale: LatentScale, channels: int) -> Params:
-        """The options of a diffusers config that state `scale`."""
+        """Return the options of a diffusers config that state `scale` for so many latent channels."""
         return {
             "scaling_factor": scale.scaling_factor,
             "shift_factor": scale.shift_factor,
@@ -75,6 +96,7 @@ class Family(ABC):
         }
 
     def architecture(self, encoder: Params, decoder: Params) -> Params:
+        """Return the `target` and `params` of an autoencoder whose networks have these params."""
         return {
             "target": AUTOENCODER,
             "params": {
@@ -85,25 +107,26 @@ class Family(ABC):
 
 
 def rename(key: str, *rules: tuple[str, str | Callable[[re.Match[str]], str]]) -> str:
-    """Apply each pattern and its replacement in turn."""
+    """Apply each `(pattern, replacement)` to `key` in turn."""
     for pattern, replacement in rules:
         key = re.sub(pattern, replacement, key)
     return key
 
 
 def lift_quant_convs(key: str) -> str:
-    """diffusers keeps the 1x1 convolutions round the latent beside its networks; we keep them inside."""
+    """Move the 1x1 latent convolutions out of the encoder and decoder, where diffusers has them."""
     return re.sub(r"^(?:encoder|decoder)\.(?=(?:post_)?quant_conv\.)", "", key)
 
 
 def require(options: Mapping[str, Any], **expected: Any) -> None:
-    """Refuse an option at any value but the one that both sides implement."""
+    """Raise `UserError` unless each named option has its `expected` value."""
     for name, value in expected.items():
         if _plain(options[name]) != _plain(value):
             raise UserError(f"`{name}` is {options[name]!r}, and only {value!r} is supported.")
 
 
-def require_alike(encoder: Params, decoder: Params, *names: str) -> None:
+def require_equal(encoder: Params, decoder: Params, *names: str) -> None:
+    """Raise `UserError` unless the encoder and the decoder agree on the named params."""
     for name in names:
         if _plain(encoder[name]) != _plain(decoder[name]):
             raise UserError(
@@ -112,21 +135,24 @@ def require_alike(encoder: Params, decoder: Params, *names: str) -> None:
             )
 
 
-def count(config: Params, name: str, most: int = MAX_WIDTH) -> int:
+def read_count(config: Params, name: str, most: int = MAX_WIDTH) -> int:
+    """Return `config[name]`, which must be a whole number from 1 to `most`."""
     value = config[name]
     if not _is_count(value, most):
         raise UserError(f"`{name}` is {value!r}, and must be a whole number from 1 to {most}.")
     return int(value)
 
 
-def counts(config: Params, name: str) -> list[int]:
+def read_counts(config: Params, name: str) -> list[int]:
+    """Return `config[name]`, which must be a short list of positive whole numbers."""
     values = config[name]
     if not (_is_list_of(values, lambda value: _is_count(value, MAX_WIDTH)) and len(values) <= MAX_DEPTH):
         raise UserError(f"`{name}` is {values!r}, and must be a short list of positive whole numbers.")
     return [int(value) for value in values]
 
 
-def number(config: Params, name: str, unset: float) -> float:
+def read_number(config: Params, name: str, unset: float) -> float:
+    """Return `config[name]`, which must be a finite number, or `unset` if it is None."""
     value = unset if config[name] is None else config[name]
     if not _is_number(value):
         raise UserError(f"`{name}` is {value!r}, and must be a finite number.")
@@ -134,7 +160,7 @@ def number(config: Params, name: str, unset: float) -> float:
 
 
 def channel_statistics(config: Params, channels: int) -> tuple[tuple[float, ...], ...] | tuple[None, None]:
-    """The latents' mean and deviation. As in diffusers' pipelines, they count only as a pair."""
+    """Return the latents' mean and std by channel. As in diffusers' pipelines, both must be set."""
     pair = config["latents_mean"], config["latents_std"]
     if None in pair:
         return None, None
@@ -147,21 +173,17 @@ def channel_statistics(config: Params, channels: int) -> tuple[tuple[float, ...]
     return tuple(tuple(map(float, values)) for values in pair)
 
 
-def commonest(values: Iterable[int]) -> int:
-    return Counter(values).most_common(1)[0][0]
+def infer_size(tensors: Tensors, pattern: str, axis: int = 0) -> int:
+    """Return the most common size along `axis` of the weights whose names start with `pattern`.
 
-
-def extent(tensors: Tensors, pattern: str, axis: int = 0) -> int:
-    """The usual size along `axis` of the weights whose names start with a match of `pattern`.
-
-    A vote, so that one misshapen weight is reported as such and does not change the architecture.
+    With a majority vote, one misshapen weight is reported as such instead of changing the architecture.
     """
     sizes = [
         value.shape[axis] for key, value in tensors.items() if re.match(pattern, key) and value.ndim > axis
     ]
     if not sizes:
         raise UserError("it has no weight named " + pattern.replace("\\", "") + ".")
-    return commonest(sizes)
+    return statistics.mode(sizes)
 
 
 def _plain(value: Any) -> Any:

@@ -1,19 +1,22 @@
 """A folder that holds a VAE, on disk or on the Hugging Face Hub."""
 
 import glob
+import json
 import logging
 import re
 from pathlib import Path
 
 from sgm.errors import UserError
+from sgm.io.files import check_input
+from sgm.io.tensor_files import Tensors, read_tensors
 from vae_modules.weights.family import Params
-from vae_modules.weights.files import Tensors, read_json, read_tensors
 from vae_modules.weights.registry import FAMILIES
 
 logger = logging.getLogger(__name__)
 
 CONFIG_NAME = "config.json"
 WEIGHTS_STEM = "diffusion_pytorch_model"
+MAX_JSON_BYTES = 16 * 2**20
 
 # A pipeline keeps its VAE in vae/, and may have another model's config at its top.
 _PLACES = ("vae", ".")
@@ -21,9 +24,14 @@ _VARIANT_FILE = rf"{WEIGHTS_STEM}\.(?:(\w+)\.(?:safetensors|bin)|(?:safetensors|
 
 
 class Folder:
-    """A VAE, alone or in a pipeline: as diffusers saves it, or else as its publisher's file of weights."""
+    """A local folder with a VAE, at its top or in `vae/`.
 
-    _caveat = ""  # for an error on a missing file
+    Attributes:
+        config: The content of diffusers' `config.json`, or an empty dict if there is none.
+        published_file: The original weight file, such as `3d-vae.pt`, if this is not a diffusers VAE.
+    """
+
+    _missing_hint = ""  # appended to errors about a missing file
 
     def __init__(self, source: str, subfolder: str = "") -> None:
         self.source = source
@@ -41,11 +49,12 @@ class Folder:
             raise UserError(
                 f"{Path(source, subfolder).as_posix()} holds no model: it is not a run, and has none of "
                 f"{', '.join([CONFIG_NAME, *names])} at its top or in vae/. "
-                f"Give a run's folder, a diffusers folder, or a file of weights.{self._caveat}"
+                f"Give a run's folder, a diffusers folder, or a file of weights.{self._missing_hint}"
             )
         self.published_file = self._root / files[0] if files else None
 
     def read_weights(self, variant: str | None) -> Tensors:
+        """Return the diffusers weights of `variant`, such as "fp16", from one file or from its shards."""
         files = self._weight_files(variant)
         others = self._variants()
         if not files and variant is None and len(others) == 1:
@@ -58,11 +67,11 @@ class Folder:
                 if others
                 else "Check the variant, or download it again"
             )
-            raise UserError(f"{self.source} has no {wanted}, nor its shards. {fix}.{self._caveat}")
+            raise UserError(f"{self.source} has no {wanted}, nor its shards. {fix}.{self._missing_hint}")
         return {name: tensor for file in files for name, tensor in read_tensors(file).items()}
 
     def _fetch(self, files: list[Path]) -> Path:
-        """The local root, with those of `files` in it that the source has."""
+        """Make those of `files` that exist available locally, and return their root folder."""
         return Path(self.source)
 
     def _existing(self, files: list[Path]) -> list[Path]:
@@ -93,9 +102,9 @@ class Folder:
 
 
 class HubFolder(Folder):
-    """Downloads only the files that are read: a pipeline's other models are many gigabytes."""
+    """A Hub repository. Only the VAE's files are downloaded: a pipeline's other models are large."""
 
-    _caveat = " If you are offline, only the files in the Hugging Face cache are seen."
+    _missing_hint = " If you are offline, only the files in the Hugging Face cache are seen."
 
     def __init__(self, source: str, subfolder: str = "", revision: str | None = None) -> None:
         self._revision = revision
@@ -127,6 +136,20 @@ class HubFolder(Folder):
                 f"{failure} either ({type(error).__name__}: {reason}). "
                 "Check the path, or the id and your access to it."
             ) from error
+
+
+def read_json(path: Path) -> Params:
+    """Return the JSON object in `path`. Raise `UserError` for any other content."""
+    check_input(path)
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise UserError(f"{path} is over {MAX_JSON_BYTES >> 20} MiB, too large for a config. Check the path.")
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Fix it or download it again.") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} does not hold a JSON object. Fix it or download it again.")
+    return content
 
 
 def _shard_names(index: Path) -> list[str]:

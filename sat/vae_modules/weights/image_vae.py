@@ -1,4 +1,4 @@
-"""The image VAE of Stable Diffusion, SDXL and Flux."""
+"""The weight adapter for the image VAE of Stable Diffusion, SDXL and Flux."""
 
 from typing import ClassVar
 
@@ -7,12 +7,12 @@ from vae_modules.weights.family import (
     Family,
     Naming,
     Params,
-    count,
-    counts,
     lift_quant_convs,
+    read_count,
+    read_counts,
     rename,
     require,
-    require_alike,
+    require_equal,
 )
 
 _LEGACY_PROJECTIONS = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
@@ -45,27 +45,27 @@ class ImageVae(Family):
     }
 
     def from_diffusers(self, config: Params) -> tuple[Params, Params]:
-        widths = counts(config, "block_out_channels")
+        widths = read_counts(config, "block_out_channels")
         require(config, **_fixed_options(len(widths)))
         shared = {
             "block_out_channels": widths,
-            "layers_per_block": count(config, "layers_per_block", MAX_DEPTH),
-            "latent_channels": count(config, "latent_channels"),
-            "norm_groups": count(config, "norm_num_groups"),
+            "layers_per_block": read_count(config, "layers_per_block", MAX_DEPTH),
+            "latent_channels": read_count(config, "latent_channels"),
+            "norm_groups": read_count(config, "norm_num_groups"),
             "mid_attention": bool(config["mid_block_add_attention"]),
         }
         encoder = {
-            "image_channels": count(config, "in_channels"),
+            "image_channels": read_count(config, "in_channels"),
             "quant_conv": bool(config["use_quant_conv"]),
         }
         decoder = {
-            "image_channels": count(config, "out_channels"),
+            "image_channels": read_count(config, "out_channels"),
             "quant_conv": bool(config["use_post_quant_conv"]),
         }
         return shared | encoder, shared | decoder
 
     def to_diffusers(self, encoder: Params, decoder: Params) -> Params:
-        require_alike(
+        require_equal(
             encoder, decoder, *(name for name in encoder if name not in ("image_channels", "quant_conv"))
         )
         return {

@@ -1,40 +1,36 @@
-"""Pair a model's weights with a source's, strictly."""
+"""Match a model's weights with saved ones, by name and shape."""
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
+from torch import nn
 
 from sgm.errors import UserError
-from sgm.io.files import PathLike
-from vae_modules.weights.family import Naming
+from vae_modules.weights.family import Autoencoder, Naming
 from vae_modules.weights.registry import family_of_model
-from vae_modules.weights.sources import open_source
-
-if TYPE_CHECKING:
-    from vae_modules.autoencoder import VideoAutoencoder
 
 # SAT's files also hold the discriminator and the perceptual network that trained them.
 _TRAINING_ONLY = "loss."
 _NAMES_SHOWN = 5
 
 
-def load_into(vae: "VideoAutoencoder", path: PathLike, ignore_keys: Iterable[str] = ()) -> None:
-    """Copy a saved model into `vae`. Weights that start with one of `ignore_keys` keep their values."""
-    source = open_source(path)
-    tensors = source.tensors()
-    names = match_weights(vae, tensors, source.name, ignore_keys)
-    state = vae.state_dict()
-    with torch.no_grad():
-        for ours, theirs in names.items():
-            state[ours].copy_(tensors[theirs])
-    vae.latent_scale, vae.source_config = source.latent_scale, source.diffusers_config
-
-
 def match_weights(
-    vae: "VideoAutoencoder", tensors: Mapping[str, torch.Tensor], origin: str, ignore_keys: Iterable[str] = ()
+    vae: Autoencoder, tensors: Mapping[str, torch.Tensor], origin: str, ignore_keys: Iterable[str] = ()
 ) -> dict[str, str]:
-    """The name in `tensors` of each of the model's weights. Errors give the names that the source uses."""
+    """Find each of the model's weights in `tensors`, under whichever of its family's namings fits best.
+
+    Args:
+        vae: The model. It may be on the meta device.
+        tensors: The saved weights.
+        origin: The name of their source, for error messages.
+        ignore_keys: Prefixes of weights to skip, in our naming or in the source's.
+
+    Returns:
+        The key in `tensors` for each key of `vae.state_dict()` that is not skipped.
+
+    Raises:
+        UserError: If a weight is missing, unexpected, quantised or of another shape.
+    """
     state = vae.state_dict()
     family = family_of_model(vae)
     candidates = [{key: key for key in state}]
@@ -68,8 +64,8 @@ def match_weights(
     return names
 
 
-def name_weights(vae: "VideoAutoencoder", naming: Naming) -> dict[str, str]:
-    """Each of the model's keys, and its name under `naming`."""
+def name_weights(vae: Autoencoder, naming: Naming) -> dict[str, str]:
+    """Return the name under `naming` for each key of `vae.state_dict()`."""
     networks = {"encoder": vae.encoder, "decoder": vae.decoder}
     return {
         key: naming(key, network.params)
@@ -77,6 +73,30 @@ def name_weights(vae: "VideoAutoencoder", naming: Naming) -> dict[str, str]:
         else key
         for key in vae.state_dict()
     }
+
+
+def own_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_modules`, without what `torch.compile` and `fuse_qkv_projections` have added."""
+    copies = set()
+    for name, module in model.named_modules():
+        if vars(module).get("fused_projections"):
+            copies.add(module.to_qkv)  # a copy of to_q, to_k and to_v, which remain
+        if module not in copies and not is_compiled_wrapper(module):
+            yield name.replace("._orig_mod", ""), module
+
+
+def own_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters of `own_modules`, uncopied, under the names that they are saved with."""
+    return {
+        key: parameter
+        for name, module in own_modules(model)
+        for key, parameter in module.named_parameters(name, recurse=False)
+    }
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    """Return whether `module` is the wrapper that `torch.compile` makes."""
+    return "_orig_mod" in module._modules
 
 
 def _summarise(fault: str, items: list[str]) -> str:

@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
-
 from sgm.errors import UserError
 from vae_modules.weights.cogvideox import CogVideoX
-from vae_modules.weights.family import AUTOENCODER, Family, Params
+from vae_modules.weights.family import AUTOENCODER, Autoencoder, Family, Params
 from vae_modules.weights.image_vae import ImageVae
 from vae_modules.weights.wan import Wan
 
@@ -25,26 +23,30 @@ _ARCHITECTURE_KEYS = ("encoder_config", "decoder_config", "regularizer_config")
 
 
 class ForeignClassError(UserError):
-    """A saved model names a class that only a config of the user's may name."""
+    """A saved model names a class from outside this package, which only the user's config may do."""
 
 
 def family_of_class(diffusers_class: object) -> Family:
+    """Return the family whose diffusers class has this name, or raise `UserError`."""
     for family in FAMILIES:
         if family.diffusers_class == diffusers_class:
             return family
     raise UserError(f"{diffusers_class} is not a supported model. Supported: {SUPPORTED}.")
 
 
-def family_of_model(vae: nn.Module) -> Family | None:
-    """None for networks of the user's own, or of two families."""
-    targets = [
-        f"{type(network).__module__}.{type(network).__qualname__}" for network in (vae.encoder, vae.decoder)
-    ]
+def family_of_model(vae: Autoencoder) -> Family | None:
+    """Return the family of both networks, or None if they are custom or of different families."""
+    targets = [target_of(vae.encoder), target_of(vae.decoder)]
     return next((f for f in FAMILIES if targets == [f.encoder_target, f.decoder_target]), None)
 
 
+def target_of(instance: object) -> str:
+    """Return the dotted name of the instance's class, as a config's `target` spells it."""
+    return f"{type(instance).__module__}.{type(instance).__qualname__}"
+
+
 def check_own_classes(architecture: Params, origin: str) -> None:
-    """A `target` runs code, and a saved model may come from anyone."""
+    """Refuse a saved architecture with a foreign `target`: importing it could run anyone's code."""
     foreign = [target for target in _targets(architecture) if target not in _OWN_TARGETS]
     foreign += [key for key in architecture.get("params", {}) if key not in _ARCHITECTURE_KEYS]
     if foreign:

@@ -1,23 +1,24 @@
-"""Every place that a model comes from, behind one description."""
+"""Open a saved model: a run, a diffusers folder or model, a Hub id, or a file of weights."""
 
 import difflib
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PathLike, user_path
+from sgm.io.tensor_files import Tensors, read_tensors
 from sgm.training.checkpoint import is_run, read_model
-from vae_modules.weights.family import Params
-from vae_modules.weights.files import Tensors, read_tensors
+from vae_modules.weights.family import Autoencoder, Params
 from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM, Folder, HubFolder
-from vae_modules.weights.modules import own_weights
+from vae_modules.weights.matching import match_weights, own_weights
 from vae_modules.weights.registry import FAMILIES, SUPPORTED, check_own_classes, family_of_class
 
 logger = logging.getLogger(__name__)
@@ -28,14 +29,23 @@ _WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
 
 @dataclass(frozen=True)
 class Source:
-    """A saved model. Both callables are lazy: a config may replace one, and a dry run skips the other."""
+    """A saved model, in any format.
+
+    Attributes:
+        name: Its path, id or class, for messages.
+        architecture: Returns the autoencoder's config. Lazy, since the user's config may replace it.
+        tensors: Returns the weights. Lazy, since a dry run never reads them.
+        latent_scale: The latent scale that it records.
+        diffusers_config: The options of its diffusers config, if it has one.
+        is_bare: Whether it is a file of weights with no config.
+    """
 
     name: str
     architecture: Callable[[], Params]
     tensors: Callable[[], Tensors]
     latent_scale: LatentScale = field(default_factory=LatentScale)
     diffusers_config: Params = field(default_factory=dict)
-    is_bare: bool = False  # a file of weights, with no config
+    is_bare: bool = False
 
 
 def open_source(
@@ -45,7 +55,7 @@ def open_source(
     revision: str | None = None,
     subfolder: str | None = None,
 ) -> Source:
-    """The arguments are `load_vae`'s."""
+    """Recognise the format of `source` and describe it. The arguments are those of `load_vae`."""
     on_hub = _is_hub_id(source)
     if revision and not on_hub:
         raise UserError(
@@ -68,8 +78,29 @@ def open_source(
     return _folder_source(Folder(str(path)), variant)
 
 
+def load_into(vae: Autoencoder, path: PathLike, ignore_keys: Iterable[str] = ()) -> None:
+    """Copy a saved model's weights and latent scale into `vae`, in place.
+
+    Args:
+        vae: A `VideoAutoencoder` of the saved model's architecture.
+        path: Any source on disk or on the Hub that `load_vae` takes.
+        ignore_keys: Prefixes of the weights that keep their current values.
+    """
+    source = open_source(path)
+    tensors = source.tensors()
+    names = match_weights(vae, tensors, source.name, ignore_keys)
+    state = vae.state_dict()
+    with torch.no_grad():
+        for ours, theirs in names.items():
+            state[ours].copy_(tensors[theirs])
+    vae.latent_scale, vae.source_config = source.latent_scale, source.diffusers_config
+
+
 def is_weight_file(source: PathLike) -> bool:
-    """Whether `source` is a bare file of weights or its publisher's folder, or is named like one and gone."""
+    """Return whether `source` is a file of weights with no config, or a publisher's folder of one.
+
+    A path that does not exist is judged by its suffix.
+    """
     path = user_path(source)
     if not path.exists():
         return path.suffix in _WEIGHT_SUFFIXES
@@ -139,7 +170,7 @@ def _infer(tensors: Tensors) -> tuple[Params, LatentScale]:
 
 
 def _is_hub_id(source: PathLike | nn.Module) -> bool:
-    """A name inside a folder that exists here is a mistyped path, which the Hub need not hear of."""
+    """`owner/name` is a Hub id, unless a local folder `owner` exists: then it is a path."""
     return (
         isinstance(source, str)
         and re.fullmatch(_HUB_ID, source) is not None

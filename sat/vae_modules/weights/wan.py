@@ -1,28 +1,28 @@
-"""Wan 2.1 and 2.2, from diffusers and from Wan's own single files."""
+"""The weight adapter for Wan 2.1 and 2.2: diffusers' format, and Wan's own single files."""
 
 import math
 import re
+import statistics
 from collections.abc import Sequence
 from typing import ClassVar
 
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
+from sgm.io.tensor_files import Tensors
 from vae_modules.weights.family import (
     MAX_DEPTH,
     Family,
     Naming,
     Params,
     channel_statistics,
-    commonest,
-    count,
-    counts,
-    extent,
+    infer_size,
     lift_quant_convs,
+    read_count,
+    read_counts,
     rename,
     require,
-    require_alike,
+    require_equal,
 )
-from vae_modules.weights.files import Tensors
 
 # Wan's files hold no latent statistics: these are from its source code.
 # fmt: off
@@ -81,33 +81,33 @@ class Wan(Family):
 
     def from_diffusers(self, config: Params) -> tuple[Params, Params]:
         require(config, attn_scales=[], out_channels=config["in_channels"])
-        dim_mult, halves_time = counts(config, "dim_mult"), config["temperal_downsample"]
+        dim_mult, halves_time = read_counts(config, "dim_mult"), config["temperal_downsample"]
         if not isinstance(halves_time, list | tuple) or len(halves_time) != len(dim_mult) - 1:
             raise UserError(
                 f"`temperal_downsample` is {halves_time!r}, and must be one shorter than `dim_mult`."
             )
         _require_fourfold("temperal_downsample", halves_time)
-        patch_size = 1 if config["patch_size"] is None else count(config, "patch_size")
-        image_channels, rest = divmod(count(config, "in_channels"), patch_size**2)
+        patch_size = 1 if config["patch_size"] is None else read_count(config, "patch_size")
+        image_channels, rest = divmod(read_count(config, "in_channels"), patch_size**2)
         if rest:
             raise UserError(
                 f"`in_channels` is {config['in_channels']}, not a multiple of `patch_size` squared."
             )
         encoder = {
-            "base_dim": count(config, "base_dim"),
-            "z_dim": count(config, "z_dim"),
+            "base_dim": read_count(config, "base_dim"),
+            "z_dim": read_count(config, "z_dim"),
             "dim_mult": dim_mult,
-            "num_res_blocks": count(config, "num_res_blocks", MAX_DEPTH),
+            "num_res_blocks": read_count(config, "num_res_blocks", MAX_DEPTH),
             "temporal_downsample": [bool(flag) for flag in halves_time],
             "is_residual": bool(config["is_residual"]),
             "patch_size": patch_size,
             "image_channels": image_channels,
         }
         decoder_width = "base_dim" if config["decoder_base_dim"] is None else "decoder_base_dim"
-        return encoder, encoder | {"base_dim": count(config, decoder_width)}
+        return encoder, encoder | {"base_dim": read_count(config, decoder_width)}
 
     def to_diffusers(self, encoder: Params, decoder: Params) -> Params:
-        require_alike(encoder, decoder, *(name for name in encoder if name != "base_dim"))
+        require_equal(encoder, decoder, *(name for name in encoder if name != "base_dim"))
         halves_time, patch_size = list(encoder["temporal_downsample"]), encoder["patch_size"]
         _require_fourfold("temporal_downsample", halves_time)
         return {
@@ -136,18 +136,18 @@ class Wan(Family):
         levels, halves_time = _encoder_levels(tensors)
         if not all(levels):
             return None
-        base_dim = extent(tensors, r"encoder\.conv1\.")
-        patch_size = max(math.isqrt(extent(tensors, r"decoder\.head\.2\.") // 3), 1)
+        base_dim = infer_size(tensors, r"encoder\.conv1\.")
+        patch_size = max(math.isqrt(infer_size(tensors, r"decoder\.head\.2\.") // 3), 1)
         encoder: Params = {
             "base_dim": base_dim,
-            "z_dim": extent(tensors, r"conv2\."),
-            "dim_mult": [max(extent(tensors, re.escape(level[-1])) // base_dim, 1) for level in levels],
-            "num_res_blocks": commonest(map(len, levels)),
+            "z_dim": infer_size(tensors, r"conv2\."),
+            "dim_mult": [max(infer_size(tensors, re.escape(level[-1])) // base_dim, 1) for level in levels],
+            "num_res_blocks": statistics.mode(map(len, levels)),
             "temporal_downsample": halves_time,
             "is_residual": levels[0][0].count("downsamples") == 2,
             "patch_size": patch_size,
         }
-        decoder = encoder | {"base_dim": extent(tensors, r"decoder\.conv1\.") // encoder["dim_mult"][-1]}
+        decoder = encoder | {"base_dim": infer_size(tensors, r"decoder\.conv1\.") // encoder["dim_mult"][-1]}
         return encoder, decoder, _SCALE_BY_CHANNELS.get(encoder["z_dim"], LatentScale())
 
     def read_scale(self, config: Params) -> LatentScale:
@@ -165,7 +165,7 @@ class Wan(Family):
 
 
 def original_key(key: str, params: Params) -> str:
-    """The name in Wan2.1_VAE.pth or Wan2.2_VAE.pth, which number most layers by their position."""
+    """Return the name of our `key` in Wan's own files, which number most layers by position."""
     depth = params["num_res_blocks"]
 
     def decoder_block(match: re.Match[str]) -> str:

@@ -1,1 +1,1 @@
-"""Reading and writing videos, animations and stills."""
+"""Find, read and write videos, animations and still images."""

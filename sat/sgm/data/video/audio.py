@@ -1,4 +1,4 @@
-"""Carrying the sound of one file into another, in step with the frames being written."""
+"""Copy the audio of one file into another, in step with the frames that are being written."""
 
 import math
 import sys
@@ -16,23 +16,27 @@ from sgm.errors import UserError
 from sgm.io.files import as_user_error
 
 _SAMPLE_RATE = 48000
-_BITS_PER_CHANNEL = 96000  # a second
+_BITS_PER_CHANNEL = 96000  # per second
 _STANDARD_LAYOUTS = {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}
 _REMOVE_IT = "Remove it with `ffmpeg -i IN -an -c copy OUT`."
 
 
-def open_sound(source: Path, output: OutputContainer, kept: Collection[str], encoder: str) -> "Sound | None":
-    """Add the sound tracks of `source` to `output`: copied if their codec is in `kept`, else encoded."""
+def open_audio(
+    source: Path, output: OutputContainer, copied: Collection[str], encoder: str
+) -> "AudioCopier | None":
+    """Add the audio tracks of `source` to `output`. Return None if it has none."""
     with closing(open_source(source)) as video:
         if not (isinstance(video, VideoFile) and video.info.has_audio):
             return None
-        with _sound_errors(source):
-            return Sound(source, video, output, kept, encoder)
+        with _audio_errors(source):
+            return AudioCopier(source, video, output, copied, encoder)
 
 
-class Sound:
+class AudioCopier:
+    """Copies the audio tracks whose codec is in `copied`, and re-encodes the others with `encoder`."""
+
     def __init__(
-        self, source: Path, video: VideoFile, output: OutputContainer, kept: Collection[str], encoder: str
+        self, source: Path, video: VideoFile, output: OutputContainer, copied: Collection[str], encoder: str
     ) -> None:
         self._origin = video.start_time
         self._last_frame = video.duration() - float(1 / video.info.fps)
@@ -45,20 +49,21 @@ class Sound:
         self._copies: dict[int, av.AudioStream] = {}
         self._encoders: dict[int, _TrackEncoder] = {}
         for track in self._tracks:
-            if track.codec_context.codec.canonical_name in kept and not _changes_midway(source, track):
+            if track.codec_context.codec.canonical_name in copied and not _changes_midway(source, track):
                 self._copies[track.index] = output.add_stream_from_template(track)
             else:
                 self._encoders[track.index] = _TrackEncoder(output, encoder, track.codec_context.channels)
-        self._previous: dict[int, tuple[int, int]] = {}  # each track's last stamp and its shift
+        self._previous: dict[int, tuple[int, int]] = {}  # each track's last timestamp and its offset
         self._packets = self._read() if self._tracks else iter(())
         self._next = next(self._packets, None)
 
     def write_until(self, time: float) -> None:
+        """Write the packets that start before `time`, in seconds from the first frame."""
         while self._next is not None and self._next[0] < time:
             try:
                 self._output.mux(self._next[1])
             except av.FFmpegError as error:
-                if isinstance(error, OSError):  # the disk's fault
+                if isinstance(error, OSError):  # a failed write, which the caller reports
                     raise
                 raise UserError(
                     f"The sound of {self._source} cannot be kept ({error.strerror}). {_REMOVE_IT}"
@@ -66,15 +71,15 @@ class Sound:
             self._next = next(self._packets, None)
 
     def finish(self, end: float) -> None:
-        """Stop with a picture that ended early; otherwise keep all of the sound."""
+        """Write the rest of the audio, or only up to `end` seconds if the video was cut there."""
         self.write_until(math.inf if end > self._last_frame else end)
 
     def close(self) -> None:
         self._input.close()
 
     def _read(self) -> Iterator[tuple[float, av.Packet]]:
-        """Packets for the output with their times, on a clock that starts at the source's first frame."""
-        with _sound_errors(self._source):
+        """Yield the output's packets with their times, in seconds from the source's first frame."""
+        with _audio_errors(self._source):
             for packet in self._input.demux(self._tracks):
                 self._restamp(packet)
                 for converted in self._convert(packet):
@@ -90,8 +95,8 @@ class Sound:
         last, shift = self._previous.get(track, (None, -round(self._origin / packet.time_base)))
         if last is not None and packet.pts + shift <= last:  # a splice; a muxer's clock cannot go back
             shift = last + (packet.duration or 1) - packet.pts
-        packet.pts = packet.dts = stamp = packet.pts + shift
-        self._previous[track] = stamp, shift
+        packet.pts = packet.dts = pts = packet.pts + shift
+        self._previous[track] = pts, shift
 
     def _convert(self, packet: av.Packet) -> Iterator[av.Packet]:
         track = packet.stream.index
@@ -114,15 +119,16 @@ class _TrackEncoder:
         context.layout = _STANDARD_LAYOUTS.get(channels, "stereo")
         context.bit_rate = _BITS_PER_CHANNEL * context.channels
         self._resampler = av.AudioResampler()
-        self._input_kind: tuple[str, str, int] | None = None
-        self._end = -sys.maxsize  # of the sound so far, in samples
+        self._input_format: tuple[str, str, int] | None = None
+        self._end = -sys.maxsize  # of the audio so far, in samples
 
     def encode(self, frame: av.AudioFrame) -> Iterator[av.Packet]:
-        if (kind := _kind(frame)) != self._input_kind:  # a resampler takes only frames like its first
+        # A resampler takes only frames like its first.
+        if (audio_format := _audio_format(frame)) != self._input_format:
             yield from self._resample(None)
             context = self._stream.codec_context
             self._resampler = av.AudioResampler(context.format, context.layout, _SAMPLE_RATE)
-            self._input_kind = kind
+            self._input_format = audio_format
         yield from self._resample(frame)
 
     def finish(self) -> list[av.Packet]:
@@ -133,9 +139,9 @@ class _TrackEncoder:
             if resampled is None:
                 continue
             # Gaps are kept. Overlaps, as at a splice, are not: a muxer's clock cannot go back.
-            stamp = max(self._end, round((resampled.time or 0) * _SAMPLE_RATE))
-            resampled.pts, resampled.time_base = stamp, Fraction(1, _SAMPLE_RATE)
-            self._end = stamp + resampled.samples
+            pts = max(self._end, round((resampled.time or 0) * _SAMPLE_RATE))
+            resampled.pts, resampled.time_base = pts, Fraction(1, _SAMPLE_RATE)
+            self._end = pts + resampled.samples
             yield from self._stream.encode(resampled)
 
 
@@ -143,17 +149,17 @@ def _changes_midway(source: Path, track: av.AudioStream) -> bool:
     """AAC in MPEG-TS may change its channels or rate. Other containers state them only once."""
     if (track.container.format.name, track.codec_context.name) != ("mpegts", "aac"):
         return False
-    kinds = set()
+    formats = set()
     with open_container(source) as container:
         for packet in container.demux(container.streams[track.index]):
             with suppress(av.FFmpegError):  # a recording's glitches can be copied as they are
-                kinds |= {_kind(frame) for frame in packet.decode() if isinstance(frame, av.AudioFrame)}
-    return len(kinds) > 1
+                formats |= {_audio_format(f) for f in packet.decode() if isinstance(f, av.AudioFrame)}
+    return len(formats) > 1
 
 
-def _kind(frame: av.AudioFrame) -> tuple[str, str, int]:
+def _audio_format(frame: av.AudioFrame) -> tuple[str, str, int]:
     return frame.format.name, frame.layout.name, frame.sample_rate
 
 
-def _sound_errors(source: Path) -> AbstractContextManager[None]:
+def _audio_errors(source: Path) -> AbstractContextManager[None]:
     return as_user_error(f"The sound of {source} cannot be read", _REMOVE_IT)

@@ -31,9 +31,9 @@ from sgm.data.video.frames import (
 )
 from sgm.errors import UserError
 
-_LONGEST_BROADCAST_GAP = 10.0  # seconds; in MPEG-TS a longer one is a splice, not a pause
-# Started without a key frame, these decoders paint on a grey picture and report nothing.
-_LENIENT_DECODERS = ("mpeg", "msmpeg4", "wmv", "h263", "flv")  # how their names begin
+_MAX_TRANSPORT_GAP = 10.0  # seconds; in MPEG-TS a longer one is a splice, not a pause
+# Prefixes of the decoders that start without a key frame, giving grey frames and no error.
+_LENIENT_DECODERS = ("mpeg", "msmpeg4", "wmv", "h263", "flv")
 # PyAV 18 must be told to accept tags that are not UTF-8. PyAV 19 always does, and has no such argument.
 _ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
@@ -42,12 +42,15 @@ _TRANSPORT_SYNC = b"G"
 
 
 def open_container(path: Path) -> InputContainer:
+    """Open a local media file with PyAV, with our limit on the size of a frame."""
     # An absolute path is never taken for a URL, and without patterns "%d" is just part of a name.
     options = {"pattern_type": "none", "max_pixels": str(MAX_PIXELS)}
     return av.open(str(path.absolute()), options=options, **_ANY_METADATA)
 
 
 class VideoFile(FrameSource):
+    """The main video stream of a file. Opening decodes the first frame, and refuses a truncated file."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._open()
@@ -86,7 +89,7 @@ class VideoFile(FrameSource):
         self._container.close()
 
     def _open(self) -> None:
-        cut_short = is_cut_short(self._path)
+        cut_short = _is_truncated(self._path)
         try:
             self._container = open_container(self._path)
         except av.FFmpegError as error:
@@ -118,29 +121,30 @@ class VideoFile(FrameSource):
         decoder = self._stream.codec_context
         if decoder is None:
             raise UserError(f"{self._path} uses a codec that FFmpeg cannot decode. Convert it to H.264.")
-        if not decoder.width:  # FFmpeg forgets a size that is above max_pixels
+        if not decoder.width:  # FFmpeg also reports 0 for a size above max_pixels
             raise UserError(
                 f"{self._path} is damaged or cut short, of a kind that FFmpeg cannot decode, or its frames "
                 f"are above {SIZE_LIMIT}. Copy it again, convert it, or scale it down."
             )
         check_frame_size(decoder.height, decoder.width, self._path)
         decoder.options = {"max_pixels": str(MAX_PIXELS)}
-        if decoder.name == "mjpeg":  # it would fill in the missing part of a picture without a word
+        if decoder.name == "mjpeg":  # by default it silently fills in the missing part of a picture
             decoder.options["err_detect"] = "explode"
         decoder.thread_count = 1  # threaded decoders do not report all damage
 
     def _describe(self, first: av.VideoFrame) -> None:
+        """Set `info` and the timing attributes, from the header and the first decoded frame."""
         stream, container = self._stream, self._container
         check_frame_size(first.height, first.width, self._path)
         is_png = stream.codec_context.name in ("png", "apng")
-        self._orientation = Orientation.of(without_colour_profile(first) if is_png else first, self._path)
-        stamp = self._stamp(first)
-        self._origin = stamp or 0.0
-        # When the first frame is shown, on the sound's clock. AVI's stamps run late by the decoder's delay.
+        self._orientation = Orientation.of(_without_colour_profile(first) if is_png else first, self._path)
+        timestamp = self._timestamp(first)
+        self._origin = timestamp or 0.0
+        # The first frame's time on the audio's clock. AVI's timestamps run late by the decoder's delay.
         self.start_time = 0.0 if container.format.name == "avi" else self._origin
-        self._seekable = stamp is not None
+        self._seekable = timestamp is not None
         self.high_bit_depth = has_high_bit_depth(first)
-        # Where a header has no rate, FFmpeg may offer the clock's instead.
+        # If the header has no rate, FFmpeg may report the time base's, which is 1000 or more.
         length = first.duration * _fraction(stream.time_base)
         rates = _fraction(stream.average_rate), _fraction(stream.guessed_rate), length and 1 / length
         fps = next((rate for rate in rates if rate and rate < 1000), None) or self._measured[1] or DEFAULT_FPS
@@ -166,23 +170,24 @@ class VideoFile(FrameSource):
         """The frame count and mean rate, from all the packets, for a header that states neither."""
         with as_damaged_file(self._path), open_container(self._path) as container:
             packets = container.demux(container.streams[self._stream.index])
-            stamps = [packet.pts for packet in packets if packet.size]
-        known = [stamp for stamp in stamps if stamp is not None]
+            timestamps = [packet.pts for packet in packets if packet.size]
+        known = [timestamp for timestamp in timestamps if timestamp is not None]
         span = (max(known, default=0) - min(known, default=0)) * _fraction(self._stream.time_base)
-        return len(stamps), parse_rate(round(float((len(stamps) - 1) / span), 3)) if span else None
+        return len(timestamps), parse_rate(round(float((len(timestamps) - 1) / span), 3)) if span else None
 
     def _seek(self, time: float, latest: float) -> Iterator[Timed[OrientedFrame]] | None:
-        """Frames from near `time`, if the first decodes, has a stamp and is no later than `latest`."""
-        with suppress(av.FFmpegError, UserError):  # true damage shows again when it is reached in order
+        """Seek to `time`. Return None unless the first frame decodes and its time is at most `latest`."""
+        with suppress(av.FFmpegError, UserError):  # real damage is reported by the sequential read
             ticks = int((self._origin + time) / (self._stream.time_base or 1))
             self._container.seek(ticks, stream=self._stream)
             packets = self._container.demux(self._stream)
-            # MPEG-PS lands within a frame, and guesses wrong stamps until a later frame has its own.
+            # MPEG-PS lands within a frame, and guesses wrong timestamps until a later frame has its own.
             if self._container.format.name == "mpeg":
                 packets = itertools.dropwhile(lambda p: p.pos is None, itertools.islice(packets, 1, None))
             decoded = self._decode(packets)
             first = next(decoded, None)
-            if first and (stamp := self._stamp(first)) is not None and stamp - self._origin <= latest:
+            timestamp = self._timestamp(first) if first else None
+            if first and timestamp is not None and timestamp - self._origin <= latest:
                 return self._timed(itertools.chain([first], decoded))
         return None
 
@@ -190,11 +195,11 @@ class VideoFile(FrameSource):
         """Frames from the next key frame on. Those ahead of it refer to pictures that we do not have."""
         with as_damaged_file(self._path):
             packets = itertools.dropwhile(lambda p: not p.is_keyframe, packets)
-            # An empty packet with a stamp is a dropped frame, and would end the decoder.
+            # An empty packet with a timestamp is a dropped frame, and would end the decoder.
             frames: Iterator[av.VideoFrame] = (
                 frame for p in packets if p.size or p.dts is None for frame in self._stream.decode(p)
             )
-            # A packet's flag can be false, as on Xvid's placeholders. The decoder's is not.
+            # A packet's key-frame flag can be wrong, as on Xvid's placeholders. Trust the decoder's.
             if self._stream.codec_context.name.startswith(_LENIENT_DECODERS):
                 frames = itertools.dropwhile(lambda frame: not frame.key_frame, frames)
             for frame in frames:
@@ -202,7 +207,7 @@ class VideoFile(FrameSource):
                     raise UserError(f"{self._path} is damaged or cut short: a frame has holes. {COPY_AGAIN}")
                 yield frame
 
-    def _stamp(self, frame: av.VideoFrame) -> float | None:
+    def _timestamp(self, frame: av.VideoFrame) -> float | None:
         # AVI stores no presentation times, and the guessed ones are out of order around B-frames. So are
         # those of Xvid that was copied out of an AVI.
         decoder = self._stream.codec_context
@@ -213,13 +218,13 @@ class VideoFile(FrameSource):
         return None if ticks is None or not self._stream.time_base else float(ticks * self._stream.time_base)
 
     def _timed(self, frames: Iterator[av.VideoFrame]) -> Iterator[Timed[OrientedFrame]]:
-        """Give the frames rising times, whatever their stamps say. Each lasts until the next."""
+        """Give the frames increasing times, even if their timestamps jump. Each lasts until the next."""
         step, origin = float(1 / self.info.fps), self._origin
-        longest = _LONGEST_BROADCAST_GAP if self._container.format.name == "mpegts" else float("inf")
+        longest = _MAX_TRANSPORT_GAP if self._container.format.name == "mpegts" else float("inf")
         previous = None
         for frame in frames:
-            stamp, expected = self._stamp(frame), previous.end if previous else 0.0
-            time = expected if stamp is None else stamp - origin
+            timestamp, expected = self._timestamp(frame), previous.end if previous else 0.0
+            time = expected if timestamp is None else timestamp - origin
             if previous and not 0 < time - previous.start <= longest:
                 origin, time, self.spliced = origin + time - expected, expected, True
             if previous:
@@ -231,12 +236,12 @@ class VideoFile(FrameSource):
 
 
 def _fraction(ratio: Any) -> Fraction:
-    """PyAV 18's `Fraction` or None, or PyAV 19's `AVRational`. One that is not set is 0."""
+    """Convert PyAV 18's `Fraction` or PyAV 19's `AVRational`. A ratio that is not set gives 0."""
     return Fraction(ratio.numerator, ratio.denominator) if ratio else Fraction(0)
 
 
-def without_colour_profile(frame: av.VideoFrame) -> av.VideoFrame:
-    """A copy whose `side_data` is safe to read: PyAV 18 frees the name of a PNG's profile twice."""
+def _without_colour_profile(frame: av.VideoFrame) -> av.VideoFrame:
+    """Return a copy whose `side_data` is safe to read: PyAV 18 double-frees a PNG profile's name."""
     graph = av.filter.Graph()
     graph.threads = 1
     source = graph.add_buffer(
@@ -247,20 +252,25 @@ def without_colour_profile(frame: av.VideoFrame) -> av.VideoFrame:
     return graph.vpull()
 
 
-def is_cut_short(path: Path) -> bool:
+def _is_truncated(path: Path) -> bool:
+    """Return whether the file ends before the length in bytes that its container states.
+
+    PyAV does not expose that length. It reads most truncated files to their last whole packet and reports a
+    normal end, and frame counts and durations are too often wrong in intact files to tell.
+    """
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         head = file.read(3 * _TRANSPORT_PACKET)
         if head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free"):
-            return _mp4_is_cut(file, size)
+            return _mp4_is_truncated(file, size)
         if head.startswith(b"\x1a\x45\xdf\xa3"):
-            return _matroska_is_cut(file, size)
+            return _matroska_is_truncated(file, size)
         if head.startswith(b"RIFF"):
-            return _riff_is_cut(file, size)
+            return _riff_is_truncated(file, size)
         return head[::_TRANSPORT_PACKET] == 3 * _TRANSPORT_SYNC and size % _TRANSPORT_PACKET != 0
 
 
-def _mp4_is_cut(file: BinaryIO, size: int) -> bool:
+def _mp4_is_truncated(file: BinaryIO, size: int) -> bool:
     position = 0
     while position + 8 <= size:
         file.seek(position)
@@ -275,7 +285,7 @@ def _mp4_is_cut(file: BinaryIO, size: int) -> bool:
     return False
 
 
-def _matroska_is_cut(file: BinaryIO, size: int) -> bool:
+def _matroska_is_truncated(file: BinaryIO, size: int) -> bool:
     position = 0
     for _element in ("EBML header", "Segment"):
         file.seek(position + 4)
@@ -291,7 +301,7 @@ def _matroska_is_cut(file: BinaryIO, size: int) -> bool:
     return position > size
 
 
-def _riff_is_cut(file: BinaryIO, size: int) -> bool:
+def _riff_is_truncated(file: BinaryIO, size: int) -> bool:
     position = 0
     while position < size:  # an AVI above 1 GB is a row of RIFF chunks
         file.seek(position)

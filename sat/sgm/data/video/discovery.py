@@ -1,4 +1,4 @@
-"""From the folders, files and list files that a user names to a list of videos. No video is opened."""
+"""List the videos in the folders, files and list files that a user names, without opening any."""
 
 import logging
 import os
@@ -27,9 +27,17 @@ Sources = PathLike | Iterable[PathLike]
 
 
 def find_videos(sources: Sources, frame_folders: bool = True) -> list[Path]:
-    """Every video, still image and folder of numbered frames in `sources`, once each, in a fixed order.
+    """List the videos, still images and folders of numbered frames in `sources`.
 
-    With `frame_folders` off, numbered images are separate stills.
+    Args:
+        sources: One or more videos, folders (searched to any depth) or list files (one path a line).
+        frame_folders: Whether a folder of numbered images is one video. If false, they are separate stills.
+
+    Returns:
+        Their paths, once each, in an order that is the same on every machine.
+
+    Raises:
+        UserError: If a source does not exist or holds no videos.
     """
     found: dict[Path, Path] = {}
     for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
@@ -52,16 +60,17 @@ def find_videos(sources: Sources, frame_folders: bool = True) -> list[Path]:
 
 
 def is_still(path: Path) -> bool:
+    """Return whether `path` has an image's suffix. It may still be an animation."""
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
 def is_frame_folder(video: Path) -> bool:
-    """Of a path that `find_videos` gave. The suffix goes first, to spare a look at each file on disk."""
+    """Return whether a path from `find_videos` is a folder. A media suffix saves the disk access."""
     return video.suffix.lower() not in MEDIA_SUFFIXES and is_folder(video)
 
 
 def numbered_frames(folder: Path) -> tuple[str, ...]:
-    """The names of the folder's images in order if they are the frames of one video, else nothing."""
+    """Return the names of the folder's images in order, or `()` if they are not one video's frames."""
     return _frame_names(folder.absolute(), folder.stat().st_mtime_ns)
 
 
@@ -88,16 +97,16 @@ def _scan(folder: Path) -> tuple[list[Path], list[Path]]:
     try:
         with os.scandir(folder) as entries:
             # Links take the slow test, since `is_dir` raises on one that loops.
-            descends = {
+            is_subfolder = {
                 entry.name: is_folder(entry) if entry.is_symlink() else entry.is_dir()
                 for entry in entries
                 if not entry.name.startswith(".")
             }
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from error
-    paths = [folder / name for name in sorted(descends, key=_natural_order)]
-    files = [path for path in paths if not descends[path.name] and path.suffix.lower() in MEDIA_SUFFIXES]
-    return [path for path in paths if descends[path.name]], files
+    paths = [folder / name for name in sorted(is_subfolder, key=_natural_order)]
+    files = [path for path in paths if not is_subfolder[path.name] and path.suffix.lower() in MEDIA_SUFFIXES]
+    return [path for path in paths if is_subfolder[path.name]], files
 
 
 def _walk(root: Path, frame_folders: bool) -> Iterator[Path]:
@@ -138,7 +147,7 @@ def _read_list(path: Path, frame_folders: bool) -> Iterator[Path]:
 
 
 def _locate(line: str, folder: Path) -> Path:
-    """The path that a line means: as written, or else without the marks of Windows and macOS."""
+    """Resolve a line of a list file, allowing for quotes, backslashes and macOS's Unicode form."""
     unquoted = line[1:-1] if line[0] == line[-1] and line[0] in "\"'" else line
     portable = unquoted.replace("\\", "/")
     spellings = [line, unquoted, *(unicodedata.normalize(form, portable) for form in ("NFC", "NFD"))]

@@ -22,6 +22,10 @@ from sgm.io.files import as_user_error
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+Size = tuple[int, int]  # height, width
+Rate = Fraction | float | str  # frames a second
+
 MAX_SIDE = 32768
 MAX_PIXELS = 2**27  # 16K video fits
 SIZE_LIMIT = f"the limit of {MAX_SIDE} pixels a side and {MAX_PIXELS:,} a frame"
@@ -35,24 +39,24 @@ EXACT_BICUBIC = (
 )
 _REPEATED_CHROMA = ("yuv420p", "yuvj420p", "yuva420p", "yuv422p", "yuvj422p")
 _RARE_MATRICES = {8: "YCgCo", 10: "BT.2020 with constant luminance", 14: "ICtCp"}  # by H.273's numbers
-
-Size = tuple[int, int]  # height, width
-
-T = TypeVar("T")
-
-Rate = Fraction | float | str
-
-STAMP_ROUNDING = 0.001  # seconds; Matroska keeps no finer time
-
-
-DEFAULT_FPS = Fraction(25)  # for images, which have none; FFmpeg's choice too
 _HDR_TRANSFERS = {int(ColorTrc.SMPTE2084): "PQ", int(ColorTrc.ARIB_STD_B67): "HLG"}
+
+STAMP_ROUNDING = 0.001  # seconds; the precision of Matroska's timestamps
+DEFAULT_FPS = Fraction(25)  # for images, which have none; FFmpeg's choice too
 COPY_AGAIN = "Download or copy it again."
 
 
 @dataclass(frozen=True)
 class VideoInfo:
-    """A video as displayed. `frames` is the header's estimate, which may be wrong or missing."""
+    """The properties of a video as it is displayed, after any rotation.
+
+    Attributes:
+        height, width: The size of a frame, in pixels.
+        fps: The frame rate, or its average if it varies.
+        frames: The header's frame count, which may be wrong, or None if it has none.
+        pixel_aspect: A pixel's width over its height.
+        has_audio: Whether the file has an audio track.
+    """
 
     height: int
     width: int
@@ -63,7 +67,7 @@ class VideoInfo:
 
 
 class Timed(NamedTuple, Generic[T]):
-    """Something on screen from `start` until `end`, in seconds."""
+    """A frame, `item`, that is displayed from `start` until `end`, in seconds."""
 
     start: float
     end: float
@@ -79,8 +83,8 @@ class Orientation:
     flip_columns: bool = False
 
     @classmethod
-    def of(cls, frame: av.VideoFrame, owner: object) -> "Orientation":
-        """Read the display matrix."""
+    def of(cls, frame: av.VideoFrame, label: object) -> "Orientation":
+        """Read the frame's display matrix. `label` names the file in an error."""
         side_data = frame.side_data.get("DISPLAYMATRIX")
         if side_data is None:
             return cls()
@@ -89,16 +93,17 @@ class Orientation:
         straight, turned = abs(a) + abs(d), abs(b) + abs(c)
         if min(straight, turned) > 0.02 * max(straight, turned):
             raise UserError(
-                f"{owner} is shown rotated by {frame.rotation} degrees, and only quarter turns can be read. "
+                f"{label} is shown rotated by {frame.rotation} degrees, and only quarter turns can be read. "
                 "Encode it again with ffmpeg, which applies the rotation."
             )
         return cls(True, b < 0, c < 0) if turned > straight else cls(False, d < 0, a < 0)
 
     def size(self, height: int, width: int) -> Size:
-        """The displayed size of a stored size, and the other way round."""
+        """Convert a stored size to the displayed size, or back."""
         return (width, height) if self.transpose else (height, width)
 
     def apply(self, pixels: np.ndarray) -> np.ndarray:
+        """Return an upright view of stored pixels, `[H, W, 3]`."""
         if self.transpose:
             pixels = pixels.swapaxes(0, 1)
         return pixels[:: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1]
@@ -108,25 +113,26 @@ OrientedFrame = tuple[av.VideoFrame, Orientation]
 
 
 class FrameSource(ABC):
-    """An open video. Times are seconds from its first frame."""
+    """An open video file, image file or folder of frames. Times are seconds from its first frame."""
 
     info: VideoInfo
     high_bit_depth: bool  # more than 8 bits a channel
-    spliced = False  # its clock was seen to jump, so times after a seek differ from times read in order
+    spliced = False  # its timestamps jump, so times after a seek differ from times read in order
 
     @abstractmethod
     def frames(self, start: float = 0.0) -> Iterator[Timed[OrientedFrame]]:
-        """Frames to the end, from one at or before `start`. A new call ends the use of the last."""
+        """Yield frames to the end, from one at or before `start`. A new call invalidates the last."""
 
     @abstractmethod
     def duration(self) -> float:
-        """An estimate of the length, made without decoding."""
+        """Estimate the length in seconds, without decoding."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 def as_damaged_file(path: Path) -> AbstractContextManager[None]:
+    """Return a context manager that reports any exception as damage to the file."""
     return as_user_error(f"{path} is damaged or cut short", COPY_AGAIN)
 
 
@@ -151,7 +157,7 @@ def _warn_once_of_hdr(path: Path, transfer: str) -> None:
 
 
 def parse_rate(fps: Rate) -> Fraction:
-    """A frame rate from 24, 29.97 or "30000/1001"."""
+    """Return an exact frame rate from a value such as 24, 29.97 or "30000/1001"."""
     try:
         rate = Fraction(fps).limit_denominator(100_000)
     except (ValueError, TypeError, ArithmeticError):
@@ -164,7 +170,11 @@ def parse_rate(fps: Rate) -> Fraction:
 def select_frames(
     frames: Iterable[Timed[T]], source_fps: Fraction, fps: Fraction | None, start: float = 0.0
 ) -> Iterator[tuple[float, T]]:
-    """Times and items from `start` on: the one on screen at each tick of `fps`, or all without it."""
+    """Resample frames by timestamp, from `start` seconds on.
+
+    Yields:
+        `(time, item)` for the frame on screen at each tick of `fps`, or for every frame if `fps` is None.
+    """
     # Look just under half a frame past each tick, so that jitter in the stamps drops or repeats no frame.
     lead = 0.499 / float(max(source_fps, fps or 0))
     step = float(1 / fps) if fps else math.inf
@@ -179,13 +189,14 @@ def select_frames(
             ticks += 1
 
 
-def check_frame_size(height: int, width: int, owner: object) -> None:
+def check_frame_size(height: int, width: int, label: object) -> None:
+    """Refuse a frame above the size limits. `label` names the file or option in the error."""
     if max(height, width) > MAX_SIDE or height * width > MAX_PIXELS:
-        raise UserError(f"{owner}: frames of {width}x{height} are above {SIZE_LIMIT}. Scale them down.")
+        raise UserError(f"{label}: frames of {width}x{height} are above {SIZE_LIMIT}. Scale them down.")
 
 
 def parse_size(size: int | Size) -> Size:
-    """`(height, width)` from such a pair or from one number for both."""
+    """Return `(height, width)` from such a pair, or from one number for both."""
     match size:
         case int(side) if side > 0:
             return parse_size((side, side))
@@ -196,10 +207,10 @@ def parse_size(size: int | Size) -> Size:
 
 
 class RgbConverter:
-    """Turns frames into upright `[H, W, 3]` arrays of one size: uint8, or uint16 for deeper sources."""
+    """Converts frames to upright `[H, W, 3]` arrays of `size`: uint16 if `high_bit_depth`, else uint8."""
 
-    def __init__(self, size: Size, high_bit_depth: bool, owner: object) -> None:
-        self._size, self._high_bit_depth, self._owner = size, high_bit_depth, owner
+    def __init__(self, size: Size, high_bit_depth: bool, label: object) -> None:
+        self._size, self._high_bit_depth, self._label = size, high_bit_depth, label
         self._format = "rgb48le" if high_bit_depth else "rgb24"
         self._reformatter = VideoReformatter()
 
@@ -211,7 +222,7 @@ class RgbConverter:
                 raise
             matrix = _RARE_MATRICES.get(frame.colorspace, frame.colorspace)
             raise UserError(
-                f"{self._owner} has colours that FFmpeg cannot convert to RGB ({frame.format.name}, colour "
+                f"{self._label} has colours that FFmpeg cannot convert to RGB ({frame.format.name}, colour "
                 f"matrix {matrix}). Convert it to BT.709, as with ffmpeg's zscale filter."
             ) from error
 
@@ -221,8 +232,8 @@ class RgbConverter:
             if frame.interlaced_frame:  # swscale would resize each field alone, and keep the combing
                 frame = av.VideoFrame.from_ndarray(frame.to_ndarray(format=self._format), self._format)
         elif self._high_bit_depth:
-            # The ffmpeg program's filter; at 16 bits its rounding is harmless. Unlike that program,
-            # this follows the file's chroma position, which is nearer the original.
+            # ffmpeg's default filter, whose rounding is harmless at 16 bits. Unlike the ffmpeg program,
+            # we follow the chroma position that the file states.
             flags = Interpolation.BICUBIC
         elif frame.format.name in _REPEATED_CHROMA and frame.height % 2 == 0:
             frame = _repeat_chroma(frame)
@@ -231,10 +242,10 @@ class RgbConverter:
 
 
 def _repeat_chroma(frame: av.VideoFrame) -> av.VideoFrame:
-    """The frame as 4:4:4, each chroma sample repeated.
+    """Convert the frame to 4:4:4 by repeating each chroma sample.
 
-    FFmpeg shows these formats that way, but its own short cut also darkens them by one or two levels,
-    which adds up each time a video is read and written.
+    FFmpeg does the same, but its fast path also darkens the picture by one or two levels, which adds up each
+    time a video is read and written.
     """
     planes = np.empty((3, frame.height, frame.width), np.uint8)
     for index, plane in enumerate(frame.planes[:3]):
@@ -247,22 +258,22 @@ def _repeat_chroma(frame: av.VideoFrame) -> av.VideoFrame:
     return full
 
 
-def covering_size(size: Size, pixel_aspect: Fraction, least: Size) -> Size:
-    """The smallest size in square pixels that has the picture's displayed shape and covers `least`."""
+def covering_size(size: Size, pixel_aspect: Fraction, min_size: Size) -> Size:
+    """Return the smallest size in square pixels that has the displayed aspect and covers `min_size`."""
     height, width = size[0], size[1] * pixel_aspect
-    scale = max(Fraction(least[0], height), least[1] / width)
+    scale = max(Fraction(min_size[0], height), min_size[1] / width)
     return round(height * scale), round(width * scale)
 
 
 def crop(pixels: np.ndarray, size: Size, top: float = 0.5, left: float = 0.5) -> np.ndarray:
-    """A view of `[..., H, W, 3]` at a position from 0 up to 1 along each axis, by default the centre."""
+    """Crop `[..., H, W, 3]` to `size`, as a view. `top` and `left` are in [0, 1), and 0.5 is the centre."""
     row = int(top * (pixels.shape[-3] - size[0] + 1))
     column = int(left * (pixels.shape[-2] - size[1] + 1))
     return pixels[..., row : row + size[0], column : column + size[1], :]
 
 
 def to_tensor(pictures: list[np.ndarray]) -> torch.Tensor:
-    """Integer pictures `[H, W, 3]` as float32 `[3, T, H, W]` in [-1, 1]."""
+    """Convert `T` integer pictures `[H, W, 3]` to float32 `[3, T, H, W]` in [-1, 1]."""
     video = np.empty((3, len(pictures), *pictures[0].shape[:2]), np.float32)
     for index, picture in enumerate(pictures):
         video[:, index] = picture.transpose(2, 0, 1)
@@ -272,6 +283,6 @@ def to_tensor(pictures: list[np.ndarray]) -> torch.Tensor:
 
 
 def to_pixels(frames: torch.Tensor) -> torch.Tensor:
-    """`[3, T, H, W]` in [-1, 1] as uint8 `[T, H, W, 3]`; values beyond that range are clipped."""
+    """Convert `[3, T, H, W]` in [-1, 1] to uint8 `[T, H, W, 3]`. Values outside that range are clipped."""
     levels = (frames.detach().float() + 1).mul_(127.5).round_().clamp_(0, 255).to(torch.uint8)
     return levels.permute(1, 2, 3, 0).contiguous()

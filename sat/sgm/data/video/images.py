@@ -1,4 +1,4 @@
-"""Stills and animations, read with Pillow. FFmpeg loses frames, tiles or all of the picture in many."""
+"""Stills and animations, read with Pillow. FFmpeg loses frames, tiles or the whole picture in many."""
 
 import errno
 import io
@@ -43,8 +43,8 @@ class ImageFile(FrameSource):
     def __init__(self, path: Path, image: Image.Image) -> None:
         self._path = path
         with as_damaged_file(path), image:
-            check_whole(image, path)
-            decoded = decode_frames(image, path)
+            _check_gif_trailer(image, path)
+            decoded = _decode_frames(image, path)
             self._first, delay = next(decoded)
             delays = [delay, *(delay for _, delay in decoded)]
         fps = parse_rate(1000 * len(delays) / sum(delays)) if len(delays) > 1 else DEFAULT_FPS
@@ -54,10 +54,10 @@ class ImageFile(FrameSource):
         self.info = VideoInfo(*orientation.size(frame.height, frame.width), fps, len(delays))
         self.high_bit_depth = has_high_bit_depth(frame)
         if self.high_bit_depth:
-            warn_if_hdr(path, transfer_function(image, path))
+            warn_if_hdr(path, _transfer_function(image, path))
 
     def frames(self, start: float = 0.0) -> Iterator[Timed[OrientedFrame]]:
-        """Always from the first, since each frame is painted over the last."""
+        """Yield all frames, whatever `start` is, since each is drawn over the one before."""
         for (begin, end), picture in zip(itertools.pairwise(self._times), self._pictures(), strict=True):
             yield Timed(begin, end, picture)
 
@@ -72,11 +72,11 @@ class ImageFile(FrameSource):
             yield self._first
             return
         with as_damaged_file(self._path), Image.open(self._path) as image:
-            yield from (picture for picture, _ in decode_frames(image, self._path))
+            yield from (picture for picture, _ in _decode_frames(image, self._path))
 
 
 def open_image(path: Path) -> Image.Image | None:
-    """The image with only its header read, or None if the file's content is not an image."""
+    """Read an image's header. Return None if the file's content is not an image."""
     if path.suffix.lower() in _MOTION_JPEG:
         return None
     try:
@@ -88,7 +88,7 @@ def open_image(path: Path) -> Image.Image | None:
 
 
 def is_animation(path: Path) -> bool:
-    """False also for a file that cannot be read: whoever reads it says why."""
+    """Return whether `path` is an animated image. An unreadable file gives False, and fails when read."""
     with suppress(Exception):
         if path.is_file() and (image := open_image(path)):
             with image:
@@ -96,27 +96,27 @@ def is_animation(path: Path) -> bool:
     return False
 
 
-def decode_frames(image: Image.Image, path: Path) -> Iterator[tuple[OrientedFrame, float]]:
-    """Each frame, and for how many milliseconds an animation shows it."""
+def _decode_frames(image: Image.Image, path: Path) -> Iterator[tuple[OrientedFrame, float]]:
+    """Yield each frame with the number of milliseconds for which it is shown."""
     check_frame_size(image.height, image.width, path)
     if not _is_animated(image):
-        yield _deep_picture(image, path) or _picture(image), _DEFAULT_DELAY
+        yield _high_bit_depth_frame(image, path) or _frame(image), _DEFAULT_DELAY
         return
     # An APNG may start with a still for viewers that cannot play it.
     for index in range(bool(image.info.get("default_image")), getattr(image, "n_frames", 1)):
         image.seek(index)
-        yield _picture(image), image.info.get("duration") or _DEFAULT_DELAY
+        yield _frame(image), image.info.get("duration") or _DEFAULT_DELAY
 
 
-def check_whole(image: Image.Image, path: Path) -> None:
-    """Pillow takes the end of a file for a GIF's trailer. In a whole GIF it never reads that far."""
+def _check_gif_trailer(image: Image.Image, path: Path) -> None:
+    """Raise on a truncated GIF. Pillow would take the end of the file for the trailer."""
     if image.format == "GIF":
         with _StrictFile(io.FileIO(path)) as file:
             _ = GifImagePlugin.GifImageFile(file).n_frames
 
 
 class _StrictFile(io.BufferedReader):
-    """Reading at its end is an error."""
+    """A file that raises when it is read at its end."""
 
     def read(self, size: int | None = -1, /) -> bytes:
         if size and not self.peek():
@@ -124,8 +124,8 @@ class _StrictFile(io.BufferedReader):
         return super().read(size)
 
 
-def transfer_function(image: Image.Image, path: Path) -> int | None:
-    """By H.273's numbers, if the file states one. Pillow tells only a HEIF's."""
+def _transfer_function(image: Image.Image, path: Path) -> int | None:
+    """Return the H.273 number of the file's transfer function. Pillow gives it only for HEIF."""
     if image.format in ("PNG", "AVIF"):
         with av.open(
             str(path.absolute()), format="png_pipe" if image.format == "PNG" else "mp4"
@@ -138,12 +138,12 @@ def _is_animated(image: Image.Image) -> bool:
     return image.format in _ANIMATION_FORMATS and getattr(image, "is_animated", False)
 
 
-def _picture(image: Image.Image) -> OrientedFrame:
+def _frame(image: Image.Image) -> OrientedFrame:
     return av.VideoFrame.from_ndarray(np.asarray(image.convert("RGBA")), "rgba"), _orientation(image)
 
 
-def _deep_picture(image: Image.Image, path: Path) -> OrientedFrame | None:
-    """A still of more than 8 bits a channel, which Pillow would cut to 8."""
+def _high_bit_depth_frame(image: Image.Image, path: Path) -> OrientedFrame | None:
+    """Decode a still of over 8 bits a channel, which Pillow would reduce to 8. Otherwise return None."""
     if image.mode in ("I", "F"):
         raise UserError(f"{path} holds 32-bit or signed values, which have no set range. Save it in 16 bits.")
     if (bits := _bit_depth(image, path)) <= 8:
@@ -169,7 +169,7 @@ def _bit_depth(image: Image.Image, path: Path) -> int:
 
 
 def _decode_high_bit_depth(image: Image.Image, data: bytes) -> np.ndarray:
-    """`[H, W]` or `[H, W, channels]`, with the values as stored."""
+    """Return the stored values, `[H, W]` or `[H, W, channels]`."""
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         pixels = imagecodecs.tiff_decode(data)
         if image.tag_v2.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white

@@ -41,11 +41,26 @@ _CHUNKS_AHEAD = 2
 
 
 class VideoReader:
-    """The frames of a video, an image, an animation or a folder of numbered frames, as they are displayed.
+    """Reads a video in chunks, as it is displayed. A thread decodes two chunks ahead.
 
-    `size` is a short side, or `(height, width)` reached by resizing and cropping the centre; both give square
-    pixels. `fps` resamples by timestamp. `info` describes the frames as they are delivered, and `timestamps`
-    holds the time in seconds of each frame delivered so far.
+    Args:
+        path: A video, an image, an animation or a folder of numbered frames.
+        size: A short side to resize to, or `(height, width)`, reached by resizing and cropping the centre.
+            Either makes the pixels square.
+        fps: Resample to this frame rate, by timestamp.
+        max_frames: Stop after this many frames.
+
+    Attributes:
+        info: The `VideoInfo` of the frames as they are delivered.
+        timestamps: The time in seconds of each frame delivered so far.
+
+    Raises:
+        UserError: If the file is missing, truncated or not a video. `chunks` raises it for later damage.
+
+    Example:
+        >>> with VideoReader("in.mp4", size=(480, 720), fps=8) as reader:
+        ...     for frames in reader.chunks(16):
+        ...         print(frames.shape)  # [3, 16, 480, 720]
     """
 
     def __init__(
@@ -55,7 +70,7 @@ class VideoReader:
         fps: Rate | None = None,
         max_frames: int | None = None,
     ) -> None:
-        least = None if size is None else parse_size(size)
+        min_size = None if size is None else parse_size(size)
         if max_frames is not None and not 1 <= max_frames <= sys.maxsize:
             raise UserError(f"max_frames must be from 1 to {sys.maxsize}, not {max_frames}.")
         self.path = Path(path)
@@ -68,10 +83,10 @@ class VideoReader:
 
         info = self._source.info
         self._resized = info.height, info.width
-        if least:
-            self._resized = covering_size(self._resized, info.pixel_aspect, least)
+        if min_size:
+            self._resized = covering_size(self._resized, info.pixel_aspect, min_size)
             check_frame_size(*self._resized, f"{path} at size {size}")
-            height, width = self._resized if isinstance(size, int) else least
+            height, width = self._resized if isinstance(size, int) else min_size
             info = replace(info, height=height, width=width, pixel_aspect=Fraction(1))
         if self._fps:
             info = replace(
@@ -82,7 +97,7 @@ class VideoReader:
         self.info = info
 
     def chunks(self, length: int) -> Iterator[torch.Tensor]:
-        """The video from its start, as float32 `[3, length, H, W]` in [-1, 1]. The last may be shorter."""
+        """Yield the video from its start: float32 `[3, length, H, W]` in [-1, 1]. The last may be shorter."""
         if length < 1:
             raise UserError(f"A chunk must hold at least 1 frame, not {length}.")
         self.timestamps.clear()
@@ -95,6 +110,7 @@ class VideoReader:
             yield frames
 
     def close(self) -> None:
+        """Stop decoding and close the file."""
         self._decoder.shutdown(cancel_futures=True)
         self._source.close()
 
@@ -119,13 +135,21 @@ class VideoReader:
 def read_video(
     path: PathLike, size: int | Size | None = None, fps: Rate | None = None, max_frames: int | None = None
 ) -> tuple[torch.Tensor, Fraction]:
-    """A whole video as float32 `[3, T, H, W]` in [-1, 1], and its frame rate. See `VideoReader`."""
+    """Read a whole video into memory. The arguments are those of `VideoReader`.
+
+    Returns:
+        The frames, float32 `[3, T, H, W]` in [-1, 1], and the frame rate.
+
+    Example:
+        >>> frames, fps = read_video("in.mp4", size=256, max_frames=17)
+        >>> z = vae.encode(frames[None])
+    """
     with VideoReader(path, size, fps, max_frames) as reader:
         return torch.cat(list(reader.chunks(16)), dim=1), reader.info.fps
 
 
 def open_source(path: Path, fps: Fraction | None = None) -> FrameSource:
-    """`fps` is the rate to assume for a folder of frames."""
+    """Open a video, an image or a folder of frames. `fps` is the rate to assume for a folder."""
     if is_folder(path):
         return FrameFolder(path, fps or DEFAULT_FPS)
     check_input(path)
@@ -135,6 +159,8 @@ def open_source(path: Path, fps: Fraction | None = None) -> FrameSource:
 
 
 class FrameFolder(FrameSource):
+    """A folder of numbered images, read as one video at `fps`."""
+
     def __init__(self, folder: Path, fps: Fraction) -> None:
         self._folder, self._names = folder, numbered_frames(folder)
         if not self._names:

@@ -18,7 +18,7 @@ import torch
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
 from PIL import Image
 
-from sgm.data.video.audio import open_sound
+from sgm.data.video.audio import open_audio
 from sgm.data.video.frames import (
     EXACT_BICUBIC,
     STAMP_ROUNDING,
@@ -37,9 +37,11 @@ _CHUNKS_BEHIND = 2
 
 @dataclass(frozen=True)
 class Container:
+    """A video file format: FFmpeg's muxer for it, and how it stores audio."""
+
     muxer: str
-    kept_sound: tuple[str, ...]  # codecs that are copied as they are
-    sound_encoder: str
+    copied_audio: tuple[str, ...]  # audio codecs that are copied without re-encoding
+    audio_encoder: str
 
 
 _MP4 = Container("mp4", ("aac", "mp3"), "aac")
@@ -67,11 +69,21 @@ _BT709_MATRIX, _RGB_MATRIX = 1, 0  # FFmpeg's AVColorSpace
 
 
 class VideoWriter:
-    """A context manager whose file appears whole when it ends without an error, and otherwise not at all.
+    """Writes a video in chunks. Use it in a `with` block: the file appears only if that ends without error.
 
-    The suffix picks the format; an image's suffix takes one frame. `timestamps` are seconds, one a frame. The
-    sequence may grow while the video is written, and frames beyond its end follow at `fps`. `audio_from`
-    names a video whose sound is kept. `lossless` stores the 8-bit RGB values exactly.
+    Args:
+        path: The output. Its suffix picks the format, and an image's suffix takes one frame.
+        fps: The frame rate.
+        timestamps: Each frame's time in seconds, for a variable rate. The sequence may grow during the
+            writing, and frames beyond its end follow at `fps`.
+        pixel_aspect: A pixel's width over its height.
+        audio_from: A video whose audio tracks are kept.
+        lossless: Store the 8-bit RGB values exactly.
+
+    Example:
+        >>> with VideoWriter("out.mp4", fps=24) as writer, torch.no_grad():
+        ...     for frames in vae.decode_stream(z.split(2, dim=2)):
+        ...         writer.write(frames[0])
     """
 
     def __init__(
@@ -97,14 +109,14 @@ class VideoWriter:
         self._pending: deque[Future[None]] = deque()
 
     def write(self, frames: torch.Tensor) -> None:
-        """Append `[3, t, H, W]` in [-1, 1], of any float type on any device.
+        """Append frames, `[3, t, H, W]` in [-1, 1], of any float type and on any device.
 
-        A thread waits for the frames and encodes them, so its errors show in a later call or at the end.
+        A thread encodes them, so an error such as a NaN is raised by a later call or at the block's end.
         """
         self._check(frames)
         times = [self._time(self._count + offset) for offset in range(frames.shape[1])]
-        arrival = download(to_pixels(frames), frames.isfinite().all(dim=(0, 2, 3)))
-        self._pending.append(self._thread.submit(self._encode, arrival, self._count, times))
+        wait_for_frames = download(to_pixels(frames), frames.isfinite().all(dim=(0, 2, 3)))
+        self._pending.append(self._thread.submit(self._encode, wait_for_frames, self._count, times))
         self._count += len(times)
         self._wait(leave=_CHUNKS_BEHIND)
 
@@ -163,7 +175,7 @@ class VideoWriter:
         return float(self._timestamps[nearest] - self._timestamps[0] + (index - nearest) / self._fps)
 
     def _wait(self, leave: int) -> None:
-        """Let the thread catch up, and raise its errors here."""
+        """Wait until at most `leave` chunks are pending, and raise the encoding thread's errors."""
         while self._pending and (len(self._pending) > leave or self._pending[0].done()):
             try:
                 self._pending[0].result()  # a failure stays in the queue, so the file can never be completed
@@ -177,9 +189,9 @@ class VideoWriter:
             self._pending.popleft()
 
     def _encode(
-        self, arrival: Callable[[], list[torch.Tensor]], first: int, times: list[float | None]
+        self, wait_for_frames: Callable[[], list[torch.Tensor]], first: int, times: list[float | None]
     ) -> None:
-        pixels, finite = arrival()
+        pixels, finite = wait_for_frames()
         if not finite.all():
             raise UserError(
                 f"Frame {first + finite.tolist().index(False)} for {self.path} holds non-finite values (NaN "
@@ -188,7 +200,7 @@ class VideoWriter:
             )
         for picture, time in zip(pixels.numpy(), times, strict=True):
             if self._is_image:
-                save_image(self._partial, picture)
+                _save_image(self._partial, picture)
                 continue
             self._encoder = self._encoder or VideoEncoder(
                 self._partial,
@@ -207,12 +219,20 @@ class VideoWriter:
 
 
 def write_video(path: PathLike, frames: torch.Tensor, fps: Rate, *, lossless: bool = False) -> None:
-    """Write `[3, T, H, W]` in [-1, 1]: the inverse of `read_video`. See `VideoWriter`."""
+    """Write a whole video: the inverse of `read_video`. The other arguments are those of `VideoWriter`.
+
+    Args:
+        frames: `[3, T, H, W]` in [-1, 1]. Values outside that range are clipped.
+
+    Example:
+        >>> write_video("out.mp4", vae.decode(z)[0], fps=24)
+    """
     with VideoWriter(path, fps, lossless=lossless) as writer:
         writer.write(frames)
 
 
 def check_format(path: Path, lossless: bool, pixel_aspect: Fraction) -> None:
+    """Raise `UserError` unless the suffix of `path` names a format that supports these options."""
     suffix = path.suffix.lower()
     if suffix not in CONTAINERS and suffix not in IMAGE_OPTIONS:
         raise UserError(
@@ -225,14 +245,16 @@ def check_format(path: Path, lossless: bool, pixel_aspect: Fraction) -> None:
         raise UserError(f"{path} cannot keep the source's pixel aspect of {pixel_aspect}. Name it .mp4.")
 
 
-def save_image(path: Path, pixels: np.ndarray) -> None:
-    # Given a file, Pillow takes a write that the disk cut short for a whole one.
+def _save_image(path: Path, pixels: np.ndarray) -> None:
+    # Encode in memory: when it writes to a file, Pillow does not notice a short write.
     encoded, suffix = io.BytesIO(), path.suffix.lower()
     Image.fromarray(pixels).save(encoded, Image.registered_extensions()[suffix], **IMAGE_OPTIONS[suffix])
     path.write_bytes(encoded.getvalue())
 
 
 class VideoEncoder:
+    """Encodes frames of `size` into one file, and interleaves the audio of `audio_from`."""
+
     def __init__(
         self,
         path: Path,
@@ -248,10 +270,10 @@ class VideoEncoder:
         options = {"movflags": "+faststart"} if container.muxer in ("mp4", "mov") else {}
         self._output = av.open(str(path.absolute()), "w", container.muxer, container_options=options)
         self._fps = fps
-        # A clock on which this rate and all the usual ones tick exactly, if it is coarse enough for MP4.
+        # A time base in which this rate and all the usual ones are exact, unless that is too fine for MP4.
         clock = math.lcm(fps.numerator, 90_000)
         self._clock = clock if clock <= 1_000_000 else 90_000
-        self._count, self._stamp, self._gap = 0, 0, round(self._clock / fps)
+        self._count, self._pts, self._duration = 0, 0, round(self._clock / fps)
         self._reformatter = VideoReformatter()
 
         codec, pixel_format, codec_options = _choose_codec(container, height, width, lossless)
@@ -265,8 +287,8 @@ class VideoEncoder:
         context.color_primaries, context.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
         context.max_b_frames = 0  # with them, MP4 misstates the length of a variable-rate video
         self._lossless = lossless
-        self._sound = audio_from and open_sound(
-            audio_from, self._output, container.kept_sound, container.sound_encoder
+        self._audio = audio_from and open_audio(
+            audio_from, self._output, container.copied_audio, container.audio_encoder
         )
 
     def encode(self, pixels: np.ndarray, time: float | None) -> None:
@@ -280,36 +302,37 @@ class VideoEncoder:
             threads=1,
         )
         tick = self._count / self._fps
-        stamp = round(self._clock * (tick if time is None or abs(time - tick) <= STAMP_ROUNDING else time))
+        pts = round(self._clock * (tick if time is None or abs(time - tick) <= STAMP_ROUNDING else time))
         if self._count:
-            self._gap = max(1, stamp - self._stamp)
-            stamp = self._stamp + self._gap
-        self._count, self._stamp = self._count + 1, stamp
-        frame.pts, frame.time_base = stamp, Fraction(1, self._clock)
+            self._duration = max(1, pts - self._pts)
+            pts = self._pts + self._duration
+        self._count, self._pts = self._count + 1, pts
+        frame.pts, frame.time_base = pts, Fraction(1, self._clock)
         self._mux(frame)
 
     def finish(self) -> None:
+        """Flush the encoder and write the remaining audio."""
         self._mux(None)
-        if self._sound:
-            self._sound.finish((self._stamp + self._gap) / self._clock)
+        if self._audio:
+            self._audio.finish((self._pts + self._duration) / self._clock)
 
     def close(self) -> None:
-        if self._sound:
-            self._sound.close()
+        if self._audio:
+            self._audio.close()
         self._output.close()
 
     def _mux(self, frame: av.VideoFrame | None) -> None:
         for packet in self._stream.encode(frame):
-            if self._sound:
-                self._sound.write_until((packet.pts or 0) / self._clock)
-            packet.duration = self._gap  # only the last one counts: the others last until the next
+            if self._audio:
+                self._audio.write_until((packet.pts or 0) / self._clock)
+            packet.duration = self._duration  # only the last one counts: the others last until the next
             self._output.mux(packet)
 
 
 def _choose_codec(
     container: Container, height: int, width: int, lossless: bool
 ) -> tuple[str, str, dict[str, str]]:
-    """The encoder, its pixel format and its options."""
+    """Return the encoder's name, its pixel format and its options."""
     if container.muxer == "webm":
         speed = {"cpu-used": "4", "row-mt": "1"}
         if lossless:
