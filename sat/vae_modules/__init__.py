@@ -8,9 +8,10 @@ if TYPE_CHECKING:
     from vae_modules.diffusers_adapter import accelerate
     from vae_modules.loading import load_vae
 
+__version__ = "0.1.0"
 __all__ = ["Plan", "accelerate", "load_vae"]
 
-_HOMES = {
+_MODULE_OF = {
     "Plan": "sgm.parallel",
     "accelerate": "vae_modules.diffusers_adapter",
     "load_vae": "vae_modules.loading",
@@ -19,6 +20,6 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     # On first use, so that the commands can answer --help without importing PyTorch.
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)

@@ -1,7 +1,8 @@
-"""Open a saved model, whatever its format."""
+"""Building a model from a saved source, a config, or both. `load_vae` also serves both commands."""
 
 import logging
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from torch import nn
 
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
-from sgm.io.files import PathLike
+from sgm.io.files import PathLike, real_path, user_path
 from sgm.parallel import Plan
+from sgm.training.checkpoint import BEST, LATEST, RUN_MARKER, is_run
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.weights.matching import match_weights
 from vae_modules.weights.sources import Source, open_source
@@ -19,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def load_vae(
-    source: PathLike | nn.Module,
+    source: PathLike | nn.Module | None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     plan: Plan | None = None,
@@ -35,7 +37,8 @@ def load_vae(
     Args:
         source: A run's folder or one checkpoint in it; CogVideoX's 3d-vae.pt or Wan's single file; a
             folder or Hugging Face id with such a file, a diffusers VAE or a pipeline; or a diffusers model,
-            which is copied.
+            which is copied. None builds `config` as it stands: from its `ckpt_path`, or else untrained.
+        dtype: The type of the weights, which is also the type to compute in.
         device: "meta" builds the model and reads no weights.
         plan: How to run. A run's own plan is never inherited.
         config: `target` and `params` of the autoencoder, in place of the source's architecture.
@@ -43,20 +46,32 @@ def load_vae(
         ema: Whether to take a run's averaged weights, where it has them.
         revision: A branch, tag or commit of a Hugging Face id.
         subfolder: Where in the folder or the id to look.
+
+    Example:
+        >>> vae = load_vae("runs/demo", torch.bfloat16, "cuda").requires_grad_(False)
+        >>> z = vae.encode(video)  # [B, 3, T, H, W] in [-1, 1] -> [B, C, t, h, w]
+        >>> frames = vae.decode(z)
     """
     if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise UserError(f"dtype is {dtype!r}. Give a floating-point type, such as torch.float32.")
+    is_meta = torch.device(device).type == "meta"
+    if source is None:
+        if config is None:
+            raise UserError("There is no model to load. Give a source, a config or both.")
+        vae = _instantiate(config, plan, "meta" if is_meta else "cpu", read_ckpt_path=not is_meta)
+        return vae.to(device, dtype).eval()
+
     saved = open_source(source, variant, ema, revision, subfolder)
     config = saved.architecture() if config is None else config
-    vae = _build(config, plan, "meta").to(dtype)
+    vae = _instantiate(config, plan, "meta").to(dtype)
     vae.latent_scale, vae.source_config = saved.latent_scale, saved.diffusers_config
-    if torch.device(device).type != "meta":
+    if not is_meta:
         tensors, empty = saved.tensors(), vae.state_dict()
         names = match_weights(vae, tensors, saved.name, _ignored_keys(config, source, saved))
         weights = {ours: tensors[theirs] for ours, theirs in names.items()}
         if left_out := len(empty) - len(weights):
             logger.warning("ignore_keys leaves %d weights at their initial values, untrained.", left_out)
-            weights = _build(config, plan, "cpu").state_dict() | weights
+            weights = _instantiate(config, plan, "cpu").state_dict() | weights
         # Copies, so that the model neither pages its weights in from the file nor changes with it.
         state = {
             key: tensor.detach().to(
@@ -68,8 +83,31 @@ def load_vae(
     return vae.eval()
 
 
+def model_files(source: str) -> list[Path]:
+    """The files on this machine of a saved model, and of the rest of its run or pipeline."""
+    path = real_path(user_path(source))
+    try:
+        if is_run(path):
+            run = path if (path / RUN_MARKER).is_file() else path.parent
+            files = [run / name for name in (RUN_MARKER, LATEST, BEST)]
+            folders = {record.parent for record in run.glob("*/checkpoint.json")}
+        else:
+            files, roots = [], [path] if path.exists() else _cached_snapshots(source)
+            folders = {*roots, *(root / "vae" for root in roots)}
+            folders |= {config.parent for root in roots for config in root.glob("*/*config.json")}
+        return files + [file for folder in folders for file in folder.glob("*") if file.is_file()]
+    except OSError as error:
+        raise UserError(f"Cannot read {source}: {error.strerror}. Check the path.") from error
+
+
+def _cached_snapshots(hub_id: str) -> list[Path]:
+    from huggingface_hub.constants import HF_HUB_CACHE  # slow to import, and a local model never needs it
+
+    return list(Path(HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}").glob("snapshots/*"))
+
+
 def _ignored_keys(config: Mapping[str, Any], source: PathLike | nn.Module, saved: Source) -> Sequence[str]:
-    """They describe the file that a config starts from. A run that it then trained must load whole."""
+    """A config's `ignore_keys` apply to the file that it starts from, not to a run that it trained."""
     params = config.get("params") or {}
     if not (saved.is_bare or str(source) == params.get("ckpt_path")):
         return ()
@@ -77,9 +115,12 @@ def _ignored_keys(config: Mapping[str, Any], source: PathLike | nn.Module, saved
     return [keys] if isinstance(keys, str) else keys
 
 
-def _build(config: Mapping[str, Any], plan: Plan | None, device: str) -> VideoAutoencoder:
-    # The source stands in for a config's own weights, and the plan for its cp_size.
-    replaced = {"ckpt_path", "ignore_keys"} | (set() if plan is None else {"cp_size", "plan"})
+def _instantiate(
+    config: Mapping[str, Any], plan: Plan | None, device: str, read_ckpt_path: bool = False
+) -> VideoAutoencoder:
+    replaced = set() if read_ckpt_path else {"ckpt_path", "ignore_keys"}
+    if plan is not None:
+        replaced |= {"cp_size", "plan"}
     params = {key: value for key, value in (config.get("params") or {}).items() if key not in replaced}
     with torch.device(device):
         vae = instantiate_from_config({**config, "params": params})

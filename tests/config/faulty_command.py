@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from sgm.errors import UserError
 from sgm.io.files import atomic_output
-from vae_modules.commands.common import run_command
+from vae_modules.commands.process import run_command
 
 
 def every_rank():

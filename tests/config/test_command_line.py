@@ -1,5 +1,6 @@
 import dataclasses
 import logging
+import sys
 
 import pytest
 
@@ -7,9 +8,10 @@ from sgm.config import load_config
 from sgm.errors import UserError
 from sgm.parallel import Plan
 from sgm.training.settings import DeepSpeedSettings, TrainArgs
-from vae_modules.commands.common import CommandParser, parse_command_line
+from vae_modules import __version__
+from vae_modules.commands import sample, train
 from vae_modules.commands.sample_args import SampleArgs
-from vae_modules.commands.settings import COGVIDEOX_KEYS, read_settings
+from vae_modules.commands.settings import COGVIDEOX_KEYS, CommandParser, parse_command_line, read_settings
 
 COGVIDEOX = """
 args: {mode: finetune, force_train: True, train_iters: 7}
@@ -120,3 +122,23 @@ def test_an_ignored_key_names_ours(caplog):
         settings = read_settings(load_config([], ["args.bf16=1", "args.batch_size=8"]), TrainArgs, SampleArgs)
     assert "deepspeed.bf16.enabled" in caplog.text and "deepspeed.train_batch_size" in caplog.text
     assert settings.plan is None
+
+
+def test_both_commands_give_their_version(capsys):
+    sample.main(["--version"])
+    with pytest.raises(SystemExit, match="0"):
+        train.read_command_line(["--version"])
+    assert capsys.readouterr().out == f"halo-vae {__version__}\n" * 2
+
+
+@pytest.mark.parametrize(
+    ("program", "expected"),
+    [
+        ("train_video_vae.py", "python sample_video.py"),
+        ("halo/train_video_vae.py", "python halo/sample_video.py"),
+        ("venv/bin/train-video-vae", "sample-video"),
+    ],
+)
+def test_a_run_ends_by_naming_a_command_that_the_user_has(program, expected, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [program])
+    assert train._sample_command() == expected

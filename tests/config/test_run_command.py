@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from vae_modules.commands import launchers, threads
+from vae_modules.commands import environment
 
 COMMAND = Path(__file__).with_name("faulty_command.py")
 TORCHRUN = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
@@ -47,31 +47,31 @@ def test_a_signal_leaves_no_traceback_and_no_file(tmp_path, name, status, output
     ("chosen", "ranks", "expected"), [("", 1, 8), ("", 3, 2), ("", 16, 1), ("3", 2, None)]
 )
 def test_ranks_share_the_cores_unless_told(monkeypatch, chosen, ranks, expected):
-    monkeypatch.setattr(threads, "_usable_cores", lambda: 8)
+    monkeypatch.setattr(environment, "_usable_cores", lambda: 8)
     monkeypatch.setenv("OMP_NUM_THREADS", chosen)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
-    assert threads.thread_count() == expected
+    assert environment.thread_count() == expected
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 @pytest.mark.parametrize(("by_user", "expected"), [({}, "4"), ({"OMP_NUM_THREADS": "1"}, "None")])
 def test_torchruns_thread_count_is_told_from_the_users(by_user, expected):
-    rank = f"exec(open({threads.__file__!r}).read()); _usable_cores = lambda: 8; print(thread_count())"
+    rank = f"exec(open({environment.__file__!r}).read()); _usable_cores = lambda: 8; print(thread_count())"
     launcher = (
         "import os, subprocess, sys;"
         "os.environ.update(OMP_NUM_THREADS='1', LOCAL_WORLD_SIZE='2', TORCHELASTIC_RUN_ID='test');"
         f"subprocess.run([sys.executable, '-c', {rank!r}])"
     )
-    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
-    assert python("-c", launcher, env=environment | by_user).stdout.strip() == expected
+    variables = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    assert python("-c", launcher, env=variables | by_user).stdout.strip() == expected
 
 
 @pytest.mark.parametrize(("quota", "expected"), [("max 100000", 64), ("250000 100000", 3)])
 def test_a_containers_quota_caps_the_cores(write, monkeypatch, quota, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(threads, "_CPU_QUOTA", write(quota, "cpu.max"))
+    monkeypatch.setattr(environment, "_CPU_QUOTA", write(quota, "cpu.max"))
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert threads.thread_count() == expected
+    assert environment.thread_count() == expected
 
 
 SRUN = {"SLURM_NTASKS": "4", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "1"}
@@ -94,23 +94,21 @@ JOINED = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "MASTER_PORT": "295
     ids=["srun", "mpirun", "no address", "by hand", "batch script", "torchrun under srun", "deepspeed"],
 )
 def test_other_launchers_tasks_join_up_or_are_warned(given, added, warns, monkeypatch, caplog):
-    monkeypatch.setattr(launchers, "environ", dict(given))
-    launchers.adopt_launcher()
-    assert launchers.environ == given | added
+    monkeypatch.setattr(environment, "environ", dict(given))
+    environment.adopt_launcher()
+    assert environment.environ == given | added
     assert ("whole job by itself" in caplog.text) == warns
 
 
 def test_sampling_imports_nothing_that_windows_lacks():
     program = """
-import importlib, os, pkgutil, signal, sys, torch, av
+import os, signal, sys, torch, av
 sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios"]))
 del os.sched_getaffinity, signal.SIGKILL, signal.SIGALRM, signal.sigwaitinfo, torch.distributed.HashStore
-from vae_modules.commands import sampling, threads, train
-for module in pkgutil.iter_modules(sampling.__path__, sampling.__name__ + "."):
-    importlib.import_module(module.name)
+from vae_modules.commands import environment, sample_tasks, train
 from sgm.util import initialize_context_parallel
 initialize_context_parallel(1)
-assert threads.thread_count() >= 1
+assert environment.thread_count() >= 1
 sys.platform = "win32"
 train.main([])
 """

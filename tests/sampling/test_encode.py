@@ -8,9 +8,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from sgm.errors import UserError
+from sgm.inference import replica
 from tests.reference import tiny_diffusers_model
 from tests.sampling.helpers import VIDEOS, files_in, frames_of, make_clip, run
-from vae_modules.commands.sampling import computations
 
 LATENTS = ["a/x.mp4.safetensors", "b/x.mov.safetensors", "b/x.mp4.safetensors"]
 
@@ -163,8 +163,8 @@ def test_a_video_too_large_for_the_device_fails_alone(encode, monkeypatch, capsy
             raise torch.OutOfMemoryError
         yield from real(vae, iter(chunks), **options)
 
-    real = computations.encode
-    monkeypatch.setattr(computations, "encode", encode_short_clips)
+    real = replica._encode
+    monkeypatch.setattr(replica, "_encode", encode_short_clips)
     assert encode() == LATENTS[1:] and "a/x.mp4: The device ran out of memory" in capsys.readouterr().out
 
 

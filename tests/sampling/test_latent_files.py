@@ -10,14 +10,14 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from sgm.data import latent_tensors
-from sgm.data.latents import Footage, LatentInfo, LatentReader, Origin, Recipe, write_latent
+from sgm.data import latents
+from sgm.data.latents import LatentInfo, LatentReader, Recipe, SourceInfo, VideoSpec, write_latent
 from sgm.errors import UserError
 
 INFO = LatentInfo(
-    Origin("café/x.mp4", 100, 2**62),
+    SourceInfo("café/x.mp4", 100, 2**62),
     Recipe("sample", ["a", "b", "c"], "frame", {"scaling_factor": 0.7}, True, {"size": [8, 8]}),
-    Footage(3, 16, 24, "30000/1001", "4/3", [0.0, 0.1, 0.5]),
+    VideoSpec(3, 16, 24, "30000/1001", "4/3", [0.0, 0.1, 0.5]),
 )
 Z = torch.randn(1, 4, 5, 2, 3, generator=torch.Generator().manual_seed(0))
 
@@ -69,9 +69,9 @@ def test_a_file_is_opened_once_a_block_not_once_a_slice(name, reads, tmp_path, m
         save_file({"latent": z}, path)
     else:
         torch.save(z, path, _use_new_zipfile_serialization=name == "z.pt")
-    calls, real = [], latent_tensors.StoredTensor._read
-    monkeypatch.setattr(latent_tensors.StoredTensor, "_read", lambda *args: calls.append(1) or real(*args))
-    monkeypatch.setattr(latent_tensors, "_MAPPED_VALUES", z[:, :, :31].numel())
+    calls, real = [], latents._StoredTensor._read
+    monkeypatch.setattr(latents._StoredTensor, "_read", lambda *args: calls.append(1) or real(*args))
+    monkeypatch.setattr(latents, "_MAPPED_VALUES", z[:, :, :31].numel())
     chunks = list(LatentReader(path, 4).chunks(2))
     assert [chunk.shape[2] for chunk in chunks] == [2] * 52 + [1] and torch.equal(torch.cat(chunks, 2), z)
     assert len(calls) == reads

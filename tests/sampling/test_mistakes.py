@@ -10,7 +10,7 @@ from dataclasses import fields
 import pytest
 
 from sgm.data import VideoWriter
-from sgm.data.latent_tensors import TensorSpool
+from sgm.data.latents import _TensorSpool
 from sgm.errors import UserError
 from tests.sampling.helpers import CLEAN, ROOT, VIDEOS, files_in, make_clip, run
 from vae_modules import load_vae
@@ -39,6 +39,12 @@ from vae_modules.commands.sample_args import TASKS, SampleArgs
         ((), {"task": "decode"}, "is not a .safetensors or .pt latent"),
         ((), {"task": "generate", "size": "90000x90000"}, "limit"),
         ((), {"task": "export", "dry_run": True}, "no plan to show"),
+        ((), {"task": "export", "output": "x" * 300}, "Cannot write.*name too long"),
+        ((), {"task": "export", "output": "new/" + "x" * 300}, "Cannot write.*name too long"),
+        ((), {"task": "export", "output": "x" * 300 + ".pt"}, "Cannot write.*name too long"),
+        ((), {"output": "x" * 300 + ".mp4"}, "Cannot write.*name too long"),
+        ((), {"task": "encode", "output": "x" * 300 + ".safetensors"}, "Cannot write.*name too long"),
+        ((), {"task": "evaluate", "output": "x" * 300, "perceptual": "none"}, "Cannot write.*name too long"),
         ((), {"size": "big"}, "HEIGHTxWIDTH"),
         ((), {"frames": 0}, "--frames must be a positive number"),
         ((), {"frames": 10**30}, "--frames must be a positive number up to"),
@@ -100,7 +106,7 @@ def test_two_inputs_cannot_share_an_output(model, clips, tmp_path):
 @pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
 @pytest.mark.parametrize(
     ("task", "name", "owner", "method"),
-    [("reconstruct", "out.mp4", VideoWriter, "write"), ("encode", "out.safetensors", TensorSpool, "save")],
+    [("reconstruct", "out.mp4", VideoWriter, "write"), ("encode", "out.safetensors", _TensorSpool, "save")],
 )
 def test_ctrl_c_or_a_full_disk_leaves_the_old_output(
     failure, task, name, owner, method, model, tmp_path, monkeypatch

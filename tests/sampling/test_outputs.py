@@ -11,7 +11,7 @@ from sgm.io.files import lock_output
 from sgm.training.checkpoint import Checkpoint, CheckpointManager
 from tests.sampling.helpers import files_in, make_clip, run
 from vae_modules import load_vae
-from vae_modules.commands.sampling.context import Context
+from vae_modules.commands.sample_tasks import SampleCommand
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 HUB_SNAPSHOT = "hub/models--org--vae/snapshots/abc"
@@ -100,15 +100,15 @@ def test_results_kept_with_a_model_may_be_replaced(task, output, belongings, tmp
 
 def during_loading(monkeypatch, other_job):
     """Runs `other_job` once the next job has checked its outputs. Returns its future, in a list."""
-    load, futures = Context.load_as, []
+    load, futures = SampleCommand._load_as, []
 
     def load_after_it(*args):
-        monkeypatch.setattr(Context, "load_as", load)
+        monkeypatch.setattr(SampleCommand, "_load_as", load)
         with ThreadPoolExecutor() as pool:
             futures.append(pool.submit(other_job))
         return load(*args)
 
-    monkeypatch.setattr(Context, "load_as", load_after_it)
+    monkeypatch.setattr(SampleCommand, "_load_as", load_after_it)
     return futures
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
+from sgm.data.sharing import require_same, run_once
 from sgm.errors import UserError
 from tests.ranks import launch
 from tests.sampling.helpers import (
@@ -24,7 +25,6 @@ from tests.sampling.helpers import (
     make_clip,
     run,
 )
-from vae_modules.commands.sampling.world import World
 
 
 def run_every_task(model, clips, out, *plan):
@@ -98,16 +98,17 @@ def test_a_failure_on_the_leader_reaches_its_group_and_leaves_it_in_step(model, 
 
 
 def finish_at_different_times():
-    world = World()
+    run_once(lambda: None)  # makes the group
     dist.group.WORLD.set_timeout(timedelta(seconds=0.2))
-    time.sleep(world.rank)
-    collected = world.collect([world.rank])
+    time.sleep(dist.get_rank())
+    require_same({"the task": "encode"})
+    answer = run_once(lambda: time.sleep(0.5) or "done")
     dist.group.WORLD.set_timeout(timedelta(seconds=60))
-    return collected
+    return answer
 
 
 def test_a_replica_waits_for_a_slower_one_past_the_usual_timeout():
-    assert launch(finish_at_different_times, 2) == [[0, 1], []]
+    assert launch(finish_at_different_times, 2) == ["done", "done"]
 
 
 def torchrun(*words, **flags):

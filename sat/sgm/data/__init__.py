@@ -1,7 +1,11 @@
-"""Video in and out, and clips for training."""
+"""Video in and out, clips for training, and running a model on files."""
 
 from sgm.data.dataset import ClipDataset
+from sgm.data.decoding import decode_latents, generate_video
+from sgm.data.inputs import ReadOptions, list_latents, list_videos
+from sgm.data.latent_cache import encode_videos, encoder_fingerprint
 from sgm.data.loader import load_batches
+from sgm.data.sharing import FileResults, map_files
 from sgm.data.video.discovery import find_videos
 from sgm.data.video.frames import VideoInfo
 from sgm.data.video.reader import VideoReader, read_video
@@ -9,11 +13,20 @@ from sgm.data.video.writer import VideoWriter, write_video
 
 __all__ = [
     "ClipDataset",
+    "FileResults",
+    "ReadOptions",
     "VideoInfo",
     "VideoReader",
     "VideoWriter",
+    "decode_latents",
+    "encode_videos",
+    "encoder_fingerprint",
     "find_videos",
+    "generate_video",
+    "list_latents",
+    "list_videos",
     "load_batches",
+    "map_files",
     "read_video",
     "write_video",
 ]

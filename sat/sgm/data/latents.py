@@ -1,31 +1,55 @@
-"""Latent files: a safetensors file with one `[1, C, t, h, w]` tensor, which describes itself."""
+"""The latent file format: one `[1, C, t, h, w]` tensor in a safetensors file that describes itself.
+
+Files are written and read a few frames at a time. Bare tensors from other tools are read too.
+"""
 
 import json
+import math
 import os
+import struct
+import tempfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from sgm.config.schema import convert
-from sgm.data.latent_tensors import StoredTensor, TensorSpool
 from sgm.data.video.frames import STAMP_ROUNDING, VideoInfo
 from sgm.errors import UserError
-from sgm.io.files import PathLike, as_user_error, atomic_output, matches_signature, real_path
+from sgm.io.files import PathLike, as_user_error, atomic_output, check_input, matches_signature, real_path
+from sgm.io.tensor_files import can_map, check_safetensors_path, read_torch
 
 FORMAT_VERSION = 1
 
+LATENT_SUFFIX = ".safetensors"
+TORCH_SUFFIXES = (".pt", ".pth")
+LATENT_SUFFIXES = (LATENT_SUFFIX, *TORCH_SUFFIXES)
+LATENTS_PER_READ = 2
+
 _METADATA_KEY = "halo_vae_latent"
 _HEADER_START = f'{{"__metadata__": {{"{_METADATA_KEY}"'.encode()
+_SAFETENSORS_TYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+}
+_LIKELY_NAMES = ("latent", "latents", "latent_tensor", "samples", "encoded_video")
+_CHECKSUM_KEY = "halo_vae_crc32"
+_BLOCK_BYTES = 2**20
+_MAPPED_VALUES = 2**21  # read from one mapping of a file
 
 
 @dataclass(frozen=True)
-class Origin:
-    """The file that was encoded. If its name, size or time changes, the latent is stale; it may move."""
+class SourceInfo:
+    """The file that was encoded. The latent is stale if its name, size or time changes, but not its path."""
 
     name: str
     bytes: int
@@ -33,17 +57,18 @@ class Origin:
     path: str | None = field(default=None, compare=False)  # from the latent's folder
 
     @classmethod
-    def of(cls, path: Path, name: str, latent: Path) -> "Origin":
+    def of(cls, path: Path, name: str, latent: Path) -> Self:
+        """Describe the video at `path`, known in its data set as `name`, for the file `latent`."""
         try:
             stats = [file.stat() for file in ([path, *path.iterdir()] if path.is_dir() else [path])]
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
         size, modified = sum(stat.st_size for stat in stats), max(stat.st_mtime_ns for stat in stats)
-        return cls(name, size, modified, path_from(latent, path))
+        return cls(name, size, modified, relative_path(path, latent))
 
 
-def path_from(file: Path, source: Path) -> str:
-    """How `file` records where `source` is: relative to its folder, so that the two can move together."""
+def relative_path(source: Path, file: Path) -> str:
+    """The path of `source` from the folder of `file`, which stays right if the two are moved together."""
     place = real_path(source.parent) / source.name
     try:
         return os.path.relpath(place, real_path(file.parent))
@@ -64,7 +89,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Footage:
+class VideoSpec:
     """The video that the encoder saw, before padding: what decoding restores."""
 
     frames: int
@@ -80,7 +105,8 @@ class Footage:
             raise ValueError("sizes and rates must be positive")
 
     @classmethod
-    def of(cls, video: VideoInfo, timestamps: Sequence[float]) -> "Footage":
+    def of(cls, video: VideoInfo, timestamps: Sequence[float]) -> Self:
+        """From a `VideoReader`'s `info` and `timestamps`, once all its frames have been read."""
         times = [time - timestamps[0] for time in timestamps]
         regular = all(abs(time - index / video.fps) <= STAMP_ROUNDING for index, time in enumerate(times))
         rate, aspect = str(video.fps), str(video.pixel_aspect)
@@ -89,14 +115,16 @@ class Footage:
 
 @dataclass(frozen=True)
 class LatentInfo:
-    source: Origin
+    """The description that a latent file holds."""
+
+    source: SourceInfo
     recipe: Recipe
-    video: Footage
+    video: VideoSpec
 
 
 def write_latent(path: PathLike, chunks: Iterable[Tensor], describe: Callable[[], LatentInfo]) -> None:
     """Write `[1, C, t, h, w]` chunks, whole or not at all. `describe` is called after the last of them."""
-    with atomic_output(path) as partial, closing(TensorSpool(partial.parent)) as spool:
+    with atomic_output(path) as partial, closing(_TensorSpool(partial.parent)) as spool:
         for chunk in chunks:
             if not chunk.isfinite().all():
                 raise UserError(
@@ -114,15 +142,32 @@ def is_own_latent(path: Path) -> bool:
     return matches_signature(path, _HEADER_START, offset=8)
 
 
-class LatentReader:
-    """One of our latent files, or a bare tensor from another tool, in which case `info` is None.
+def read_latent_info(path: Path) -> LatentInfo | None:
+    """The file's description, or None if it is missing, damaged or a bare tensor."""
+    with suppress(UserError):
+        return LatentReader(path).info
+    return None
 
-    `axes` is a bare tensor's axis order, such as "BTCHW". Without it, the place of `channels` tells.
+
+class LatentReader:
+    """Reads a file of `write_latent`, or a bare tensor from another tool.
+
+    Args:
+        path: A .safetensors or .pt file.
+        channels: The model's latent channels. Their place in a bare tensor's shape tells its axis order.
+        axes: A bare tensor's axis order, such as "BTCHW", where that does not.
+
+    Attributes:
+        info: The file's `LatentInfo`, or None for a bare tensor.
+        shape: `(1, C, t, h, w)`, whatever the order in the file. Moments have twice the model's channels.
+
+    Example:
+        >>> z = torch.cat(list(LatentReader("latents/x.mp4.safetensors").chunks(8)), dim=2)
     """
 
     def __init__(self, path: PathLike, channels: int | None = None, axes: str | None = None) -> None:
         self.path = Path(path)
-        self._tensor = StoredTensor.open(self.path)
+        self._tensor = _StoredTensor.open(self.path)
         description = self._tensor.metadata.get(_METADATA_KEY)
         self.info = None if description is None else _parse(description, self.path)
         self._axes = self._find_axes(channels, axes) if self.info is None else "BCTHW"
@@ -133,7 +178,7 @@ class LatentReader:
         if self.shape[0] > 1:
             raise UserError(f"{self._described} holds {self.shape[0]} clips. Save each in a file of its own.")
 
-    def chunks(self, length: int) -> Iterator[Tensor]:
+    def chunks(self, length: int = LATENTS_PER_READ) -> Iterator[Tensor]:
         """The latent as stored, in chunks of `[1, C, length, h, w]`. The last may be shorter.
 
         A file that fails its checksum is refused by this call.
@@ -148,7 +193,7 @@ class LatentReader:
 
     @property
     def has_checksum(self) -> bool:
-        """Bare tensors have none, nor have the latents of 0.1.0."""
+        """Whether `chunks` can verify the data. Bare tensors and the oldest latent files have none."""
         return self.info is not None and self._tensor.has_checksum
 
     def _chunks(self, length: int) -> Iterator[Tensor]:
@@ -205,3 +250,132 @@ def _parse(description: str, path: Path) -> LatentInfo:
         f"{path} has latent format {version}, and this version reads format {FORMAT_VERSION}. "
         "Upgrade halo-vae, or encode it again."
     )
+
+
+class _TensorSpool:
+    """Collects `[1, C, t, h, w]` chunks on disk, then saves them joined in time as a safetensors file.
+
+    The safetensors library writes only whole tensors, and the header needs the length, which comes last.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.frames = 0
+        self._file = tempfile.TemporaryFile(dir=folder, buffering=-1)  # noqa: SIM115 (closed by close)
+        self._frame = torch.empty(0, device="meta")
+
+    def append(self, chunk: Tensor) -> None:
+        frames = chunk.detach()[0].transpose(0, 1).cpu()  # [t, C, h, w]
+        self._frame = torch.empty(frames.shape[1:], dtype=frames.dtype, device="meta")
+        self._file.write(frames.flatten().contiguous().view(torch.uint8).numpy().data)
+        self.frames += len(frames)
+
+    def save(self, path: Path, name: str, key: str, description: str) -> None:
+        """The metadata holds `description` at `key`, and a CRC-32 of it followed by the tensor's bytes."""
+        channels, height, width = self._frame.shape
+        entry = {
+            "dtype": _SAFETENSORS_TYPES[self._frame.dtype],
+            "shape": [1, channels, self.frames, height, width],
+            "data_offsets": [0, self.frames * self._frame.nbytes],
+        }
+
+        def header(checksum: int) -> bytes:
+            metadata = {key: description, _CHECKSUM_KEY: f"{checksum:08x}"}
+            text = json.dumps({"__metadata__": metadata, name: entry}).encode()
+            text += b" " * (-len(text) % 8)  # aligns the data
+            return struct.pack("<Q", len(text)) + text
+
+        plane, checksum = self._frame.nbytes // channels, zlib.crc32(description.encode())
+        with path.open("wb") as file:
+            file.seek(len(header(0)))
+            for channel in range(channels):
+                for frame in range(self.frames):
+                    self._file.seek((frame * channels + channel) * plane)
+                    data = self._file.read(plane)
+                    file.write(data)
+                    checksum = zlib.crc32(data, checksum)
+            file.seek(0)
+            file.write(header(checksum))
+
+    def close(self) -> None:
+        self._file.close()
+
+
+@dataclass(frozen=True)
+class _StoredTensor:
+    """The latent tensor of a .safetensors or .pt file. Opening it runs no pickled code."""
+
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    metadata: dict[str, str]
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        check_input(path)
+        metadata: dict[str, str] = {}
+        if path.suffix.lower() in TORCH_SUFFIXES:
+            shapes = {name: tuple(tensor.shape) for name, tensor in _load_torch(path).items()}
+        else:
+            with _open_safetensors(path) as file:
+                shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+                metadata = file.metadata() or {}
+        names = list(shapes) if len(shapes) == 1 else [name for name in _LIKELY_NAMES if name in shapes]
+        if len(names) != 1:
+            raise UserError(
+                f"{path} holds {len(shapes)} tensors, and which is the latent is not clear. "
+                "Save it alone, or name it 'latent'."
+            )
+        return cls(path, names[0], shapes[names[0]], metadata)
+
+    @property
+    def has_checksum(self) -> bool:
+        return _CHECKSUM_KEY in self.metadata
+
+    def is_intact(self, description: str) -> bool:
+        """Whether the checksum that `_TensorSpool` wrote still holds."""
+        checksum = zlib.crc32(description.encode())
+        with self.path.open("rb") as file:
+            file.seek(8 + int.from_bytes(file.read(8), "little"))
+            while block := file.read(_BLOCK_BYTES):
+                checksum = zlib.crc32(block, checksum)
+        return self.metadata[_CHECKSUM_KEY] == f"{checksum:08x}"
+
+    def slices(self, dim: int, length: int) -> Iterator[Tensor]:
+        # Pages of a mapped file stay resident, so it is mapped anew after some megabytes. That parses the
+        # header again, which is too slow to do for each slice.
+        total = self.shape[dim]
+        step = length * max(1, _MAPPED_VALUES * total // (length * math.prod(self.shape)))
+        if self._is_torch and not can_map(self.path):
+            step = total
+        for start in range(0, total, step):
+            block = self._read((*[slice(None)] * dim, slice(start, min(start + step, total))))
+            yield from (part.clone() for part in block.split(length, dim))
+
+    @property
+    def _is_torch(self) -> bool:
+        return self.path.suffix.lower() in TORCH_SUFFIXES
+
+    def _read(self, index: tuple[slice, ...]) -> Tensor:
+        if self._is_torch:
+            return _load_torch(self.path)[self.name][index].detach()
+        with _open_safetensors(self.path) as file:
+            return file.get_slice(self.name)[index]
+
+
+def _open_safetensors(path: Path) -> Any:
+    check_safetensors_path(path)
+    try:
+        return safe_open(path, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise UserError(
+            f"{path} is cut short, or is not a .safetensors or .pt latent ({error}). "
+            "Copy it again, or make it with --task encode."
+        ) from error
+
+
+def _load_torch(path: Path) -> dict[str, Tensor]:
+    content = read_torch(path)
+    if isinstance(content, list | tuple):
+        content = dict(enumerate(content))
+    named = content if isinstance(content, dict) else {"latent": content}
+    return {str(name): value for name, value in named.items() if isinstance(value, Tensor)}

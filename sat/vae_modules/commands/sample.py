@@ -1,10 +1,9 @@
-"""`sample_video.py`: its command line, and the choice of task.
+"""`sample_video.py`: its flags, its help and its entry point.
 
 PyTorch and the codecs are imported inside the functions, so that `--help` does not wait for them.
 """
 
 import argparse
-import importlib
 import io
 import logging
 import sys
@@ -12,13 +11,15 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
+from vae_modules.commands import VERSION
 from vae_modules.commands.sample_args import SampleArgs
 
 logger = logging.getLogger(__name__)
 
 _USAGE = "%(prog)s --load MODEL --input PATH --output PATH [--task TASK] [options] [dotted.key=value ...]"
 _DESCRIPTION = """\
-Run a video VAE on files. Videos stream from file to file, so memory does not grow with their length.
+Run a video VAE on files. Videos stream from file to file, so memory does not grow with their length
+(unless the model's norm_window is `clip`).
 
 tasks:
   reconstruct  video -> video through the model; prints PSNR (the default)
@@ -45,47 +46,57 @@ examples:
   torchrun --nproc_per_node 4 sample_video.py --load runs/demo --task encode --input clips --output latents
   torchrun --nproc_per_node 2 sample_video.py --load runs/demo --input long.mp4 --output out.mp4 plan.time=2
 
+Installed, the command is sample-video: torchrun --no-python --nproc_per_node 2 sample-video ...
 Every flag is also a key of a config's `args` section: --side-by-side is args.side_by_side=true."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    if {"-h", "--help"} & {*(sys.argv[1:] if argv is None else argv)}:
-        print(help_text())
-        return
-    from vae_modules.commands.common import run_command
+    """Run as this process's program. `argv` defaults to the process's own."""
+    words = set(sys.argv[1:] if argv is None else argv)
+    if words & {"-h", "--help"}:
+        print(_help_text())
+    elif "--version" in words:
+        print(VERSION)
+    else:
+        from vae_modules.commands.process import run_command
 
-    run_command(lambda: sample(argv))
+        run_command(lambda: sample(argv))
 
 
 def sample(argv: Sequence[str] | None = None) -> None:
-    """Do what a command line asks. A mistake in it raises UserError."""
-    from vae_modules.commands.common import CommandParser, parse_command_line
-    from vae_modules.commands.sampling.context import Context
+    """Do what a command line asks. A mistake in it raises `UserError`."""
+    from sgm.training.settings import TrainArgs
+    from vae_modules.commands.sample_tasks import SampleCommand
+    from vae_modules.commands.settings import CommandParser, parse_command_line, read_settings
 
     parser = CommandParser(add_help=False)
     _add_flags(parser)
     config = parse_command_line(parser, argv)
-    config_files = getattr(CommandParser(add_help=False).parse_known_args(argv)[0], "base", [])
-    context = Context(config, config_files)
+    settings = read_settings(config, SampleArgs, TrainArgs)
+    task = settings.args.task
+    if unused := settings.args.unused_flags() + (["plan"] if task == "export" and config.get("plan") else []):
+        logger.warning("--task %s makes no use of %s.", task, ", ".join(unused))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may be in any encoding
-    name = "dry_run" if context.args.dry_run else context.args.task
-    with context.resources:
-        importlib.import_module(f"vae_modules.commands.sampling.{name}").run(context)
+    config_files = getattr(CommandParser(add_help=False).parse_known_args(argv)[0], "base", [])
+    SampleCommand(settings, config_files).run()
 
 
-def help_text() -> str:
+def _help_text() -> str:
     parser = argparse.ArgumentParser(
         usage=_USAGE,
         description=_DESCRIPTION,
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
+    parser.add_argument("--version", action="version", version=VERSION)
     _add_flags(parser)
     return parser.format_help().rstrip()
 
 
 class _StoreLast(argparse.Action):
+    """Keeps a flag's last value, and warns if an earlier one differed."""
+
     def __call__(
         self, parser: object, namespace: argparse.Namespace, value: Any, flag: str | None = None
     ) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from sgm.errors import UserError
 
 TASKS = ("reconstruct", "encode", "decode", "generate", "evaluate", "export")
-DEFAULT_FRAMES, DEFAULT_SIDE, DEFAULT_FPS = 17, 256, 24
+DEFAULT_FRAMES, DEFAULT_SIDE = 17, 256
 
 _READ_VIDEO = ("reconstruct", "encode", "evaluate")
 _WRITE_VIDEO = ("reconstruct", "decode", "generate")
@@ -26,6 +26,8 @@ def _option(
 
 @dataclass(frozen=True)
 class SampleArgs:
+    """Each field carries its flag's help, its group in `--help`, and the tasks that use it."""
+
     task: str = _option("reconstruct", "one of the tasks above", choices=TASKS, metavar="TASK")
     load: str | None = _option(
         None,
@@ -104,7 +106,7 @@ class SampleArgs:
     fps: float | None = _option(
         None,
         "resample the input to this rate (16, or 30000/1001); for generate and bare latents, the rate to "
-        f"write (default: {DEFAULT_FPS})",
+        "write (default: 24)",
         "video",
         (*_READ_VIDEO, *_WRITE_VIDEO),
     )
@@ -186,6 +188,7 @@ class SampleArgs:
         return self.frames or DEFAULT_FRAMES, height, width
 
     def require(self, name: str) -> str:
+        """The value of a flag that the task cannot do without."""
         if not (value := getattr(self, name)):
             raise UserError(f"--task {self.task} needs --{name}. See --help.")
         return value
@@ -195,7 +198,7 @@ class SampleArgs:
         return f"--{'no-' * (getattr(self, name) is False)}{name.replace('_', '-')}"
 
     def unused_flags(self) -> list[str]:
-        """The flags that are set and mean nothing to the task, or beside the other flags."""
+        """The flags that are set but have no effect, given the task and the other flags."""
         uses = {option.name: self.task in option.metadata["tasks"] for option in fields(self)}
         uses["seed"] &= self.task != "encode" or self.store == "sample"
         uses["verify"] &= not self.overwrite

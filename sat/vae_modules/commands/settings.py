@@ -1,17 +1,26 @@
-"""The sections that both commands read: `args`, `model` and `plan`."""
+"""What both commands read: the command line, and the config's `args`, `model` and `plan` sections."""
 
+import argparse
 import dataclasses
 import logging
+import re
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from pathlib import Path
+from typing import Any, Generic, NoReturn, TypeVar
 
-from sgm.config import Config
+from sgm.config import Config, load_config
+from sgm.config.merging import COMMAND_LINE
 from sgm.errors import UserError
 from sgm.parallel import Plan
 
 logger = logging.getLogger(__name__)
 
 Args = TypeVar("Args")
+
+_SECTIONS = ("args", "model", "data", "deepspeed", "plan")
+_OVERRIDE = re.compile(r"[\w.-]+=")
 
 # Keys of CogVideoX's published configs that set up its diffusion model or SAT's trainer.
 COGVIDEOX_KEYS = {
@@ -70,6 +79,47 @@ _OUR_KEYS = {
 }
 
 
+class CommandParser(argparse.ArgumentParser):
+    """Takes `--base` and overrides. Any flag added to it sets the key of `args` with the flag's name."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(argument_default=argparse.SUPPRESS, allow_abbrev=False, **options)
+        self.add_argument(
+            "--base",
+            nargs="+",
+            action="extend",
+            metavar="YAML",
+            help="config files, merged left to right; configs/... also finds the shipped ones",
+        )
+        self.add_argument(
+            "overrides", nargs="*", metavar="dotted.key=value", help="settings that win over the files"
+        )
+        # deepspeed and torch.distributed.launch pass this, and set LOCAL_RANK too.
+        self.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[:1].upper()}{message[1:]}. See --help.")
+
+
+def parse_command_line(parser: CommandParser, argv: Sequence[str] | None = None) -> Config:
+    """Merge the `--base` files, then the overrides, then the flags that were given, into one config."""
+    argv = sys.argv[1:] if argv is None else argv
+    flags = vars(parser.parse_intermixed_args(argv))
+    flags.pop("local_rank", None)
+    after_base, elsewhere = flags.pop("base", []), flags.pop("overrides", [])
+    for word in elsewhere:
+        if not _OVERRIDE.match(word):
+            parser.error(f"{word} is not a dotted.key=value override. Config files go after --base")
+    names = [word for word in after_base if not _OVERRIDE.match(word) or Path(word).is_file()]
+    overrides = {*after_base, *elsewhere} - {*names}
+
+    config = load_config(names, [word for word in argv if word in overrides])
+    config.check_sections(_SECTIONS)
+    if given := {name: value for name, value in flags.items() if value is not None}:
+        config.merge({"args": given}, COMMAND_LINE)
+    return config
+
+
 @dataclass(frozen=True)
 class ModelSettings:
     """The `model` section. Each block is a checked `target`/`params` dict, or None where none is given."""
@@ -80,12 +130,14 @@ class ModelSettings:
 
     @property
     def params(self) -> dict[str, Any]:
-        """A copy of the autoencoder's."""
+        """A copy of the autoencoder's `params`."""
         return dict((self.autoencoder or {}).get("params") or {})
 
 
 @dataclass(frozen=True)
 class Settings(Generic[Args]):
+    """The checked `args`, `model` and `plan` sections."""
+
     args: Args
     model: ModelSettings
     plan: Plan | None  # None with neither a `plan` section nor a `cp_size`
@@ -103,7 +155,7 @@ class _ModelSection:
 def read_settings(config: Config, args: type[Args], other_args: type) -> Settings[Args]:
     """Read `config` for the command whose `args` section is the dataclass `args`.
 
-    The keys of `other_args`, the other command's, are passed over, so that one file can serve both.
+    The keys of `other_args`, the other command's, are ignored, so that one file can serve both.
     CogVideoX's keys are removed from `config`.
     """
     _remove_cogvideox_keys(config)

@@ -5,7 +5,7 @@ import math
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext, suppress
 from dataclasses import fields
 from functools import partial
 from importlib.util import find_spec
@@ -18,18 +18,31 @@ from sgm.config import Config, instantiate_from_config, load_partial_from_config
 from sgm.data import ClipDataset, synthetic
 from sgm.data.video.frames import parse_rate
 from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
+from sgm.io.files import user_path
+from sgm.metrics import LatentMeter
 from sgm.parallel import start_distributed
 from sgm.parallel.distributed import ensure_process_group, on_first_rank
-from sgm.training.checkpoint import CheckpointManager
+from sgm.training.checkpoint import Checkpoint, CheckpointManager
 from sgm.training.fault_tolerance import check_unchanged, fixed_settings, warn_of_other_data
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.optimizer import check_optimizer
 from sgm.training.settings import DEFAULT_OPTIMIZER, DEFAULT_RATE, DeepSpeedSettings, TrainArgs
-from vae_modules.commands.common import CommandParser, parse_command_line, run_command
-from vae_modules.commands.heap import keep_freed_memory
+from vae_modules.autoencoder import VideoAutoencoder
+from vae_modules.commands import VERSION
+from vae_modules.commands.environment import keep_freed_memory
+from vae_modules.commands.process import run_command
 from vae_modules.commands.sample_args import SampleArgs
-from vae_modules.commands.settings import ModelSettings, read_settings
-from vae_modules.commands.train_model import build_model, fit_latent_scale
+from vae_modules.commands.settings import (
+    CommandParser,
+    ModelSettings,
+    Settings,
+    parse_command_line,
+    read_settings,
+)
+from vae_modules.loading import load_vae
+from vae_modules.weights.registry import ForeignClassError
+from vae_modules.weights.sources import is_weight_file
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +65,7 @@ _SPARE_FRAMES = 16  # so that a clip can start at many places
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run as this process's program. `argv` defaults to the process's own."""
     for library in ("DeepSpeed", "sat"):  # a filter, since each sets its logger's level on import
         logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)
 
@@ -67,7 +81,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def read_command_line(argv: Sequence[str] | None = None) -> Config:
+    """The config that a command line describes."""
     parser = CommandParser(description=_DESCRIPTION)
+    parser.add_argument("--version", action="version", version=VERSION)
     parser.add_argument("--seed", type=int, metavar="N", help="fixes the initial weights, data and noise")
     return parse_command_line(parser, argv)
 
@@ -85,7 +101,7 @@ def train(config: Config) -> bool:
     for key in ("deepspeed.optimizer", "deepspeed.scheduler"):
         config.target(key)
     if sys.platform == "win32":
-        raise UserError("Training does not run on Windows. Use WSL; sample_video.py works as it is.")
+        raise UserError("Training does not run on Windows. Use WSL; sampling works as it is.")
     if missing := [name for name in _TRAINING_PACKAGES if find_spec(name) is None]:
         raise UserError(
             f"Training needs {', '.join(missing)}. Install halo-vae with its extra: halo-vae[train]."
@@ -103,7 +119,7 @@ def train(config: Config) -> bool:
         resume = on_first_rank(run.find_resume_point)
         was_finished = resume is not None and resume.record()["progress"]["step"] >= args.train_iters
         torch.manual_seed(args.seed)
-        vae = build_model(settings, resume, device)
+        vae = _build_model(settings, resume, device)
         loss = _build_loss(settings.model)
         if resume:
             check_unchanged(fixed_settings(vae, loss, args, deepspeed), resume)
@@ -121,7 +137,7 @@ def train(config: Config) -> bool:
         from sgm.training.trainer import Trainer
 
         keeps_scale = args.decoder_only or settings.model.scale_factor is not None
-        fit = None if keeps_scale else partial(fit_latent_scale, vae)
+        fit = None if keeps_scale else partial(_fit_latent_scale, vae)
         finished = Trainer(vae, loss, *datasets, args, deepspeed, run, resume, config.to_dict(), fit).train()
     if was_finished:
         logger.warning(
@@ -130,7 +146,7 @@ def train(config: Config) -> bool:
             *(run.path, args.train_iters),
         )
     elif finished:
-        logger.info("Done. Try it: sample_video.py --load %s --input VIDEO --output out.mp4", run.path)
+        logger.info("Done. Try it: %s --load %s --input VIDEO --output out.mp4", _sample_command(), run.path)
     return finished
 
 
@@ -160,6 +176,64 @@ def _warn_of_sampling_keys(config: Config, args: TrainArgs) -> None:
             "and its precision by deepspeed.bf16.enabled.",
             ", ".join(given),
         )
+
+
+def _build_model(
+    settings: Settings[TrainArgs], resume: Checkpoint | None, device: torch.device
+) -> VideoAutoencoder:
+    """The model of `args.load`, or else of the `model` section. On a resume, the source is not read again."""
+    args, config = settings.args, settings.model.autoencoder
+    if resume and not resume.folder.is_dir():
+        raise UserError(
+            f"This machine cannot see {resume.folder}. args.save must be a folder that all share."
+        )
+    if not (args.load or config):
+        raise UserError(
+            "There is no model to train. Give a config with a `model` section, as in "
+            "`--base configs/*.yaml`, or set args.load to a model to fine-tune."
+        )
+    if args.decoder_only and not (args.load or resume or settings.model.params.get("ckpt_path")):
+        raise UserError("args.decoder_only would freeze a random encoder. Set args.load to a trained model.")
+    if args.load and resume:
+        _check_same_source(args, resume)
+
+    load = partial(load_vae, device=device, plan=settings.plan, variant=args.variant, ema=args.ema)
+    vae = None
+    if args.load and (config is None or not is_weight_file(args.load)):
+        # The source's own architecture wins, unless it names classes that only a config may name.
+        with suppress(ForeignClassError) if config else nullcontext():
+            source = resume.folder if resume else args.load
+            vae = load(source)
+            if config:
+                logger.info("The architecture is that of %s, not the one in the `model` section.", source)
+    if vae is None and resume:  # The trainer fills in the weights, once they are known to fit.
+        params = {key: value for key, value in settings.model.params.items() if key != "ckpt_path"}
+        vae = load(None, config={**(config or {}), "params": params})
+    elif vae is None:
+        vae = load(args.load or None, config=config)
+
+    if resume:
+        record = resume.record()
+        vae.latent_scale, vae.source_config = LatentScale(**record["latent_scale"]), record["source_config"]
+    if settings.model.scale_factor is not None:
+        vae.set_scaling_factor(settings.model.scale_factor)
+    return vae
+
+
+def _check_same_source(args: TrainArgs, resume: Checkpoint) -> None:
+    before = resume.record()["config"].get("args", {}).get("load")
+    source = user_path(str(args.load)).resolve()
+    # SAT's users resume by pointing args.load at the run itself.
+    if source not in (user_path(str(before)).resolve(), args.run_folder.resolve()):
+        raise UserError(
+            f"Cannot resume from {resume.folder}, since the config changes the model:\n"
+            f"  args.load was {before} and is now {args.load}\n"
+            "Restore this key, or set args.save to a new folder."
+        )
+
+
+def _fit_latent_scale(vae: VideoAutoencoder, latents: LatentMeter) -> None:
+    vae.latent_scale = vae.latent_scale.fitted(latents.mean, latents.std)
 
 
 def _build_loss(model: ModelSettings) -> AutoencoderLoss:
@@ -195,3 +269,11 @@ def _draw_clips(folder: Path, data_params: dict[str, Any]) -> list[list[str]]:
         [str(path) for path in synthetic.write_clips(folder / name, count, seed, frames)]
         for seed, (name, count) in enumerate(_SYNTHETIC_CLIPS.items())
     ]
+
+
+def _sample_command() -> str:
+    """How this user starts the other command: as a checkout's script, or by its installed name."""
+    script = Path(sys.argv[0])
+    if script.name == "train_video_vae.py":
+        return f"python {script.with_name('sample_video.py')}"
+    return "sample-video"

@@ -1,19 +1,65 @@
-"""Messages that appear once on each machine, however many ranks have them."""
+"""How a command starts, logs and ends. Each message appears once a machine, however many ranks have it."""
 
 import hashlib
 import logging
 import os
+import signal
 import sys
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from typing import NoReturn
 
+import torch
 from tqdm import tqdm
 
-from sgm.parallel.distributed import DistError, torchrun_store
+from sgm.errors import UserError
+from sgm.parallel import distributed
+from sgm.parallel.distributed import DistError
+from vae_modules.commands.environment import adopt_launcher, thread_count
 
 _TIMEOUT = timedelta(seconds=10)
 _FAILURE = "failure"
+
+
+def run_command(command: Callable[[], object]) -> None:
+    """Run `command` as this process's program. A user's mistake or Ctrl-C ends it in a few lines."""
+    console = Console()
+    console.start_logging()
+    adopt_launcher()
+    if threads := thread_count():
+        torch.set_num_threads(threads)
+    if not distributed.is_under_torchrun() and os.environ.get("WORLD_SIZE", "1") == "1":
+        # Exit by an exception, so that half-written outputs are removed. With several ranks the default
+        # action stays, since a Python handler cannot run during a collective.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+    try:
+        command()
+    except KeyboardInterrupt:
+        _stop(console, "Interrupted.", 128 + signal.SIGINT)
+    except UserError as error:
+        _stop(console, f"Error: {error}", 1)
+    except torch.OutOfMemoryError:
+        fix = "Set plan.memory when sampling; use smaller clips or more ranks when training."
+        _stop(console, f"Error: The device ran out of memory. {fix}", 1)
+    except Exception:
+        # A rank that stops breaks its peers' collectives. They report its cause, not that symptom.
+        if cause := console.failure_elsewhere():
+            _stop(console, cause, 1)
+        raise
+    distributed.stop_distributed()
+
+
+def _stop(console: "Console", message: str, status: int) -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    console.report_failure(message)
+    if distributed.is_initialized():
+        # An orderly exit tears the process group down, which can wait for peers that will never come.
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
 
 
 class Console(logging.Handler):
@@ -25,7 +71,7 @@ class Console(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._store = torchrun_store(_TIMEOUT)
+        self._store = distributed.torchrun_store(_TIMEOUT)
         self._process = os.getpid()
         self._machine = os.environ.get("GROUP_RANK", "0")
         self._warnings: Counter[str] = Counter()

@@ -1,0 +1,197 @@
+"""Decoding latent files, other tools' tensors, or noise to video files."""
+
+import logging
+from fractions import Fraction
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from sgm.data.inputs import InputFile, list_latents
+from sgm.data.latent_cache import encoder_fingerprint, is_same_encoder
+from sgm.data.latents import LATENTS_PER_READ, LatentReader, Recipe, VideoSpec
+from sgm.data.outputs import Outputs, reserve_file, reserve_videos
+from sgm.data.sharing import FileResults, frame_bar, map_files, run_once
+from sgm.data.video.frames import Rate, check_frame_size, parse_rate
+from sgm.data.video.writer import VideoWriter
+from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
+from sgm.inference.replica import Chunks, Replica, StreamingVAE
+from sgm.io.files import PathLike
+from sgm.io.transfers import upload
+from sgm.parallel.boxes import ceil_div
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_FPS = 24
+
+
+class DecodedVideo(NamedTuple):
+    """A video that was written."""
+
+    path: Path
+    video: VideoSpec
+
+
+def decode_latents(
+    vae: StreamingVAE,
+    source: PathLike,
+    output: PathLike | Outputs,
+    *,
+    axes: str | None = None,
+    scaled: bool | None = None,
+    fps: Rate | None = None,
+    lossless: bool = False,
+    overwrite: bool = False,
+    fingerprint: list[str] | None = None,
+    progress: bool = False,
+) -> FileResults[DecodedVideo]:
+    """Decode latent files to videos. Every rank must call it.
+
+    The files of `encode_videos` describe themselves, and come back with their source's size and timing.
+    `axes`, `scaled` and `fps` are for bare tensors from other tools.
+
+    Args:
+        source: A .safetensors or .pt file, or a folder of them.
+        output: A video file for one latent; otherwise a folder.
+        axes: A bare tensor's axis order, such as "BTCHW", if its shape does not tell.
+        scaled: Whether it has the model's latent scale applied.
+        fps: The rate of its video. The default is 24.
+        lossless: Store the 8-bit RGB values exactly.
+        overwrite: Replace videos that exist.
+        fingerprint: The encoder's, if it was taken before the model was cast to half precision.
+
+    Returns:
+        On every rank, each latent's video or the reason why it failed.
+
+    Example:
+        >>> decode_latents(vae, "latents", "videos").failed
+        {}
+    """
+    flags = {"--fps": fps, "--axes": axes, "--scaled" if scaled else "--no-scaled": scaled}
+    unused = [flag for flag, value in flags.items() if value is not None]
+
+    def decode(replica: Replica, file: InputFile) -> DecodedVideo:
+        latent = LatentReader(file.path, vae.latent_channels, axes)
+        stored = latent.chunks(LATENTS_PER_READ)  # first, since it verifies the description too
+        if latent.info is None:
+            latents = _unscale(vae, stored, _scale_of_bare_tensor(vae, file.path, scaled))
+        else:
+            if unused:
+                logger.warning("%s describes itself, so it makes no use of %s.", file.path, ", ".join(unused))
+                unused.clear()  # once is enough
+            recipe = latent.info.recipe
+            _check_recipe(vae, encoder, file.path, recipe)
+            scale = LatentScale(**recipe.scale) if recipe.scaled else LatentScale()
+            latents = (_regularize if recipe.kind == "moments" else _unscale)(vae, stored, scale)
+        with outputs.lock_video(file) as path:
+            return _write(replica, file, latents, decoded_spec(vae, latent, fps), path, lossless, progress)
+
+    with reserve_videos(lambda: list_latents(source), output, lossless, overwrite) as outputs:
+        encoder = fingerprint or run_once(lambda: encoder_fingerprint(vae))
+        return map_files(vae, list(outputs.paths), decode, progress)
+
+
+def generate_video(
+    vae: StreamingVAE,
+    output: PathLike | Outputs,
+    shape: tuple[int, int, int],
+    *,
+    fps: Rate | None = None,
+    seed: int = 0,
+    lossless: bool = False,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> DecodedVideo:
+    """Decode latents that are standard normal once scaled. Every rank must call it.
+
+    `shape` is the video's frames, height and width. The other arguments are those of `decode_latents`.
+    """
+    video = VideoSpec(*shape, str(parse_rate(fps or DEFAULT_FPS)))
+
+    def noise() -> Chunks:
+        generator = torch.Generator().manual_seed(seed)  # on the CPU, so that every device draws the same
+        size = [ceil_div(side, vae.space_factor) for side in (video.height, video.width)]
+        for _ in range(1 + ceil_div(video.frames - 1, vae.time_factor)):
+            yield vae.latent_scale.remove(torch.randn(1, vae.latent_channels, 1, *size, generator=generator))
+
+    def generate(replica: Replica, file: InputFile) -> DecodedVideo:
+        return _write(replica, file, noise(), video, file.path, lossless, progress)
+
+    with reserve_file(output, overwrite) as outputs:
+        file = InputFile(outputs.root, outputs.root.name, outputs.root, alone=True)
+        return map_files(vae, [file], generate).done[file]
+
+
+def decoded_spec(vae: StreamingVAE, latent: LatentReader, fps: Rate | None = None) -> VideoSpec:
+    """The video that a latent decodes to. `fps` is for a bare tensor."""
+    if latent.info is not None:
+        return latent.info.video
+    _, _, length, height, width = latent.shape
+    frames, rate = (length - 1) * vae.time_factor + 1, parse_rate(fps or DEFAULT_FPS)
+    return VideoSpec(frames, height * vae.space_factor, width * vae.space_factor, str(rate))
+
+
+def _write(
+    replica: Replica,
+    file: InputFile,
+    latents: Chunks,
+    video: VideoSpec,
+    path: Path,
+    lossless: bool,
+    progress: bool,
+) -> DecodedVideo:
+    """Decode `latents` to `path`, cropping away the padding that the encoder added to `video`."""
+    check_frame_size(video.height, video.width, file.path)
+    remaining, pixel_aspect = video.frames, Fraction(video.pixel_aspect)
+    with (
+        VideoWriter(path, video.fps, video.timestamps, pixel_aspect, lossless=lossless) as writer,
+        frame_bar(file, video.frames, progress) as bar,
+        replica.decode(latents) as chunks,
+    ):
+        for (chunk,) in chunks:
+            if count := min(remaining, chunk.shape[1]):
+                writer.write(chunk[:, :count, : video.height, : video.width])
+                bar.update(count)
+                remaining -= count
+    return DecodedVideo(path, video)
+
+
+def _unscale(vae: StreamingVAE, stored: Chunks, scale: LatentScale) -> Chunks:
+    return (scale.remove(chunk.double()).to(vae.dtype) for chunk in stored)
+
+
+def _regularize(vae: StreamingVAE, stored: Chunks, scale: LatentScale) -> Chunks:
+    """Moments to the noiseless latent. The scale comes off first, since a quantiser's levels are unscaled."""
+    for index, chunk in enumerate(stored):
+        moments = scale.remove_from_moments(chunk.double()).to(vae.dtype)
+        yield vae.regularize(upload(moments, vae.device), index * LATENTS_PER_READ)
+
+
+def _check_recipe(vae: StreamingVAE, fingerprint: list[str], path: Path, recipe: Recipe) -> None:
+    if not is_same_encoder(recipe.fingerprint, fingerprint):
+        raise UserError(
+            f"{path} was encoded by another model: its encoder's fingerprint is not that of the loaded one. "
+            "Load the model that made it (with the same --ema or --no-ema) or a decoder-only fine-tune of "
+            "that model, or encode the video again."
+        )
+    if recipe.norm_window != vae.norm_window:
+        logger.warning(
+            "%s was encoded with norm_window %s, and the model has %s. The picture may suffer.",
+            *(path, recipe.norm_window, vae.norm_window),
+        )
+
+
+def _scale_of_bare_tensor(vae: StreamingVAE, path: Path, scaled: bool | None) -> LatentScale:
+    if scaled is None and vae.latent_scale != LatentScale():
+        raise UserError(
+            f"{path} is a bare tensor and does not say whether the model's latent scale is applied. "
+            "Pass --scaled if it comes from a diffusion model, or --no-scaled if straight from the encoder."
+        )
+    if scaled is not False and not vae.has_latent_scale:
+        logger.warning(
+            "The model records no latent scale, so %s is decoded as it is. If it comes from a diffusion "
+            "model, pass --scaled and that model's model.scale_factor=...; if not, pass --no-scaled.",
+            path,
+        )
+    return vae.latent_scale if scaled else LatentScale()

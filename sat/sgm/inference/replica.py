@@ -1,0 +1,182 @@
+"""Streaming a video through the ranks of a plan when only the first of them has the file."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from enum import Enum, auto
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
+from sgm.io.transfers import upload
+from sgm.parallel import Grid, Plan
+
+logger = logging.getLogger(__name__)
+
+Chunks = Iterator[Tensor]
+"""A `[1, C, T, H, W]` tensor in pieces along time."""
+
+
+class StreamingVAE(Protocol):
+    """What the functions that run a model on files need of it. `load_vae` returns one."""
+
+    latent_scale: LatentScale
+    regularizer: Any
+    regularizer_config: Any
+
+    @property
+    def encoder(self) -> torch.nn.Module: ...
+    @property
+    def plan(self) -> Plan | None: ...
+    @property
+    def grid(self) -> Grid: ...
+    @property
+    def device(self) -> torch.device: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def time_factor(self) -> int: ...
+    @property
+    def space_factor(self) -> int: ...
+    @property
+    def latent_channels(self) -> int: ...
+    @property
+    def norm_window(self) -> str | int: ...
+    @property
+    def has_latent_scale(self) -> bool: ...
+    @property
+    def samples_gaussian(self) -> bool: ...
+
+    def encode(self, x: Tensor, *args: Any, **options: Any) -> Any: ...
+    def decode(self, z: Tensor) -> Tensor: ...
+    def regularize(self, moments: Tensor, start: int) -> Tensor: ...
+    def encode_stream(self, chunks: Chunks, *args: Any, **options: Any) -> Chunks: ...
+    def decode_stream(self, chunks: Chunks) -> Chunks: ...
+    def reconstruct_stream(self, chunks: Chunks, on_latent: Callable[[Tensor], None] | None) -> Chunks: ...
+    def state_dict(self) -> dict[str, Any]: ...
+
+
+class _Message(Enum):
+    CHUNK = auto()
+    END = auto()
+    ABORT = auto()
+
+
+class _AbortedError(Exception):
+    """Stops the model at the same chunk on every rank."""
+
+
+class Replica:
+    """The ranks that share a video: one data-parallel copy of the model.
+
+    The leader, the first of them, calls `encode`, `decode` or `reconstruct` as one process would, and
+    broadcasts each chunk. The others wait in `follow` and only compute. So a file that fails on the leader
+    cannot leave them waiting. The three methods are context managers that yield the result's chunks.
+    """
+
+    def __init__(self, vae: StreamingVAE) -> None:
+        self.vae, self.grid = vae, vae.grid
+        self.is_leader = self.grid.rank == 0
+
+    def encode(self, video: Iterable[Tensor], seed: int | None = None) -> AbstractContextManager[Chunks]:
+        """`[1, 3, T, H, W]` to moments `[1, 2C, t, h, w]`, or with `seed` to a sample `[1, C, t, h, w]`."""
+        return self._stream(partial(_encode, seed=seed), video)
+
+    def decode(self, latent: Iterable[Tensor]) -> AbstractContextManager[Chunks]:
+        """An unscaled latent `[1, C, t, h, w]` to frames `[1, 3, T, H, W]`."""
+        return self._stream(_decode, latent)
+
+    def reconstruct(
+        self, video: Iterable[Tensor], on_latent: Callable[[Tensor], None] | None = None
+    ) -> AbstractContextManager[Chunks]:
+        """`[1, 3, T, H, W]` through its noiseless latent and back. `on_latent` sees it, and must pickle."""
+        return self._stream(partial(_reconstruct, on_latent=on_latent), video)
+
+    def follow(self) -> None:
+        """On the other ranks: take part in each of the leader's calls, until it calls `release`."""
+        while (function := self.grid.share(None)) is not None:
+            with suppress(UserError):  # The model raises these on all ranks, and the leader reports them.
+                _drain(function(self.vae, self._receive()))
+
+    def release(self) -> None:
+        """On the leader: make `follow` return on the other ranks."""
+        self.grid.share(None)
+
+    @contextmanager
+    def _stream(
+        self, function: Callable[[StreamingVAE, Chunks], Chunks], chunks: Iterable[Tensor]
+    ) -> Iterator[Chunks]:
+        caller_failed = False
+
+        def send() -> Chunks:
+            try:
+                for chunk in chunks:
+                    self.grid.share(_Message.CHUNK)
+                    yield self._broadcast(upload(chunk, self.vae.device))
+                    if caller_failed:
+                        raise _AbortedError
+            except (UserError, OSError, _AbortedError):
+                self.grid.share(_Message.ABORT)
+                raise
+            self.grid.share(_Message.END)
+
+        self.grid.share(function)
+        results = function(self.vae, send())
+        try:
+            yield results
+        except (UserError, OSError):
+            caller_failed = True
+            _drain(results)
+            raise
+        _drain(results)
+
+    def _receive(self) -> Chunks:
+        while (message := self.grid.share(None)) is _Message.CHUNK:
+            yield self._broadcast(None)
+        if message is _Message.ABORT:
+            raise _AbortedError
+
+    def _broadcast(self, chunk: Tensor | None) -> Tensor:
+        shared = self.grid.share_tensor(chunk, self.vae.device)
+        assert shared is not None
+        return shared
+
+
+def _drain(results: Chunks) -> None:
+    """Keep taking part in the other ranks' collectives until the stream ends or is aborted."""
+    with suppress(_AbortedError):
+        for _ in results:
+            pass
+
+
+def _encode(vae: StreamingVAE, chunks: Chunks, seed: int | None) -> Chunks:
+    options = {"unregularized": seed is None, "seeds": None if seed is None else [seed]}
+    if vae.norm_window == "clip":
+        yield vae.encode(_whole_clip(chunks), return_reg_log=True, **options)[0]
+    else:
+        yield from vae.encode_stream(chunks, **options)
+
+
+def _decode(vae: StreamingVAE, chunks: Chunks) -> Chunks:
+    yield from [vae.decode(_whole_clip(chunks))] if vae.norm_window == "clip" else vae.decode_stream(chunks)
+
+
+def _reconstruct(vae: StreamingVAE, chunks: Chunks, on_latent: Callable[[Tensor], None] | None) -> Chunks:
+    if vae.norm_window == "clip":
+        video = _whole_clip(chunks)
+        frames, height, width = video.shape[2:]
+        z = vae.encode(video, sample=False)
+        if on_latent is not None:
+            on_latent(z)
+        yield vae.decode(z)[:, :, :frames, :height, :width]
+    else:
+        yield from vae.reconstruct_stream(chunks, on_latent)
+
+
+def _whole_clip(chunks: Chunks) -> Tensor:
+    logger.info("The model's norm_window is 'clip', which cannot stream: the whole video is held in memory.")
+    return torch.cat(list(chunks), dim=2)

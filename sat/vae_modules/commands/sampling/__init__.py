@@ -1,1 +1,0 @@
-"""The tasks of `sample_video.py`, one a file, and what they share."""

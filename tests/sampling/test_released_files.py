@@ -1,0 +1,52 @@
+"""Files that release 0.1.0 wrote still open, decode and count as up to date.
+
+They were made in released/, with that release's `sample_video.py --load model` and:
+
+    --task encode --input clips --output latents --scaled
+    --task decode --input latents/x.mp4.safetensors --output decoded.mp4 --lossless
+    --task evaluate --input clips --output scores.json --perceptual none
+"""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from sgm.data.latents import LatentReader
+from tests.sampling.helpers import assert_shows, frames_of, run
+
+LATENT = Path("latents/x.mp4.safetensors")
+
+
+@pytest.fixture(autouse=True)
+def released(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("released"), tmp_path / "released"))
+    modified = LatentReader(LATENT).info.source.modified_ns  # git does not keep times
+    os.utime("clips/x.mp4", ns=(modified, modified))
+
+
+def test_the_latent_and_its_manifest_are_up_to_date(capsys):
+    latent, manifest = LATENT.read_bytes(), Path("latents/manifest.json").read_text()
+    run(task="encode", load="model", input="clips", output="latents", scaled=True, verify=True)
+    assert "Encoded 0, 1 up to date, 0 failed" in capsys.readouterr().out
+    assert (LATENT.read_bytes(), Path("latents/manifest.json").read_text()) == (latent, manifest)
+
+
+def test_the_latent_decodes_to_the_same_video():
+    run(task="decode", load="model", input=LATENT, output="out.mp4", lossless=True)
+    assert_shows("out.mp4", frames_of("decoded.mp4"))
+
+
+def test_an_evaluation_has_the_same_keys_and_figures():
+    def read():
+        figures = []
+        layout = json.loads(
+            Path("scores.json").read_text(), parse_float=lambda text: figures.append(float(text))
+        )
+        return json.dumps(layout), figures
+
+    layout, figures = read()
+    run(task="evaluate", load="model", input="clips", output="scores.json", perceptual="none", overwrite=True)
+    assert read() == (layout, pytest.approx(figures, abs=1e-4))
