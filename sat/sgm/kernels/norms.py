@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sgm.kernels.deferred import LocalOp, channels_first, channels_last, wide_dtype
-from sgm.parallel.boxes import Box, Shape, ceil_div
+from sgm.parallel.boxes import Box, Shape, boxes_between, ceil_div
 from sgm.parallel.volume import allocate, pointwise_slices
 
 
@@ -97,11 +97,16 @@ class Modulate(LocalOp):
     def write(self, out: Tensor, box: Box, *parts: Tensor) -> None:
         if self.compiled:
             return super().write(out, box, *parts)
-        x, scale, shift = self._aligned(box, *parts)
-        for frames, source, target in _in_one_type(x, channels_last(out).view(x.shape)):
-            torch.addcmul(shift[:, frames], source, scale[:, frames], out=target)
-            if self.silu:
-                F.silu(target, inplace=True)
+        # A halo cuts through cells. Those rows and columns go separately, so that the rest can broadcast.
+        origins = self.locate(box)
+        for piece in boxes_between([(box.time.start, box.time.stop), *map(_cell_cuts, box[1:], self.cell)]):
+            places = map(Box.within, self.locate(piece), origins)
+            x, scale, shift = self._aligned(piece, *map(Box.crop, places, parts))
+            result = channels_last(piece.within(box).crop(out)).view(x.shape)
+            for frames, source, target in _in_one_type(x, result):
+                torch.addcmul(shift[:, frames], source, scale[:, frames], out=target)
+                if self.silu:
+                    F.silu(target, inplace=True)
 
     def _aligned(self, box: Box, *parts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """All three as [B, T, cells, rows of a cell, cells, columns of a cell, C], ready to broadcast."""
@@ -142,6 +147,12 @@ class UnitLength(LocalOp):
             torch.div(source, _length(source), out=target).mul_(gain)
             if self.silu:
                 F.silu(target, inplace=True)
+
+
+def _cell_cuts(span: range, cell: int) -> list[int]:
+    """The ends of `span`, and those of the whole cells in it."""
+    inner = (ceil_div(span.start, cell) * cell, span.stop // cell * cell)
+    return sorted({span.start, span.stop, *(cut for cut in inner if cut in span)})
 
 
 def _in_one_type(x: Tensor, out: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
