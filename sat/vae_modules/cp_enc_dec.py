@@ -179,7 +179,7 @@ class _CogVideoXNetwork(Network):
         first, second = self.blocks(self.widths[-1], self.widths[-1], 2)
         return nn.ModuleDict({"block_1": first, "block_2": second})
 
-    def zero_conv_out(self) -> Tensor:
+    def silence_body(self) -> Tensor:
         """Zero the last convolution, so that the shortcut alone acts at first. Return its bias."""
         _, bias = map(nn.init.zeros_, self.get_submodule("conv_out").parameters())
         return bias
@@ -212,7 +212,7 @@ class ContextParallelEncoder3D(_CogVideoXNetwork):
             self.shortcut = Series(cells, linear)
             log_variance = slice(params["z_channels"], None)
             nn.init.zeros_(linear.weight[log_variance])
-            nn.init.constant_(self.zero_conv_out()[log_variance], _INITIAL_LOG_VARIANCE)
+            nn.init.constant_(self.silence_body()[log_variance], _INITIAL_LOG_VARIANCE)
 
     def norm(self, channels: int) -> Norm:
         return self.group_norm(channels, self.params["norm_eps"])
@@ -245,7 +245,7 @@ class ContextParallelDecoder3D(_CogVideoXNetwork):
             linear = Conv(self.in_channels, cells.in_channels, 1, bias=False)
             self.shortcut = Series(linear, cells)
             nn.init.normal_(linear.weight, std=0.05 / self.in_channels**0.5)
-            self.zero_conv_out()
+            self.silence_body()
 
     def norm(self, channels: int) -> Norm:
         return SpatialNorm(self.group_norm(channels), self.in_channels)

@@ -118,7 +118,7 @@ def convert(value: Any, annotation: Any, key: Key) -> Any:
         ConfigError: A key is unknown or missing, a value has the wrong type, or a dataclass refuses it.
     """
     try:
-        return _adapter(annotation).validate_python(value)
+        return _adapter(annotation).validate_python(value, strict=True)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         cause = first["ctx"]["error"]
@@ -130,7 +130,7 @@ def convert(value: Any, annotation: Any, key: Key) -> Any:
 
 @functools.cache
 def _adapter(annotation: Any) -> "pydantic.TypeAdapter[Any]":
-    return pydantic.TypeAdapter(_lenient(annotation), config=pydantic.ConfigDict(strict=True))
+    return pydantic.TypeAdapter(_lenient(annotation))
 
 
 def _lenient(annotation: Any) -> Any:

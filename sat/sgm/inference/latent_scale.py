@@ -46,6 +46,19 @@ class LatentScale:
         """Undo `apply_to_moments`."""
         return _map_moments(self.remove, moments)
 
+    def fitted(self, mean: Tensor, std: Tensor) -> "LatentScale":
+        """The scale that gives latents with this `[C]` mean and deviation a deviation of 1.
+
+        It has this scale's form (by channel, a factor and a shift, or a factor), since each family's
+        pipelines read only their own. Statistics that are zero or not finite leave the scale as it is.
+        """
+        if not (std.isfinite().all() and std.min() > 0):
+            return self
+        if self.std is not None:
+            return LatentScale(mean=tuple(mean.tolist()), std=tuple(std.tolist()))
+        variance = std.square().mean() + mean.var(correction=0)  # within the channels, and between them
+        return LatentScale(variance.rsqrt().item(), mean.mean().item() if self.shift_factor else 0.0)
+
     def _statistics(self, z: Tensor) -> tuple[Tensor, Tensor]:
         shape = (-1, *[1] * (z.ndim - 2))
         return z.new_tensor(self.mean or [0]).view(shape), z.new_tensor(self.std or [1]).view(shape)

@@ -86,7 +86,8 @@ class SampleCommand:
         args, source, output = self.args, self.args.require("input"), self.args.require("output")
         with reserve_latents(self._list, output, args.overwrite, self._protected()) as outputs:
             vae, fingerprint = self._load_with_fingerprint()
-            options = self._flags("store", "seed", "verify") | {"scaled": bool(args.scaled)}
+            options = self._flags("store", "seed", "verify")
+            options["scaled"] = bool(args.scaled)
             results = encode_videos(
                 vae, source, outputs, self.read, fingerprint=fingerprint, progress=True, **options
             )
