@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
-# Ranks fork from a server that has imported PyTorch once, which saves seconds a launch.
-mp.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
+# Ranks fork from a server that has imported PyTorch and our layers once, which saves seconds a launch.
+mp.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "vae_modules.loading"])
 
 
 def launch(function, world_size, *args, timeout=240):

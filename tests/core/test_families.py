@@ -13,6 +13,7 @@ from tests.core.models import (
     noise,
     weighted_sum,
 )
+from tests.marks import full
 from tests.reference import TINY, tiny_diffusers_model
 from vae_modules import Plan, load_vae
 
@@ -50,7 +51,7 @@ def test_outputs_and_gradients_equal_diffusers(family, frames):
     assert_same_gradients(gradients(vae), load_vae(reference, torch.float64).state_dict())
 
 
-@pytest.mark.parametrize("family", ["cogvideox", "wan21"])
+@pytest.mark.parametrize("family", ["wan21", *full("cogvideox")])
 @torch.no_grad()
 def test_every_length_comes_back_aligned(family):
     vae = model(family)

@@ -15,7 +15,7 @@ from sgm.kernels.norms import frame_moments
 from sgm.layers import SafeConv3d
 from sgm.parallel.volume import allocate
 from tests.core.models import assert_same, model, noise, weighted_sum
-from tests.reference import TINY
+from tests.marks import full
 from vae_modules import Plan
 from vae_modules.autoencoder import VideoAutoencoder
 
@@ -55,7 +55,7 @@ def least_budget(vae, run, **plan):
     return Plan(memory=re.search(r"least that would do is (\S+)\. ", str(refusal.value))[1]).memory_bytes
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", ["wan22", "image", *full("cogvideox", "wan21")])
 @torch.no_grad()
 def test_the_least_budget_holds_and_changes_nothing(name):
     vae = model(name).float()
@@ -123,6 +123,7 @@ def test_checkpointed_chunks_are_freed_without_a_backward_pass():
     assert sum(watch.alive.values()) < 0.01 * watch.peak
 
 
+@pytest.mark.full
 @torch.no_grad()
 def test_a_stream_takes_the_same_memory_at_any_length():
     vae, peaks = model("cogvideox").float(), []

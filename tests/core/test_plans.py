@@ -33,24 +33,38 @@ class Case(NamedTuple):
         return f"{self.model}-{'x'.join(map(str, self.latents))}-{settings}{'-checkpoint' * self.checkpoint}"
 
 
+# One launch for each number of ranks.
 CASES = {
     1: [
-        Case("cogvideox", (6, 1, 2), Plan(chunk_frames=8, micro_batch=1), batch=2),
-        Case("cogvideox", (6, 1, 2), Plan(chunk_frames=8), checkpoint=True),
+        Case("cogvideox", (4, 1, 2), Plan(chunk_frames=8, micro_batch=1), batch=2),
         Case("cogvideox", (3, 2, 2), Plan(kernels="plain")),
-        Case("wan21", (4, 1, 2), Plan(chunk_frames=4), checkpoint=True),
-        Case("wan22", (3, 1, 1), Plan(chunk_frames=4, kernels="plain")),
+        Case("wan21", (3, 1, 2), Plan(chunk_frames=4), checkpoint=True),
     ],
     2: [
         Case("cogvideox", (5, 1, 2), Plan(time=2)),
-        Case("cogvideox", (4, 1, 2), Plan(time=2), checkpoint=True),
         Case("cogvideox", (1, 2, 2), Plan(time=2), checkpoint=True),
-        Case("cogvideox", (1, 135, 1), Plan(height=2)),
         Case("cogvideox", (3, 2, 3), Plan(width=2, kernels="plain")),
         Case("wan21", (2, 2, 2), Plan(time=2)),
         Case("wan22", (2, 3, 1), Plan(height=2), checkpoint=True),
         Case("image", (1, 3, 2), Plan(height=2)),
         Case("clip_norms", (5, 2, 2), Plan(time=2)),
+    ],
+    4: [
+        Case("cogvideox", (3, 1, 2), Plan(time=2)),  # two replicas
+        Case("frame_norms", (4, 3, 2), Plan(time=2, height=2, chunk_frames=8)),
+        Case("patched", (3, 3, 3), Plan(height=2, width=2), checkpoint=True),
+    ],
+}
+FULL_CASES = {
+    1: [
+        Case("cogvideox", (6, 1, 2), Plan(chunk_frames=8, micro_batch=1), batch=2),
+        Case("cogvideox", (6, 1, 2), Plan(chunk_frames=8), checkpoint=True),
+        Case("wan21", (4, 1, 2), Plan(chunk_frames=4), checkpoint=True),
+        Case("wan22", (3, 1, 1), Plan(chunk_frames=4, kernels="plain")),
+    ],
+    2: [
+        Case("cogvideox", (4, 1, 2), Plan(time=2), checkpoint=True),
+        Case("cogvideox", (1, 135, 1), Plan(height=2)),
     ],
     3: [
         Case("cogvideox", (9, 1, 1), Plan(time=3)),
@@ -67,13 +81,11 @@ CASES = {
         Case("cogvideox", (6, 3, 1), Plan(time=2, height=2, chunk_frames=8, micro_batch=1), True, batch=2),
         Case("cogvideox", (4, 3, 3), Plan(height=2, width=2, chunk_frames=8)),
         Case("cogvideox", (1, 1, 1), Plan(time=2, width=2), checkpoint=True),
-        Case("cogvideox", (3, 1, 2), Plan(time=2)),  # two replicas
         Case("wan21", (4, 3, 1), Plan(time=2, height=2, chunk_frames=8), checkpoint=True),
         Case("wan22", (4, 1, 3), Plan(time=2, width=2, chunk_frames=4)),
         Case("image", (2, 3, 3), Plan(height=2, width=2), checkpoint=True),
         Case("image", (3, 1, 2), Plan(time=2, height=2, chunk_frames=1)),
         Case("frame_norms", (4, 3, 2), Plan(time=2, height=2, chunk_frames=4)),
-        Case("patched", (3, 3, 3), Plan(height=2, width=2), checkpoint=True),
     ],
 }
 
@@ -114,30 +126,29 @@ def run_cases(cases, models):
 
 
 @functools.cache
-def on_ranks(world):
-    models = {case.model: saved(case.model) for case in CASES[world]}
-    return launch(run_cases, world, CASES[world], models)
+def on_ranks(world, cases):
+    return launch(run_cases, world, cases, {case.model: saved(case.model) for case in cases}, timeout=600)
 
 
 @pytest.mark.parametrize(
-    ("world", "index"),
+    ("world", "cases", "index"),
     [
-        pytest.param(world, index, id=f"{world}ranks-{case}")
-        for world in CASES
-        for index, case in enumerate(CASES[world])
+        pytest.param(world, tuple(cases), index, id=f"{world}ranks-{case}", marks=marks)
+        for launches, marks in ((CASES, ()), (FULL_CASES, pytest.mark.full))
+        for world, cases in launches.items()
+        for index, case in enumerate(cases)
     ],
 )
-def test_plan_equals_one_process(world, index):
-    case = CASES[world][index]
+def test_plan_equals_one_process(world, cases, index):
+    case = cases[index]
     for replica in range(world // case.plan.ranks):
         vae = restore(*saved(case.model))
         x = video(vae, case, replica)
         torch.manual_seed(0)
         expected, expected_gradients = train(vae, x)
 
-        ranks = [results[index] for results in on_ranks(world)][replica * case.plan.ranks :][
-            : case.plan.ranks
-        ]
+        ranks = [results[index] for results in on_ranks(world, cases)]
+        ranks = ranks[replica * case.plan.ranks :][: case.plan.ranks]
         for trained, _, sampled in ranks:
             for name, tensor in (*trained.items(), *sampled.items()):
                 assert_same(tensor, expected[name.removeprefix("streamed ")])

@@ -100,6 +100,7 @@ def tiled_round_trip(weights, plan):
         return moments, vae.decode(z), joined(vae.decode_stream(z.split(5, dim=2)))
 
 
+@pytest.mark.full
 def test_tiles_approximate_the_same_way_on_any_ranks(caplog):
     weights = saved("wan21")
     tiled = tiled_round_trip(weights, Plan(tiles=32))

@@ -145,7 +145,7 @@ def in_tiles_of_four(dtype):
         ("cogvideox", torch.bfloat16),
         pytest.param("wan21", torch.bfloat16, marks=pytest.mark.full),
         pytest.param("cogvideox", torch.float16, marks=pytest.mark.full),
-        ("wan21", torch.float16),
+        pytest.param("wan21", torch.float16, marks=pytest.mark.full),
     ],
 )
 def test_sixteen_bits_are_as_near_float32_as_diffusers_is(family, dtype, monkeypatch):

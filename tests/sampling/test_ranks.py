@@ -36,6 +36,7 @@ def run_every_task(model, clips, out, *plan):
     run(*plan, task="export", load=model, output=out / "exported")
 
 
+@pytest.mark.full
 def test_two_replicas_of_two_ranks_equal_one_process(model, clips, tmp_path):
     (clips / "empty.mp4").touch()
     one, four = tmp_path / "one", tmp_path / "four"

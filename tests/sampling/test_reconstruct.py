@@ -12,6 +12,7 @@ from skimage.metrics import peak_signal_noise_ratio
 
 from sgm.data import VideoReader, VideoWriter
 from sgm.errors import UserError
+from tests.marks import full
 from tests.reference import tiny_diffusers_model
 from tests.sampling.helpers import (
     CLEAN,
@@ -58,6 +59,7 @@ def test_the_video_and_the_printed_psnr_are_diffusers(model, reference, tmp_path
     assert "17/17" in printed.err
 
 
+@pytest.mark.full
 @both_ways
 def test_every_length_comes_back_with_its_count_and_size(round_trip, model, tmp_path):
     for length in range(1, 19):
@@ -67,7 +69,7 @@ def test_every_length_comes_back_with_its_count_and_size(round_trip, model, tmp_
         assert frames_of(tmp_path / "out" / f"{length}.mp4").shape == (3, length, 11, 13)
 
 
-@pytest.mark.parametrize("family", ["cogvideox", "wan21", "wan22", "image"])
+@pytest.mark.parametrize("family", ["cogvideox", "wan22", *full("wan21", "image")])
 def test_encoding_then_decoding_is_reconstructing(family, tmp_path):
     model = tmp_path / "model"
     tiny_diffusers_model(family).save_pretrained(model)

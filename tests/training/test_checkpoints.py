@@ -53,6 +53,7 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
+@pytest.mark.full
 def test_a_kill_at_any_point_of_a_save_loses_nothing(finished, data):
     run, killed = finished
     assert len(killed) >= 5

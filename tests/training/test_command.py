@@ -12,6 +12,7 @@ from sgm.config import load_config
 from sgm.data import ClipDataset, read_video
 from sgm.errors import UserError
 from sgm.training.checkpoint import list_checkpoints
+from tests.marks import full
 from tests.reference import TINY as FAMILIES
 from tests.reference import tiny_diffusers_model
 from tests.training.common import (
@@ -49,6 +50,7 @@ def validation_clips(folder):
     return torch.stack(list(dataset.validation_clips(2)))
 
 
+@pytest.mark.full
 def test_the_quick_run_learns_and_reports(quick):
     run, board = quick
     psnr = {event.step: event.value for event in board.Scalars("validation/psnr")}
@@ -74,7 +76,7 @@ def test_validation_and_the_latent_scale_are_those_of_the_model_that_loads(quick
     assert vae.latent_scale.apply(latents).std(correction=0).item() == pytest.approx(1, 1e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["wan21", *full(*sorted({*FAMILIES} - {"wan21"}))])
 def test_fine_tuning_the_decoder_keeps_every_latent(family, tmp_path, data):
     tiny_diffusers_model(family).save_pretrained(tmp_path / "source")
     source = load_vae(tmp_path / "source")

@@ -97,6 +97,7 @@ def test_sigterm_to_torchrun_saves_and_the_run_goes_on_from_there(launch, tmp_pa
     assert stopped >= 2 and state["discriminator_optimizer/conv_out.bias/step"] == stopped  # it began at 1
 
 
+@pytest.mark.full
 def test_the_watchdog_ends_a_process_that_stops_making_progress():
     program = """
 import time

@@ -1,5 +1,6 @@
-"""Training on four real ranks, all in one launch."""
+"""Training on real ranks: one launch of two, and in the full tests one of four."""
 
+import functools
 import os
 import shutil
 import time
@@ -29,7 +30,11 @@ class Case:
     loss_scale: float = 1.0  # float16's, which must cancel out
 
 
-CASES = {
+CASES_ON_TWO = {
+    "2 shards, ZeRO 2": Case(Plan(time=2), zero=2, checkpointing=True, perceptual=True),
+    "2 replicas, accumulation and clipping": Case(Plan(), accumulation=2, max_norm=0.05, loss_scale=8),
+}
+CASES_ON_FOUR = {
     "2 replicas x 2 shards, ZeRO 0": Case(Plan(time=2), perceptual=True),
     "2 replicas x 2 shards, ZeRO 1": Case(Plan(time=2), zero=1),
     "2 replicas x 2 shards, ZeRO 2": Case(Plan(time=2), zero=2, checkpointing=True),
@@ -143,7 +148,7 @@ def run_case(case, resnet_folder):
 
 def run_bad_steps(zero, resnet_folder):
     """The state after a bad clip, a bad gradient and a bad discriminator gradient, each on the last rank."""
-    case, is_last = Case(Plan(time=2), zero), dist.get_rank() == 3
+    case, is_last = Case(Plan(time=2), zero), dist.get_rank() == dist.get_world_size() - 1
     unbroken, take_step = start(case, resnet_folder, "torch.optim.AdamW")
     take_step(1)
     take_step(2)
@@ -180,7 +185,13 @@ def run_commands(folder, data):
         for name in ("other_plan", "one_rank"):
             shutil.copytree(folder / "same", folder / name)
     run("same", 5, *first_plan)
-    run("other_plan", 5, "plan.height=2", "plan.width=2", "deepspeed.zero_optimization.stage=1")
+    run(
+        "other_plan",
+        5,
+        "plan.height=2",
+        f"plan.width={dist.get_world_size() // 2}",
+        "deepspeed.zero_optimization.stage=1",
+    )
 
 
 def wait_for_absent_ranks(resnet_folder):
@@ -195,29 +206,44 @@ def wait_for_absent_ranks(resnet_folder):
     return waited
 
 
-def on_each_rank(folder, data, resnet_folder):
+def on_each_rank(cases, stages, folder, data, resnet_folder):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or DeepSpeed would move the models to a GPU
     run_commands(folder, data)
-    bad_steps = {zero: run_bad_steps(zero, resnet_folder) for zero in (0, 1, 2)}
-    cases = {name: run_case(case, resnet_folder) for name, case in CASES.items()}
-    return cases | {"waited": wait_for_absent_ranks(resnet_folder)}, bad_steps
+    bad_steps = {zero: run_bad_steps(zero, resnet_folder) for zero in stages}
+    results = {name: run_case(case, resnet_folder) for name, case in cases.items()}
+    return results | {"waited": wait_for_absent_ranks(resnet_folder)}, bad_steps
+
+
+# By the number of ranks: the cases, and the ZeRO stages that take bad steps.
+LAUNCHES = {2: (CASES_ON_TWO, [1]), 4: (CASES_ON_FOUR, [0, 1, 2])}
+
+
+def on(world, *values):
+    return pytest.param(world, *values, marks=[pytest.mark.full] * (world > 2))
+
+
+each_launch = pytest.mark.parametrize("world", [on(world) for world in LAUNCHES])
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("runs")
+def launched(tmp_path_factory, data, resnet_folder):
+    """For a number of ranks, the folder of their runs and what each returned."""
+
+    @functools.cache
+    def run(world):
+        folder = tmp_path_factory.mktemp("runs")
+        return folder, launch(on_each_rank, world, *LAUNCHES[world], folder, data, resnet_folder, timeout=600)
+
+    return run
 
 
-@pytest.fixture(scope="module")
-def ranks(folder, data, resnet_folder):
-    return launch(on_each_rank, 4, folder, data, resnet_folder, timeout=600)
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_steps_equal_a_plain_loop_across_the_gans_start(name, ranks, resnet_folder):
+@pytest.mark.parametrize(
+    ("world", "name"), [on(world, name) for world in LAUNCHES for name in LAUNCHES[world][0]]
+)
+def test_steps_equal_a_plain_loop_across_the_gans_start(world, name, launched, resnet_folder):
     from tests.training.plain import train_plainly
 
-    case = CASES[name]
+    case, (_, ranks) = LAUNCHES[world][0][name], launched(world)
     vae, loss = build(case, Plan(), resnet_folder)
     initial = weights(vae, loss)
     initial["averaged"] = initial["model"]
@@ -232,8 +258,11 @@ def test_steps_equal_a_plain_loop_across_the_gans_start(name, ranks, resnet_fold
             assert relative_error(cases[name][part] - start_value, expected[part] - start_value) < 2e-4, part
 
 
-@pytest.mark.parametrize("zero", [0, 1, 2])
-def test_a_step_that_is_not_finite_on_one_rank_leaves_no_trace_on_any(zero, ranks):
+@pytest.mark.parametrize(
+    ("world", "zero"), [on(world, zero) for world in LAUNCHES for zero in LAUNCHES[world][1]]
+)
+def test_a_step_that_is_not_finite_on_one_rank_leaves_no_trace_on_any(world, zero, launched):
+    _, ranks = launched(world)
     for _, bad_steps in ranks:
         assert bad_steps[zero][0] == [False, True, False, False, True]
     _, state, unbroken_state = ranks[0][1][zero]
@@ -241,15 +270,21 @@ def test_a_step_that_is_not_finite_on_one_rank_leaves_no_trace_on_any(zero, rank
     assert_identical(state, unbroken_state)
 
 
-def test_the_timeout_reaches_deepspeeds_own_group(ranks):
+@each_launch
+def test_the_timeout_reaches_deepspeeds_own_group(world, launched):
+    _, ranks = launched(world)
     assert 1 <= ranks[0][0]["waited"] < 60
 
 
-def test_a_resumed_run_ends_as_an_unbroken_one(ranks, folder):
+@each_launch
+def test_a_resumed_run_ends_as_an_unbroken_one(world, launched):
+    folder, _ = launched(world)
     assert_identical(everything_saved(folder / "same"), everything_saved(folder / "unbroken"))
 
 
-def test_a_run_resumes_on_another_plan_and_rank_count_with_the_same_batch(ranks, folder, data):
+@each_launch
+def test_a_run_resumes_on_another_plan_and_rank_count_with_the_same_batch(world, launched, data):
+    folder, _ = launched(world)
     train(folder / "one_rank", data, *RESUMED, "args.train_iters=5")
     for name in ("other_plan", "one_rank"):
         torch.testing.assert_close(everything_saved(folder / name), everything_saved(folder / "unbroken"))

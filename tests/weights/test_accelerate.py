@@ -78,6 +78,7 @@ def test_a_pipeline_gives_the_same_output(name):
     assert max(pipeline_errors(name, [None])) < 1e-4
 
 
+@pytest.mark.full
 def test_pipelines_give_the_same_output_on_two_ranks():
     for errors in launch(errors_on_two_ranks, 2):
         assert max(map(max, errors.values())) < 1e-4, errors

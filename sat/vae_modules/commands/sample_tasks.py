@@ -131,7 +131,8 @@ class SampleCommand:
         is_sat = output.suffix.lower() in TORCH_SUFFIXES
 
         def check() -> None:
-            if not is_sat and (output.is_file() or output.suffix.lower() == ".safetensors"):
+            is_file = os.path.lexists(output) and not is_folder(output)
+            if not is_sat and (is_file or output.suffix.lower() == ".safetensors"):
                 raise UserError(f"{output} names a file. Give a folder for diffusers, or a .pt file for SAT.")
             check_not_pipeline(output)
 

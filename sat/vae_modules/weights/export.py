@@ -10,7 +10,7 @@ import torch
 
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
-from sgm.io.files import PathLike, atomic_output
+from sgm.io.files import PathLike, atomic_output, is_folder
 from sgm.io.tensor_files import Tensors, write_safetensors, write_torch
 from vae_modules.regularizers import DiagonalGaussianRegularizer
 from vae_modules.weights.cogvideox import PUBLISHED, SAT_NORM_GROUPS, CogVideoX
@@ -44,7 +44,7 @@ def save_diffusers(vae: Autoencoder, folder: PathLike) -> None:
     config = _diffusers_config(vae, family, _earlier_options(folder, family))
     names = name_weights(vae, family.diffusers_key)
     tensors = {names[key]: tensor for key, tensor in _weights(vae).items()}
-    if folder.is_dir():
+    if is_folder(folder):
         _replace_model(folder, config, tensors)
     else:
         with atomic_output(folder) as partial:
@@ -54,7 +54,7 @@ def save_diffusers(vae: Autoencoder, folder: PathLike) -> None:
 
 def check_not_pipeline(folder: Path) -> None:
     """Refuse a pipeline's top folder as an export's target: loaders read the VAE from `vae/`."""
-    if (folder / "vae" / CONFIG_NAME).is_file():
+    if is_folder(folder) and (folder / "vae" / CONFIG_NAME).is_file():
         raise UserError(
             f"{folder} is a pipeline's folder, and loaders would go on reading the VAE in {folder / 'vae'}. "
             "Export to that folder to replace it."
@@ -90,7 +90,8 @@ def save_sat(vae: Autoencoder, path: PathLike) -> None:
 
 def _check_no_other_weights(folder: Path) -> None:
     """Refuse old weights that the export would not replace. They may be the only copy, so they stay."""
-    names = sorted(file.name for file in folder.glob("*") if _WEIGHT_FILE.fullmatch(file.name))
+    files = folder.glob("*") if is_folder(folder) else ()
+    names = sorted(file.name for file in files if _WEIGHT_FILE.fullmatch(file.name))
     if others := [name for name in names if not _REPLACED_FILE.fullmatch(name)]:
         raise UserError(
             f"{folder} also holds {', '.join(others)}, from which loaders would go on reading the old VAE. "
