@@ -12,10 +12,10 @@ from sgm.config import instantiate_from_config
 from sgm.errors import UserError
 from sgm.inference.eager import eager
 from sgm.inference.latent_scale import LatentScale
-from sgm.inference.memory import Workload
 from sgm.inference.runner import Options, Runner, check_layout, free_memory
 from sgm.inference.schedule import describe
 from sgm.inference.streams import Stream
+from sgm.inference.workload import Workload
 from sgm.io.files import PathLike
 from sgm.layers.network import Network
 from sgm.parallel import Grid, Plan
@@ -362,14 +362,16 @@ class VideoAutoencoder(nn.Module):
         batch: int = 1,
         device: torch.device | str | None = None,
         plan: Plan | None = None,
+        gradients: bool = False,
     ) -> str:
-        """Describe how a video would be streamed, and its estimated peak memory. Needs no other rank.
+        """Describe how a video would be streamed, and what memory it would take. Needs no other rank.
 
         Args:
             task: Which networks run.
             frames, height, width: The video's size in pixels, also when the task is "decode".
             batch: The number of clips.
             device, plan: Those to describe, if not the model's own.
+            gradients: Describe a call on the whole clip and its backward pass instead.
 
         Returns:
             A few lines of text, as `--dry-run` prints them.
@@ -380,13 +382,13 @@ class VideoAutoencoder(nn.Module):
             "reconstruct": [self.encoder, self.decoder],
         }
         plan, device = plan or self.runner.effective_plan, torch.device(device or self.device)
-        latents = self.encoder.in_scale.latents(frames) if self.norm_window == "clip" else None
+        latents = self.encoder.in_scale.latents(frames)
+        at_once = latents if gradients or self.norm_window == "clip" else None
         rows, columns = (ceil_div(length, self.space_factor) for length in (height, width))
         on_gpu = device.type == "cuda" and torch.cuda.is_available()
         budget = plan.memory_bytes or (free_memory(device) if on_gpu else None)
-        return describe(
-            Workload(networks[task], batch, latents, rows, columns, self.dtype, device), plan, budget
-        )
+        work = Workload(networks[task], batch, at_once, rows, columns, self.dtype, device, gradients)
+        return describe(work, plan, budget, latents, gradients and self.checkpoint_activations)
 
     def save_pretrained(self, folder: PathLike) -> None:
         """Write the config and weights to `folder`, in diffusers' format. Call it on one rank only."""

@@ -1,6 +1,7 @@
 """CogVideoX's causal 3-D VAE, with the module names of its SAT checkpoints."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ from sgm.layers.network import stages_in
 from sgm.layers.norm import Norm, group_affine, modulated
 from sgm.layers.resample import FromPatches, ToPatches, repeat
 from sgm.parallel import Grid, Region
+from sgm.parallel.region import Scale
+from sgm.parallel.spill import Activation
 from sgm.parallel.windows import NormWindow
 
 _INITIAL_LOG_VARIANCE = -10.0  # noise of variance 1 would drown an untrained encoder's latents
@@ -27,6 +30,8 @@ class ContextParallelCausalConv3d(Stage):
     frames of a video that is split over the context-parallel group.
     """
 
+    spills = True
+
     def __init__(
         self, chan_in: int, chan_out: int, kernel_size: int | Sequence[int], stride: int | Sequence[int] = 1
     ) -> None:
@@ -35,8 +40,8 @@ class ContextParallelCausalConv3d(Stage):
         self.out_channels, self.zoom = chan_out, self.conv.zoom
 
     def forward(
-        self, x: Tensor | Deferred, region: Region | None = None, *, add_to: Tensor | None = None
-    ) -> Tensor:
+        self, x: Activation | Deferred, region: Region | None = None, *, add_to: Activation | None = None
+    ) -> Activation:
         if region is None:
             assert isinstance(x, Tensor)
             return self.conv(x, Region.of_shards(x, Grid.for_plan(None))).contiguous()
@@ -51,6 +56,7 @@ class SpatialNorm(Norm):
     """
 
     conditioned = True
+    spills = True
 
     def __init__(self, norm: GroupNorm, z_channels: int) -> None:
         super().__init__()
@@ -63,9 +69,9 @@ class SpatialNorm(Norm):
             nn.init.normal_(weight, std=0.05 / z_channels**0.5)
             nn.init.constant_(bias, start)
 
-    def deferred(self, x: Tensor, region: Region, *condition: Tensor, silu: bool) -> Deferred:
+    def deferred(self, x: Activation, region: Region, *condition: Tensor, silu: bool) -> Deferred:
         time, space = region.scale
-        coarse = region.zoomed((1 / time, 1 / space))
+        coarse = replace(region, scale=Scale(), store=None)
         zoom = (time, 1 if backend_of(region, x).rewrites else space)
         z = repeat(condition[0], coarse, *zoom)
         gain, offset = (conv(z, coarse.zoomed(zoom)) for conv in (self.conv_y, self.conv_b))
@@ -77,6 +83,7 @@ class Block(ResidualBlock):
     """A residual block whose shortcut has SAT's name."""
 
     shortcut_name = "nin_shortcut"
+    spills = True
 
 
 def _level(blocks: list[Block], resampler: Mapping[str, Stage]) -> nn.ModuleDict:

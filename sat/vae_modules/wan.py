@@ -12,8 +12,18 @@ from sgm.layers import Chain, Conv, Head, Network, ResidualBlock, RMSNorm, Stage
 from sgm.layers.attention import attend_frames
 from sgm.layers.blocks import Middle
 from sgm.layers.network import stages_in
-from sgm.layers.resample import FromPatches, ToPatches, coarsen, interleave, refine, upsample_convolve
+from sgm.layers.resample import (
+    FromPatches,
+    ToPatches,
+    coarsen,
+    copy_first_frame,
+    interleave,
+    refine,
+    upsample_convolve,
+    without_first_frame,
+)
 from sgm.parallel import Region
+from sgm.parallel.spill import Activation
 
 _PATCH_ORDER = "ctwh"  # columns before rows
 
@@ -57,6 +67,7 @@ class Downsample(Stage):
     """Halves the height and width, and then time if asked. Frame 0 bypasses the convolution in time."""
 
     scratch = 3
+    spills = True
 
     def __init__(self, channels: int, time: int) -> None:
         super().__init__()
@@ -66,17 +77,19 @@ class Downsample(Stage):
         )
         self.time_conv = Conv(channels, channels, (3, 1, 1), stride=(2, 1, 1)) if time == 2 else None
 
-    def forward(self, x: Tensor, region: Region) -> Tensor:
+    def forward(self, x: Activation, region: Region) -> Activation:
         x = self.resample["1"](x, region)
         if self.time_conv is None:
             return x
         y = self.time_conv(x, region.zoomed((1, 1 / 2)))
-        y[:, :, : region.first] = x[:, :, : region.first]
+        copy_first_frame(x, y, region)
         return y
 
 
 class Upsample(Stage):
     """Doubles time if asked, then the height and width. The convolution in time never sees frame 0."""
+
+    spills = True
 
     def __init__(self, in_channels: int, channels: int, time: int) -> None:
         super().__init__()
@@ -85,46 +98,46 @@ class Upsample(Stage):
         self.resample = nn.ModuleDict({"1": Conv(in_channels, channels, (3, 3))})
         self.time_conv = Conv(in_channels, 2 * in_channels, (3, 1, 1)) if time == 2 else None
 
-    def forward(self, x: Tensor, region: Region) -> Tensor:
+    def forward(self, x: Activation, region: Region) -> Activation:
         if self.time_conv is not None:
             x, region = self._double_time(x, self.time_conv, region), region.zoomed((2, 1))
         return upsample_convolve(x, cast(Conv, self.resample["1"]), region)
 
     @staticmethod
-    def _double_time(x: Tensor, conv: Conv, region: Region) -> Tensor:
-        frame_0 = slice(region.first)
-        masked = x.clone()
-        masked[:, :, frame_0] = 0
-        y = interleave(conv(masked, region), region, 2, 1, (2, 1, 1))
-        y[:, :, frame_0] = x[:, :, frame_0]
+    def _double_time(x: Activation, conv: Conv, region: Region) -> Activation:
+        y = interleave(conv(without_first_frame(x, region), region), region, 2, 1, (2, 1, 1))
+        copy_first_frame(x, y, region)
         return y
 
 
 class AverageDown(Stage):
     """Wan 2.2's shortcut around an encoder level: space-to-depth, then the mean of channel groups."""
 
+    spills = True
+
     def __init__(self, channels: int, time: int, space: int) -> None:
         super().__init__()
         self.out_channels, self.cell, self.zoom = channels, (time, space), (1 / time, 1 / space)
 
-    def forward(self, x: Tensor, region: Region) -> Tensor:
+    def forward(self, x: Activation, region: Region) -> Activation:
         def average(cells: Tensor) -> Tensor:
             return cells.movedim(7, 4).flatten(4).unflatten(4, (self.out_channels, -1)).mean(5)
 
-        return evaluate(
-            coarsen(x, region, *self.cell, self.out_channels, average, "zeros"), region.slice_bytes
-        )
+        averaged = coarsen(x, region, *self.cell, self.out_channels, average, "zeros")
+        return evaluate(averaged, region.slice_bytes, region.store)
 
 
 class DuplicateUp(Stage):
     """Wan 2.2's shortcut around a decoder level: repeat the channels, then depth-to-space."""
+
+    spills = True
 
     def __init__(self, channels: int, time: int) -> None:
         super().__init__()
         self.out_channels, self.cell = channels, (time, 2)
         self.zoom = self.cell
 
-    def forward(self, x: Tensor, region: Region) -> Tensor:
+    def forward(self, x: Activation, region: Region) -> Activation:
         shape = (self.out_channels, self.cell[0], 2, 2)
 
         def spread(voxels: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from sgm.kernels.triton.backend import TritonBackend
 from sgm.layers import Conv, GroupNorm, ResidualBlock, RMSNorm
 from sgm.layers.blocks import Upsample
 from sgm.parallel import Grid, Region
-from sgm.parallel.region import History
+from sgm.parallel.history import History
 
 
 class AbsentGPU:

@@ -1,17 +1,17 @@
-"""An estimate of a rank's peak memory, from the shapes of a network's stages."""
+"""An estimate of what a schedule needs of one rank, from the shapes of a network's stages."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
+from sgm.inference.workload import Schedule, Shape, Step, Workload, leading_latents
 from sgm.kernels.choice import BACKENDS
 from sgm.kernels.cost import WEIGHT_SLICES, cpu_rates
-from sgm.layers.conv import Conv
-from sgm.layers.network import Chain, Network, Stage
 from sgm.parallel.boxes import balanced_cuts, ceil_div
 from sgm.parallel.plan import Plan
 from sgm.parallel.region import Scale
@@ -21,6 +21,8 @@ TILED_LATENTS = 8
 TILED_CONTEXT = 2
 """They first run at least this many old ones, which stand in for the history and are discarded."""
 TILE_OVERLAP = 0.25
+SLICES_AHEAD = 2
+"""How many slices' worth of bytes may be on their way to or from a store."""
 
 _SLACK = 1.05  # for the allocator
 _RUNTIME_BYTES = 2**27  # kernels' code, their plans and index tables, and the heap's fragments
@@ -28,78 +30,38 @@ _CHUNKS_IN_FLIGHT = 8  # of video: queued, converted, gathered and handed on
 _LAYOUT_GROWTH = 2.5  # six planes for three taps in time, a seventh for frame 0, and folded upsamplers
 _CPU_LAYOUT_GROWTH = 10  # the same for Winograd's filtering along all three axes
 _CPU_LAYOUT_BYTES = 2**28  # a cap on those, which for a whole model would outweigh the activations
+_BLOCKS_IN_TENSOR = 16  # on average, which bounds the share of a store that last blocks leave unused
+_NONE = Shape(0, Scale())
 
 
-@dataclass(frozen=True)
-class Workload:
-    """A video, and the networks that run on it in turn, such as an encoder and then a decoder."""
+class Usage(NamedTuple):
+    """A rank's needs, in bytes."""
 
-    networks: Sequence[Network]
-    batch: int
-    latents: int | None  # None for a stream, which has no known end and keeps no result
-    rows: int  # in latents
-    columns: int
-    dtype: torch.dtype
-    device: torch.device
-    gradients: bool = False
+    device: int  # the peak above the loaded weights and the caller's input
+    stored: int  # the peak in host memory or on disk
+    block_bytes: int  # of the store
+    traffic: float  # to and from the store, for each latent of the video
+    computed: float  # activations that the stages write, for each latent
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """The choices that a plan leaves open."""
-
-    chunk: int | None  # latents at a time, the first chunk having one more; None for the whole clip
-    micro_batch: int
-    slice_bytes: int
-    checkpoint: bool = False
-    keep_layouts: bool = False  # of the weights, from one chunk, micro-batch or tile to the next
-
-
-class _Activation(NamedTuple):
-    channels: int
-    scale: Scale
-
-
-class _Step(NamedTuple):
-    """A stage with the shapes round it."""
-
-    stage: Stage
-    input: _Activation
-    output: _Activation
-    held: tuple[_Activation, ...]  # kept alive by the enclosing chains
-
-
-def _steps(chain: Chain, x: _Activation, held: tuple[_Activation, ...] = ()) -> Iterator[_Step]:
-    held, origin = (*held, x) if chain.bypass is None else (*held, x, x), x
-    for stage in chain.stages():
-        y = _Activation(stage.out_channels, x.scale.zoomed(stage.zoom))
-        yield from _steps(stage, x, held) if isinstance(stage, Chain) else [_Step(stage, x, y, held)]
-        x = y
-    if chain.bypass is not None:
-        yield _Step(chain.bypass, origin, x, (*held, x))
-
-
-def layout_bytes(network: Network, device: torch.device, dtype: torch.dtype) -> int:
-    """The most that a backend may keep of a network's weights, laid out for its algorithms."""
-    count = sum(weight.numel() for weight in network.parameters())
+def layout_bytes(weights: int, device: torch.device, dtype: torch.dtype) -> int:
+    """The most that a backend may keep of a network of so many `weights`, laid out for its algorithms."""
     if device.type == "cpu" and not cpu_rates(dtype):
-        return min(_CPU_LAYOUT_GROWTH * count * max(4, dtype.itemsize), _CPU_LAYOUT_BYTES)
-    return int(_LAYOUT_GROWTH * count * dtype.itemsize)
+        return min(_CPU_LAYOUT_GROWTH * weights * max(4, dtype.itemsize), _CPU_LAYOUT_BYTES)
+    return int(_LAYOUT_GROWTH * weights * dtype.itemsize)
 
 
-def estimate_peak(work: Workload, schedule: Schedule, plan: Plan) -> int:
-    """Bytes above the loaded weights and the caller's input, on the rank that needs the most."""
-    steps = [
-        step for net in work.networks for step in _steps(net, _Activation(net.in_channels, net.in_scale))
-    ]
+def estimate(work: Workload, schedule: Schedule, plan: Plan) -> Usage:
+    """What the rank that needs the most will use."""
+    steps, itemsize = [*itertools.chain(*work.steps)], work.dtype.itemsize
     video = max((steps[0].input, steps[-1].output), key=lambda x: x.scale.space)
     result = steps[-1].output if not work.gradients else video
 
-    def whole(x: _Activation, latents: int) -> int:
+    def whole(x: Shape, latents: int) -> int:
         return work.batch * x.channels * x.scale.frames(latents) * work.rows * work.columns * x.scale.space**2
 
-    # The result exists twice while its chunks are joined.
-    kept = 2 * whole(result, work.latents or 0) * work.dtype.itemsize
+    # The result exists twice while its chunks are joined or clamped, and so does its gradient.
+    kept = (4 if schedule.replay else 2) * whole(result, work.latents or 0) * itemsize
     if plan.tile_side is None:
         piece = _Piece(
             work, schedule, plan.time, ceil_div(work.rows, plan.height), ceil_div(work.columns, plan.width)
@@ -111,22 +73,48 @@ def estimate_peak(work: Workload, schedule: Schedule, plan: Plan) -> int:
         in_flight = min(1 + TILED_CONTEXT + TILED_LATENTS, work.latents or 2**31)
         stride = side - int(side * TILE_OVERLAP)
         tiles = math.prod(1 + ceil_div(max(0, length - side), stride) for length in (work.rows, work.columns))
-        graphs = ceil_div(tiles, plan.ranks) * max(
-            1, in_flight / TILED_LATENTS
-        )  # all kept for the backward pass
-    kept += _CHUNKS_IN_FLIGHT * whole(video, in_flight) * max(4, work.dtype.itemsize)
+        # All the tiles' graphs are kept for the backward pass.
+        graphs = ceil_div(tiles, plan.ranks) * max(1, in_flight / TILED_LATENTS)
+    kept += _CHUNKS_IN_FLIGHT * whole(video, in_flight) * max(4, itemsize)
 
-    activations = graphs * piece.training_bytes(steps) if work.gradients else piece.sampling_bytes(steps)
-    if not BACKENDS[plan.kernels].rewrites:
-        activations += piece.unfused_bytes(steps)
+    weights = [*map(sum, work.weights)]
     if schedule.keep_layouts:
-        kept += sum(layout_bytes(network, work.device, work.dtype) for network in work.networks)
-    weights = [weight.numel() for net in work.networks for weight in net.parameters()]
-    gradients = sum(weights) * work.dtype.itemsize if work.gradients else 0
-    tensors = int(_SLACK * (kept + activations + gradients + piece.workspace_bytes(steps, max(weights))))
+        kept += sum(layout_bytes(count, work.device, work.dtype) for count in weights)
+    if work.gradients:
+        kept += sum(weights) * itemsize + schedule.replay * max(weights) * (itemsize + max(4, itemsize))
+    if schedule.replay:
+        activations = piece.replay_bytes()
+    else:
+        activations = graphs * piece.training_bytes(steps) if work.gradients else piece.sampling_bytes(steps)
+    if not BACKENDS[plan.kernels].rewrites:
+        # An activation and its modulation, or an enlarged input, kept whole.
+        activations += 4 * piece.largest_bytes(steps)
+    tensors = int(_SLACK * (kept + activations + piece.workspace_bytes(steps)))
     # Small models use few kernels. A graph's tensors can leave as much again in holes in the CPU's heap.
     holes = tensors if work.gradients and work.device.type == "cpu" else 0
-    return tensors + min(_RUNTIME_BYTES, 4 * sum(weights) + holes)
+    device = tensors + min(_RUNTIME_BYTES, 4 * sum(weights) + holes)
+
+    for_each_latent = work.batch / schedule.micro_batch / (schedule.chunk or piece.chunk_latents)
+    computed = for_each_latent * sum(piece.bytes(step.output) for step in steps)
+    if not schedule.spills:
+        return Usage(device, 0, 0, 0, computed)
+    stored, count = piece.stored(steps)
+    block_bytes = 2 ** min(max(10, (stored // (_BLOCKS_IN_TENSOR * count)).bit_length() - 1), 24)
+    traffic = for_each_latent * piece.traffic(steps)
+    return Usage(device, stored + count * block_bytes, block_bytes, traffic, computed)
+
+
+def history_within(spare: int, work: Workload, schedule: Schedule, plan: Plan) -> int:
+    """The most `resident_history` that adds no more than `spare` bytes to a schedule that has none."""
+    rows, columns = ceil_div(work.rows, plan.height), ceil_div(work.columns, plan.width)
+    piece = _Piece(work, schedule, plan.time, rows, columns)
+    histories = len(work.networks) * (piece.micro_batches if work.latents is None else 1)
+    halo = max(
+        piece.frame_bytes(halo) for step in itertools.chain(*work.steps) for halo in (*step.halos, _NONE)
+    )
+    # One layer's old history is alive while its new one is made.
+    room = max(0, spare / _SLACK - 2)
+    return int(max(room / (histories + 1), (room - halo) / histories))
 
 
 @dataclass(frozen=True)
@@ -139,80 +127,149 @@ class _Piece:
     rows: int
     columns: int
 
-    @property
+    @functools.cached_property
+    def lead(self) -> int:
+        return max(map(leading_latents, self.work.networks))
+
+    @functools.cached_property
     def chunk_latents(self) -> int:
-        limits = (self.work.latents, self.schedule.chunk and self.schedule.chunk + 1)
+        limits = (self.work.latents, self.schedule.chunk and self.schedule.chunk + self.lead)
         return min(limit for limit in limits if limit)
 
-    @property
+    @functools.cached_property
     def chunks(self) -> float:
         if self.work.latents is None:
-            return float("inf")
-        return max(1, ceil_div(self.work.latents - 1, self.schedule.chunk or self.work.latents))
+            return math.inf
+        return max(1, ceil_div(self.work.latents - self.lead, self.schedule.chunk or self.work.latents))
 
-    def frame_bytes(self, x: _Activation) -> int:
-        """Of one frame of one clip."""
-        return x.channels * self.rows * self.columns * x.scale.space**2 * self.work.dtype.itemsize
+    @property
+    def micro_batches(self) -> int:
+        return ceil_div(self.work.batch, self.schedule.micro_batch)
 
-    def bytes(self, x: _Activation) -> int:
+    def frame_bytes(self, x: Shape) -> int:
+        """Of one frame of one micro-batch."""
+        pixels = self.rows * self.columns * x.scale.space**2
+        return self.schedule.micro_batch * x.channels * pixels * self.work.dtype.itemsize
+
+    def bytes(self, x: Shape) -> int:
         """Of one chunk of one micro-batch."""
-        spans = [(0, self.chunk_latents), *([(1, self.chunk_latents)] if self.chunks > 1 else [])]
-        cuts = (map(x.scale.frames, balanced_cuts(*span, self.time_ranks)) for span in spans)
-        frames = max(stop - start for edges in cuts for start, stop in itertools.pairwise(edges))
-        return self.schedule.micro_batch * frames * self.frame_bytes(x)
+        later = self.lead if self.chunks > 1 else None
+        return _most_frames(x.scale.time, self.chunk_latents, later, self.time_ranks) * self.frame_bytes(x)
 
-    def halos(self, step: _Step) -> list[int]:
-        """The bytes of each convolution's history for one clip. A resampler convolves on its coarser side."""
-        scale = min(step.input.scale, step.output.scale, key=lambda scale: scale.space)
-        convs = (module for module in step.stage.modules() if isinstance(module, Conv))
-        return [
-            conv.reaches[0].before * self.frame_bytes(_Activation(conv.in_channels, scale)) for conv in convs
-        ]
+    def is_spilled(self, x: Shape) -> bool:
+        return x.spill_size >= self.schedule.min_stage_size
 
-    def sampling_bytes(self, steps: Sequence[_Step]) -> float:
-        halos = [halo for step in steps for halo in self.halos(step)]
+    def resident_bytes(self, *activations: Shape) -> int:
+        return sum(self.bytes(x) for x in activations if not self.is_spilled(x))
+
+    def largest_bytes(self, steps: Sequence[Step]) -> int:
+        return max(self.bytes(steps[0].input), *(self.bytes(step.output) for step in steps))
+
+    def history_bytes(self, steps: Sequence[Step]) -> int:
+        """What one chunk of one micro-batch leaves for the next."""
+        return sum(self.frame_bytes(halo) for step in steps for halo in step.halos) if self.chunks > 1 else 0
+
+    def resident(self, history: int) -> int:
+        """How much of so much history is on the device."""
+        limit = self.schedule.resident_history
+        return history if limit is None else min(history, limit)
+
+    def sampling_bytes(self, steps: Sequence[Step]) -> float:
+        def working(step: Step) -> float:
+            halo = max(map(self.frame_bytes, step.halos), default=0)
+            # Beside the history: the next one, and between ranks a message each way.
+            halos = (self.chunks > 1) * self.resident(halo) + 2 * (self.time_ranks > 1) * halo
+            if not self.is_spilled(step.output):
+                own = self.bytes(step.input) + step.stage.scratch * self.bytes(step.output)
+                return halos + self.resident_bytes(*step.held) + own
+            # A modulation by the latent stays on the device, in several tensors.
+            coarse = Shape(max(step.input.channels, step.output.channels), Scale(step.input.scale.time))
+            modulation = 8 * self.bytes(coarse) * step.stage.conditioned
+            return halos + self.resident_bytes(*step.held, step.input) + modulation
+
         # A stream carries the history of all its clips; a whole clip is finished before the next begins.
-        clips = self.work.batch if self.work.latents is None else self.schedule.micro_batch
-        history = clips * sum(halos) if self.chunks > 1 else 0
-        # Beside the history: the next one, and between ranks a message each way.
-        extra_halos = (self.chunks > 1) + 2 * (self.time_ranks > 1)
-        working = max(
-            sum(map(self.bytes, (*step.held, step.input)))
-            + step.stage.scratch * self.bytes(step.output)
-            + extra_halos * self.schedule.micro_batch * max(self.halos(step), default=0)
-            for step in steps
+        streams = self.micro_batches if self.work.latents is None else 1
+        history = sum(self.resident(self.history_bytes(network)) for network in self.work.steps)
+        return streams * history + max(map(working, steps))
+
+    def saved_bytes(self, step: Step) -> float:
+        """What a stage's graph keeps for one chunk."""
+        return 2.2 * (self.bytes(step.input) + self.bytes(step.output)) + 2 * sum(
+            map(self.frame_bytes, step.halos)
         )
-        return history + working
 
-    def unfused_bytes(self, steps: Sequence[_Step]) -> int:
-        """What the plain kernels add: an activation and its modulation, or an enlarged input, kept whole."""
-        return 4 * max(self.bytes(x) for step in steps for x in (step.input, step.output))
-
-    def training_bytes(self, steps: Sequence[_Step]) -> float:
-        halos = [self.schedule.micro_batch * sum(self.halos(step)) for step in steps]
-        saved = [
-            2.2 * (self.bytes(step.input) + self.bytes(step.output)) + 2 * halo
-            for step, halo in zip(steps, halos, strict=True)
-        ]
-        passes = self.chunks * ceil_div(self.work.batch, self.schedule.micro_batch)
+    def graph_bytes(self, steps: Sequence[Step], graphs: float, history: int) -> float:
+        """So many chunks' graphs and one backward pass. With checkpointing, each also keeps `history`."""
+        saved = [*map(self.saved_bytes, steps)]
         if not self.schedule.checkpoint:
-            return passes * sum(saved) + max(saved)
-        inputs = sum(self.bytes(step.input) for step in steps) + (2 * sum(halos) if self.chunks > 1 else 0)
-        return passes * inputs + 2 * max(saved)
+            return graphs * sum(saved) + max(saved)
+        # A shortcut is not checkpointed, and saves its input itself.
+        inputs = (step.input for step in steps if step.is_shortcut or not self.is_spilled(step.output))
+        return graphs * (sum(map(self.bytes, inputs)) + history) + 2 * max(saved)
 
-    def workspace_bytes(self, steps: Sequence[_Step], largest_weight: int) -> int:
+    def training_bytes(self, steps: Sequence[Step]) -> float:
+        return self.graph_bytes(steps, self.chunks * self.micro_batches, 2 * self.history_bytes(steps))
+
+    def replay_bytes(self) -> float:
+        histories = [*map(self.history_bytes, self.work.steps)]
+        starts = 0 if self.schedule.spills else (self.chunks - 1) * self.micro_batches * sum(histories)
+        # One network's backward pass at a time, with the gradient of its history.
+        graphs = (self.graph_bytes(steps, 1, 0) for steps in self.work.steps)
+        return starts + max(graphs) + self.resident(max(histories))
+
+    def workspace_bytes(self, steps: Sequence[Step]) -> int:
         """What one convolution needs besides its input and output."""
-        itemsize = self.work.dtype.itemsize
-        layer = (
-            4
-            * max(self.bytes(x) for step in steps for x in (step.input, step.output))
-            * max(1, 4 // itemsize)
-        )
-        slice_bytes = min(self.schedule.slice_bytes, layer)
-        weight_bytes = 3 * largest_weight * max(4, itemsize)  # converted, transposed and reordered
+        itemsize, largest_weight = self.work.dtype.itemsize, max(map(max, self.work.weights))
+        slice_bytes = min(self.schedule.slice_bytes, 4 * self.largest_bytes(steps) * max(1, 4 // itemsize))
+        common = 3 * largest_weight * max(4, itemsize)  # the weight converted, transposed and reordered
+        if self.schedule.spills:
+            common += (2 + SLICES_AHEAD) * slice_bytes
         if self.work.device.type != "cpu":
-            return 3 * slice_bytes + weight_bytes
+            return 3 * slice_bytes + common
         if self.work.dtype == torch.float64:
-            return 28 * slice_bytes + weight_bytes  # the CPU unfolds its input, 27 taps a voxel
+            return 28 * slice_bytes + common  # the CPU unfolds its input, 27 taps a voxel
         transformed = min(WEIGHT_SLICES * self.schedule.slice_bytes, 32 * largest_weight)
-        return 6 * slice_bytes + weight_bytes + transformed * (1 + self.work.gradients)
+        return 6 * slice_bytes + common + transformed * (1 + self.work.gradients)
+
+    def stored(self, steps: Sequence[Step]) -> tuple[int, int]:
+        """The most that is in the store at once: its bytes, and how many tensors."""
+        history, spilled = self.history_bytes(steps), [s for s in steps if self.is_spilled(s.output)]
+        halos = [self.frame_bytes(halo) for step in steps for halo in step.halos if halo.channels and history]
+        if self.work.gradients:
+            passes = int(self.chunks) * self.micro_batches
+            graphs = 1 if self.schedule.replay else passes
+            inputs = graphs * sum(self.bytes(step.input) for step in spilled)
+            # Each chunk's start but the first, and a gradient of the same size.
+            return passes * history + max(halos, default=0) + inputs, passes * len(halos) + graphs * len(
+                spilled
+            ) + 1
+
+        def working(step: Step) -> float:
+            # Nothing in a store is overwritten, so a residual block makes one tensor more.
+            alive = (x for x in (*step.held, step.input) if self.is_spilled(x))
+            return sum(map(self.bytes, alive)) + (step.stage.scratch + 1) * self.bytes(step.output)
+
+        streams = self.micro_batches if self.work.latents is None else 1
+        activations = int(max(map(working, spilled), default=0))
+        # What stays on the device may fall short of its limit by one layer's history.
+        history = streams * min(history, history - self.resident(history) + max(halos, default=0))
+        return history + max(halos, default=0) + activations, streams * len(halos) + 8
+
+    def traffic(self, steps: Sequence[Step]) -> float:
+        """The bytes that move for one chunk of one micro-batch."""
+        history, spilled = self.history_bytes(steps), [s for s in steps if self.is_spilled(s.output)]
+        there_and_back = 2 * (history - self.resident(history)) * (1 - 1 / self.chunks)
+        if self.work.gradients:
+            # A start is written once, and read in each forward pass.
+            starts = (3 + self.schedule.checkpoint) * history * (1 - 1 / self.chunks)
+            return starts + there_and_back + 2 * sum(self.bytes(step.input) for step in spilled)
+        passes = (2 * self.bytes(s.input) + (2 + 2 * s.stage.scratch) * self.bytes(s.output) for s in spilled)
+        return there_and_back + sum(passes)
+
+
+@functools.cache
+def _most_frames(time_scale: int, latents: int, later_start: int | None, ranks: int) -> int:
+    """The longest piece of the first chunk, and of later ones, which are `later_start` latents shorter."""
+    spans = [(0, latents), *([] if later_start is None else [(1, 1 + latents - later_start)])]
+    cuts = (map(Scale(time_scale).frames, balanced_cuts(*span, ranks)) for span in spans)
+    return max(stop - start for edges in cuts for start, stop in itertools.pairwise(edges))

@@ -2,25 +2,28 @@
 
 import importlib
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, suppress
+from dataclasses import asdict, replace
 
 import torch
 from torch import Tensor
 
 from sgm.errors import UserError
 from sgm.inference.eager import eager
-from sgm.inference.memory import Schedule, Workload
+from sgm.inference.memory import SLICES_AHEAD, estimate
+from sgm.inference.replay import run_with_replay
 from sgm.inference.schedule import OverBudgetError, choose_schedule, choose_schedules
 from sgm.inference.streams import Stream, TiledStream, backend_for, in_micro_batches
-from sgm.kernels import Backend
+from sgm.inference.workload import Schedule, Workload
+from sgm.io.stores import open_store
 from sgm.layers.network import Network
 from sgm.parallel.agreement import check_agreement, shared_refusal
 from sgm.parallel.boxes import ceil_div
-from sgm.parallel.distributed import ranks_per_gpu
+from sgm.parallel.distributed import ranks_on_machine, ranks_per_gpu
 from sgm.parallel.grid import Grid
-from sgm.parallel.plan import Plan
+from sgm.parallel.plan import Plan, format_bytes
+from sgm.parallel.spill import Spill
 
 logger = logging.getLogger(__name__)
 
@@ -91,14 +94,18 @@ class Runner:
         with torch.set_grad_enabled(_tracks_gradients(network, x)):
             self._agree("a whole clip", network, x, checkpoint, options)
             latents = network.in_scale.latents(x.shape[2])
-            schedule = self._schedule(network, x, latents, checkpoint, together)
-            backend = backend_for(network, self.effective_plan, schedule)  # one for all micro-batches
-            with closing(backend):
-                return in_micro_batches(
-                    lambda _, clips: self._stream(network, schedule, backend).feed(clips, last=True),
-                    x,
-                    schedule,
+            unused = self._new_stream(network, x, latents, checkpoint, together)
+
+            def run(_: int, clips: Tensor) -> Tensor:
+                stream = replace(unused)  # micro-batches share its backend and its store
+                return (
+                    run_with_replay(stream, clips)
+                    if stream.schedule.replay
+                    else stream.feed(clips, last=True)
                 )
+
+            with closing(unused.backend):
+                return in_micro_batches(run, x, unused.schedule)
 
     @eager
     def open(
@@ -120,8 +127,7 @@ class Runner:
                 "Gradients are on, so this stream keeps all its activations, whatever plan.memory says. "
                 "To sample, run it under torch.no_grad()."
             )
-        schedule = self._schedule(network, x, None, checkpoint, together)
-        return self._stream(network, schedule, backend_for(network, self.effective_plan, schedule))
+        return self._new_stream(network, x, None, checkpoint, together)
 
     @eager
     def feed(self, stream: Stream, x: Tensor, last: bool, options: Options | None = None) -> Tensor:
@@ -188,6 +194,7 @@ class Runner:
         device, gradients = weights[0].device, torch.is_grad_enabled()
         autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
         settings = asdict(plan) | {"memory": plan.memory_bytes, "tiles": plan.tile_side}
+        settings["offload"] = plan.may_spill(device)  # each machine may name a folder of its own
         facts = {
             "the call": call,
             "the network": type(network).__name__,
@@ -210,36 +217,60 @@ class Runner:
         # A NaN spreads to every rank's loss, and a trainer skips that step rather than ending the run.
         check_agreement(grid, device, facts, x, weights, allow_nan=network.training)
 
-    def _stream(self, network: Network, schedule: Schedule, backend: Backend) -> Stream:
-        plan = self.effective_plan
-        return (TiledStream if plan.tiles else Stream)(network, self.grid, plan, schedule, backend)
-
-    def _schedule(
+    def _new_stream(
         self, network: Network, x: Tensor, latents: int | None, checkpoint: bool, together: Sequence[Network]
-    ) -> Schedule:
-        plan, like = self.effective_plan, next(network.parameters())
+    ) -> Stream:
+        """A stream with the fastest schedule that fits. `latents` is the clip's length, if it is known."""
+        plan, like, networks = self.effective_plan, next(network.parameters()), together or [network]
         rows, columns = (ceil_div(length, network.in_scale.space) for length in x.shape[3:])
         # A stream's graph grows for as long as the caller keeps it, so no budget can count it.
         gradients = latents is not None and torch.is_grad_enabled()
-        work = Workload(
-            together or [network], len(x), latents, rows, columns, like.dtype, like.device, gradients
-        )
+        work = Workload(networks, len(x), latents, rows, columns, like.dtype, like.device, gradients)
+        place, one_at_a_time = networks.index(network), latents is not None and not gradients
 
         def within(budget: int | None) -> Schedule:
-            if latents is None or gradients or not together:
-                return choose_schedule(work, plan, budget, checkpoint)
-            return choose_schedules(work, plan, budget)[together.index(network)]
+            if one_at_a_time:
+                return choose_schedules(work, plan, budget)[place]
+            return choose_schedule(work, plan, budget, checkpoint)
 
-        if plan.memory is not None or gradients or not like.is_cuda:
-            return within(plan.memory_bytes)
-        if like.device in self._free_memory:
-            try:
-                return within(self._free_memory[like.device])
-            except OverBudgetError:
-                pass  # memory may have been freed since the ranks agreed
-        self.grid.connect(like.device)  # first, so that NCCL's buffers do not count as free
-        self._free_memory[like.device] = min(self.grid.gather_counts(free_memory(like.device), like.device))
-        return within(self._free_memory[like.device])
+        if plan.memory is not None or not like.is_cuda:
+            schedule = within(plan.memory_bytes)
+        else:
+            # What is free between training calls varies with the graphs that the caller holds.
+            schedule = self._within_free_memory(within, like.device, measure=gradients and place == 0)
+        spill = None
+        if schedule.spills:  # the networks before this one have taken their share of the store
+            to_come = replace(work, networks=[network] if one_at_a_time else networks[place:])
+            spill = self._open_spill(to_come, schedule)
+        kind = TiledStream if plan.tiles else Stream
+        return kind(network, self.grid, plan, schedule, backend_for(network, plan, schedule), spill)
+
+    def _within_free_memory(
+        self, within: Callable[[int], Schedule], device: torch.device, measure: bool
+    ) -> Schedule:
+        """The budget is the least that any rank has free. The last figure serves while it avoids spilling."""
+        if device in self._free_memory and not measure:
+            with suppress(OverBudgetError):
+                if not (schedule := within(self._free_memory[device])).spills or torch.is_grad_enabled():
+                    return schedule
+        self.grid.connect(device)  # first, so that NCCL's buffers do not count as free
+        self._free_memory[device] = min(self.grid.gather_counts(free_memory(device), device))
+        return within(self._free_memory[device])
+
+    def _open_spill(self, work: Workload, schedule: Schedule) -> Spill:
+        """Open the store. If any rank has too little room in its own, all refuse the call."""
+        plan = self.effective_plan
+        usage, folder = estimate(work, schedule, plan), plan.offload_folder
+        with shared_refusal(self.grid, work.device):
+            store = open_store(work.device, folder, usage.block_bytes, SLICES_AHEAD * schedule.slice_bytes)
+            if (needed := usage.stored * ranks_on_machine()) > (free := store.free_bytes()):
+                place = "host memory" if folder is None else f"disk space in {folder}"
+                raise UserError(
+                    f"Spilling needs {format_bytes(needed)} of {place}, and {format_bytes(free)} is free. "
+                    "Name a folder with more room as plan.offload, or raise plan.memory."
+                )
+        check_agreement(self.grid, work.device, {"the call": "a call that spills"})
+        return Spill(store, schedule.resident_history or 0, schedule.min_stage_size)
 
 
 def free_memory(device: torch.device) -> int:

@@ -1,11 +1,14 @@
-"""Choosing chunks, micro-batches and slices that fit a memory budget. None of them changes the result."""
+"""Choosing the fastest way to run that fits a memory budget. None of them changes the result."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from sgm.errors import UserError
-from sgm.inference.memory import Schedule, Workload, estimate_peak
+from sgm.inference.memory import estimate, history_within
+from sgm.inference.workload import Schedule, Workload, leading_latents
 from sgm.parallel.boxes import ceil_div
 from sgm.parallel.plan import Plan, format_bytes
 from sgm.parallel.volume import default_slice_bytes
@@ -13,6 +16,8 @@ from sgm.parallel.volume import default_slice_bytes
 _LATENTS_PER_RANK = 2  # longer chunks cost memory and gain little speed
 _NARROW_PIECE = 32 * 32  # latents of a frame, below which preparing the weights rivals using them
 _SLICE_HALVINGS = 5
+_CHUNK_MULTIPLES = (32, 24, 16, 12, 8, 6, 4, 3, 2, 1)  # of the shortest chunk, where long ones may pay
+_SLICE_TRAFFIC = 2**23  # the bytes that a store could move in the time that it takes to start a slice
 
 
 class OverBudgetError(UserError):
@@ -42,47 +47,60 @@ def choose_schedules(work: Workload, plan: Plan, budget: int | None) -> list[Sch
 
 
 def _first_that_fits(work: Workload, plan: Plan, budget: int | None, checkpoint: bool) -> Schedule | None:
-    schedules = _fastest_first(work, plan, checkpoint)
-    return next(
-        (each for each in schedules if budget is None or estimate_peak(work, each, plan) <= budget), None
+    for schedule in _fastest_first(work, plan, checkpoint):
+        if budget is None or estimate(work, schedule, plan).device <= budget:
+            return schedule
+    assert budget is not None
+
+    def overhead(schedule: Schedule) -> float:
+        usage = estimate(work, schedule, plan)
+        return usage.traffic + usage.computed / schedule.slice_bytes * _SLICE_TRAFFIC
+
+    fitting = (
+        replace(schedule, resident_history=history_within(spare, work, schedule, plan))
+        for schedule in _spilling(work, plan, checkpoint)
+        if (spare := budget - estimate(work, schedule, plan).device) >= 0
     )
+    return min(fitting, key=overhead, default=None)
 
 
 def _over_budget(
     works: Sequence[Workload], plan: Plan, budget: int | None, checkpoint: bool
 ) -> OverBudgetError:
-    def least_under(plan: Plan) -> int:
-        return max(
-            min(estimate_peak(work, schedule, plan) for schedule in _fastest_first(work, plan, checkpoint))
-            for work in works
-        )
+    def least_of(work: Workload, plan: Plan) -> int:
+        schedules = itertools.chain(_fastest_first(work, plan, checkpoint), _spilling(work, plan, checkpoint))
+        return min(estimate(work, schedule, plan).device for schedule in schedules)
+
+    def least_under(**changes: Any) -> int:
+        return max(least_of(work, replace(plan, **changes)) for work in works)
 
     assert budget is not None
-    least, side = least_under(plan), max(1, plan.tile_side // 2) if plan.tile_side else True
+    least, side = least_under(), max(1, plan.tile_side // 2) if plan.tile_side else True
     pinned = "".join(
         f"unset plan.{name}, " for name in ("chunk_frames", "micro_batch") if getattr(plan, name)
     )
-    tiles = f"smaller tiles (plan.tiles={side})" if plan.tiles else "tiles (plan.tiles=true)"
-    tiled = least_under(replace(plan, tiles=side))
-    refusal = OverBudgetError(
+    message = (
         f"This does not fit in {format_bytes(budget)} a rank: the least that would do is "
         f"{format_bytes(least)}. Raise plan.memory, {pinned}or share each frame among more ranks "
-        f"(plan.height, plan.width). With {tiles}"
-        + (
-            f", which are approximate, {format_bytes(tiled)} would do."
-            if tiled < least
-            else " it needs no less."
-        )
+        "(plan.height, plan.width). "
     )
+    if not plan.may_spill(works[0].device) and (spilled := least_under(offload=".")) < least:
+        message += f"With a folder to spill to (plan.offload), {format_bytes(spilled)} would do. "
+    message += f"With smaller tiles (plan.tiles={side})" if plan.tiles else "With tiles (plan.tiles=true)"
+    tiled = least_under(tiles=side)
+    message += (
+        f", which are approximate, {format_bytes(tiled)} would do." if tiled < least else " it needs no less."
+    )
+    refusal = OverBudgetError(message)
     refusal.least = least
     return refusal
 
 
 def _fastest_first(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
-    """Each schedule gives up a little more speed for memory."""
+    """The schedules that stay on the device. Each gives up a little more speed for memory."""
     for schedule in _ever_smaller(work, plan, checkpoint):
-        one_chunk = work.latents is not None and (schedule.chunk or work.latents) + 1 >= work.latents
-        if plan.tiles or schedule.micro_batch < work.batch or not one_chunk:
+        repeats = plan.tiles or schedule.micro_batch < work.batch or not _is_one_chunk(work, schedule.chunk)
+        if repeats and (schedule.replay or not work.gradients):
             yield replace(schedule, keep_layouts=True)
         yield schedule
 
@@ -102,14 +120,59 @@ def _ever_smaller(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Sche
         yield (schedule := replace(schedule, checkpoint=True))
     while plan.micro_batch is None and schedule.micro_batch > 1:
         yield (schedule := replace(schedule, micro_batch=schedule.micro_batch // 2))
-    if work.latents is not None and plan.chunk_frames is None:
-        if work.gradients and (step := chunks[-1]):
-            # Long chunks keep less history and short ones less workspace, so the least may be at any length.
-            chunks = [*reversed(range(step, work.latents - 1, step))] or chunks
-        chunks.append(None)  # a short clip in one piece needs no history
-    for halvings in range(_SLICE_HALVINGS + 1):
-        for chunk in chunks:
-            yield replace(schedule, chunk=chunk, slice_bytes=schedule.slice_bytes >> halvings)
+
+    if work.gradients:
+        # Long chunks keep less history and short ones less workspace, so the least may be at any length.
+        kept = [replace(schedule, chunk=chunk) for chunk in _any_chunks(work, plan)]
+        replayed = [] if plan.tiles else [replace(each, replay=True) for each in kept]
+        # Either a replay or checkpointing adds a forward pass. Only then come both together.
+        by_cost = [
+            [*(replace(each, checkpoint=checkpoint) for each in replayed * (not checkpoint)), *kept],
+            replayed,
+        ]
+    else:
+        if work.latents is not None and plan.chunk_frames is None:
+            chunks.append(None)  # a short clip in one piece needs no history
+        by_cost = [[replace(schedule, chunk=chunk) for chunk in chunks]]
+    for schedules, halvings in itertools.product(by_cost, range(_SLICE_HALVINGS + 1)):
+        yield from (replace(each, slice_bytes=each.slice_bytes >> halvings) for each in schedules)
+
+
+def _spilling(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
+    """The schedules that spill all the history, and the activations of ever smaller stages."""
+    if not plan.may_spill(work.device):
+        return
+    sizes = {step.output.spill_size for step in itertools.chain(*work.steps)} - {0}
+    micro_batch = min(plan.micro_batch or 1, work.batch)
+    choices = itertools.product([math.inf, *sorted(sizes, reverse=True)], _any_chunks(work, plan))
+    for (size, chunk), halvings in itertools.product(choices, range(_SLICE_HALVINGS + 1)):
+        slice_bytes = default_slice_bytes(work.device) >> halvings
+        schedule = Schedule(
+            chunk, micro_batch, slice_bytes, checkpoint, resident_history=0, min_stage_size=size
+        )
+        if not work.gradients:
+            yield schedule
+            continue
+        # With gradients, the activations that spill are the ones that checkpointing saves.
+        if size == math.inf and not checkpoint:
+            yield replace(schedule, replay=True)
+        yield replace(
+            schedule, checkpoint=True, replay=micro_batch < work.batch or not _is_one_chunk(work, chunk)
+        )
+
+
+def _is_one_chunk(work: Workload, chunk: int | None) -> bool:
+    lead = max(map(leading_latents, work.networks))
+    return work.latents is not None and (chunk or work.latents) + lead >= work.latents
+
+
+def _any_chunks(work: Workload, plan: Plan) -> list[int | None]:
+    """Chunks from the whole clip down to the shortest, unless the plan or the norms leave no choice."""
+    step = chunk_step(work, plan)
+    if step is None or plan.chunk_frames is not None:
+        return _chunk_lengths(work, plan)
+    lengths = [step * count for count in _CHUNK_MULTIPLES if not _is_one_chunk(work, step * count)]
+    return [*lengths] if work.latents is None else [None, *lengths]
 
 
 def _chunk_lengths(work: Workload, plan: Plan) -> list[int | None]:
@@ -118,9 +181,7 @@ def _chunk_lengths(work: Workload, plan: Plan) -> list[int | None]:
     if step is None:
         return [None]
     if plan.chunk_frames is not None:
-        network = work.networks[0]
-        frames = max(network.in_scale.time, network.out_scale.time)
-        return [ceil_div(plan.chunk_frames, frames * step) * step]
+        return [ceil_div(plan.chunk_frames, work.time_factor * step) * step]
     narrow = work.rows * work.columns < _NARROW_PIECE * plan.height * plan.width
     ranks = 1 if plan.tiles else plan.ranks if narrow else plan.time
     return list(range(ceil_div(_LATENTS_PER_RANK * ranks, step) * step, 0, -step))
@@ -140,18 +201,33 @@ def chunk_step(work: Workload, plan: Plan) -> int | None:
     return None
 
 
-def describe(work: Workload, plan: Plan, budget: int | None) -> str:
-    """The schedule that would run and its estimated peak, as lines of text."""
-    schedule = choose_schedule(work, plan, budget)
-    network = work.networks[0]
-    frames = max(network.in_scale.time, network.out_scale.time)
+def describe(work: Workload, plan: Plan, budget: int | None, latents: int, checkpoint: bool = False) -> str:
+    """The schedule that would run a video of so many `latents`, and what it would need, as lines of text."""
+    schedule = choose_schedule(work, plan, budget, checkpoint)
+    usage = estimate(work, schedule, plan)
     rows = {
         "Ranks": f"{plan.time} in time x {plan.height} in height x {plan.width} in width",
-        "Chunks": "the whole clip" if schedule.chunk is None else f"{schedule.chunk * frames} frames",
+        "Chunks": "the whole clip"
+        if schedule.chunk is None
+        else f"{schedule.chunk * work.time_factor} frames",
         "Micro-batch": f"{schedule.micro_batch} of {work.batch}",
         "Slices": f"at most {format_bytes(schedule.slice_bytes)} a kernel call",
         "Result": f"approximate: tiles of {plan.tile_side} pixels" if plan.tiles else "exact",
-        "Estimated peak": f"{format_bytes(estimate_peak(work, schedule, plan))} a rank, above the weights",
-        "Budget": "none" if budget is None else format_bytes(budget),
     }
+    if work.gradients:
+        again = ["each chunk"] * schedule.replay + ["each stage"] * schedule.checkpoint
+        rows["Backward"] = f"runs {' and '.join(again)} again" if again else "from the whole graph"
+    rows["Estimated peak"] = f"{format_bytes(usage.device)} a rank, above the weights"
+    if schedule.spills:
+        has_history = not _is_one_chunk(work, schedule.chunk)
+        spilled = ["history"] * has_history + ["the larger activations"] * (
+            schedule.min_stage_size < math.inf
+        )
+        rows["Spilled"] = " and ".join(spilled)
+        folder, stored = plan.offload_folder, f"{format_bytes(usage.stored)} a rank"
+        rows |= {"Host memory": f"{stored}, pinned"} if folder is None else {"Disk": f"{stored}, in {folder}"}
+        rows["Extra traffic"] = (
+            f"about {format_bytes(int(usage.traffic * latents))} a rank, both ways together"
+        )
+    rows["Budget"] = "none" if budget is None else format_bytes(budget)
     return "\n".join(f"{name + ':':<16}{text}" for name, text in rows.items())

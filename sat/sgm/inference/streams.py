@@ -3,22 +3,34 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sgm.errors import UserError
-from sgm.inference.memory import TILE_OVERLAP, TILED_CONTEXT, TILED_LATENTS, Schedule, layout_bytes
+from sgm.inference.memory import TILE_OVERLAP, TILED_CONTEXT, TILED_LATENTS, layout_bytes
 from sgm.inference.microbatch import gather, scatter
 from sgm.inference.tiling import ALONE, TileProcessor
+from sgm.inference.workload import Schedule, leading_latents
 from sgm.kernels import Backend, choose_backend
 from sgm.kernels.deferred import working_dtype
 from sgm.layers.network import Network
-from sgm.parallel.boxes import Box, Shape, ceil_div
+from sgm.parallel.boxes import Box, ceil_div
 from sgm.parallel.grid import Grid
+from sgm.parallel.history import History
 from sgm.parallel.plan import Plan
-from sgm.parallel.region import History, Region
+from sgm.parallel.region import Region
 from sgm.parallel.sharding import join, take
+from sgm.parallel.spill import Activation, Spill, on_device
+
+
+class Chunk(NamedTuple):
+    """One step of a stream."""
+
+    frames: slice  # of the input that the stream was fed
+    latents: range  # of the whole video
+    is_last: bool
 
 
 @dataclass
@@ -30,10 +42,11 @@ class Stream:
     plan: Plan
     schedule: Schedule
     backend: Backend
+    spill: Spill | None = None
     position: int = 0  # latents done
     tracks_gradients: bool = False  # from the first chunk that needs them, since the history passes them on
     _form: tuple[int, ...] | None = None  # of every chunk: [B, C, H, W]
-    _pasts: dict[int, dict[Hashable, Tensor]] = field(default_factory=dict)  # by micro-batch
+    _pasts: dict[int, dict[Hashable, Activation]] = field(default_factory=dict, init=False)  # by micro-batch
 
     @property
     def chunk(self) -> int | None:
@@ -45,7 +58,9 @@ class Stream:
         """How many frames of input the next chunk takes."""
         if self.chunk is None:
             return None
-        return self.chunk * self.network.in_scale.time + (self.position == 0)
+        scale = self.network.in_scale
+        stop = self.position + self.chunk + (self.position == 0) * leading_latents(self.network)
+        return scale.frames(stop) - scale.frames(self.position)
 
     def check_continues(self, x: Tensor) -> None:
         """Raise `UserError` unless `x` differs from the earlier chunks in length alone."""
@@ -62,40 +77,56 @@ class Stream:
 
         A height, width or last latent that falls short is padded by repeating the edge.
         """
-        scale, outputs = self.network.in_scale, []
-        while x.shape[2]:
-            frames = min(self.next_frames or x.shape[2], x.shape[2])
-            chunk, x = x.split([frames, x.shape[2] - frames], dim=2)
-            done = scale.frames(self.position)
-            stop = scale.latents(done + frames)
-            size = (scale.frames(stop) - done, *(side + -side % scale.space for side in x.shape[3:]))
-            outputs.append(self._step(_pad_by_repeating(chunk, size), stop, last and not x.shape[2]))
-            self.position = stop
-        return _join_in_time(outputs)
+        chunks = self.cut(x.shape[2], last)
+        parts = x.split([chunk.frames.stop - chunk.frames.start for chunk in chunks], dim=2)
+        return join_in_time([*map(self._step, parts, chunks)])
 
-    def _step(self, x: Tensor, stop: int, last: bool) -> Tensor:
-        network, schedule, like = self.network, self.schedule, next(self.network.parameters())
-        scale = network.in_scale
-        latents = Box(range(self.position, stop), *(range(length // scale.space) for length in x.shape[3:]))
+    def cut(self, frames: int, last: bool) -> list[Chunk]:
+        """Divide the next `frames` frames into chunks, and move the stream's position past them."""
+        scale, start, chunks = self.network.in_scale, 0, []
+        while start < frames:
+            stop = min(frames, start + (self.next_frames or frames))
+            latents = range(self.position, scale.latents(scale.frames(self.position) + stop - start))
+            chunks.append(Chunk(slice(start, stop), latents, last and stop == frames))
+            start, self.position = stop, latents.stop
+        return chunks
 
+    def run(self, x: Tensor, chunk: Chunk, history: History) -> Tensor:
+        """The whole output of one chunk of one micro-batch, from its whole input `x`."""
+        network, like = self.network, next(self.network.parameters())
+        x = self._padded(x, chunk)
+        region = Region.balanced(
+            self.grid,
+            Box(chunk.latents, *(range(length // network.in_scale.space) for length in x.shape[3:])),
+            slice_bytes=self.schedule.slice_bytes,
+            scale=network.in_scale,
+            history=history,
+            kernels=self.plan.kernels,
+            checkpoint=self.schedule.checkpoint,
+            backend=self.backend,
+        )
+        piece = take(x.to(like.device), region).to(like.dtype, memory_format=torch.channels_last_3d)
+        return join(on_device(network(piece, region)), region.zoomed(network.zoom)).contiguous()
+
+    def _step(self, x: Tensor, chunk: Chunk) -> Tensor:
         def run(index: int, clips: Tensor) -> Tensor:
-            history = History(self._pasts.pop(index, {}), None if last else {})
-            region = Region.balanced(
-                self.grid,
-                latents,
-                slice_bytes=schedule.slice_bytes,
-                scale=scale,
-                history=history,
-                kernels=self.plan.kernels,
-                checkpoint=schedule.checkpoint,
-                backend=self.backend,
-            )
-            piece = take(clips.to(like.device), region).to(like.dtype, memory_format=torch.channels_last_3d)
+            history = History(self._pasts.pop(index, {}), None if chunk.is_last else {}, self.spill)
             if history.future is not None:
                 self._pasts[index] = history.future
-            return join(network(piece, region), region.zoomed(network.zoom)).contiguous()
+            return self.run(clips, chunk, history)
 
-        return in_micro_batches(run, x, schedule)
+        return in_micro_batches(run, x, self.schedule)
+
+    def _padded(self, x: Tensor, chunk: Chunk) -> Tensor:
+        """`x` with its last frame, row and column repeated until it is a whole number of latents."""
+        scale = self.network.in_scale
+        frames = scale.frames(chunk.latents.stop) - scale.frames(chunk.latents.start)
+        for dim, length in enumerate(
+            (frames, *(side + -side % scale.space for side in x.shape[3:])), start=2
+        ):
+            if missing := length - x.shape[dim]:
+                x = torch.cat([x] + [x.narrow(dim, -1, 1)] * missing, dim)
+        return x
 
 
 @dataclass
@@ -112,9 +143,9 @@ class TiledStream(Stream):
         window = self.network.window.latents or 1
         return ceil_div(latents, window) * window
 
-    def _step(self, x: Tensor, stop: int, last: bool) -> Tensor:
+    def _step(self, x: Tensor, chunk: Chunk) -> Tensor:
         in_scale, out_scale = self.network.in_scale, self.network.out_scale
-        old = 0
+        x, old = self._padded(x, chunk), 0
         if self._context is not None:
             old = in_scale.latents(self._context.shape[2])
             x = torch.cat([self._context, x], dim=2)
@@ -144,7 +175,8 @@ class TiledStream(Stream):
 def backend_for(network: Network, plan: Plan, schedule: Schedule) -> Backend:
     """A new backend for one call or stream. The weights that it lays out go when it does."""
     like = next(network.parameters())
-    cache_bytes = layout_bytes(network, like.device, like.dtype) if schedule.keep_layouts else 0
+    weights = sum(weight.numel() for weight in network.parameters())
+    cache_bytes = layout_bytes(weights, like.device, like.dtype) if schedule.keep_layouts else 0
     return choose_backend(plan.kernels, like.device, working_dtype(like), cache_bytes)
 
 
@@ -155,13 +187,6 @@ def in_micro_batches(run: Callable[[int, Tensor], Tensor], x: Tensor, schedule: 
     return results[0].tensor if len(results) == 1 else gather(results)
 
 
-def _pad_by_repeating(x: Tensor, size: Shape) -> Tensor:
-    for dim, length in enumerate(size, start=2):
-        if missing := length - x.shape[dim]:
-            x = torch.cat([x] + [x.narrow(dim, -1, 1)] * missing, dim)
-    return x
-
-
-def _join_in_time(parts: list[Tensor]) -> Tensor:
+def join_in_time(parts: list[Tensor]) -> Tensor:
     """Contiguous, as callers expect, and without a copy of a part that already is."""
     return parts[0].contiguous() if len(parts) == 1 else torch.cat([part.contiguous() for part in parts], 2)

@@ -11,7 +11,7 @@ def upload(x: Tensor, device: torch.device) -> Tensor:
     """Return `x` on `device`. A copy to a GPU goes through pinned memory and overlaps earlier work."""
     if device.type != "cuda" or not x.is_cpu:
         return x.to(device)
-    computing, copying = torch.cuda.current_stream(device), _copy_stream(device, "up")
+    computing, copying = torch.cuda.current_stream(device), copy_stream(device, "up")
     with torch.cuda.stream(copying):
         copy = x.pin_memory().to(device, non_blocking=True)
     computing.wait_stream(copying)
@@ -24,7 +24,7 @@ def download(*tensors: Tensor) -> Callable[[], list[Tensor]]:
     device = tensors[0].device
     if device.type != "cuda":
         return lambda: [x.cpu() for x in tensors]
-    copying = _copy_stream(device, "down")
+    copying = copy_stream(device, "down")
     copying.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(copying):
         copies = [torch.empty_like(x, device="cpu", pin_memory=True).copy_(x, True) for x in tensors]
@@ -40,6 +40,6 @@ def download(*tensors: Tensor) -> Callable[[], list[Tensor]]:
 
 
 @functools.cache
-def _copy_stream(device: torch.device, direction: str) -> torch.cuda.Stream:
+def copy_stream(device: torch.device, direction: str) -> torch.cuda.Stream:
     """One stream for each direction, so that an upload never waits behind a pending download."""
     return torch.cuda.Stream(device)

@@ -16,7 +16,7 @@ from sgm.kernels.triton.backend import TritonBackend
 from sgm.parallel.boxes import Box
 from sgm.parallel.exchange import zero_padded
 from sgm.parallel.region import Region
-from sgm.parallel.volume import allocate
+from sgm.parallel.volume import Volume, allocate
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def choose_backend(kernels: str, device: torch.device, dtype: torch.dtype, cache
     return BACKENDS[kernels](cache_bytes)
 
 
-def backend_of(region: Region, like: Tensor) -> Backend:
+def backend_of(region: Region, like: Tensor | Volume) -> Backend:
     """The backend of the region's stream. Outside a stream, a new one for tensors `like` this."""
     return region.backend or choose_backend(region.kernels, like.device, working_dtype(like))
 

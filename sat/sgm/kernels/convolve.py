@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,8 @@ from sgm.kernels.backend import Backend, Method
 from sgm.kernels.deferred import wide_dtype
 from sgm.parallel.boxes import Box, ReceptiveField, Shape, ceil_div, slices
 from sgm.parallel.exchange import Fill, zero_padded
-from sgm.parallel.volume import Volume, allocate
+from sgm.parallel.spill import Activation, filling
+from sgm.parallel.volume import Volume, allocate, as_volume
 
 _OVERLAP_BYTES = 2**25  # of input, below which extra slices for the borders cost more than waiting for them
 
@@ -34,17 +36,18 @@ class Convolution:
         x: Volume,
         weight: Tensor,
         bias: Tensor | None = None,
-        residual: Tensor | None = None,
-        out: Tensor | None = None,
-    ) -> Tensor:
+        residual: Activation | None = None,
+        out: Activation | None = None,
+    ) -> Any:
         """The convolution plus `residual`, in `out` if that is given. The two may be one tensor."""
         if out is None:
             out = allocate((x.shape[0], len(weight), *self.outputs), self.dtype, x.device)
 
         def run(algorithm: Algorithm, taps: Shape, outputs: Box, skipped_frames: int = 0) -> None:
             for inputs, box in self._slices(x, algorithm, (len(weight), *taps), outputs, skipped_frames):
-                added = None if residual is None else box.crop(residual)
-                self.backend.convolve(algorithm, x, inputs, bias, added, box.crop(out))
+                added = None if residual is None else as_volume(residual).read(box)
+                with filling(out, box) as target:
+                    self.backend.convolve(algorithm, x, inputs, bias, added, target)
 
         outputs, taps = Box.of(self.outputs), tuple(weight.shape[2:])
         with _no_autocast(x.device):
@@ -58,13 +61,13 @@ class Convolution:
                 first, last_tap = outputs._replace(time=range(1)), weight[:, :, -1:]
                 flat = self._algorithm(
                     "first frame",
-                    self._method(last_tap, len(out), first),
+                    self._method(last_tap, x.shape[0], first),
                     lambda: weight.sum(2, keepdim=True) if self.first_frame_fill == "first" else last_tap,
                 )
                 run(flat, (1, *taps[1:]), first, (taps[0] - 1) * self.stepping.dilation[0])
                 outputs = outputs._replace(time=outputs.time[1:])
             if not outputs.is_empty:
-                method = self._method(weight, len(out), outputs)
+                method = self._method(weight, x.shape[0], outputs)
                 run(self._algorithm("whole", method, lambda: weight), taps, outputs)
         return out
 
@@ -151,7 +154,7 @@ class Convolution:
             return batch * elements * algorithm.dtype.itemsize <= self.slice_bytes
 
         areas = [outputs]
-        if math.prod(x.shape) * x.dtype.itemsize >= _OVERLAP_BYTES:
+        if x.nbytes >= _OVERLAP_BYTES:
             inner = Box(*map(_inner_outputs, outputs, x.interior, reaches, algorithm.tile))
             areas = areas if inner.is_empty else [inner, *outputs.around(inner)]
         boxes = [

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from sgm.io.stores import Store
 from sgm.parallel.boxes import Box
-from sgm.parallel.volume import Volume, allocate, pointwise_slices
+from sgm.parallel.spill import Activation, Spilled
+from sgm.parallel.volume import Volume, allocate, as_volume, pointwise_slices
 
 
 class LocalOp(ABC):
@@ -52,12 +54,16 @@ class LocalOp(ABC):
 class Deferred(Volume):
     """`op` applied to 5-D `inputs`. The result has the first input's type."""
 
-    def __init__(self, op: LocalOp, shape: Sequence[int], *inputs: Tensor) -> None:
+    def __init__(self, op: LocalOp, shape: Sequence[int], *inputs: Activation) -> None:
         self.op, self.inputs = op, inputs
         self.shape, self.dtype, self.device = shape, inputs[0].dtype, inputs[0].device
 
     def write(self, box: Box, out: Tensor) -> None:
-        self.op.write(out, box, *map(Box.crop, self.op.locate(box), self.inputs))
+        self.op.write(out, box, *self.read_inputs(box))
+
+    def read_inputs(self, box: Box) -> list[Tensor]:
+        """The parts of the inputs that `box` depends on."""
+        return [as_volume(x).read(part) for x, part in zip(self.inputs, self.op.locate(box), strict=True)]
 
     def whole(self, slice_bytes: int) -> Tensor:
         out = allocate(self.shape, self.dtype, self.device)
@@ -66,9 +72,13 @@ class Deferred(Volume):
         return out
 
 
-def evaluate(x: Tensor | Deferred, slice_bytes: int) -> Tensor:
-    """`x` as a tensor, with gradients."""
-    return x if isinstance(x, Tensor) else _Evaluate.apply(x.op, x.shape, slice_bytes, *x.inputs)
+def evaluate(x: Activation | Deferred, slice_bytes: int, store: Store | None = None) -> Any:
+    """The values of `x`: a tensor with gradients, or `Spilled` if there is a `store`."""
+    if not isinstance(x, Deferred):
+        return x
+    if store is not None:
+        return Spilled.of(x, store, slice_bytes)
+    return _Evaluate.apply(x.op, x.shape, slice_bytes, *x.inputs)
 
 
 class _Evaluate(torch.autograd.Function):
@@ -99,7 +109,7 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def working_dtype(weight: Tensor) -> torch.dtype:
+def working_dtype(weight: Tensor | Volume) -> torch.dtype:
     """The type in which a layer with this weight computes: its own, or autocast's."""
     kind = weight.device.type
     if (

@@ -9,12 +9,14 @@ from sgm.layers.network import Chain, Stage, stages_in
 from sgm.layers.norm import Norm
 from sgm.layers.resample import coarsen, upsample_convolve
 from sgm.parallel.region import Region
+from sgm.parallel.spill import Activation
 
 
 class ResidualBlock(Stage):
     """`x + conv2(silu(norm2(conv1(silu(norm1(x))))))`, with `shortcut(x)` for `x` if there is one."""
 
     shortcut_name = "conv_shortcut"
+    spills = True
 
     def __init__(self, norm1: Norm, conv1: Stage, norm2: Norm, conv2: Stage, shortcut: Conv | None) -> None:
         super().__init__()
@@ -23,7 +25,7 @@ class ResidualBlock(Stage):
         self.out_channels, self.conditioned = conv2.out_channels, norm1.conditioned
         self.scratch = 1 if shortcut is None else 2
 
-    def forward(self, x: Tensor, region: Region, *condition: Tensor) -> Tensor:
+    def forward(self, x: Activation, region: Region, *condition: Tensor) -> Activation:
         hidden = self.conv1(self.norm1.activated(x, region, *condition), region)
         shortcut = getattr(self, self.shortcut_name)
         skip = x if shortcut is None else shortcut(x, region)
@@ -33,24 +35,28 @@ class ResidualBlock(Stage):
 class Head(Stage):
     """`conv(silu(norm(x)))`, as at the end of a network."""
 
+    spills = True
+
     def __init__(self, norm: Norm, conv: Stage) -> None:
         super().__init__()
         self.norm, self.conv, self.conditioned = norm, conv, norm.conditioned
         self.out_channels, self.zoom = conv.out_channels, conv.zoom
 
-    def forward(self, x: Tensor, region: Region, *condition: Tensor) -> Tensor:
+    def forward(self, x: Activation, region: Region, *condition: Tensor) -> Activation:
         return self.conv(self.norm.activated(x, region, *condition), region)
 
 
 class Downsample(Stage):
     """Averages `time` frames, then halves the height and width."""
 
+    spills = True
+
     def __init__(self, channels: int, time: int = 1) -> None:
         super().__init__()
         self.conv = Conv(channels, channels, (3, 3), stride=(1, 2, 2), padding=(0, 1))
         self.out_channels, self.time, self.zoom = channels, time, (1 / time, 1 / 2)
 
-    def forward(self, x: Tensor, region: Region) -> Tensor:
+    def forward(self, x: Activation, region: Region) -> Activation:
         if self.time == 1:
             return self.conv(x, region)
         pooled = coarsen(x, region, self.time, 1, self.out_channels, lambda cells: cells.mean((4, 5, 6)))
@@ -60,13 +66,15 @@ class Downsample(Stage):
 class Upsample(Stage):
     """Doubles the height and width, and repeats every frame but the first `time` times."""
 
+    spills = True
+
     def __init__(self, channels: int, time: int = 1) -> None:
         super().__init__()
         self.conv = Conv(channels, channels, (3, 3))
         self.out_channels, self.time, self.zoom = channels, time, (time, 2)
         self.scratch = 1.05 + 1 / time
 
-    def forward(self, x: Tensor, region: Region) -> Tensor:
+    def forward(self, x: Activation, region: Region) -> Activation:
         return upsample_convolve(x, self.conv, region, self.time)
 
 

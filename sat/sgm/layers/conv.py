@@ -17,6 +17,7 @@ from sgm.layers.network import Stage
 from sgm.parallel.boxes import ReceptiveField, Shape
 from sgm.parallel.exchange import Exchange, Fill, HaloVolume, Routes, return_gradients
 from sgm.parallel.region import Region
+from sgm.parallel.spill import Activation, Spilled, on_device
 from sgm.parallel.volume import TensorVolume, Volume, as_volume
 
 
@@ -36,6 +37,8 @@ class Conv(Stage):
         >>> Conv(3, 8, 3)(x, Region.of_shards(x, Grid())).shape
         torch.Size([1, 8, 9, 32, 32])
     """
+
+    spills = True
 
     def __init__(
         self,
@@ -63,7 +66,9 @@ class Conv(Stage):
         self.weight = nn.Parameter(torch.empty(out_channels, in_channels, *kernel).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.empty(out_channels).uniform_(-bound, bound)) if bias else None
 
-    def forward(self, x: Tensor | Deferred, region: Region, *, add_to: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Activation | Deferred, region: Region, *, add_to: Activation | None = None
+    ) -> Activation:
         """The convolution of `x`, plus `add_to`. Without gradients the sum overwrites `add_to`."""
         return convolve_piece(
             x, self.weight, self.bias, region, self.reaches, self.stepping, self.fill, self, add_to
@@ -75,7 +80,7 @@ class Conv(Stage):
 
 
 def convolve_piece(
-    x: Tensor | Deferred,
+    x: Activation | Deferred,
     weight: Tensor,
     bias: Tensor | None,
     region: Region,
@@ -83,8 +88,8 @@ def convolve_piece(
     stepping: Stepping,
     fill: Fill = "zeros",
     key: Hashable = None,
-    add_to: Tensor | None = None,
-) -> Tensor:
+    add_to: Activation | None = None,
+) -> Any:
     """This rank's piece of the convolution of the whole video.
 
     Args:
@@ -93,13 +98,16 @@ def convolve_piece(
         reaches: What the kernel reads along time, height and width.
         key: Names the layer, in the history and in the backend's cache of weights.
         add_to: A residual, shaped like the result.
+
+    Returns:
+        A tensor, or `Spilled` if the region has a store.
     """
     backend, dtype = backend_of(region, weight), working_dtype(weight)
     weight = weight if weight.ndim == 5 else weight[:, :, None]
     if not backend.rewrites:
-        x = evaluate(x, region.slice_bytes)
+        x = evaluate(x, region.slice_bytes, region.store)
     pointwise = all(reach == ReceptiveField() for reach in reaches)
-    if pointwise and add_to is None and isinstance(x, Tensor) and stepping.groups == 1:
+    if pointwise and add_to is None and isinstance(x, Tensor) and stepping.groups == 1 and not region.store:
         # One call that needs no slices or kernels of ours. CogVideoX has two in each norm.
         size = x.numel() // x.shape[1] * (x.shape[1] + len(weight)) * dtype.itemsize
         if size <= region.slice_bytes and backend.direct(weight, dtype).dtype == dtype:
@@ -119,16 +127,18 @@ def convolve_piece(
         shape, dtype, stepping, backend, region.slice_bytes, fill if has_first_frame else None, key
     )
 
-    def convolve(x: Tensor | Volume, routes: Routes | None = None) -> Tensor:
+    def convolve(x: Tensor | Volume, routes: Routes | None = None) -> Activation:
+        if region.store is not None:
+            out = Spilled(region.store, (x.shape[0], len(weight), *shape), dtype)
+            return convolution.forward(as_volume(x), weight, bias, add_to, out)
         if not torch.is_grad_enabled():
-            total = None if add_to is None else add_to.to(dtype)
+            total = None if add_to is None else on_device(add_to).to(dtype)
             return convolution.forward(as_volume(x), weight, bias, total, total)
         op, inputs = (x.op, x.inputs) if isinstance(x, Deferred) else (None, (x,))
-        # The old history is not removed, since checkpointing runs this twice.
-        past = None if routes is None else region.history.past.get(key)
+        past = None if routes is None else region.history.recall(key)
         y, tail = _Convolve.apply(convolution, routes, op, x.shape, weight, bias, add_to, past, *inputs)
-        if routes is not None and region.history.future is not None:
-            region.history.future[key] = tail
+        if routes is not None:
+            region.history.keep(key, tail)
         return y
 
     if pointwise:

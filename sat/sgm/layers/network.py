@@ -1,15 +1,22 @@
 """A network as a list of stages, which is all that a runner needs to know of it."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from sgm.parallel.region import History, Region, Scale
+from sgm.io.stores import Store
+from sgm.kernels.deferred import Deferred, LocalOp, evaluate
+from sgm.parallel.boxes import Box
+from sgm.parallel.region import Region, Scale
+from sgm.parallel.spill import Activation, Spilled, on_device
+from sgm.parallel.volume import TensorVolume
 from sgm.parallel.windows import FRAME, NormWindow
 
 
@@ -28,6 +35,11 @@ class Stage(nn.Module):
     """The memory that it needs beside its input, as a multiple of its output's. Budgets rely on it."""
     conditioned: bool = False
     """Whether `forward` takes the network's input as a third argument."""
+    spills: bool = False
+    """Whether `forward` takes `Spilled` input, as it does if it only hands it to layers that do.
+
+    Subclasses do not inherit this, since they may treat their input otherwise.
+    """
 
 
 class Chain(Stage):
@@ -47,30 +59,65 @@ class Chain(Stage):
         """The `shortcut` stage, if there is one."""
         return getattr(self, "shortcut", None)
 
-    def forward(self, x: Tensor, region: Region) -> Tensor:
+    def forward(self, x: Activation, region: Region) -> Activation:
+        if not self.is_plain:
+            x, region = on_device(x), _without_spilled_stages(region)
         if self.bypass is None:
             return self._run_stages(x, region)
-        y = self._run_stages(x if torch.is_grad_enabled() else x.clone(), region)
-        return y + self.bypass(x, region) if torch.is_grad_enabled() else y.add_(self.bypass(x, region))
+        if torch.is_grad_enabled():
+            return self._run_stages(x, region) + self.bypass(x, region)
+        y = self._run_stages(x.clone() if isinstance(x, Tensor) else x, region)
+        skip = _run(self.bypass, x, region, x)
+        if isinstance(y, Tensor) and isinstance(skip, Tensor):
+            return y.add_(skip)
+        assert region.history.spill is not None
+        return evaluate(Deferred(_Sum(), y.shape, y, skip), region.slice_bytes, region.history.spill.store)
 
-    def _run_stages(self, x: Tensor, region: Region) -> Tensor:
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has no `forward` of its own, which would expect tensors."""
+        return type(self).forward is Chain.forward
+
+    def _run_stages(self, x: Activation, region: Region) -> Any:
         origin = x
         for stage in self.stages():
-            condition = (origin,) if stage.conditioned else ()
-            if region.checkpoint and torch.is_grad_enabled() and not isinstance(stage, Chain):
-                x = _checkpointed(stage, x, region, *condition)
-            else:
-                x = stage(x, region, *condition)
+            x = _run(stage, x, region, origin)
             region = region.zoomed(stage.zoom)
         return x
 
 
+def spill_size(stage: Stage, channels: int, scale: Scale) -> int:
+    """The values to a latent in the stage's input or output, whichever has more. 0 if it cannot spill.
+
+    It is the same on every rank and in every chunk. `channels` and `scale` are the input's.
+    """
+    layers = (module for module in stage.modules() if not isinstance(module, nn.ModuleList | nn.ModuleDict))
+    if not all(vars(type(layer)).get("spills") for layer in layers):
+        return 0
+    return max(channels * scale.voxels, stage.out_channels * scale.zoomed(stage.zoom).voxels)
+
+
+def _run(stage: Stage, x: Activation, region: Region, origin: Activation) -> Activation:
+    if isinstance(stage, Chain):
+        return stage(x if stage.is_plain else on_device(x), region)
+    condition = [on_device(origin)] if stage.conditioned else []
+    spill, store = region.history.spill, None
+    if spill is not None and spill_size(stage, x.shape[1], region.scale) >= spill.min_stage_size:
+        store = spill.store
+    if torch.is_grad_enabled() and region.checkpoint:
+        with nullcontext() if store is None else _saving_in(store, x, region.slice_bytes):
+            return _checkpointed(stage, on_device(x), region, *condition)
+    if torch.is_grad_enabled() or store is None:
+        return stage(on_device(x), region, *condition)
+    return stage(x, replace(region, store=store), *condition)
+
+
 def _checkpointed(stage: Stage, x: Tensor, region: Region, *condition: Tensor) -> Tensor:
     # The graph keeps `run` alive. The new history refers to the graph, so `run` must not refer to that.
-    past, last, bare = region.history.past, region.history.future is None, region.bare()
+    last, bare = region.history.future is None, replace(region, history=replace(region.history, future=None))
 
-    def run(x: Tensor, *condition: Tensor) -> tuple[Tensor, dict[Hashable, Tensor] | None]:
-        history = History(past, None if last else {})
+    def run(x: Tensor, *condition: Tensor) -> tuple[Tensor, dict[Hashable, Activation] | None]:
+        history = replace(bare.history, future=None if last else {})
         return stage(x, replace(bare, history=history), *condition), history.future
 
     # Stopping early could skip an exchange that another rank waits in.
@@ -78,6 +125,29 @@ def _checkpointed(stage: Stage, x: Tensor, region: Region, *condition: Tensor) -
     if region.history.future is not None:
         region.history.future.update(tails)
     return y
+
+
+def _saving_in(store: Store, x: Activation, slice_bytes: int) -> saved_tensors_hooks:
+    """Within this, a graph that saves `x` keeps it in `store`."""
+    shape = x.shape  # the graph keeps the hooks alive, so they must not hold `x`
+
+    def pack(saved: Tensor) -> Activation:
+        return Spilled.of(TensorVolume(saved), store, slice_bytes) if saved.shape == shape else saved.detach()
+
+    return saved_tensors_hooks(pack, on_device)
+
+
+def _without_spilled_stages(region: Region) -> Region:
+    spill = region.history.spill and replace(region.history.spill, min_stage_size=math.inf)
+    return replace(region, history=replace(region.history, spill=spill))
+
+
+class _Sum(LocalOp):
+    def locate(self, box: Box) -> Sequence[Box]:
+        return box, box
+
+    def compute(self, box: Box, *parts: Tensor) -> Tensor:
+        return torch.add(*parts)
 
 
 class Series(Chain):

@@ -1,5 +1,7 @@
 """Group and RMS norms whose statistics are those of the whole video."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from sgm.errors import UserError
 from sgm.kernels import Backend, backend_of
 from sgm.kernels.deferred import Deferred, evaluate, wide_dtype
 from sgm.parallel.region import Region
+from sgm.parallel.spill import Activation
+from sgm.parallel.volume import Volume, pointwise_slices
 from sgm.parallel.windows import FRAME, NormWindow, pool_moments
 
 
@@ -19,14 +23,14 @@ class Norm(nn.Module):
     conditioned: bool = False
     """Whether it takes the network's input as `condition`."""
 
-    def deferred(self, x: Tensor, region: Region, *condition: Tensor, silu: bool) -> Deferred:
+    def deferred(self, x: Activation, region: Region, *condition: Tensor, silu: bool) -> Deferred:
         """The norm of `x`, and then SiLU if asked, not yet computed. Subclasses define this."""
         raise NotImplementedError
 
-    def forward(self, x: Tensor, region: Region, *condition: Tensor) -> Tensor:
-        return evaluate(self.deferred(x, region, *condition, silu=False), region.slice_bytes)
+    def forward(self, x: Activation, region: Region, *condition: Tensor) -> Activation:
+        return evaluate(self.deferred(x, region, *condition, silu=False), region.slice_bytes, region.store)
 
-    def activated(self, x: Tensor, region: Region, *condition: Tensor) -> Deferred:
+    def activated(self, x: Activation, region: Region, *condition: Tensor) -> Deferred:
         """`silu(self(x))`, in the form that `Conv` takes without ever storing it."""
         return self.deferred(x, region, *condition, silu=True)
 
@@ -37,6 +41,8 @@ class GroupNorm(Norm):
     Args:
         window: The frames that share statistics. By default each frame has its own.
     """
+
+    spills = True
 
     def __init__(
         self, num_groups: int, num_channels: int, eps: float = 1e-6, window: NormWindow = FRAME
@@ -51,15 +57,16 @@ class GroupNorm(Norm):
         self.weight = nn.Parameter(torch.ones(num_channels))
         self.bias = nn.Parameter(torch.zeros(num_channels))
 
-    def deferred(self, x: Tensor, region: Region, *condition: Tensor, silu: bool) -> Deferred:
+    def deferred(self, x: Activation, region: Region, *condition: Tensor, silu: bool) -> Deferred:
         return modulated(x, *group_affine(x, region, self, self.window), region, silu=silu)
 
 
 def group_affine(
-    x: Tensor, region: Region, norm: GroupNorm | nn.GroupNorm, window: NormWindow
+    x: Activation, region: Region, norm: GroupNorm | nn.GroupNorm, window: NormWindow
 ) -> tuple[Tensor, Tensor]:
     """The [B, C, T, 1, 1] scale and shift that a group norm amounts to, in at least float32."""
-    mean, variance = _FrameMoments.apply(x, norm.num_groups, backend_of(region, x), region.slice_bytes)
+    moments: Callable[..., Any] = _FrameMoments.apply if isinstance(x, Tensor) else _spilled_moments
+    mean, variance = moments(x, norm.num_groups, backend_of(region, x), region.slice_bytes)
     mean, variance = pool_moments(mean, variance, region, window)
     by_group = (norm.num_groups, x.shape[1] // norm.num_groups)
     scale = (variance + norm.eps).rsqrt()[..., None].expand(-1, -1, *by_group)
@@ -88,7 +95,22 @@ class _FrameMoments(torch.autograd.Function):
         return gradient, None, None, None
 
 
-def modulated(x: Tensor, scale: Tensor, shift: Tensor, region: Region, *, silu: bool) -> Deferred:
+def _spilled_moments(x: Volume, groups: int, backend: Backend, slice_bytes: int) -> tuple[Tensor, Tensor]:
+    """Each slice's moments are merged into its frames', by Chan's rule."""
+    batch, _, frames, _, width = x.shape
+    mean, variance = torch.zeros(2, batch, frames, groups, dtype=wide_dtype(x.dtype), device=x.device)
+    for box in pointwise_slices(x.shape, slice_bytes):
+        time = slice(box.time.start, box.time.stop)
+        earlier = box.rows.start * width + len(box.rows) * box.columns.start  # pixels of these frames
+        share = 1 / (1 + earlier / math.prod(box.shape[1:]))
+        part_mean, part_variance = backend.frame_moments(x.read(box), groups, slice_bytes)
+        between = (1 - share) * (part_mean - mean[:, time]).square()
+        variance[:, time].lerp_(part_variance + between, share)
+        mean[:, time].lerp_(part_mean, share)
+    return mean, variance
+
+
+def modulated(x: Activation, scale: Tensor, shift: Tensor, region: Region, *, silu: bool) -> Deferred:
     """`x * scale + shift`, with a value for each frame and for each cell of a coarser grid of pixels."""
     cell = tuple(fine // max(1, coarse) for fine, coarse in zip(x.shape[3:], scale.shape[3:], strict=True))
     return Deferred(backend_of(region, x).modulate(cell, silu), x.shape, x, scale, shift)
@@ -101,11 +123,13 @@ class RMSNorm(Norm):
         axes: How many axes of length 1 follow the gain's channels, to match a checkpoint.
     """
 
+    spills = True
+
     def __init__(self, channels: int, axes: int = 3) -> None:
         super().__init__()
         self.gamma = nn.Parameter(torch.ones(channels, *[1] * axes))
 
-    def deferred(self, x: Tensor, region: Region, *condition: Tensor, silu: bool) -> Deferred:
+    def deferred(self, x: Activation, region: Region, *condition: Tensor, silu: bool) -> Deferred:
         backend = backend_of(region, x)
         return Deferred(backend.unit_length(silu), x.shape, x, backend.cached(self, self._gain))
 

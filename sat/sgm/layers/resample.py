@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sgm.kernels import backend_of
@@ -18,6 +19,8 @@ from sgm.layers.network import Stage
 from sgm.parallel.boxes import Box, Shape
 from sgm.parallel.exchange import Fill
 from sgm.parallel.region import Region
+from sgm.parallel.spill import Activation
+from sgm.parallel.volume import as_volume, pointwise_slices
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,13 @@ class _Coarsen(LocalOp):
 
 
 def coarsen(
-    x: Tensor, region: Region, time: int, space: int, channels: int, combine: Regroup, fill: Fill = "first"
+    x: Activation,
+    region: Region,
+    time: int,
+    space: int,
+    channels: int,
+    combine: Regroup,
+    fill: Fill = "first",
 ) -> Deferred:
     """Downsample `x` by `time` and `space`, as pooling and space-to-depth do.
 
@@ -58,11 +67,11 @@ def coarsen(
         combine: From cells, [B, T, H, W, frames, rows, columns, C], to voxels, [B, T, H, W, channels].
         fill: What completes frame 0's cell.
     """
-    shape = (len(x), channels, *region.zoomed((1 / time, 1 / space)).box.shape)
+    shape = (x.shape[0], channels, *region.zoomed((1 / time, 1 / space)).box.shape)
     return Deferred(_Coarsen((time, space, space), (time - 1) * region.first, fill, combine), shape, x)
 
 
-def refine(x: Tensor, region: Region, time: int, space: int, channels: int, split: Regroup) -> Tensor:
+def refine(x: Activation, region: Region, time: int, space: int, channels: int, split: Regroup) -> Activation:
     """Upsample `x` by `time` and `space`, as depth-to-space does. Frame 0 keeps the last frame of its cell.
 
     Args:
@@ -71,27 +80,29 @@ def refine(x: Tensor, region: Region, time: int, space: int, channels: int, spli
             axis of length 1 is repeated.
     """
     op = Refine((time, space, space), ((time - 1) * region.first, 0, 0), split)
-    shape = (len(x), channels, *region.zoomed((time, space)).box.shape)
-    return evaluate(Deferred(op, shape, x), region.slice_bytes)
+    shape = (x.shape[0], channels, *region.zoomed((time, space)).box.shape)
+    return evaluate(Deferred(op, shape, x), region.slice_bytes, region.store)
 
 
-def interleave(x: Tensor, region: Region, time: int, space: int, phases: Shape, overhang: int = 0) -> Tensor:
+def interleave(
+    x: Activation, region: Region, time: int, space: int, phases: Shape, overhang: int = 0
+) -> Activation:
     """`refine` for channels that hold `phases` frames, rows and columns of each cell, in that order.
 
     `overhang` pixels of the first row and column of cells lie outside the piece.
     """
     leads = ((time - 1) * region.first, overhang, overhang)
     op = backend_of(region, x).interleave((time, space, space), leads, phases)
-    shape = (len(x), x.shape[1] // math.prod(phases), *region.zoomed((time, space)).box.shape)
-    return evaluate(Deferred(op, shape, x), region.slice_bytes)
+    shape = (x.shape[0], x.shape[1] // math.prod(phases), *region.zoomed((time, space)).box.shape)
+    return evaluate(Deferred(op, shape, x), region.slice_bytes, region.store)
 
 
-def repeat(x: Tensor, region: Region, time: int, space: int) -> Tensor:
+def repeat(x: Activation, region: Region, time: int, space: int) -> Activation:
     """Nearest-neighbour upsampling of `x` by `time` and `space`."""
     return x if time == space == 1 else interleave(x, region, time, space, (1, 1, 1))
 
 
-def upsample_convolve(x: Tensor, conv: Conv, region: Region, time: int = 1) -> Tensor:
+def upsample_convolve(x: Activation, conv: Conv, region: Region, time: int = 1) -> Activation:
     """Double the height and width, apply a 3x3 `conv` to each frame, and repeat frames `time` times.
 
     Three neighbours in an enlarged row are two of the original, so each of the four pixels around an
@@ -121,6 +132,29 @@ def _folded(weight: Tensor) -> Tensor:
     return fold(fold(weight.to(wide_dtype(weight.dtype)), -1), -2).flatten(0, 2).to(weight.dtype)
 
 
+class _ZeroFirstFrame(LocalOp):
+    def locate(self, box: Box) -> Sequence[Box]:
+        return [box]
+
+    def compute(self, box: Box, *parts: Tensor) -> Tensor:
+        return F.pad(parts[0][:, :, 1:], (0, 0, 0, 0, 1, 0)) if box.time.start == 0 else parts[0]
+
+
+def without_first_frame(x: Activation, region: Region) -> Activation | Deferred:
+    """`x` with zeros for the video's frame 0, if this piece holds it, in a form that `Conv` takes."""
+    return Deferred(_ZeroFirstFrame(), x.shape, x) if region.first else x
+
+
+def copy_first_frame(source: Activation, target: Activation, region: Region) -> None:
+    """Overwrite the video's frame 0 in `target`, if this piece holds it."""
+    if isinstance(target, Tensor):
+        first = Box.of((region.first, *target.shape[3:]))
+        first.crop(target).copy_(as_volume(source).read(first))
+    else:
+        for box in pointwise_slices((*target.shape[:2], region.first, *target.shape[3:]), region.slice_bytes):
+            target.put(box, as_volume(source).read(box))
+
+
 _AXES = "thwc"
 
 
@@ -132,30 +166,36 @@ class ToPatches(Stage):
             channels, slowest first. The default is the order in memory, which copies fastest.
     """
 
+    spills = True
+
     def __init__(self, channels: int, time: int, space: int, order: str = _AXES) -> None:
         super().__init__()
         self.cell, self.zoom, self.order = (time, space), (1 / time, 1 / space), order
         self.out_channels = channels * time * space**2
 
-    def forward(self, x: Tensor, region: Region) -> Tensor:
+    def forward(self, x: Activation, region: Region) -> Activation:
         if self.cell == (1, 1):
             return x
 
         def flatten(cells: Tensor) -> Tensor:
             return _reordered(cells, _AXES, self.order).flatten(4)
 
-        return evaluate(coarsen(x, region, *self.cell, self.out_channels, flatten), region.slice_bytes)
+        return evaluate(
+            coarsen(x, region, *self.cell, self.out_channels, flatten), region.slice_bytes, region.store
+        )
 
 
 class FromPatches(Stage):
     """Depth-to-space: the inverse of `ToPatches` with the same arguments."""
+
+    spills = True
 
     def __init__(self, channels: int, time: int, space: int, order: str = _AXES) -> None:
         super().__init__()
         self.cell, self.zoom, self.order = (time, space), (time, space), order
         self.in_channels, self.out_channels = channels * time * space**2, channels
 
-    def forward(self, x: Tensor, region: Region) -> Tensor:
+    def forward(self, x: Activation, region: Region) -> Activation:
         if self.cell == (1, 1):
             return x
         time, space = self.cell

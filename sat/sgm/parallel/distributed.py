@@ -173,10 +173,14 @@ def is_first_rank() -> bool:
     return world_rank() == 0
 
 
+def ranks_on_machine() -> int:
+    """How many ranks the launcher started on this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def ranks_per_gpu() -> int:
     """How many ranks share this one's GPU: counted if we started them, else from the visible GPUs."""
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return world_state().ranks_per_gpu or math.ceil(local_ranks / max(1, torch.cuda.device_count()))
+    return world_state().ranks_per_gpu or math.ceil(ranks_on_machine() / max(1, torch.cuda.device_count()))
 
 
 def torchrun_store(timeout: timedelta) -> Store | None:

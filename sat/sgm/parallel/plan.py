@@ -1,10 +1,15 @@
 """How to run a model. Nothing here changes the result, `tiles` aside."""
 
+import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import torch
+
 from sgm.errors import UserError
+from sgm.io.files import user_path
 from sgm.parallel.boxes import ceil_div
 
 KERNELS = ("auto", "plain", "compiled", "triton")
@@ -29,6 +34,8 @@ class Plan:
         tiles: True, or a tile's side in pixels, to run overlapping tiles separately. Approximate.
         kernels: "auto" for the fast paths, "plain" for none, "triton" to insist on the Triton kernels,
             "compiled" for norms made by `torch.compile` instead.
+        offload: Where history and activations go when nothing else fits in `memory`. By default that is host
+            memory on CUDA, and nowhere on the CPU. False forbids it, and a folder means a file there.
 
     Example:
         >>> vae = load_vae("runs/demo", plan=Plan(height=2, memory="6GiB"))  # under torchrun, on 2 ranks
@@ -42,6 +49,7 @@ class Plan:
     memory: int | str | None = None
     tiles: bool | int | None = None
     kernels: str = "auto"
+    offload: bool | str | Path | None = None
 
     def __post_init__(self) -> None:
         for name in ("time", "height", "width"):
@@ -55,6 +63,8 @@ class Plan:
             _check_count("tiles", self.tiles)
         if self.kernels not in KERNELS:
             raise UserError(f"plan.kernels is {self.kernels!r}. Choose one of: {', '.join(KERNELS)}.")
+        if not isinstance(self.offload, bool | str | os.PathLike | None) or self.offload == "":
+            raise UserError(f"plan.offload is {self.offload!r}. Give a folder to spill to, or false.")
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -70,6 +80,16 @@ class Plan:
     def memory_bytes(self) -> int | None:
         """`memory` in bytes, or None without a budget."""
         return None if self.memory is None else parse_bytes(self.memory)
+
+    @property
+    def offload_folder(self) -> Path | None:
+        """The folder that `offload` names, if any."""
+        return None if isinstance(self.offload, bool | None) else user_path(self.offload)
+
+    def may_spill(self, device: torch.device) -> bool:
+        """Whether a model on `device` has anywhere to spill to. Tiles never spill."""
+        has_place = self.offload_folder is not None or device.type in ("cuda", "meta")
+        return has_place and self.offload is not False and not self.tiles
 
     @property
     def tile_side(self) -> int | None:

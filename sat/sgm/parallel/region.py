@@ -11,9 +11,11 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from sgm.io.stores import Store
 from sgm.parallel.boxes import NOWHERE, Box, ReceptiveField, balanced_cuts, boxes_between, ceil_div
 from sgm.parallel.exchange import Exchange, Fill, Routes, fetch
 from sgm.parallel.grid import Grid
+from sgm.parallel.history import History
 from sgm.parallel.volume import Volume, as_volume, default_slice_bytes
 
 
@@ -22,6 +24,11 @@ class Scale(NamedTuple):
 
     time: int = 1
     space: int = 1
+
+    @property
+    def voxels(self) -> int:
+        """Voxels to a latent."""
+        return self.time * self.space**2
 
     def frames(self, latents: int) -> int:
         """How many frames the video's first `latents` latents stand for."""
@@ -34,14 +41,6 @@ class Scale(NamedTuple):
     def zoomed(self, zoom: tuple[float, float]) -> "Scale":
         """The scale after a layer that resamples time and space by these factors."""
         return Scale(round(self.time * zoom[0]), round(self.space * zoom[1]))
-
-
-@dataclass(frozen=True)
-class History:
-    """The causal cache: the frames that layers carry between chunks. The first rank in time keeps it."""
-
-    past: dict[Hashable, Tensor] = field(default_factory=dict)  # from the last chunk
-    future: dict[Hashable, Tensor] | None = None  # for the next chunk; None if there is none
 
 
 @dataclass(frozen=True)
@@ -59,6 +58,7 @@ class Region:
         kernels: As in `Plan`.
         checkpoint: Whether stages recompute their activations in the backward pass.
         backend: The `sgm.kernels.Backend` that a stream chose for `kernels`.
+        store: Where the stage that is running keeps its activations, if not on the device.
 
     Example:
         >>> y = conv(x, Region.of_shards(x, Grid()))  # a layer on its own, in one process
@@ -72,6 +72,7 @@ class Region:
     kernels: str = "auto"
     checkpoint: bool = False
     backend: Any = None
+    store: Store | None = None
 
     @classmethod
     def balanced(cls, grid: Grid, latents: Box, **settings: Any) -> Self:
@@ -145,22 +146,19 @@ class Region:
             reaches: What the kernel reads along time, height and width.
             fill: What precedes frame 0.
         """
-        routes = self.halo_routes(reaches, fill)
-        past, future = self.history.past, self.history.future
+        routes, history = self.halo_routes(reaches, fill), self.history
         if torch.is_grad_enabled():
             assert isinstance(x, Tensor)
-            # Every rank takes and leaves history, even if it is empty, so that all build the same graph.
-            # The old history is not removed, since checkpointing runs this twice.
-            extended, tail = fetch(routes, x, *([past[key]] if key in past else []))
-            if future is not None:
-                future[key] = tail
+            past = history.recall(key)
+            extended, tail = fetch(routes, x, *([] if past is None else [past]))
+            history.keep(key, tail)
             yield extended
         else:
-            exchange = Exchange(routes, [as_volume(x), *([as_volume(past.pop(key))] if key in past else [])])
+            held = [x, history.past.pop(key)] if key in history.past else [x]
+            exchange = Exchange(routes, [*map(as_volume, held)])
             yield exchange.volume(0)
             exchange.wait()
-            if future is not None:
-                future[key] = exchange.tensor(1)
+            history.store(key, exchange.volume(1), self.slice_bytes)
 
     def halo_routes(self, reaches: Sequence[ReceptiveField], fill: Fill) -> Routes:
         """Routes that bring each rank a kernel's inputs (box 0) and the next chunk's history (box 1)."""

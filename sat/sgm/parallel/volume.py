@@ -80,6 +80,11 @@ class Volume(ABC):
         return True
 
     @property
+    def nbytes(self) -> int:
+        """What all the values would take."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
     def interior(self) -> Box:
         """All but the sides that come from other ranks."""
         return Box.of(self.shape)

@@ -37,6 +37,7 @@ plan (how to run; only tiles change the result):
   plan.time=N plan.height=N plan.width=N
                         ranks that share each video, under torchrun; the rest take other files
   plan.memory=6GiB      a rank's peak above the weights; chunks and slices are chosen to fit
+  plan.offload=FOLDER   where to spill what does not fit (default: host memory on CUDA); false forbids it
   plan.chunk_frames=N   frames at a time
   plan.tiles=N          overlapping tiles of N pixels: approximate, a last resort
 

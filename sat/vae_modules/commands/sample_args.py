@@ -47,6 +47,9 @@ class SampleArgs:
     dry_run: bool = _option(
         False, "print the plan and its estimated peak memory for --input, or --size and --frames; run nothing"
     )
+    gradients: bool = _option(
+        False, "with --dry-run: describe a call on the whole clip and its backward pass"
+    )
     seed: int = _option(
         0,
         "fixes the noise of generate and of sampled latents",
@@ -204,6 +207,7 @@ class SampleArgs:
         uses["verify"] &= not self.overwrite
         uses["overwrite"] &= self.task != "evaluate" or bool(self.output)
         uses["perceptual_weights"] &= self.perceptual != "none"
+        uses["gradients"] &= self.dry_run
         if self.dry_run and not self.input:
             uses["size"] = uses["frames"] = True
         given = (option.name for option in fields(self) if getattr(self, option.name) != option.default)

@@ -172,10 +172,13 @@ class SampleCommand:
         else:
             raise UserError("--dry-run needs --input, or a size such as --size 1080x1920 --frames 241.")
         call = _MODEL_CALLS[args.task]
-        description = vae.describe_plan(call, frames, height, width, device=self.device, plan=self.plan)
+        description = vae.describe_plan(
+            call, frames, height, width, 1, self.device, self.plan, args.gradients
+        )
         if os.environ.get("RANK", "0") == "0":
             video = f"{frames} frames, {height} high, {width} wide"
-            print(f"To {args.task} {video}, in {args.dtype} on {self.device}:\n{description}")
+            how = f"in {args.dtype} on {self.device}{', with gradients' * args.gradients}"
+            print(f"To {args.task} {video}, {how}:\n{description}")
 
     def _largest_input(self, vae: VideoAutoencoder) -> tuple[int, int, int]:
         """Frames, height and width of the video with the largest frames."""

@@ -81,7 +81,7 @@ class TritonBackend(Backend):
         parts = x.parts(box)
         source = parts.source
         if isinstance(source, Deferred) and isinstance(source.op, _Norm):
-            inputs = source.op.inputs(parts.box, *map(Box.crop, source.op.locate(parts.box), source.inputs))
+            inputs = source.op.inputs(parts.box, *source.read_inputs(parts.box))
         else:
             inputs = _Inputs(source.read(parts.box))
             if transform == IDENTITY and limits is None and parts.box.shape == box.shape:

@@ -1,0 +1,226 @@
+"""The backward pass by chunks, in device memory that does not grow with the clip's length.
+
+The forward pass builds no graph, and keeps only the history at each chunk's start. The backward pass takes
+the chunks from last to first. It runs one again with gradients, feeds it the gradients of its output and of
+the history that it left, and hands the gradient of the history that it took to the chunk before.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import get_device_states, set_device_states
+
+from sgm.inference.streams import Chunk, Stream, join_in_time
+from sgm.kernels.deferred import wide_dtype
+from sgm.layers.network import Network
+from sgm.parallel.history import History
+from sgm.parallel.spill import Activation, Spilled, on_device
+from sgm.parallel.volume import TensorVolume
+
+
+def run_with_replay(stream: Stream, x: Tensor) -> Tensor:
+    """The output of a new `stream` for the whole clip `x`, with gradients for `x` and the parameters."""
+    # Views, since autograd does not say whether a backward pass needs the gradient of a leaf.
+    inputs = (tensor.view_as(tensor) for tensor in (x, *stream.network.parameters()))
+    return _Replay.apply(stream, *inputs)
+
+
+@dataclass(frozen=True)
+class _Start:
+    """What it takes to run a chunk again."""
+
+    chunk: Chunk
+    past: dict[Hashable, Activation]
+    random_state: Callable[[], AbstractContextManager[None]]
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, stream: Stream, x: Tensor, *weights: Tensor) -> Tensor:
+        ctx.stream, ctx.autocast, ctx.starts = stream, _current_autocast(weights[0].device), []
+        ctx.save_for_backward(x, *weights)
+        # Every start is kept, so none may stay on the device.
+        spill = stream.spill and replace(stream.spill, resident_history=0)
+        past: dict[Hashable, Activation] = {}
+        outputs = []
+        for chunk in stream.cut(x.shape[2], last=True):
+            ctx.starts.append(_Start(chunk, dict(past), _current_random_state(weights[0])))
+            history = History(past, None if chunk.is_last else {}, spill)
+            with ctx.autocast():
+                outputs.append(stream.run(x[:, :, chunk.frames], chunk, history))
+            past = history.future or {}
+        return join_in_time(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        stream, (x, *weights) = ctx.stream, ctx.saved_tensors
+        # The adaptive GAN weight asks for the last layer's gradient alone, which needs little of this pass.
+        for_x, *for_weights = (
+            node is not None and torch._C._will_engine_execute_node(node) for node, _ in ctx.next_functions
+        )
+        starts = list(ctx.starts)
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.starts.clear()  # the caller may hold the loss, and so this node, through the next step
+
+        # Stand-ins collect each chunk's gradients, out of sight of the hooks on the real parameters.
+        names = [name for name, _ in stream.network.named_parameters()]
+        stand_ins = {
+            name: weight.detach().requires_grad_(wanted)
+            for name, weight, wanted in zip(names, weights, for_weights, strict=True)
+        }
+        x_gradient = torch.empty_like(x) if for_x else None
+        totals: dict[str, Tensor] = {}
+
+        def run_chunks() -> None:
+            constant = frozenset() if for_x else _before_first_trained(stream.network)
+            history = _ReplayedHistory(
+                spill=stream.spill, constant=constant, slice_bytes=stream.schedule.slice_bytes
+            )
+            while starts:
+                start = starts.pop()
+                chunk = start.chunk
+                history = history.before(start)
+                part = x[:, :, chunk.frames].detach().requires_grad_(for_x)
+                with torch.enable_grad(), ctx.autocast(), start.random_state():
+                    y = stream.run(part, chunk, history)
+                scale = stream.network.out_scale
+                frames = slice(*map(scale.frames, (chunk.latents.start, chunk.latents.stop)))
+                history.backward(y, gradient[:, :, frames])
+                if x_gradient is not None:
+                    x_gradient[:, :, chunk.frames] = part.grad
+                _accumulate(totals, stand_ins)
+
+        renamed = {f"network.{name}": weight for name, weight in stand_ins.items()}
+        torch.func.functional_call(_Around(stream.network), renamed, run_chunks)
+        return None, x_gradient, *map(totals.get, names)
+
+
+@dataclass(frozen=True)
+class _ReplayedHistory(History):
+    """The history of a chunk that runs again. Frames and their gradients come to the device as needed.
+
+    `future` gets no frames, only a scalar for each layer, from which the backward pass must start too.
+    """
+
+    constant: frozenset[Hashable] = frozenset()  # the layers whose history needs no gradient
+    slice_bytes: int = 0
+    future_gradients: dict[Hashable, Activation] = field(default_factory=dict)
+    past_gradients: dict[Hashable, Activation] = field(default_factory=dict)
+
+    def before(self, start: _Start) -> "_ReplayedHistory":
+        """The history of the chunk before this one."""
+        future: dict[Hashable, Activation] | None = None if start.chunk.is_last else {}
+        return replace(
+            self, past=start.past, future=future, future_gradients=self.past_gradients, past_gradients={}
+        )
+
+    def recall(self, key: Hashable) -> Tensor | None:
+        if key not in self.past or key in self.constant:
+            return super().recall(key)
+        # The graph must not refer to `future`, which refers to the graph.
+        collect = partial(replace(self, future=None)._collect, key)
+        return _Source.apply(torch.zeros((), device="cpu", requires_grad=True), self.past[key], collect)
+
+    def keep(self, key: Hashable, frames: Tensor) -> None:
+        if self.future is not None and frames.requires_grad and key in self.future_gradients:
+            self.future[key] = _Sink.apply(frames, partial(self.future_gradients.pop, key))
+
+    def backward(self, y: Tensor, gradient: Tensor) -> None:
+        """Run the chunk's backward pass, from its output `y` and from the history that it left."""
+        sinks = [on_device(sink) for sink in (self.future or {}).values()]
+        if y.requires_grad:
+            torch.autograd.backward([y, *sinks], [gradient, *sinks])
+
+    def _collect(self, key: Hashable, gradient: Tensor) -> None:
+        others = (*self.past_gradients.values(), *self.future_gradients.values())
+        if self.spill is None or self.has_room(gradient.nbytes, others):
+            self.past_gradients[key] = gradient
+        else:
+            self.past_gradients[key] = Spilled.of(TensorVolume(gradient), self.spill.store, self.slice_bytes)
+
+
+class _Source(torch.autograd.Function):
+    """Brings frames into a graph, and hands their gradient to `collect`. `anchor` gives it a node."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, frames: Activation, collect: Callable[[Tensor], None]) -> Tensor:
+        ctx.collect = collect
+        return on_device(frames).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
+        ctx.collect(gradient)
+        return None, None, None
+
+
+class _Sink(torch.autograd.Function):
+    """A scalar whose backward pass gives `frames` the gradient that `take` returns.
+
+    Autograd runs the newest node that is ready, so that happens just before the layer needs it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, frames: Tensor, take: Callable[[], Activation]) -> Tensor:
+        ctx.take = take
+        return frames.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return on_device(ctx.take()), None
+
+
+class _Around(nn.Module):
+    """Lets `functional_call` swap a network's weights for a whole function, backward passes included."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, function: Callable[[], None]) -> None:
+        function()
+
+
+def _before_first_trained(network: Network) -> frozenset[Hashable]:
+    """The layers of the first stages, up to one with a parameter that needs a gradient."""
+    stages = itertools.takewhile(
+        lambda stage: not any(weight.requires_grad for weight in stage.parameters()), network.stages()
+    )
+    return frozenset(module for stage in stages for module in stage.modules())
+
+
+def _accumulate(totals: dict[str, Tensor], weights: Mapping[str, Tensor]) -> None:
+    """Move a chunk's gradients into `totals`, which are wide enough to add up any number of chunks."""
+    for name, weight in weights.items():
+        if (share := weight.grad) is not None:
+            totals[name] = totals[name].add_(share) if name in totals else share.to(wide_dtype(share.dtype))
+            weight.grad = None
+
+
+def _current_autocast(device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
+    if not torch.amp.is_autocast_available(device.type):
+        return nullcontext
+    dtype, enabled = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+    # A cast that is cached without gradients would have none when the caller next uses that weight.
+    return partial(torch.autocast, device.type, dtype, enabled, cache_enabled=False)
+
+
+def _current_random_state(like: Tensor) -> Callable[[], AbstractContextManager[None]]:
+    """A context in which layers draw again what they are about to draw now."""
+    on_cpu, (devices, on_devices) = torch.get_rng_state(), get_device_states(like)
+
+    @contextmanager
+    def restored() -> Iterator[None]:
+        with torch.random.fork_rng(devices):
+            torch.set_rng_state(on_cpu)
+            set_device_states(devices, on_devices)
+            yield
+
+    return restored

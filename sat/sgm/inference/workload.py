@@ -1,0 +1,108 @@
+"""What is to be run, and the choices that a plan leaves open."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from sgm.layers.conv import Conv
+from sgm.layers.network import Chain, Network, Stage, spill_size
+from sgm.parallel.region import Scale
+from sgm.parallel.windows import FRAME
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a call or a stream runs. None of this changes the result."""
+
+    chunk: int | None  # latents at a time, after `leading_latents`; None for the whole clip
+    micro_batch: int
+    slice_bytes: int
+    checkpoint: bool = False
+    keep_layouts: bool = False  # of the weights, from one chunk, micro-batch or tile to the next
+    replay: bool = False  # whether the backward pass runs each chunk again, so that no graph is kept
+    resident_history: int | None = None  # the bytes of history that stay on the device, if any is spilled
+    min_stage_size: float = math.inf  # stages of this `spill_size` or more spill their activations
+
+    @property
+    def spills(self) -> bool:
+        """Whether anything is kept off the device."""
+        return self.resident_history is not None
+
+
+class Shape(NamedTuple):
+    """An activation, in units of the latent."""
+
+    channels: int
+    scale: Scale
+    spill_size: int = 0  # of the stage that makes it, and so decides where it is kept
+
+
+class Step(NamedTuple):
+    """A stage with the shapes round it."""
+
+    stage: Stage
+    input: Shape
+    output: Shape
+    held: tuple[Shape, ...]  # kept alive by the enclosing chains
+    halos: tuple[Shape, ...]  # each convolution's history, as one frame with the channels of all
+    is_shortcut: bool
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A video, and the networks that run on it in turn, such as an encoder and then a decoder."""
+
+    networks: Sequence[Network]
+    batch: int
+    latents: int | None  # None for a stream, which has no known end and keeps no result
+    rows: int  # in latents
+    columns: int
+    dtype: torch.dtype
+    device: torch.device
+    gradients: bool = False
+
+    @functools.cached_property
+    def steps(self) -> list[list[Step]]:
+        """Each network's stages, with chains opened."""
+        return [list(_steps(net, Shape(net.in_channels, net.in_scale))) for net in self.networks]
+
+    @functools.cached_property
+    def weights(self) -> list[list[int]]:
+        """The number of values in each weight of each network."""
+        return [[weight.numel() for weight in network.parameters()] for network in self.networks]
+
+    @functools.cached_property
+    def time_factor(self) -> int:
+        """Video frames to a latent."""
+        return max(self.networks[0].in_scale.time, self.networks[0].out_scale.time)
+
+
+def leading_latents(network: Network) -> int:
+    """What the first chunk has more than the others: latent 0, unless it is like any other."""
+    return int(network.window != FRAME or network.zoom[0] != 1)
+
+
+def _steps(chain: Chain, x: Shape, held: tuple[Shape, ...] = (), may_spill: bool = True) -> Iterator[Step]:
+    held, origin = (*held, x) if chain.bypass is None else (*held, x, x), x
+    may_spill &= chain.is_plain
+
+    def step_of(stage: Stage, x: Shape, held: tuple[Shape, ...]) -> Step:
+        size = spill_size(stage, x.channels, x.scale) if may_spill else 0
+        y = Shape(stage.out_channels, x.scale.zoomed(stage.zoom), size)
+        coarser = Scale(1, min(x.scale.space, y.scale.space))  # the side on which a resampler convolves
+        convs = (module for module in stage.modules() if isinstance(module, Conv))
+        halos = tuple(Shape(conv.reaches[0].before * conv.in_channels, coarser) for conv in convs)
+        return Step(stage, x, y, held, halos, stage is chain.bypass)
+
+    for stage in chain.stages():
+        steps = (
+            [*_steps(stage, x, held, may_spill)] if isinstance(stage, Chain) else [step_of(stage, x, held)]
+        )
+        yield from steps
+        x = steps[-1].output
+    if chain.bypass is not None:
+        yield step_of(chain.bypass, origin, (*held, x))
