@@ -5,7 +5,7 @@ import platform
 
 import torch
 
-from benchmarks import limits, memory, ranks, roofline, speed
+from benchmarks import least_budgets, limits, memory, ranks, roofline, speed
 from benchmarks.setting import FAMILIES, Setting, parse_size
 from sgm.parallel.plan import KERNELS
 
@@ -15,6 +15,7 @@ SECTIONS = {
     "training": (speed.training, "17x64x96"),
     "memory": (memory.memory, "17x256x384"),
     "budgets": (memory.budgets, "25x128x192"),
+    "least": (least_budgets.least_budgets, ""),
     "streaming": (memory.streaming, "25x64x96"),
     "scaling": (ranks.scaling, "17x128x192"),
     "activations": (ranks.activations, "17x64x96"),

@@ -1,4 +1,4 @@
-"""The GPU tests, the bfloat16 benchmarks and a profile, as one report to send to the developers.
+"""The GPU tests, the bfloat16 benchmarks, a profile and small budgets, as one report for the developers.
 
 Run nothing else on the GPU meanwhile. What does not finish in time is marked so. Compiled kernels are cached
 on disk, so a second run gets further.
@@ -20,6 +20,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import profile
 
+from benchmarks import least_budgets
 from benchmarks.measure import medians, peak_bytes, result_within
 from benchmarks.setting import GPU_SIZES, Setting, parse_size
 from benchmarks.speed import our_run, peer_run, true_float32
@@ -29,6 +30,7 @@ from sgm.kernels import choose_backend
 TESTS = (
     "tests/kernels",
     "tests/core/test_cuda.py",
+    "tests/core/test_spill.py",
     "tests/core/test_trained_weights.py",
     "tests/data/test_transfers.py",
     "tests/weights/test_accelerate.py",
@@ -36,10 +38,8 @@ TESTS = (
 )
 SPEEDUPS = {"decode": 2.7, "encode": 2.3, "train": 1.5}  # the targets on an H100 or H200
 _ERROR_SIZE = (17, 256, 256)  # at most, since float32 diffusers is the reference
-_SHARES = {
-    "benchmarks": 0.45,
-    "tests": 0.85,
-}  # of the time, by when each must end. torch.compile gets the rest
+# The share of the time by when each part must end. torch.compile gets the rest.
+_SHARES = {"benchmarks": 0.3, "tests": 0.55, "budgets": 0.9}
 
 Figures = dict[str, Any]
 
@@ -92,14 +92,12 @@ def _measure_compiled(setting: Setting, task: str) -> Figures:
         return medians({"compiled": run}, setting.repeats)
 
 
-def _attempt(
-    measure: Callable[[Setting, str], Figures], setting: Setting, task: str, until: float
-) -> Figures:
+def _attempt(measure: Callable[..., Figures], arguments: tuple[Any, ...], until: float) -> Figures:
     """In a fresh process, so that neither a failure nor a long compilation takes the report with it."""
     try:
-        return result_within(until - time.monotonic(), partial(measure, setting, task))
+        return result_within(until - time.monotonic(), partial(measure, *arguments))
     except (TimeoutError, ChildProcessError) as error:
-        print(f"{task} {setting}, {measure.__name__.strip('_')}: {error}", file=sys.stderr)
+        print(f"{' '.join(map(str, arguments))}, {measure.__name__.strip('_')}: {error}", file=sys.stderr)
         return {}
 
 
@@ -169,6 +167,20 @@ def report(results: dict[tuple[Setting, str], Figures]) -> str:
     )
 
 
+def report_budgets(results: dict[least_budgets.Case, Figures]) -> str:
+    """A Markdown table of each decode's peak, and its time beside one that may use the whole GPU."""
+
+    def row(case: least_budgets.Case, figures: Figures) -> list[str]:
+        name = f"{case}{', history alone spilled (1.5)' * (case == least_budgets.HISTORY_ONLY)}"
+        if not figures:
+            return [name, str(case.gibibytes), *"----"]
+        values = (figures["peak"], figures["within"], figures["free"], figures["within"] / figures["free"])
+        return [name, str(case.gibibytes), *(f"{value:.2f}" for value in values)]
+
+    header = ("Decode", "Budget, GiB", "Peak, GiB", "Within it, s", "On the whole GPU, s", "Slowdown")
+    return _table(header, (row(*result) for result in results.items()))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("--minutes", type=float, default=9.5, help="the limit for the whole run")
@@ -197,11 +209,14 @@ def main() -> None:
         for task in SPEEDUPS
         for family in args.model
     ]
-    results = {case: _attempt(_measure, *case, start + allowed * _SHARES["benchmarks"]) for case in cases}
-    tests = _run_tests(start + allowed * _SHARES["tests"])
+    deadlines = {part: start + allowed * share for part, share in _SHARES.items()}
+    results = {case: _attempt(_measure, case, deadlines["benchmarks"]) for case in cases}
+    tests = _run_tests(deadlines["tests"])
+    tight = (least_budgets.HISTORY_ONLY, *least_budgets.CASES) if args.device == "cuda" else ()
+    budgets = {case: _attempt(least_budgets.measure, (case,), deadlines["budgets"]) for case in tight}
     for case in cases:
-        results[case] |= _attempt(_measure_compiled, *case, start + allowed)
-    print(f"{report(results)}\n\n```\n{tests}\n```")
+        results[case] |= _attempt(_measure_compiled, case, start + allowed)
+    print(f"{report(results)}\n\n{report_budgets(budgets)}\n\n```\n{tests}\n```")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,14 @@
 """Tiny models in float64, and their outputs and gradients."""
 
 import functools
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
 
 import torch
 
 from sgm.config import instantiate_from_config
+from sgm.inference import schedule
 from sgm.kernels.backend import Method
 from tests.reference import relative_error, tiny_diffusers_model
 from vae_modules import load_vae
@@ -54,6 +58,24 @@ def restore(architecture, state, plan=None):
 
 def model(name, plan=None):
     return restore(*saved(name), plan)
+
+
+SPILL_HISTORY = {"resident_history": 0}
+SPILL_ALL = {"resident_history": 0, "min_stage_size": 1, "slice_bytes": 2**17}
+REPLAY = {"replay": True}
+
+
+@contextmanager
+def scheduled(**choices):
+    """Impose choices that a budget would make only for a large model."""
+    first_that_fits = schedule._first_that_fits
+
+    def choose(work, *args):
+        chosen = replace(first_that_fits(work, *args), **choices)
+        return replace(chosen, replay=chosen.replay and work.gradients)
+
+    with mock.patch.object(schedule, "_first_that_fits", choose):
+        yield
 
 
 def always_in_time(backend, weight, dtype, batch, outputs, slice_bytes):

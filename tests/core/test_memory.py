@@ -216,7 +216,7 @@ def test_a_dry_run_needs_neither_weights_nor_ranks():
     assert peak(height=4) < 0.4 * peak()
     assert peak(tiles=True) < 0.3 * peak()
     with pytest.raises(UserError, match="does not fit in 6GiB"):
-        peak(memory="6GiB")
+        peak(memory="6GiB", offload=False)
 
 
 @pytest.mark.parametrize(
@@ -246,9 +246,11 @@ def test_the_least_budget_of_a_reconstruction_covers_both_networks():
 
 def test_no_chunk_length_needs_less_than_the_least_budget_and_tiles_are_advised_only_if_they_help():
     vae, z = full_size("wan"), torch.empty(1, 16, 21, 60, 104, device="meta")
-    least = least_budget(vae, lambda: vae.decode(z))
-    assert least == min(least_budget(vae, lambda: vae.decode(z), chunk_frames=n) for n in range(4, 44, 4))
-    vae.plan = Plan(memory=1)
+    least = least_budget(vae, lambda: vae.decode(z), offload=False)
+    assert least == min(
+        least_budget(vae, lambda: vae.decode(z), chunk_frames=n, offload=False) for n in range(4, 44, 4)
+    )
+    vae.plan = Plan(memory=1, offload=False)
     with pytest.raises(UserError, match="needs no less"):
         vae.decode(z)
     with pytest.raises(UserError, match=r"approximate, \S+ would do"), torch.no_grad():

@@ -1,22 +1,36 @@
 """Every plan gives one process's outputs and gradients, on real ranks."""
 
 import functools
+import tempfile
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
 import torch
 
 from tests.core.models import (
+    REPLAY,
+    SPILL_ALL,
+    SPILL_HISTORY,
     assert_same,
     assert_same_gradients,
     gradients,
     noise,
     restore,
     saved,
+    scheduled,
     weighted_sum,
 )
 from tests.ranks import launch
 from vae_modules import Plan
+
+WAYS = {
+    "": {},
+    "replay": REPLAY,
+    "history": REPLAY | SPILL_HISTORY,
+    "all": REPLAY | SPILL_ALL,
+    "kept": SPILL_ALL,
+}
 
 
 class Case(NamedTuple):
@@ -25,12 +39,20 @@ class Case(NamedTuple):
     plan: Plan
     checkpoint: bool = False
     batch: int = 1
+    way: str = ""  # of going beyond the device's memory
 
     def __str__(self):
         settings = "-".join(
             f"{key}{value}" for key, value in vars(self.plan).items() if value != getattr(Plan(), key)
         )
-        return f"{self.model}-{'x'.join(map(str, self.latents))}-{settings}{'-checkpoint' * self.checkpoint}"
+        parts = (
+            self.model,
+            "x".join(map(str, self.latents)),
+            settings,
+            "checkpoint" * self.checkpoint,
+            self.way,
+        )
+        return "-".join(filter(None, parts))
 
 
 # One launch for each number of ranks.
@@ -39,6 +61,9 @@ CASES = {
         Case("cogvideox", (4, 1, 2), Plan(chunk_frames=8, micro_batch=1), batch=2),
         Case("cogvideox", (3, 2, 2), Plan(kernels="plain")),
         Case("wan21", (3, 1, 2), Plan(chunk_frames=4), checkpoint=True),
+        Case("cogvideox", (4, 2, 2), Plan(chunk_frames=8), checkpoint=True, way="all"),
+        Case("wan22", (3, 1, 2), Plan(chunk_frames=4), checkpoint=True, way="all"),
+        Case("image", (1, 3, 3), Plan(), checkpoint=True, way="kept"),
     ],
     2: [
         Case("cogvideox", (5, 1, 2), Plan(time=2)),
@@ -48,11 +73,13 @@ CASES = {
         Case("wan22", (2, 3, 1), Plan(height=2), checkpoint=True),
         Case("image", (1, 3, 2), Plan(height=2)),
         Case("clip_norms", (5, 2, 2), Plan(time=2)),
+        Case("wan21", (4, 1, 1), Plan(time=2, chunk_frames=8), way="history"),
     ],
     4: [
         Case("cogvideox", (3, 1, 2), Plan(time=2)),  # two replicas
         Case("frame_norms", (4, 3, 2), Plan(time=2, height=2, chunk_frames=8)),
         Case("patched", (3, 3, 3), Plan(height=2, width=2), checkpoint=True),
+        Case("patched", (4, 3, 2), Plan(time=2, height=2, chunk_frames=4), checkpoint=True, way="all"),
     ],
 }
 FULL_CASES = {
@@ -61,6 +88,10 @@ FULL_CASES = {
         Case("cogvideox", (6, 1, 2), Plan(chunk_frames=8), checkpoint=True),
         Case("wan21", (4, 1, 2), Plan(chunk_frames=4), checkpoint=True),
         Case("wan22", (3, 1, 1), Plan(chunk_frames=4, kernels="plain")),
+        Case("wan22", (3, 1, 1), Plan(chunk_frames=4, kernels="plain"), way="all"),
+        Case("cogvideox", (6, 1, 2), Plan(chunk_frames=8, kernels="plain"), checkpoint=True, way="all"),
+        Case("cogvideox", (6, 1, 1), Plan(chunk_frames=8, micro_batch=1), batch=2, way="replay"),
+        Case("clip_norms", (3, 1, 2), Plan(micro_batch=1), checkpoint=True, batch=2, way="all"),
     ],
     2: [
         Case("cogvideox", (4, 1, 2), Plan(time=2), checkpoint=True),
@@ -73,6 +104,8 @@ FULL_CASES = {
         Case("wan21", (5, 1, 1), Plan(time=3, chunk_frames=4)),
         Case("wan21", (2, 1, 2), Plan(width=3), checkpoint=True),
         Case("patched", (5, 2, 2), Plan(time=3)),
+        Case("cogvideox", (6, 1, 1), Plan(time=3, chunk_frames=8), checkpoint=True, way="replay"),
+        Case("wan22", (3, 1, 2), Plan(width=3, chunk_frames=4), checkpoint=True, way="all"),
     ],
     4: [
         Case("cogvideox", (5, 1, 1), Plan(time=4)),
@@ -86,6 +119,8 @@ FULL_CASES = {
         Case("image", (2, 3, 3), Plan(height=2, width=2), checkpoint=True),
         Case("image", (3, 1, 2), Plan(time=2, height=2, chunk_frames=1)),
         Case("frame_norms", (4, 3, 2), Plan(time=2, height=2, chunk_frames=4)),
+        Case("cogvideox", (4, 3, 3), Plan(height=2, width=2, chunk_frames=8), checkpoint=True, way="all"),
+        Case("wan21", (4, 3, 1), Plan(time=2, height=2, chunk_frames=4), way="history"),
     ],
 }
 
@@ -103,25 +138,27 @@ def train(vae, x):
     return {"z": z.detach(), "reconstruction": reconstruction.detach(), "x.grad": x.grad}, gradients(vae)
 
 
+def run_case(case, vae):
+    vae.checkpoint_activations = case.checkpoint
+    x = video(vae, case, vae.grid.replica)
+    torch.manual_seed(vae.grid.rank)  # rank 0's generator decides
+    trained, parameters = train(vae, x)
+    torch.manual_seed(vae.grid.rank)
+    with torch.no_grad():
+        z, reconstruction, _ = vae(x)
+        sampled = {"z": z, "reconstruction": reconstruction}
+        if vae.norm_window != "clip":
+            torch.manual_seed(vae.grid.rank)
+            sampled["streamed z"] = torch.cat(list(vae.encode_stream(x.split(3, dim=2))), dim=2)
+            sampled["streamed reconstruction"] = torch.cat(list(vae.decode_stream(z.split(1, dim=2))), dim=2)
+    return trained, parameters, sampled
+
+
 def run_cases(cases, models):
     results = []
     for case in cases:
-        vae = restore(*models[case.model], case.plan)
-        vae.checkpoint_activations = case.checkpoint
-        x = video(vae, case, vae.grid.replica)
-        torch.manual_seed(vae.grid.rank)  # rank 0's generator decides
-        trained, parameters = train(vae, x)
-        torch.manual_seed(vae.grid.rank)
-        with torch.no_grad():
-            z, reconstruction, _ = vae(x)
-            sampled = {"z": z, "reconstruction": reconstruction}
-            if vae.norm_window != "clip":
-                torch.manual_seed(vae.grid.rank)
-                sampled["streamed z"] = torch.cat(list(vae.encode_stream(x.split(3, dim=2))), dim=2)
-                sampled["streamed reconstruction"] = torch.cat(
-                    list(vae.decode_stream(z.split(1, dim=2))), dim=2
-                )
-        results.append((trained, parameters, sampled))
+        with tempfile.TemporaryDirectory() as folder, scheduled(**WAYS[case.way]):
+            results.append(run_case(case, restore(*models[case.model], replace(case.plan, offload=folder))))
     return results
 
 

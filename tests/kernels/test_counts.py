@@ -42,7 +42,7 @@ def test_a_decode_holds_less_than_diffusers_does_and_keeps_its_budgets(family, s
 
     decode = our_run(setting, "decode", vae)
     assert peak(decode) < share * peak(peer_run(setting, "decode", setting.peer()))
-    least = least_budget(vae, decode)
+    least = least_budget(vae, decode, offload=False)
     for budget in (least, int(1.3 * least)):
-        vae.plan = Plan(memory=budget)
+        vae.plan = Plan(memory=budget, offload=False)
         assert peak(decode) <= budget

@@ -146,6 +146,10 @@ class _Piece:
     def micro_batches(self) -> int:
         return ceil_div(self.work.batch, self.schedule.micro_batch)
 
+    @property
+    def head_input_bytes(self) -> int:
+        return self.schedule.replay * sum(map(self.bytes, self.work.head_inputs))
+
     def frame_bytes(self, x: Shape) -> int:
         """Of one frame of one micro-batch."""
         pixels = self.rows * self.columns * x.scale.space**2
@@ -212,10 +216,14 @@ class _Piece:
 
     def replay_bytes(self) -> float:
         histories = [*map(self.history_bytes, self.work.steps)]
-        starts = 0 if self.schedule.spills else (self.chunks - 1) * self.micro_batches * sum(histories)
+        starts = (self.chunks - 1) * sum(histories) + self.chunks * self.head_input_bytes
         # One network's backward pass at a time, with the gradient of its history.
         graphs = (self.graph_bytes(steps, 1, 0) for steps in self.work.steps)
-        return starts + max(graphs) + self.resident(max(histories))
+        return (
+            (not self.schedule.spills) * self.micro_batches * starts
+            + max(graphs)
+            + self.resident(max(histories))
+        )
 
     def workspace_bytes(self, steps: Sequence[Step]) -> int:
         """What one convolution needs besides its input and output."""
@@ -240,9 +248,8 @@ class _Piece:
             graphs = 1 if self.schedule.replay else passes
             inputs = graphs * sum(self.bytes(step.input) for step in spilled)
             # Each chunk's start but the first, and a gradient of the same size.
-            return passes * history + max(halos, default=0) + inputs, passes * len(halos) + graphs * len(
-                spilled
-            ) + 1
+            size = passes * (history + self.head_input_bytes) + max(halos, default=0) + inputs
+            return size, passes * (len(halos) + len(self.work.head_inputs)) + graphs * len(spilled) + 1
 
         def working(step: Step) -> float:
             # Nothing in a store is overwritten, so a residual block makes one tensor more.
@@ -262,7 +269,12 @@ class _Piece:
         if self.work.gradients:
             # A start is written once, and read in each forward pass.
             starts = (3 + self.schedule.checkpoint) * history * (1 - 1 / self.chunks)
-            return starts + there_and_back + 2 * sum(self.bytes(step.input) for step in spilled)
+            return (
+                starts
+                + there_and_back
+                + self.head_input_bytes
+                + 2 * sum(self.bytes(s.input) for s in spilled)
+            )
         passes = (2 * self.bytes(s.input) + (2 + 2 * s.stage.scratch) * self.bytes(s.output) for s in spilled)
         return there_and_back + sum(passes)
 

@@ -18,11 +18,12 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from sgm.inference.streams import Chunk, Stream, join_in_time
+from sgm.inference.workload import keeps_head_input
 from sgm.kernels.deferred import wide_dtype
 from sgm.layers.network import Network
 from sgm.parallel.history import History
 from sgm.parallel.spill import Activation, Spilled, on_device
-from sgm.parallel.volume import TensorVolume
+from sgm.parallel.volume import TensorVolume, as_volume
 
 
 def run_with_replay(stream: Stream, x: Tensor) -> Tensor:
@@ -39,6 +40,7 @@ class _Start:
     chunk: Chunk
     past: dict[Hashable, Activation]
     random_state: Callable[[], AbstractContextManager[None]]
+    head_input: Activation | None
 
 
 class _Replay(torch.autograd.Function):
@@ -49,12 +51,16 @@ class _Replay(torch.autograd.Function):
         # Every start is kept, so none may stay on the device.
         spill = stream.spill and replace(stream.spill, resident_history=0)
         past: dict[Hashable, Activation] = {}
-        outputs = []
+        outputs, slice_bytes = [], stream.schedule.slice_bytes
         for chunk in stream.cut(x.shape[2], last=True):
-            ctx.starts.append(_Start(chunk, dict(past), _current_random_state(weights[0])))
-            history = History(past, None if chunk.is_last else {}, spill)
+            random_state, kept = (
+                _current_random_state(weights[0]),
+                [] if keeps_head_input(stream.network) else None,
+            )
+            history = _RecordingHistory(dict(past), None if chunk.is_last else {}, spill, kept, slice_bytes)
             with ctx.autocast():
                 outputs.append(stream.run(x[:, :, chunk.frames], chunk, history))
+            ctx.starts.append(_Start(chunk, past, random_state, kept[0] if kept else None))
             past = history.future or {}
         return join_in_time(outputs)
 
@@ -81,13 +87,14 @@ class _Replay(torch.autograd.Function):
 
         def run_chunks() -> None:
             constant = frozenset() if for_x else _before_first_trained(stream.network)
+            head_only = not for_x and _trains_head_alone(stream.network)
             history = _ReplayedHistory(
                 spill=stream.spill, constant=constant, slice_bytes=stream.schedule.slice_bytes
             )
             while starts:
                 start = starts.pop()
                 chunk = start.chunk
-                history = history.before(start)
+                history = history.before(start, head_only)
                 part = x[:, :, chunk.frames].detach().requires_grad_(for_x)
                 with torch.enable_grad(), ctx.autocast(), start.random_state():
                     y = stream.run(part, chunk, history)
@@ -104,6 +111,24 @@ class _Replay(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
+class _RecordingHistory(History):
+    """The history of a chunk's first run. It adds a copy of the head's input to `kept`, if that is a list."""
+
+    kept: list[Activation] | None = None
+    slice_bytes: int = 0
+
+    def head_input(self, compute: Callable[[], Activation]) -> Activation:
+        x = compute()
+        if self.kept is not None and self.spill is None:
+            self.kept.append(as_volume(x).whole(self.slice_bytes))
+        elif self.kept is not None and self.spill is not None:
+            self.kept.append(
+                Spilled.of(as_volume(x), self.spill.store, self.slice_bytes) if isinstance(x, Tensor) else x
+            )
+        return x
+
+
+@dataclass(frozen=True)
 class _ReplayedHistory(History):
     """The history of a chunk that runs again. Frames and their gradients come to the device as needed.
 
@@ -114,13 +139,22 @@ class _ReplayedHistory(History):
     slice_bytes: int = 0
     future_gradients: dict[Hashable, Activation] = field(default_factory=dict)
     past_gradients: dict[Hashable, Activation] = field(default_factory=dict)
+    kept: Activation | None = None  # the head's input, if the body need not run
 
-    def before(self, start: _Start) -> "_ReplayedHistory":
+    def before(self, start: _Start, head_only: bool) -> "_ReplayedHistory":
         """The history of the chunk before this one."""
         future: dict[Hashable, Activation] | None = None if start.chunk.is_last else {}
         return replace(
-            self, past=start.past, future=future, future_gradients=self.past_gradients, past_gradients={}
+            self,
+            past=start.past,
+            future=future,
+            future_gradients=self.past_gradients,
+            past_gradients={},
+            kept=start.head_input if head_only else None,
         )
+
+    def head_input(self, compute: Callable[[], Activation]) -> Activation:
+        return compute() if self.kept is None else self.kept
 
     def recall(self, key: Hashable) -> Tensor | None:
         if key not in self.past or key in self.constant:
@@ -194,6 +228,11 @@ def _before_first_trained(network: Network) -> frozenset[Hashable]:
         lambda stage: not any(weight.requires_grad for weight in stage.parameters()), network.stages()
     )
     return frozenset(module for stage in stages for module in stage.modules())
+
+
+def _trains_head_alone(network: Network) -> bool:
+    body, _ = network.body_and_head()
+    return not any(weight.requires_grad for stage in body for weight in stage.parameters())
 
 
 def _accumulate(totals: dict[str, Tensor], weights: Mapping[str, Tensor]) -> None:

@@ -17,7 +17,7 @@ _LATENTS_PER_RANK = 2  # longer chunks cost memory and gain little speed
 _NARROW_PIECE = 32 * 32  # latents of a frame, below which preparing the weights rivals using them
 _SLICE_HALVINGS = 5
 _CHUNK_MULTIPLES = (32, 24, 16, 12, 8, 6, 4, 3, 2, 1)  # of the shortest chunk, where long ones may pay
-_SLICE_TRAFFIC = 2**23  # the bytes that a store could move in the time that it takes to start a slice
+_SLICE_TRAFFIC = 2**25  # what a store could move while the host starts the slices for one slice of output
 
 
 class OverBudgetError(UserError):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from sgm.layers.conv import Conv
-from sgm.layers.network import Chain, Network, Stage, spill_size
+from sgm.layers.network import Chain, Network, Stage, spill_size, total_zoom
 from sgm.parallel.region import Scale
 from sgm.parallel.windows import FRAME
 
@@ -71,6 +71,12 @@ class Workload:
         return [list(_steps(net, Shape(net.in_channels, net.in_scale))) for net in self.networks]
 
     @functools.cached_property
+    def head_inputs(self) -> list[Shape]:
+        """What a backward pass by chunks keeps of each chunk, beside its history."""
+        bodies = ((net, net.body_and_head()[0]) for net in self.networks if keeps_head_input(net))
+        return [Shape(body[-1].out_channels, net.in_scale.zoomed(total_zoom(body))) for net, body in bodies]
+
+    @functools.cached_property
     def weights(self) -> list[list[int]]:
         """The number of values in each weight of each network."""
         return [[weight.numel() for weight in network.parameters()] for network in self.networks]
@@ -84,6 +90,12 @@ class Workload:
 def leading_latents(network: Network) -> int:
     """What the first chunk has more than the others: latent 0, unless it is like any other."""
     return int(network.window != FRAME or network.zoom[0] != 1)
+
+
+def keeps_head_input(network: Network) -> bool:
+    """Whether the head's gradient alone may be asked for, as the adaptive GAN weight does twice a step."""
+    body, head = network.body_and_head()
+    return network.training and bool(body) and any(weight.requires_grad for weight in head[0].parameters())
 
 
 def _steps(chain: Chain, x: Shape, held: tuple[Shape, ...] = (), may_spill: bool = True) -> Iterator[Step]:

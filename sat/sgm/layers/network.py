@@ -51,8 +51,7 @@ class Chain(Stage):
 
     @property
     def zoom(self) -> tuple[float, float]:  # type: ignore[override]
-        time, space = zip(*(stage.zoom for stage in self.stages()), strict=True)
-        return math.prod(time), math.prod(space)
+        return total_zoom(self.stages())
 
     @property
     def bypass(self) -> Stage | None:
@@ -79,11 +78,12 @@ class Chain(Stage):
         return type(self).forward is Chain.forward
 
     def _run_stages(self, x: Activation, region: Region) -> Any:
-        origin = x
-        for stage in self.stages():
-            x = _run(stage, x, region, origin)
-            region = region.zoomed(stage.zoom)
-        return x
+        return _run_all(self.stages(), x, region, x)
+
+
+def total_zoom(stages: Sequence[Stage]) -> tuple[float, float]:
+    """The `zoom` of stages that run in turn."""
+    return math.prod(stage.zoom[0] for stage in stages), math.prod(stage.zoom[1] for stage in stages)
 
 
 def spill_size(stage: Stage, channels: int, scale: Scale) -> int:
@@ -95,6 +95,13 @@ def spill_size(stage: Stage, channels: int, scale: Scale) -> int:
     if not all(vars(type(layer)).get("spills") for layer in layers):
         return 0
     return max(channels * scale.voxels, stage.out_channels * scale.zoomed(stage.zoom).voxels)
+
+
+def _run_all(stages: Sequence[Stage], x: Activation, region: Region, origin: Activation) -> Activation:
+    for stage in stages:
+        x = _run(stage, x, region, origin)
+        region = region.zoomed(stage.zoom)
+    return x
 
 
 def _run(stage: Stage, x: Activation, region: Region, origin: Activation) -> Activation:
@@ -203,3 +210,15 @@ class Network(Chain):
     def out_scale(self) -> Scale:
         """The output's frames and pixels to a latent."""
         return self.in_scale.zoomed(self.zoom)
+
+    def body_and_head(self) -> tuple[list[Stage], list[Stage]]:
+        """The stages, divided before the last one that has weights."""
+        stages = self.stages()
+        weighted = (index for index in reversed(range(len(stages))) if list(stages[index].parameters()))
+        start = next(weighted, 0)
+        return stages[:start], stages[start:]
+
+    def _run_stages(self, x: Activation, region: Region) -> Any:
+        body, head = self.body_and_head()
+        hidden = region.history.head_input(lambda: _run_all(body, x, region, x))
+        return _run_all(head, hidden, region.zoomed(total_zoom(body)), x)

@@ -1,6 +1,6 @@
 """The causal cache: the frames that layers carry from one chunk to the next."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -37,6 +37,10 @@ class History:
             self.future[key] = frames.whole(slice_bytes)
         else:
             self.future[key] = Spilled.of(frames, self.spill.store, slice_bytes)
+
+    def head_input(self, compute: Callable[[], Activation]) -> Activation:
+        """What enters the network's head. A backward pass by chunks may have kept it."""
+        return compute()
 
     def has_room(self, size: int, others: Iterable[Activation]) -> bool:
         """Whether `size` bytes may stay on the device beside those of `others` that are there."""

@@ -1,0 +1,81 @@
+"""Decodes that are far larger than their budgets: the peak of each, and what the budget costs in time."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.measure import Run, gib, peak_bytes, seconds
+from sgm.config import load_config
+from sgm.inference.schedule import OverBudgetError
+from vae_modules import Plan, load_vae
+from vae_modules.autoencoder import VideoAutoencoder
+
+
+class Case(NamedTuple):
+    model: str  # a file of configs/models
+    size: tuple[int, int, int]  # frames, height, width
+    gradients: bool
+    gibibytes: int
+
+    def __str__(self) -> str:
+        return f"{self.model} {'x'.join(map(str, self.size))}{' with gradients' * self.gradients}"
+
+    def build(self, device: str) -> tuple[VideoAutoencoder, Run]:
+        """The model in bfloat16, with random weights, and its decode."""
+        config = load_config([Path(__file__).parents[1] / "configs" / "models" / f"{self.model}.yaml"])
+        vae = load_vae(None, torch.bfloat16, device, config=config.get("model"))
+        frames, *sides = self.size
+        shape = (vae.encoder.in_scale.latents(frames), *(side // vae.space_factor for side in sides))
+        z = torch.randn(1, vae.latent_channels, *shape, device=device, dtype=vae.dtype, requires_grad=True)
+
+        @torch.set_grad_enabled(self.gradients)
+        def decode() -> None:
+            video = vae.decode(z)
+            if self.gradients:
+                video.mean().backward()
+                vae.zero_grad()
+
+        return vae, decode
+
+
+CASES = (
+    Case("wan2_2", (121, 704, 1280), False, 3),
+    Case("wan2_1", (121, 704, 1280), False, 3),
+    Case("cogvideox", (81, 768, 1360), False, 6),
+    Case("flux", (1, 4096, 4096), False, 6),
+    Case("wan2_1", (81, 480, 832), True, 18),
+    Case("cogvideox", (49, 480, 720), True, 21),
+)
+HISTORY_ONLY = Case("wan2_1", (121, 704, 1280), False, 7)
+"""A budget that spills no activations."""
+
+
+def least_budget(case: Case, offload: bool | None = None) -> int:
+    """The least `plan.memory` that is accepted on CUDA."""
+    vae, decode = case.build("meta")
+    vae.plan = Plan(memory=1, offload=offload)
+    try:
+        decode()
+    except OverBudgetError as refusal:
+        return refusal.least
+    raise AssertionError("A budget of one byte was accepted.")
+
+
+def least_budgets(_: object) -> Iterator[str]:
+    """From the estimates, so any machine will do."""
+    for case in CASES:
+        least, without = (gib(least_budget(case, offload)) for offload in (None, False))
+        yield f"decode {case}: at least {least}; {without} without spilling"
+
+
+def measure(case: Case) -> dict[str, float]:
+    """On a GPU: the peak in GiB, and the seconds within the budget and within all that is free."""
+    vae, decode = case.build("cuda")
+    vae.plan = Plan(memory=case.gibibytes * 2**30)
+    # The first run also compiles the kernels and pins the host's memory.
+    figures = {"peak": peak_bytes(decode, "cuda") / 2**30, "within": seconds(decode)}
+    vae.plan = None
+    decode()
+    return figures | {"free": seconds(decode)}
