@@ -7,15 +7,18 @@ from contextlib import contextmanager
 import diffusers
 import pytest
 import torch
+from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
 
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
+from sgm.io.tensor_files import read_tensors
 from tests.reference import TINY, tiny_diffusers_model
 from tests.weights.helpers import assert_same_result, assert_same_weights
 from tests.weights.test_regularizers import Quantiser
 from vae_modules import load_vae
-from vae_modules.weights.export import save_diffusers, save_sat
+from vae_modules.weights.export import export_model, export_obstacle, save_diffusers, save_sat
+from vae_modules.weights.wan import WAN_2_1_SCALE
 
 
 def options(model):
@@ -181,3 +184,44 @@ def test_what_sat_cannot_express_is_refused(tmp_path):
         save_sat(from_scratch("wan21"), tmp_path / "3d-vae.pt")
     with pytest.raises(UserError, match="`norm_window` is 'frame'"):
         save_sat(from_scratch("cogvideox", norm_window="frame"), tmp_path / "3d-vae.pt")
+
+
+@pytest.mark.parametrize("name", ["wan.safetensors", "wan.pth"])
+def test_diffusers_reads_our_single_file_of_wan(tmp_path, name):
+    # diffusers' converter knows the published depth only.
+    reference = tiny_diffusers_model("wan21", dim_mult=[1, 2, 4, 4], num_res_blocks=2)
+    load_vae(reference).save_pretrained(tmp_path / name)
+    converted = convert_wan_vae_to_diffusers(read_tensors(tmp_path / name))
+    torch.testing.assert_close(converted, dict(reference.state_dict()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["wan21", "wan22"])
+def test_wans_single_file_keeps_a_narrow_decoder(tmp_path, family):
+    vae = from_scratch(family, ["decoder"], base_dim=2)
+    export_model(vae, tmp_path / "wan.pth")
+    loaded = load_vae(tmp_path / "wan.pth")
+    assert loaded.architecture == vae.architecture
+    assert_same_weights(loaded, vae)
+
+
+def test_a_scale_that_wans_file_would_lose_is_warned_of(tmp_path, caplog):
+    vae = from_scratch("wan21", z_dim=16)
+    for scale, warnings in ((WAN_2_1_SCALE, 0), (LatentScale(0.5), 1)):
+        vae.latent_scale = scale
+        export_model(vae, tmp_path / "wan.safetensors")
+        assert caplog.text.count("holds no latent scale") == warnings
+
+
+def test_what_no_single_file_can_express_is_refused(tmp_path):
+    with pytest.raises(UserError, match="Wan's single file cannot express this model: `num_res_blocks`"):
+        export_model(from_scratch("wan21", ["decoder"], num_res_blocks=3), tmp_path / "wan.pth")
+    for family, name in (("cogvideox", "a.safetensors"), ("image", "a.pt")):
+        with pytest.raises(UserError, match="names a file"):
+            export_model(from_scratch(family), tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_obstacle_to_every_export_is_known_beforehand():
+    assert all(export_obstacle(from_scratch(family)) is None for family in ("cogvideox", "wan22", "image"))
+    assert export_obstacle(from_scratch("cogvideox", ["decoder"], num_res_blocks=2)) is None  # as 3d-vae.pt
+    assert "`linear_shortcut` is True" in export_obstacle(from_scratch("cogvideox", linear_shortcut=True))

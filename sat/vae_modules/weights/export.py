@@ -1,9 +1,10 @@
-"""Write a model in diffusers' format, or in SAT's."""
+"""Write a model as a diffusers folder, as SAT's 3d-vae.pt or as Wan's single file."""
 
 import json
 import logging
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -18,14 +19,55 @@ from vae_modules.weights.family import Autoencoder, Family, Params, require
 from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM, read_json
 from vae_modules.weights.matching import name_weights
 from vae_modules.weights.registry import SUPPORTED, family_of_model
+from vae_modules.weights.wan import Wan, original_key
 
 logger = logging.getLogger(__name__)
+
+SINGLE_FILE_SUFFIXES = (".safetensors", ".pth", ".pt")
 
 _KEEP_THE_RUN = "`load_vae` and `--load` read such a model from its run's folder."
 
 # The weight files that diffusers may load from a folder, and those of them that an export replaces.
 _WEIGHT_FILE = re.compile(rf"{WEIGHTS_STEM}.*\.(safetensors|bin)(\.index.*\.json)?")
 _REPLACED_FILE = re.compile(rf"{WEIGHTS_STEM}(\.safetensors(\.index\.json)?|-\d+-of-\d+\.safetensors)")
+
+
+def export_model(vae: Autoencoder, path: PathLike) -> None:
+    """Write a model in the format that `path` names.
+
+    Args:
+        vae: A `VideoAutoencoder`.
+        path: A .safetensors, .pth or .pt file for Wan's single file; a .pth or .pt file for CogVideoX's
+            3d-vae.pt; anything else for a diffusers folder.
+
+    Raises:
+        UserError: If the format cannot express the model, or a weight is not finite.
+    """
+    path = Path(path)
+    family, suffix = family_of_model(vae), path.suffix.lower()
+    if suffix not in SINGLE_FILE_SUFFIXES or is_folder(path):
+        save_diffusers(vae, path)
+    elif isinstance(family, Wan):
+        save_wan(vae, path)
+    elif isinstance(family, CogVideoX) and suffix != ".safetensors":
+        save_sat(vae, path)
+    else:
+        raise UserError(
+            f"{path} names a file. Only CogVideoX (.pt) and Wan (.safetensors or .pth) export to a single "
+            "file. Give a folder for diffusers."
+        )
+
+
+def export_obstacle(vae: Autoencoder) -> str | None:
+    """Return why no format can express the model's architecture, or None if one can. Reads no weights."""
+    with suppress(UserError):
+        _check_sat(vae)
+        return None
+    try:
+        _diffusers_architecture(vae)  # Wan's file expresses no more than this
+    except UserError as error:
+        return str(error)
+    return None
 
 
 def save_diffusers(vae: Autoencoder, folder: PathLike) -> None:
@@ -37,11 +79,8 @@ def save_diffusers(vae: Autoencoder, folder: PathLike) -> None:
     folder = Path(folder)
     check_not_pipeline(folder)
     _check_no_other_weights(folder)
-    _check_gaussian(vae, "diffusers")
-    family = family_of_model(vae)
-    if family is None:
-        raise UserError(f"diffusers has no class for this encoder and decoder. Supported: {SUPPORTED}.")
-    config = _diffusers_config(vae, family, _earlier_options(folder, family))
+    family, architecture = _diffusers_architecture(vae)
+    config = _diffusers_config(vae, family, architecture, _earlier_options(folder, family))
     names = name_weights(vae, family.diffusers_key)
     tensors = {names[key]: tensor for key, tensor in _weights(vae).items()}
     if is_folder(folder):
@@ -71,14 +110,7 @@ def save_sat(vae: Autoencoder, path: PathLike) -> None:
     Raises:
         UserError: If the format cannot express the model, or a weight is not finite.
     """
-    if not isinstance(family_of_model(vae), CogVideoX):
-        raise UserError("Only CogVideoX exports to SAT's 3d-vae.pt. Export to a diffusers folder instead.")
-    _check_gaussian(vae, "SAT's 3d-vae.pt")
-    for params in (vae.encoder.params, vae.decoder.params):
-        try:
-            require(params, **PUBLISHED)
-        except UserError as error:
-            raise UserError(f"SAT's 3d-vae.pt cannot express this model: {error} {_KEEP_THE_RUN}") from None
+    _check_sat(vae)
     for name, assumed in (("norm_groups", SAT_NORM_GROUPS), ("temporal_compress_times", 4)):
         if (value := vae.decoder.params[name]) != assumed:
             logger.warning("%s does not record `%s: %s`. Load it with the model's config.", path, name, value)
@@ -86,6 +118,39 @@ def save_sat(vae: Autoencoder, path: PathLike) -> None:
         logger.info("%s holds no latent scale. Its config needs `scale_factor: %s`.", path, factor)
     with atomic_output(path) as partial:
         write_torch({"state_dict": _weights(vae)}, partial)
+
+
+def save_wan(vae: Autoencoder, path: PathLike) -> None:
+    """Write a Wan model as the single file that Wan's code and ComfyUI read. It holds weights alone.
+
+    Args:
+        vae: A `VideoAutoencoder` with Wan's encoder and decoder, at any width and depth.
+        path: The file to write or replace: safetensors if it has that suffix, and otherwise PyTorch's format.
+
+    Raises:
+        UserError: If the format cannot express the model, or a weight is not finite.
+    """
+    family = family_of_model(vae)
+    if not isinstance(family, Wan):
+        raise UserError("Only Wan exports to Wan's single file. Export to a diffusers folder instead.")
+    with _expressing("Wan's single file"):
+        _require_gaussian(vae)
+        options = family.to_diffusers(vae.encoder.params, vae.decoder.params)
+        require(vae.encoder.params, image_channels=3)
+    names = name_weights(vae, original_key)
+    tensors = {names[key]: tensor for key, tensor in _weights(vae).items()}
+    inferred = family.infer(tensors)
+    assert inferred is not None
+    ours, assumed = (family.write_scale(scale, options["z_dim"]) for scale in (vae.latent_scale, inferred[2]))
+    if not torch.allclose(torch.tensor([*ours.values()]), torch.tensor([*assumed.values()])):
+        logger.warning(
+            "%s holds no latent scale, and its readers will apply Wan's published one, which is not this "
+            "model's. A diffusers folder keeps the scale.",
+            path,
+        )
+    write = write_safetensors if Path(path).suffix.lower() == ".safetensors" else write_torch
+    with atomic_output(path) as partial:
+        write(tensors, partial)
 
 
 def _check_no_other_weights(folder: Path) -> None:
@@ -99,12 +164,40 @@ def _check_no_other_weights(folder: Path) -> None:
         )
 
 
-def _check_gaussian(vae: Autoencoder, target: str) -> None:
+@contextmanager
+def _expressing(format_name: str) -> Iterator[None]:
+    """Report a `UserError` as the reason why the format cannot express the model."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{format_name} cannot express this model: {error} {_KEEP_THE_RUN}") from None
+
+
+def _require_gaussian(vae: Autoencoder) -> None:
     if type(vae.regularizer) is not DiagonalGaussianRegularizer:
         raise UserError(
-            f"{target} cannot express this model: it has no place for the regulariser, "
-            f"{type(vae.regularizer).__name__}, and would sample a Gaussian instead. {_KEEP_THE_RUN}"
+            f"it has no place for the regulariser, {type(vae.regularizer).__name__}, and would sample a "
+            "Gaussian instead."
         )
+
+
+def _check_sat(vae: Autoencoder) -> None:
+    if not isinstance(family_of_model(vae), CogVideoX):
+        raise UserError("Only CogVideoX exports to SAT's 3d-vae.pt. Export to a diffusers folder instead.")
+    with _expressing("SAT's 3d-vae.pt"):
+        _require_gaussian(vae)
+        for params in (vae.encoder.params, vae.decoder.params):
+            require(params, **PUBLISHED)
+
+
+def _diffusers_architecture(vae: Autoencoder) -> tuple[Family, Params]:
+    """Return the model's family, and the options of a diffusers config that describe its networks."""
+    with _expressing("diffusers"):
+        _require_gaussian(vae)
+        family = family_of_model(vae)
+        if family is None:
+            raise UserError(f"it has no class for this encoder and decoder. Supported: {SUPPORTED}.")
+        return family, family.to_diffusers(vae.encoder.params, vae.decoder.params)
 
 
 def _earlier_options(folder: Path, family: Family) -> Params:
@@ -117,11 +210,7 @@ def _earlier_options(folder: Path, family: Family) -> Params:
     return {}
 
 
-def _diffusers_config(vae: Autoencoder, family: Family, earlier: Params) -> Params:
-    try:
-        architecture = family.to_diffusers(vae.encoder.params, vae.decoder.params)
-    except UserError as error:
-        raise UserError(f"diffusers cannot express this model: {error} {_KEEP_THE_RUN}") from None
+def _diffusers_config(vae: Autoencoder, family: Family, architecture: Params, earlier: Params) -> Params:
     # Options that mean nothing to us, such as force_upcast, still steer diffusers' pipelines.
     config = family.diffusers_defaults | earlier | vae.source_config | architecture
     scale = vae.latent_scale
