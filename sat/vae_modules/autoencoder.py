@@ -24,9 +24,9 @@ from sgm.parallel.boxes import Box, ceil_div
 from sgm.parallel.region import Region, Scale
 from sgm.parallel.sharding import join, take
 from sgm.parallel.volume import default_slice_bytes
-from vae_modules.regularizers import DiagonalGaussianRegularizer, draw_seeds, without_sampling
+from vae_modules.regularizers import DiagonalGaussianRegularizer, draw_seeds, input_channels, without_sampling
 from vae_modules.weights import load_into
-from vae_modules.weights.export import save_diffusers
+from vae_modules.weights.export import export_model
 from vae_modules.weights.registry import target_of
 
 logger = logging.getLogger(__name__)
@@ -82,10 +82,10 @@ class VideoAutoencoder(nn.Module):
         self.runner = Runner(Plan(time=cp_size) if plan is None and cp_size else plan)
         self.encoder: Network = instantiate_from_config(encoder_config)
         self.decoder: Network = instantiate_from_config(decoder_config)
-        _check_pair(self.encoder, self.decoder)
         _warn_of_sat_config(encoder_config.get("params") or {})
         self.regularizer_config = _plain(regularizer_config or _GAUSSIAN)
         self.regularizer = instantiate_from_config(self.regularizer_config)
+        _check_parts(self.encoder, self.regularizer, self.decoder)
         self.loss_config = None if loss_config is None else _plain(loss_config)
         self.latent_scale = LatentScale()
         self._has_scaling_factor = False
@@ -391,8 +391,11 @@ class VideoAutoencoder(nn.Module):
         return describe(work, plan, budget, latents, gradients and self.checkpoint_activations)
 
     def save_pretrained(self, folder: PathLike) -> None:
-        """Write the config and weights to `folder`, in diffusers' format. Call it on one rank only."""
-        save_diffusers(self, folder)
+        """Write a diffusers folder, or the family's single file to a .safetensors, .pth or .pt path.
+
+        Call it on one rank only.
+        """
+        export_model(self, folder)
 
     def _run(self, network: Network, x: Tensor, options: Options, together: Sequence[Network] = ()) -> Tensor:
         return self.runner(
@@ -471,13 +474,15 @@ def _sampling_options(unregularized: bool, sample: bool, seeds: Sequence[int] | 
     return {"unregularized": unregularized, "sample": sample, "seeds": seeds}
 
 
-def _check_pair(encoder: Network, decoder: Network) -> None:
+def _check_parts(encoder: Network, regularizer: Any, decoder: Network) -> None:
     if not (isinstance(encoder, Network) and isinstance(decoder, Network)):
         raise UserError("encoder_config and decoder_config must each name a subclass of sgm.layers.Network.")
-    if (encoder.out_channels, encoder.in_scale) != (2 * decoder.in_channels, decoder.out_scale):
+    widths = input_channels(regularizer, decoder.in_channels)
+    if encoder.out_channels not in widths or encoder.in_scale != decoder.out_scale:
         raise UserError(
-            f"The encoder gives {encoder.out_channels // 2} latent channels at {encoder.in_scale}, but the "
-            f"decoder takes {decoder.in_channels} at {decoder.out_scale}. Make their params agree."
+            f"The encoder gives {encoder.out_channels} channels at {encoder.in_scale}, but the decoder takes "
+            f"{decoder.in_channels} latent channels at {decoder.out_scale}, for which "
+            f"{type(regularizer).__name__} needs {' or '.join(map(str, widths))}. Make their params agree."
         )
 
 

@@ -100,7 +100,8 @@ class _CogVideoXNetwork(Network):
         num_res_blocks: Residual blocks in each level. The decoder has one more.
         z_channels: The latent's channels.
         in_channels, out_ch: The channels of the encoder's input, and of the decoder's output.
-        double_z, attn_resolutions, dropout: Accepted from SAT's configs, at their defaults only.
+        double_z: Whether the encoder gives a log-variance after the mean. A quantiser needs none.
+        attn_resolutions, dropout: Accepted from SAT's configs, at their defaults only.
         resolution, gather_norm: Ignored: any size runs, and statistics always span the ranks.
         temporal_compress_times: Video frames for each latent frame after the first.
         norm_groups: The groups of every group norm.
@@ -133,10 +134,8 @@ class _CogVideoXNetwork(Network):
     ) -> None:
         self.params = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
-        if not double_z or attn_resolutions or dropout:
-            raise UserError(
-                "CogVideoX's VAE runs as published: double_z: true, attn_resolutions: [] and dropout: 0."
-            )
+        if attn_resolutions or dropout:
+            raise UserError("CogVideoX's VAE runs as published: attn_resolutions: [] and dropout: 0.")
         if (
             len(patch_size) != 2
             or not ch_mult
@@ -201,7 +200,8 @@ class ContextParallelEncoder3D(_CogVideoXNetwork):
 
     def build(self) -> None:
         params, widths = self.params, self.widths
-        self.in_channels, self.out_channels = params["in_channels"], 2 * params["z_channels"]
+        self.in_channels = params["in_channels"]
+        self.out_channels = params["z_channels"] * (2 if params["double_z"] else 1)
         self.to_patches = ToPatches(self.in_channels, *self.patch)
         self.conv_in = self.outer_conv(self.to_patches.out_channels, params["ch"])
         self.down = nn.ModuleList()

@@ -17,6 +17,7 @@ _OWN_TARGETS = (
     AUTOENCODER,
     "vae_modules.autoencoder.VideoAutoencoderInferenceWrapper",
     "vae_modules.regularizers.DiagonalGaussianRegularizer",
+    "vae_modules.regularizers.FSQRegularizer",
     *(target for family in FAMILIES for target in (family.encoder_target, family.decoder_target)),
 )
 _ARCHITECTURE_KEYS = ("encoder_config", "decoder_config", "regularizer_config")
