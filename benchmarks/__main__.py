@@ -6,7 +6,7 @@ import platform
 import torch
 
 from benchmarks import least_budgets, limits, memory, ranks, roofline, speed
-from benchmarks.setting import FAMILIES, Setting, parse_size
+from benchmarks.setting import PUBLISHED, Setting, parse_size
 from sgm.parallel.plan import KERNELS
 
 # Each with its default size.
@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument(
         "sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; default: all"
     )
-    parser.add_argument("--model", choices=FAMILIES, default="cogvideox")
+    parser.add_argument("--model", choices=PUBLISHED, default="cogvideox")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument(
         "--size", help="frames x height x width, such as 49x480x720; default: each section's own"

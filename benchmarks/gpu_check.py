@@ -185,7 +185,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("--minutes", type=float, default=9.5, help="the limit for the whole run")
     parser.add_argument("--size", type=parse_size, help="frames x height x width, for a GPU with under 40 GB")
-    parser.add_argument("--model", nargs="+", choices=GPU_SIZES, default=list(GPU_SIZES))
+    parser.add_argument("--model", nargs="+", choices=GPU_SIZES, default=["cogvideox", "wan"])
     parser.add_argument(
         "--device", choices=("cuda", "cpu"), default="cuda", help="cpu only tries this script"
     )
@@ -208,6 +208,7 @@ def main() -> None:
         (Setting(family, args.size or GPU_SIZES[family][task], args.device, torch.bfloat16, 3), task)
         for task in SPEEDUPS
         for family in args.model
+        if task in GPU_SIZES[family]
     ]
     deadlines = {part: start + allowed * share for part, share in _SHARES.items()}
     results = {case: _attempt(_measure, case, deadlines["benchmarks"]) for case in cases}

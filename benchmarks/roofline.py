@@ -85,12 +85,12 @@ def count(setting: Setting, task: str, ours: bool = True) -> Counter:
 
 
 def roofline(settings: list[Setting]) -> Iterator[str]:
-    """In bfloat16. Without a size, each task takes its own, for which it has a target."""
+    """In bfloat16. Without a size, each task takes its own, for which it may have a target."""
     family, size = settings[0].family, settings[0].size
-    for task, target in TARGETS[family].items():
+    for task in GPU_SIZES[family]:
         setting = replace(settings[0], size=size or GPU_SIZES[family][task], dtype=torch.bfloat16)
         ours, theirs = count(setting, task), count(setting, task, ours=False)
-        goal = "" if size else f", target {target:.2f} s"
+        goal = "" if size or family not in TARGETS else f", target {TARGETS[family][task]:.2f} s"
         yield f"{task} {setting}, counted: ours {ours.total}{goal}; diffusers {theirs.total}"
         for name, cost in sorted(ours.operators.items(), key=lambda item: -item[1].seconds)[:5]:
             yield f"  {name:<22}{cost}"

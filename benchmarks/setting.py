@@ -1,6 +1,6 @@
 """What is measured: a full-size model with seeded random weights, and its inputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,10 +9,64 @@ from torch import Tensor
 from vae_modules import Plan, load_vae
 from vae_modules.autoencoder import VideoAutoencoder
 
-FAMILIES = {"cogvideox": "AutoencoderKLCogVideoX", "wan": "AutoencoderKLWan"}
+_LTX_1024 = {  # the decoder from LTX-Video 0.9.1 on
+    "decoder_block_out_channels": (256, 512, 1024),
+    "decoder_spatio_temporal_scaling": (True,) * 3,
+    "upsample_residual": (True,) * 3,
+    "upsample_factor": (2, 2, 2),
+    "timestep_conditioning": True,
+}
+PUBLISHED: dict[str, tuple[str, dict[str, Any]]] = {
+    "cogvideox": ("AutoencoderKLCogVideoX", {}),
+    "wan": ("AutoencoderKLWan", {}),
+    "qwen_image": ("AutoencoderKLQwenImage", {}),
+    "flux2": ("AutoencoderKLFlux2", {}),
+    "hunyuan_video1_5": ("AutoencoderKLHunyuanVideo15", {}),
+    "ltx090": ("AutoencoderKLLTXVideo", {}),
+    "ltx091": (
+        "AutoencoderKLLTXVideo",
+        _LTX_1024
+        | {"decoder_layers_per_block": (5, 6, 7, 8), "decoder_inject_noise": (True,) * 3 + (False,)},
+    ),
+    "ltx_video": (
+        "AutoencoderKLLTXVideo",
+        {
+            **_LTX_1024,
+            "block_out_channels": (128, 256, 512, 1024, 2048),
+            "down_block_types": ("LTXVideo095DownBlock3D",) * 4,
+            "layers_per_block": (4, 6, 6, 2, 2),
+            "spatio_temporal_scaling": (True,) * 4,
+            "downsample_type": ("spatial", "temporal", "spatiotemporal", "spatiotemporal"),
+            "decoder_layers_per_block": (5, 5, 5, 5),
+            "decoder_inject_noise": (False,) * 4,
+        },
+    ),
+    "ltx2": ("AutoencoderKLLTX2Video", {"decoder_causal": False}),
+    "ltx2_3": (
+        "AutoencoderKLLTX2Video",
+        {
+            "block_out_channels": (256, 512, 1024, 1024),
+            "layers_per_block": (4, 6, 4, 2, 2),
+            "decoder_block_out_channels": (256, 512, 512, 1024),
+            "decoder_layers_per_block": (4, 6, 4, 2, 2),
+            "decoder_spatio_temporal_scaling": (True,) * 4,
+            "decoder_inject_noise": (False,) * 5,
+            "upsample_type": ("spatiotemporal", "spatiotemporal", "temporal", "spatial"),
+            "upsample_residual": (False,) * 4,
+            "upsample_factor": (2, 2, 1, 2),
+            "decoder_causal": False,
+            "decoder_spatial_padding_mode": "zeros",
+        },
+    ),
+}
+"""Each model's diffusers class, and the options in which it differs from that class's defaults."""
+
 GPU_SIZES = {  # frames, height, width
     "cogvideox": {"decode": (49, 480, 720), "encode": (49, 480, 720), "train": (17, 256, 256)},
     "wan": {"decode": (81, 480, 832), "encode": (81, 480, 832), "train": (17, 256, 256)},
+    **{name: dict.fromkeys(["decode", "encode"], (1, 1024, 1024)) for name in ("qwen_image", "flux2")},
+    "hunyuan_video1_5": dict.fromkeys(["decode", "encode"], (33, 480, 832)),
+    **{name: dict.fromkeys(["decode", "encode"], (121, 512, 768)) for name in PUBLISHED if "ltx" in name},
 }
 
 
@@ -33,12 +87,13 @@ class Setting:
         return f"{self.family} {'x'.join(map(str, self.size))} {str(self.dtype).removeprefix('torch.')}"
 
     def peer(self) -> Any:
-        """diffusers' model, at its default and published size."""
+        """diffusers' model, at its published size."""
         import diffusers
 
+        class_name, options = PUBLISHED[self.family]
         torch.manual_seed(0)
         with torch.device(self.device):
-            model = getattr(diffusers, FAMILIES[self.family])().eval()
+            model = getattr(diffusers, class_name)(**options).eval()
         with torch.no_grad():
             for name, parameter in model.named_parameters():
                 if "norm" in name and "conv" not in name:
@@ -52,8 +107,9 @@ class Setting:
         return self._noise(3, *self.size).clamp(-1, 1)
 
     def latent(self) -> Tensor:
-        frames, height, width = self.size
-        return self._noise(16, 1 + (frames - 1) // 4, height // 8, width // 8)
+        vae, (frames, *sides) = replace(self, device="meta").ours(), self.size
+        size = (vae.encoder.in_scale.latents(frames), *(side // vae.space_factor for side in sides))
+        return self._noise(vae.latent_channels, *size)
 
     def _noise(self, *shape: int) -> Tensor:
         if self.device == "meta":

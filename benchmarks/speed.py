@@ -27,7 +27,19 @@ def peer_run(setting: Setting, task: str, peer: Any) -> Run:
     if task == "train":
         return partial(_peer_step, peer.train(), setting.video())
     x = setting.latent() if task == "decode" else setting.video()
-    return lambda: peer.decode(x).sample if task == "decode" else peer.encode(x).latent_dist.parameters
+    is_image = next(peer.encoder.parameters()).ndim == 4
+    timestep = [x.new_zeros(1)] * peer.config.get("timestep_conditioning", False)
+
+    def run() -> Tensor:
+        given = x[0].transpose(0, 1) if is_image else x  # an image VAE takes the frames as its batch
+        y = (
+            peer.decode(given, *timestep).sample
+            if task == "decode"
+            else peer.encode(given).latent_dist.parameters
+        )
+        return y.transpose(0, 1)[None] if is_image else y
+
+    return run
 
 
 def our_run(setting: Setting, task: str, vae: VideoAutoencoder) -> Run:

@@ -43,6 +43,51 @@ TINY = {
         },
     ),
 }
+_LTX_LEVELS = {"latent_channels": 4, "patch_size": 2, "decoder_block_out_channels": (8, 16)}
+_LTX_LEVELS |= {"decoder_layers_per_block": (1, 1, 1), "decoder_spatio_temporal_scaling": (True, True)}
+_LTX_LEVELS |= {"upsample_residual": (True, True), "upsample_factor": (2, 2), "decoder_causal": False}
+_LTX_LEVELS |= {"spatial_compression_ratio": 8, "temporal_compression_ratio": 4}
+_LTX_FOLDING = {"layers_per_block": (1, 1, 1, 1), "spatio_temporal_scaling": (True,) * 3}
+_LTX_FOLDING |= {"downsample_type": ("spatial", "temporal", "spatiotemporal")}
+MORE_TINY = {
+    "qwen": ("AutoencoderKLQwenImage", TINY["wan21"][1]),
+    "flux2": ("AutoencoderKLFlux2", {**TINY["image"][1], "decoder_block_out_channels": (4, 4, 6, 8)}),
+    "hunyuan": (
+        "AutoencoderKLHunyuanVideo15",
+        {"block_out_channels": (4, 8, 16, 16), "latent_channels": 4, "layers_per_block": 1}
+        | {"spatial_compression_ratio": 8},
+    ),
+    "ltx2": (
+        "AutoencoderKLLTX2Video",
+        {"block_out_channels": (8, 8, 16), "down_block_types": ("LTX2VideoDownBlock3D",) * 3}
+        | {"decoder_inject_noise": (False,) * 3, **_LTX_LEVELS, **_LTX_FOLDING},
+    ),
+    # LTX-Video's three architectures. The second has noise, and the last two a timestep.
+    "ltx090": (
+        "AutoencoderKLLTXVideo",
+        {"block_out_channels": (4, 6, 8), "down_block_types": ("LTXVideoDownBlock3D",) * 3, **_LTX_LEVELS}
+        | {"layers_per_block": (1,) * 4, "spatio_temporal_scaling": (True, True, False)}
+        | {"decoder_block_out_channels": (4, 8, 8), "decoder_layers_per_block": (1,) * 4}
+        | {"decoder_spatio_temporal_scaling": (True, True, False), "decoder_inject_noise": (False,) * 4}
+        | {"upsample_residual": (False,) * 3, "upsample_factor": (1,) * 3},
+    ),
+    "ltx091": (
+        "AutoencoderKLLTXVideo",
+        {"block_out_channels": (4, 6, 8), "down_block_types": ("LTXVideoDownBlock3D",) * 3, **_LTX_LEVELS}
+        | {"layers_per_block": (1,) * 4, "spatio_temporal_scaling": (True, True, False)}
+        | {"decoder_inject_noise": (True, True, False), "timestep_conditioning": True},
+    ),
+    "ltx095": (
+        "AutoencoderKLLTXVideo",
+        {"block_out_channels": (4, 8, 8, 16), "down_block_types": ("LTXVideo095DownBlock3D",) * 3}
+        | {
+            "decoder_inject_noise": (False,) * 3,
+            "timestep_conditioning": True,
+            **_LTX_LEVELS,
+            **_LTX_FOLDING,
+        },
+    ),
+}
 
 
 def random_diffusers_model(class_name, **config):
@@ -53,13 +98,16 @@ def random_diffusers_model(class_name, **config):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             # Norms start as the identity, which would hide a scale or bias that is dropped.
-            if "norm" in name and "conv" not in name:
+            if ("norm" in name and "conv" not in name) or "norm3" in name or "per_channel_scale" in name:
                 parameter.add_(0.2 * torch.randn_like(parameter))
+        for statistic in model.buffers():
+            if statistic.is_floating_point():
+                statistic.add_(torch.rand_like(statistic))
     return model
 
 
 def tiny_diffusers_model(family, **overrides):
-    class_name, config = TINY[family]
+    class_name, config = (TINY | MORE_TINY)[family]
     return random_diffusers_model(class_name, **{**config, **overrides})
 
 

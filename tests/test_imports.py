@@ -16,6 +16,7 @@ LAYERS = [
     "sgm.kernels",
     "sgm.layers",
     "sgm.inference",
+    "sgm.testing",
     "sgm.data",
     "sgm.metrics",
     "sgm.training",

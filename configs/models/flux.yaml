@@ -2,6 +2,7 @@
 model:
   target: vae_modules.autoencoder.VideoAutoencoder
   params:
+    latent_scale: {scaling_factor: 0.3611, shift_factor: 0.1159}
     encoder_config:
       target: vae_modules.image_vae.ImageEncoder
       params:

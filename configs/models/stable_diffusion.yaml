@@ -1,7 +1,8 @@
-# The VAE of Stable Diffusion and SDXL at its published size: 4 channels at 1x8x8. A video's frames go one by one.
+# Stable Diffusion's VAE at its published size: 4 channels at 1x8x8. A video's frames go one by one.
 model:
   target: vae_modules.autoencoder.VideoAutoencoder
   params:
+    latent_scale: {scaling_factor: 0.18215}
     encoder_config:
       target: vae_modules.image_vae.ImageEncoder
       params:

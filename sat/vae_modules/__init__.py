@@ -7,14 +7,18 @@ if TYPE_CHECKING:
     from sgm.parallel import Plan
     from vae_modules.diffusers_adapter import accelerate
     from vae_modules.loading import load_vae
+    from vae_modules.weights.family import Family
+    from vae_modules.weights.registry import register_family
 
 __version__ = "0.1.0"
-__all__ = ["Plan", "accelerate", "load_vae"]
+__all__ = ["Family", "Plan", "accelerate", "load_vae", "register_family"]
 
 _MODULE_OF = {
+    "Family": "vae_modules.weights.family",
     "Plan": "sgm.parallel",
     "accelerate": "vae_modules.diffusers_adapter",
     "load_vae": "vae_modules.loading",
+    "register_family": "vae_modules.weights.registry",
 }
 
 

@@ -1,5 +1,6 @@
 """The autoencoder: an encoder, a regulariser and a decoder, run under a plan."""
 
+import inspect
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,9 +11,10 @@ from torch import Tensor, nn
 
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
+from sgm.inference.conditions import Noise, Timestep
 from sgm.inference.eager import eager
 from sgm.inference.latent_scale import LatentScale
-from sgm.inference.runner import Options, Runner, check_layout, free_memory
+from sgm.inference.runner import Options, Runner, check_layout, check_once, free_memory
 from sgm.inference.schedule import describe
 from sgm.inference.streams import Stream
 from sgm.inference.workload import Workload
@@ -24,6 +26,7 @@ from sgm.parallel.boxes import Box, ceil_div
 from sgm.parallel.region import Region, Scale
 from sgm.parallel.sharding import join, take
 from sgm.parallel.volume import default_slice_bytes
+from sgm.parallel.windows import CLIP
 from vae_modules.regularizers import DiagonalGaussianRegularizer, draw_seeds, input_channels, without_sampling
 from vae_modules.weights import load_into
 from vae_modules.weights.export import export_model
@@ -54,6 +57,7 @@ class VideoAutoencoder(nn.Module):
         ignore_keys: Prefixes of the weights that are not loaded from `ckpt_path`.
         cp_size: CogVideoX's spelling of `plan=Plan(time=cp_size)`.
         plan: The ranks, chunks and memory to use. With None, a context-parallel group splits time.
+        latent_scale: The fields of a `LatentScale`, for weights whose source states none.
 
     Attributes:
         latent_scale: The `LatentScale` that the model's diffusion model expects.
@@ -77,18 +81,20 @@ class VideoAutoencoder(nn.Module):
         ignore_keys: Sequence[str] = (),
         cp_size: int | None = None,
         plan: Plan | None = None,
+        latent_scale: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.runner = Runner(Plan(time=cp_size) if plan is None and cp_size else plan)
-        self.encoder: Network = instantiate_from_config(encoder_config)
-        self.decoder: Network = instantiate_from_config(decoder_config)
+        self.encoder: Network = _build_network(encoder_config)
+        self.decoder: Network = _build_network(decoder_config)
         _warn_of_sat_config(encoder_config.get("params") or {})
         self.regularizer_config = _plain(regularizer_config or _GAUSSIAN)
         self.regularizer = instantiate_from_config(self.regularizer_config)
         _check_parts(self.encoder, self.regularizer, self.decoder)
         self.loss_config = None if loss_config is None else _plain(loss_config)
-        self.latent_scale = LatentScale()
-        self._has_scaling_factor = False
+        self.stated_scale = None if latent_scale is None else _read_scale(latent_scale)
+        self.latent_scale = self.stated_scale or LatentScale()
+        self._has_scaling_factor = self.stated_scale is not None
         self.source_config: dict[str, Any] = {}
         self.checkpoint_activations = False
         self._open_stream: Stream | None = None
@@ -112,7 +118,7 @@ class VideoAutoencoder(nn.Module):
     @property
     def last_layer(self) -> Tensor:
         """The weight of the decoder's last convolution."""
-        return next(self.decoder.get_submodule("conv_out").parameters())
+        return self.decoder.last_layer
 
     @property
     def device(self) -> torch.device:
@@ -229,6 +235,9 @@ class VideoAutoencoder(nn.Module):
         output_cp: bool = False,
         clear_fake_cp_cache: bool = True,
         use_cp: bool = True,
+        *,
+        timestep: Timestep = None,
+        noise: Noise = True,
     ) -> Tensor:
         """Decode latents to videos. In eval mode, Wan's are clamped to [-1, 1].
 
@@ -239,6 +248,9 @@ class VideoAutoencoder(nn.Module):
             clear_fake_cp_cache: If false, the next call continues this video, and returns `time_factor * t`
                 frames. `z` must then end a norm window; `decode_stream` has no such limit.
             use_cp: Ignored, since the number of ranks never changes the result.
+            timestep: For a decoder that takes one, as LTX-Video's may: a number, or `[B]`. By default 0.
+            noise: For a decoder that injects noise: False for none, or each layer's `[H, W]` picture. By
+                default it is drawn from rank 0's global generator.
 
         Returns:
             Videos, `[B, 3, time_factor * (t - 1) + 1, space_factor * h, space_factor * w]`.
@@ -247,9 +259,9 @@ class VideoAutoencoder(nn.Module):
         z = self._from_shards(self.decoder, z) if input_cp else z
         start = 0 if self._open_stream is None else self._open_stream.position
         if start == 0 and clear_fake_cp_cache:
-            x = self._run(self.decoder, z, options)
+            x = self._run(self.decoder, z, options, timestep=timestep, noise=noise)
         else:
-            x = self._decode_next(z, clear_fake_cp_cache, options)
+            x = self._decode_next(z, clear_fake_cp_cache, options, timestep=timestep, noise=noise)
         x = self._clamped(x)
         return self._to_shard(x, self.decoder.out_scale, start) if output_cp else x
 
@@ -304,16 +316,20 @@ class VideoAutoencoder(nn.Module):
             position += z.shape[2]
             yield z
 
-    def decode_stream(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
-        """Decode a latent of any length in bounded memory.
+    def decode_stream(
+        self, chunks: Iterable[Tensor], *, timestep: Timestep = None, noise: Noise = True
+    ) -> Iterator[Tensor]:
+        """Decode a latent of any length in bounded memory. The other arguments are those of `decode`.
 
         Args:
             chunks: Consecutive pieces of the latent, each `[B, C, t_i, h, w]` with any `t_i`.
 
         Yields:
-            Frames `[B, 3, T_i, H, W]`. Joined in time, they equal `decode` of the whole latent.
+            Frames `[B, 3, T_i, H, W]`. Joined in time, they equal `decode` of the whole latent. Those of a
+            decoder that looks ahead are late by `decoder.lag_latents`.
         """
-        return map(self._clamped, self._stream(self.decoder, chunks, {"the method": "decode_stream"}))
+        options = {"the method": "decode_stream"}
+        return map(self._clamped, self._stream(self.decoder, chunks, options, timestep=timestep, noise=noise))
 
     def reconstruct_stream(
         self, chunks: Iterable[Tensor], on_latent: Callable[[Tensor], None] | None = None
@@ -383,7 +399,7 @@ class VideoAutoencoder(nn.Module):
         }
         plan, device = plan or self.runner.effective_plan, torch.device(device or self.device)
         latents = self.encoder.in_scale.latents(frames)
-        at_once = latents if gradients or self.norm_window == "clip" else None
+        at_once = latents if gradients or any(network.window == CLIP for network in networks[task]) else None
         rows, columns = (ceil_div(length, self.space_factor) for length in (height, width))
         on_gpu = device.type == "cuda" and torch.cuda.is_available()
         budget = plan.memory_bytes or (free_memory(device) if on_gpu else None)
@@ -397,24 +413,51 @@ class VideoAutoencoder(nn.Module):
         """
         export_model(self, folder)
 
-    def _run(self, network: Network, x: Tensor, options: Options, together: Sequence[Network] = ()) -> Tensor:
+    def _run(
+        self,
+        network: Network,
+        x: Tensor,
+        options: Options,
+        together: Sequence[Network] = (),
+        **conditions: Any,
+    ) -> Tensor:
         return self.runner(
-            network, x, checkpoint=self.checkpoint_activations, together=together, options=options
+            network,
+            x,
+            checkpoint=self.checkpoint_activations,
+            together=together,
+            options=options,
+            **conditions,
         )
 
     def _stream(
-        self, network: Network, chunks: Iterable[Tensor], options: Options, together: Sequence[Network] = ()
+        self,
+        network: Network,
+        chunks: Iterable[Tensor],
+        options: Options,
+        together: Sequence[Network] = (),
+        **conditions: Any,
     ) -> Iterator[Tensor]:
         return self.runner.stream(
-            network, chunks, checkpoint=self.checkpoint_activations, together=together, options=options
+            network,
+            chunks,
+            checkpoint=self.checkpoint_activations,
+            together=together,
+            options=options,
+            **conditions,
         )
 
-    def _decode_next(self, z: Tensor, last: bool, options: Options) -> Tensor:
+    def _decode_next(self, z: Tensor, last: bool, options: Options, **conditions: Any) -> Tensor:
         """Decode `z` as the continuation of the previous call, and keep the stream open unless `last`."""
         with self.runner.shared_refusal(self.decoder):
             check_layout(self.decoder, z)
+            if self.decoder.lag:
+                raise UserError(
+                    "This decoder looks ahead, so a call cannot return its latents' frames before it has the "
+                    "next ones. Use decode_stream in place of clear_fake_cp_cache=False."
+                )
         stream = self._open_stream or self.runner.open(
-            self.decoder, z, checkpoint=self.checkpoint_activations
+            self.decoder, z, checkpoint=self.checkpoint_activations, **conditions
         )
         stop = stream.position + z.shape[2]
         with self.runner.shared_refusal(self.decoder):
@@ -440,7 +483,7 @@ class VideoAutoencoder(nn.Module):
             return self.regularizer(moments, [0] * len(moments), *position)
 
     def _clamped(self, x: Tensor) -> Tensor:
-        return x.clamp(-1, 1) if getattr(self.decoder, "clamps", False) and not self.training else x
+        return x.clamp(-1, 1) if self.decoder.clamps and not self.training else x
 
     def _seeds(self, count: int, seeds: Sequence[int] | None) -> Sequence[int]:
         if seeds is not None and len(seeds) != count:
@@ -474,9 +517,26 @@ def _sampling_options(unregularized: bool, sample: bool, seeds: Sequence[int] | 
     return {"unregularized": unregularized, "sample": sample, "seeds": seeds}
 
 
-def _check_parts(encoder: Network, regularizer: Any, decoder: Network) -> None:
-    if not (isinstance(encoder, Network) and isinstance(decoder, Network)):
+def _read_scale(fields: Mapping[str, Any]) -> LatentScale:
+    scale: LatentScale = instantiate_from_config(
+        {"target": target_of(LatentScale()), "params": _plain(fields)}
+    )
+    return scale
+
+
+def _build_network(config: Mapping[str, Any]) -> Network:
+    network = instantiate_from_config(config)
+    if not isinstance(network, Network):
         raise UserError("encoder_config and decoder_config must each name a subclass of sgm.layers.Network.")
+    check_once(network)
+    if not hasattr(network, "params"):
+        arguments = inspect.signature(type(network)).parameters.values()
+        network.params = {each.name: each.default for each in arguments if each.default is not each.empty}
+        network.params |= _plain(config.get("params") or {})
+    return network
+
+
+def _check_parts(encoder: Network, regularizer: Any, decoder: Network) -> None:
     widths = input_channels(regularizer, decoder.in_channels)
     if encoder.out_channels not in widths or encoder.in_scale != decoder.out_scale:
         raise UserError(

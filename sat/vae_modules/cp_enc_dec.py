@@ -13,7 +13,8 @@ from sgm.layers import Conv, GroupNorm, Head, Network, ResidualBlock, Series, St
 from sgm.layers.blocks import Downsample, Upsample
 from sgm.layers.network import stages_in
 from sgm.layers.norm import Norm, group_affine, modulated
-from sgm.layers.resample import FromPatches, ToPatches, repeat
+from sgm.layers.patches import FromPatches, ToPatches
+from sgm.layers.resample import repeat
 from sgm.parallel import Grid, Region
 from sgm.parallel.region import Scale
 from sgm.parallel.spill import Activation

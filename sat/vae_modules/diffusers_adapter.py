@@ -10,7 +10,7 @@ import inspect
 import logging
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from types import MethodType
@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from sgm.errors import UserError
+from sgm.inference.conditions import takes_timestep
 from sgm.inference.eager import eager
 from sgm.inference.schedule import OverBudgetError
 from sgm.layers import Network
@@ -41,7 +42,7 @@ Layout = dict[str, dict[str, Any]]
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # Attributes that say how to run, and not what to compute.
 _RUN_SETTING = re.compile(
-    r"_|tile_|(training|gradient_checkpointing|fused_projections|use_slicing|use_tiling)$"
+    r"_|tile_|use_framewise_|(training|gradient_checkpointing|fused_projections|use_slicing|use_tiling)$"
 )
 
 # A custom operator cannot take a module as an argument, so it looks its VAE up by `id`.
@@ -52,7 +53,7 @@ def accelerate(diffusers_vae: DiffusersVae, plan: Plan | None = None) -> Diffuse
     """Run a diffusers VAE on our layers, optionally split across ranks.
 
     Args:
-        diffusers_vae: An `AutoencoderKLCogVideoX`, `AutoencoderKLWan` or `AutoencoderKL`.
+        diffusers_vae: Of any family that `load_vae` takes.
         plan: How to run. With several ranks, each must call `accelerate`, and then make the same calls
             to the VAE with the same tensors.
 
@@ -75,7 +76,8 @@ def accelerate(diffusers_vae: DiffusersVae, plan: Plan | None = None) -> Diffuse
     with torch.device("meta"):
         stock = diffusers_class.from_config(model.source_config)
     layout = _layout_of(stock)
-    _check_call_path(stock)
+    arguments = _decode_arguments(stock)
+    _check_call_path(stock, "return_dict" in arguments)
     _check_unmodified(original, layout)
     names = match_weights(model, own_weights(original), diffusers_class.__name__)
 
@@ -85,6 +87,7 @@ def accelerate(diffusers_vae: DiffusersVae, plan: Plan | None = None) -> Diffuse
     }
     # Bypass nn.Module.__setattr__, which would register `_model` and so save every weight twice.
     vars(accelerated).update(state, _model=model, _weight_names=names, _stock_layout=layout, _reported=set())
+    vars(accelerated).update(_decode_arguments=arguments)
     accelerated._warn_of_ineffective_additions()
     _check_gpu(model, _execution_device(original))
     return accelerated
@@ -98,6 +101,7 @@ class _Accelerated(nn.Module):
     _weight_names: dict[str, str]
     _stock_layout: Layout
     _reported: set[str]
+    _decode_arguments: Sequence[str] = ("return_dict",)
 
     # Our layers support it in every family. diffusers' Wan does not.
     _supports_gradient_checkpointing = True
@@ -112,34 +116,45 @@ class _Accelerated(nn.Module):
     def enable_layerwise_casting(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise _hook_error("layerwise_casting")
 
-    def _encode(self, x: Tensor) -> Tensor:
+    def _encode(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        # LTX-2's may be asked to be causal, which it always is.
         video = _as_video(x)
         # Pipelines count on diffusers' number of latents, which rounds down where ours rounds up.
         spare_frames = (video.shape[2] - 1) % self._model.time_factor
         return _with_ndim_of(self._call("encoder", video[:, :, : video.shape[2] - spare_frames]), x)
 
-    def _decode(self, z: Tensor, return_dict: bool = True) -> Any:
+    def _decode(self, z: Tensor, *args: Any, **kwargs: Any) -> Any:
         from diffusers.models.autoencoders.vae import DecoderOutput
 
-        sample = _with_ndim_of(self._call("decoder", _as_video(z)), z)
-        return DecoderOutput(sample=sample) if return_dict else (sample,)
+        names = self._decode_arguments
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        if given.get("causal") and self._model.decoder.lag:
+            raise UserError(
+                "An accelerated decoder cannot turn causal for one call. Set `decoder_causal` in its config."
+            )
+        sample = _with_ndim_of(self._call("decoder", _as_video(z), given.get("temb")), z)
+        if "return_dict" not in names:
+            return sample
+        return DecoderOutput(sample=sample) if given.get("return_dict", True) else (sample,)
 
-    def _call(self, network: str, x: Tensor) -> Tensor:
+    def _call(self, network: str, x: Tensor, timestep: Tensor | None = None) -> Tensor:
         """Run a network. Under `torch.compile` it is one operator, as `fullgraph=True` allows no break."""
         if torch.compiler.is_compiling() and not (
             torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type)
         ):
-            return _run_operator(x, id(self), network)
-        return self._run(network, x)
+            return _run_operator(x, id(self), network, timestep)
+        return self._run(network, x, timestep)
 
     @eager
-    def _run(self, network: str, x: Tensor) -> Tensor:
+    def _run(self, network: str, x: Tensor, timestep: Tensor | None) -> Tensor:
         """Run a network exactly. If that cannot fit in memory and tiling is enabled, run it in tiles."""
         model = self._model
         model.checkpoint_activations = bool(self.is_gradient_checkpointing)
 
         def call() -> Tensor:
-            return model.decode(x) if network == "decoder" else model.encode(x, unregularized=True)[0]
+            if network == "encoder":
+                return model.encode(x, unregularized=True)[0]
+            return model.decode(x, timestep=timestep if takes_timestep(model.decoder) else None)
 
         with shared_refusal(model.grid, x.device):
             _check_unmodified(self, self._stock_layout)
@@ -174,9 +189,9 @@ class _Accelerated(nn.Module):
         for ours, theirs in self._weight_names.items():
             if theirs not in parameters:
                 raise UserError(f"The VAE has lost {theirs}. Merge any LoRA into it before `accelerate`.")
-            if self._model.get_parameter(ours) is not parameters[theirs]:
-                owner, _, name = ours.rpartition(".")
-                self._model.get_submodule(owner).register_parameter(name, parameters[theirs])
+            owner, _, name = ours.rpartition(".")
+            if getattr(layer := self._model.get_submodule(owner), name) is not parameters[theirs]:
+                setattr(layer, name, parameters[theirs])
 
     def _warn_of_ineffective_additions(self) -> None:
         if new := [addition for addition in _ineffective_additions(self) if addition not in self._reported]:
@@ -188,12 +203,12 @@ class _Accelerated(nn.Module):
 
 
 @torch.library.custom_op("halo_vae::run", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _run_operator(x: Tensor, vae: int, network: str) -> Tensor:
-    return _instances[vae]._run(network, x).to(x).contiguous()
+def _run_operator(x: Tensor, vae: int, network: str, timestep: Tensor | None) -> Tensor:
+    return _instances[vae]._run(network, x, timestep).to(x).contiguous()
 
 
 @_run_operator.register_fake
-def _(x: Tensor, vae: int, network: str) -> Tensor:
+def _(x: Tensor, vae: int, network: str, timestep: Tensor | None) -> Tensor:
     layers: Network = getattr(_instances[vae]._model, network)
     before, after = layers.in_scale, layers.out_scale
     frames = 1 + (x.shape[2] - 1) // before.time * after.time
@@ -308,7 +323,17 @@ def _ineffective_additions(vae: Any) -> Iterator[str]:
             yield f"the attention processor of {label}"
 
 
-def _check_call_path(stock: Any) -> None:
+def _decode_arguments(stock: Any) -> list[str]:
+    """The names of `_decode`'s arguments after the latent. Refuses any that we would ignore."""
+    names = list(inspect.signature(getattr(stock, "_decode", lambda z: z)).parameters)[1:]
+    if unknown := set(names) - {"return_dict", "temb", "causal"}:
+        raise UserError(
+            f"{type(stock).__name__}._decode takes `{unknown.pop()}`, which `accelerate` would ignore."
+        )
+    return names
+
+
+def _check_call_path(stock: Any, wraps_sample: bool) -> None:
     """Refuse a diffusers version whose `encode` and `decode` do more than call `_encode` and `_decode`.
 
     `stock` is a throwaway model: this replaces its methods.
@@ -318,8 +343,9 @@ def _check_call_path(stock: Any) -> None:
 
     dims = next(stock.encoder.parameters()).ndim  # 4 for images, 5 for videos
     given, made = torch.zeros(2, 1, *[2] * (dims - 1), device="cpu")
-    stock._encode = lambda x: made if x is given else None
-    stock._decode = lambda z, return_dict=True: DecoderOutput(sample=made if z is given else None)
+    decoded = DecoderOutput(sample=made) if wraps_sample else made
+    stock._encode = lambda x, *args, **kwargs: made if x is given else None
+    stock._decode = lambda z, *args, **kwargs: decoded if z is given else None
     refusal = UserError(
         f"In diffusers {diffusers.__version__}, {type(stock).__name__} does not run its networks through "
         "`_encode` and `_decode` alone, which `accelerate` replaces. Use diffusers 0.43, or `load_vae`."

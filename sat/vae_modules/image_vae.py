@@ -1,4 +1,4 @@
-"""The image VAE of Stable Diffusion, SDXL and Flux, with diffusers' module names.
+"""The image VAE of Stable Diffusion, SDXL, Flux and Flux.2, with diffusers' module names.
 
 It takes videos, and handles each frame independently.
 """
@@ -108,6 +108,10 @@ class ImageEncoder(_ImageNetwork):
     def stages(self) -> list[Stage]:
         head = Head(self.conv_norm_out, self.conv_out)
         return stages_in(self.conv_in, self.down_blocks, self.mid_block, head, self.quant_conv)
+
+
+class Flux2Encoder(ImageEncoder):
+    """Flux.2's encoder, which is the same. The class only tells export which family a model is of."""
 
 
 class ImageDecoder(_ImageNetwork):

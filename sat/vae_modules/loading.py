@@ -35,7 +35,7 @@ def load_vae(
     """Load a VAE in eval mode. A missing, extra or misshapen weight is an error.
 
     Args:
-        source: A run's folder or one checkpoint in it; CogVideoX's 3d-vae.pt or Wan's single file; a
+        source: A run's folder or one checkpoint in it; a publisher's single file, or a whole checkpoint; a
             folder or Hugging Face id with such a file, a diffusers VAE or a pipeline; or a diffusers model,
             which is copied. None builds `config` as it stands: from its `ckpt_path`, or else untrained.
         dtype: The type of the weights, which is also the type to compute in.
@@ -62,13 +62,15 @@ def load_vae(
         return vae.to(device, dtype).eval()
 
     saved = open_source(source, variant, ema, revision, subfolder)
+    if saved.assumptions and config is None:
+        logger.warning("%s", saved.assumptions)
     config = saved.architecture() if config is None else config
     vae = _instantiate(config, plan, "meta").to(dtype)
-    vae.latent_scale, vae.source_config = saved.latent_scale, saved.diffusers_config
-    if not is_meta:
-        tensors, empty = saved.tensors(), vae.state_dict()
+    tensors = None if is_meta else saved.tensors()
+    if tensors is not None:
+        empty = vae.state_dict()
         names = match_weights(vae, tensors, saved.name, _ignored_keys(config, source, saved))
-        weights = {ours: tensors[theirs] for ours, theirs in names.items()}
+        weights = {ours: tensors[theirs].reshape(empty[ours].shape) for ours, theirs in names.items()}
         if left_out := len(empty) - len(weights):
             logger.warning("ignore_keys leaves %d weights at their initial values, untrained.", left_out)
             weights = _instantiate(config, plan, "cpu").state_dict() | weights
@@ -80,6 +82,7 @@ def load_vae(
             for key, tensor in weights.items()
         }
         vae.load_state_dict(state, assign=True)
+    vae.latent_scale, vae.source_config = saved.scale_for(vae, tensors), saved.diffusers_config
     return vae.eval()
 
 

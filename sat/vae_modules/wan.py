@@ -1,31 +1,22 @@
-"""The VAEs of Wan 2.1 and 2.2, with diffusers' module names."""
+"""The VAEs of Wan 2.1, Wan 2.2 and Qwen-Image, with diffusers' module names."""
 
-import math
 from collections.abc import Sequence
 from typing import cast
 
 from torch import Tensor, nn
 
 from sgm.errors import UserError
-from sgm.kernels.deferred import evaluate
 from sgm.layers import Chain, Conv, Head, Network, ResidualBlock, RMSNorm, Stage
 from sgm.layers.attention import attend_frames
 from sgm.layers.blocks import Middle
 from sgm.layers.network import stages_in
-from sgm.layers.resample import (
-    FromPatches,
-    ToPatches,
-    coarsen,
-    copy_first_frame,
-    interleave,
-    refine,
-    upsample_convolve,
-    without_first_frame,
-)
+from sgm.layers.patches import AverageDown, FromPatches, RepeatUp, ToPatches
+from sgm.layers.resample import copy_first_frame, interleave, upsample_convolve, without_first_frame
 from sgm.parallel import Region
 from sgm.parallel.spill import Activation
 
 _PATCH_ORDER = "ctwh"  # columns before rows
+_SHORTCUT_ORDER = "cthw"
 
 
 def _blocks(in_channels: int, channels: int, count: int) -> list[ResidualBlock]:
@@ -110,43 +101,6 @@ class Upsample(Stage):
         return y
 
 
-class AverageDown(Stage):
-    """Wan 2.2's shortcut around an encoder level: space-to-depth, then the mean of channel groups."""
-
-    spills = True
-
-    def __init__(self, channels: int, time: int, space: int) -> None:
-        super().__init__()
-        self.out_channels, self.cell, self.zoom = channels, (time, space), (1 / time, 1 / space)
-
-    def forward(self, x: Activation, region: Region) -> Activation:
-        def average(cells: Tensor) -> Tensor:
-            return cells.movedim(7, 4).flatten(4).unflatten(4, (self.out_channels, -1)).mean(5)
-
-        averaged = coarsen(x, region, *self.cell, self.out_channels, average, "zeros")
-        return evaluate(averaged, region.slice_bytes, region.store)
-
-
-class DuplicateUp(Stage):
-    """Wan 2.2's shortcut around a decoder level: repeat the channels, then depth-to-space."""
-
-    spills = True
-
-    def __init__(self, channels: int, time: int) -> None:
-        super().__init__()
-        self.out_channels, self.cell = channels, (time, 2)
-        self.zoom = self.cell
-
-    def forward(self, x: Activation, region: Region) -> Activation:
-        shape = (self.out_channels, self.cell[0], 2, 2)
-
-        def spread(voxels: Tensor) -> Tensor:
-            repeated = voxels.repeat_interleave(math.prod(shape) // voxels.shape[4], dim=4)
-            return repeated.unflatten(4, shape).movedim(4, 7)
-
-        return refine(x, region, *self.cell, self.out_channels, spread)
-
-
 class Level(Chain):
     """Residual blocks at one resolution. `parts` adds a resampler and a shortcut under diffusers' names."""
 
@@ -219,7 +173,7 @@ class WanEncoder(_WanNetwork):
             blocks = _blocks(before, width, params["num_res_blocks"])
             step = Downsample(width, time) if time else None
             if params["is_residual"]:
-                shortcut = AverageDown(width, time, 2) if time else AverageDown(width, 1, 1)
+                shortcut = AverageDown(width, *((time, 2) if time else (1, 1)), _SHORTCUT_ORDER, "zeros")
                 self.down_blocks.append(Level(blocks, downsampler=step, shortcut=shortcut))
             else:
                 self.down_blocks.extend(stages_in(*blocks, step))
@@ -231,6 +185,10 @@ class WanEncoder(_WanNetwork):
     def stages(self) -> list[Stage]:
         body = stages_in(self.down_blocks, self.mid_block)
         return [self.to_patches, self.conv_in, *body, Head(self.norm_out, self.conv_out), self.quant_conv]
+
+
+class QwenImageEncoder(WanEncoder):
+    """Qwen-Image's encoder, which is Wan 2.1's. The class only tells export which family a model is of."""
 
 
 class WanDecoder(_WanNetwork):
@@ -252,7 +210,9 @@ class WanDecoder(_WanNetwork):
                 level = Level(blocks)
             elif params["is_residual"]:
                 level = Level(
-                    blocks, upsampler=Upsample(width, width, time), shortcut=DuplicateUp(width, time)
+                    blocks,
+                    upsampler=Upsample(width, width, time),
+                    shortcut=RepeatUp(before, width, time, 2, _SHORTCUT_ORDER),
                 )
             else:
                 level = Level(blocks, upsamplers=nn.ModuleList([Upsample(width, width // 2, time)]))

@@ -23,9 +23,10 @@ def cogvideox(**params):
     return random_model("vae_modules.cp_enc_dec.ContextParallel{}3D", params)
 
 
-def random_model(target, params):
+def random_model(target, params, **decoder_params):
     torch.manual_seed(0)
     halves = [{"target": target.format(half), "params": params} for half in ("Encoder", "Decoder")]
+    halves[1]["params"] = params | decoder_params
     vae = VideoAutoencoder(*halves).double().eval()
     for parameter in vae.parameters():
         parameter.data += 0.02 * torch.randn_like(parameter)  # some start at zero, which would hide faults

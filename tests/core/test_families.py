@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from sgm.errors import UserError
+from sgm.testing import check_network
 from tests.core.models import (
+    OWN_OPTIONS,
     assert_same,
     assert_same_gradients,
     cogvideox,
@@ -18,28 +20,51 @@ from tests.reference import TINY, tiny_diffusers_model
 from vae_modules import Plan, load_vae
 
 
+class ExactRMSNorm(torch.nn.Module):
+    def forward(self, x):
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], eps=self.eps)
+
+
+class ExactTimesteps(torch.nn.Module):
+    def forward(self, timesteps):
+        angles = torch.outer(timesteps, torch.logspace(0, -4, 129, dtype=torch.float64)[:-1])
+        return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+# In place of the layers of diffusers that compute in float32 whatever they are given.
+IN_FLOAT64 = {"RMSNorm": ExactRMSNorm, "Timesteps": ExactTimesteps}
+IN_FLOAT64 |= dict.fromkeys(["WanUpsample", "QwenImageUpsample"], torch.nn.Upsample)
+
+
 def diffusers_in_float64(family):
     reference = tiny_diffusers_model(family).double()
     for module in reference.modules():
-        if type(module).__name__ == "WanUpsample":
-            module.__class__ = torch.nn.Upsample  # the subclass only rounds to float32
+        module.__class__ = IN_FLOAT64.get(type(module).__name__, type(module))
     return reference
 
 
 @pytest.mark.parametrize(
-    ("family", "frames"), [*((family, 1) for family in TINY), ("cogvideox", 25), ("wan21", 13), ("wan22", 9)]
+    ("family", "frames"),
+    [
+        *((family, 1) for family in (*TINY, "flux2", "hunyuan", "ltx2")),
+        *[("cogvideox", 25), ("wan21", 13), ("wan22", 9), ("qwen", 5), ("hunyuan", 13), ("ltx2", 13)],
+        *[("ltx090", 9), ("ltx091", 9), ("ltx095", 9)],
+    ],
 )
 def test_outputs_and_gradients_equal_diffusers(family, frames):
     reference, vae = diffusers_in_float64(family), model(family)
     ours, theirs = (noise(1, 3, frames, 16, 32).requires_grad_() for _ in range(2))
+    timestep = [torch.tensor([0.05], dtype=torch.float64)] * reference.config.get("timestep_conditioning", 0)
 
     moments, _ = vae.encode(ours, unregularized=True)
-    decoded = vae.decode(moments[:, :4])
+    torch.manual_seed(0)
+    decoded = vae.decode(moments[:, :4], timestep=timestep[0] if timestep else None)
     weighted_sum(moments, decoded).backward()
     expected_moments = reference.encode(
-        theirs[:, :, 0] if family == "image" else theirs
+        theirs[:, :, 0] if vae.time_factor == 1 else theirs
     ).latent_dist.parameters
-    expected = reference.decode(expected_moments[:, :4]).sample
+    torch.manual_seed(0)
+    expected = reference.decode(expected_moments[:, :4], *timestep).sample
     weighted_sum(expected_moments, expected).backward()
 
     assert_same(moments, expected_moments.view_as(moments))
@@ -49,6 +74,14 @@ def test_outputs_and_gradients_equal_diffusers(family, frames):
     for parameter in reference.parameters():
         parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
     assert_same_gradients(gradients(vae), load_vae(reference, torch.float64).state_dict())
+
+
+@pytest.mark.parametrize("half", ["encoder", "decoder"])
+@pytest.mark.parametrize(
+    "family", ["hunyuan", "ltx2", *full(*TINY, "flux2", "ltx090", "ltx091", "ltx095", *OWN_OPTIONS)]
+)
+def test_every_network_passes_the_check_that_users_run(family, half):
+    check_network(getattr(model(family), half))
 
 
 @pytest.mark.parametrize("family", ["wan21", *full("cogvideox")])

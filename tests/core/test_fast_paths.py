@@ -6,7 +6,9 @@ import torch.nn.functional as F
 
 from sgm.kernels.algorithms import Winograd
 from sgm.kernels.backend import Backend, Method, TorchBackend
-from sgm.kernels.cost import cpu_rates
+from sgm.kernels.cost import cheapest_block, cpu_rates
+from sgm.layers import Conv
+from sgm.parallel import Grid, Region
 from tests.core.models import (
     always_in_time,
     assert_same,
@@ -188,3 +190,14 @@ def test_transformed_weights_follow_the_parameters():
     after = vae.decode(z)
     assert relative_error(after, before) > 1e-2
     assert_same(after, vae.double().decode(z), 1e-4)
+
+
+@torch.no_grad()
+def test_a_wide_layer_goes_in_blocks_of_channels_and_strips_of_rows(monkeypatch):
+    monkeypatch.setattr("sgm.kernels.cost._WIDE", 64)
+    monkeypatch.setattr("sgm.kernels.algorithms._STRIP_BYTES", 2**17)
+    conv, x, residual = Conv(96, 250, 3), torch.randn(1, 96, 9, 30, 16), torch.randn(1, 250, 9, 30, 16)
+    region = Region(Grid(), tuple((0, length) for length in x.shape[2:]), 2**20)
+    assert cheapest_block(tuple(conv.weight.shape), 1, (8, 30, 16), region.slice_bytes) < 250
+    expected = torch.conv3d(torch.nn.functional.pad(x, (1, 1, 1, 1, 2, 0)), conv.weight, conv.bias) + residual
+    assert_same(conv(x, region, add_to=residual), expected, 1e-5)

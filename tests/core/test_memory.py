@@ -2,48 +2,35 @@
 
 import gc
 import re
-import weakref
 from pathlib import Path
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sgm.errors import UserError
 from sgm.kernels.norms import frame_moments
 from sgm.layers import SafeConv3d
 from sgm.parallel.volume import allocate
+from sgm.testing import LiveBytes
 from tests.core.models import assert_same, model, noise, weighted_sum
 from tests.marks import full
 from vae_modules import Plan
 from vae_modules.autoencoder import VideoAutoencoder
 
 
-class Watch(TorchDispatchMode):
+class Watch(LiveBytes):
     """The peak of the storage allocated inside it, and the largest tensor that each operator met."""
 
     def __init__(self):
         super().__init__()
-        self.alive, self.peak, self.largest = {}, 0, {}
+        self.largest = {}
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        given, made = (
-            [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-            for tree in ((args, kwargs), result)
-        )
-        adopts = operator.overloadpacket is torch.ops.aten.set_  # how `allocate` takes pages of its own
-        old = set() if adopts else {id(tensor.untyped_storage()) for tensor in given}
-        for storage in (tensor.untyped_storage() for tensor in made):
-            if id(storage) not in old and id(storage) not in self.alive:
-                self.alive[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self.alive.pop, id(storage))
-                self.peak = max(self.peak, sum(self.alive.values()))
+        result = super().__torch_dispatch__(operator, types, args, kwargs)
         if not operator.is_view and not re.search("empty|new_", str(operator)):
-            self.largest[operator] = max(
-                [self.largest.get(operator, 0), *(tensor.numel() for tensor in given + made)]
-            )
+            sizes = (leaf.numel() for leaf in tree_leaves((args, kwargs, result)) if torch.is_tensor(leaf))
+            self.largest[operator] = max([self.largest.get(operator, 0), *sizes])
         return result
 
 

@@ -74,6 +74,8 @@ CASES = {
         Case("image", (1, 3, 2), Plan(height=2)),
         Case("clip_norms", (5, 2, 2), Plan(time=2)),
         Case("wan21", (4, 1, 1), Plan(time=2, chunk_frames=8), way="history"),
+        Case("hunyuan", (4, 1, 2), Plan(time=2, chunk_frames=8)),
+        Case("ltx091", (2, 2, 2), Plan(height=2)),
     ],
     4: [
         Case("cogvideox", (3, 1, 2), Plan(time=2)),  # two replicas
@@ -121,6 +123,10 @@ FULL_CASES = {
         Case("frame_norms", (4, 3, 2), Plan(time=2, height=2, chunk_frames=4)),
         Case("cogvideox", (4, 3, 3), Plan(height=2, width=2, chunk_frames=8), checkpoint=True, way="all"),
         Case("wan21", (4, 3, 1), Plan(time=2, height=2, chunk_frames=4), way="history"),
+        Case("hunyuan", (4, 3, 1), Plan(time=2, height=2, chunk_frames=4), checkpoint=True, way="all"),
+        Case("ltx2", (5, 2, 2), Plan(time=2, width=2, chunk_frames=8), checkpoint=True, way="all"),
+        Case("ltx2", (3, 2, 3), Plan(height=2, width=2)),  # each reflection comes from another rank
+        Case("ltx090", (4, 1, 1), Plan(time=4, chunk_frames=4), checkpoint=True),
     ],
 }
 

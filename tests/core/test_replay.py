@@ -26,6 +26,7 @@ from tests.core.test_families import diffusers_in_float64
 from tests.core.test_memory import Watch, least_budget
 from tests.core.test_spill import file_bytes, files, stated, wide  # noqa: F401
 from tests.marks import full
+from tests.reference import tiny_diffusers_model
 from vae_modules import Plan, accelerate
 
 
@@ -100,8 +101,7 @@ def test_an_accelerated_vae_gives_the_gradients_of_diffusers(family, tmp_path):
         weighted_sum(vae.decode(z).sample).backward()
         return z.grad, gradients(vae.decoder)
 
-    theirs = diffusers_in_float64(family)
-    expected = backward(theirs)
+    theirs, expected = tiny_diffusers_model(family).double(), backward(diffusers_in_float64(family))
     with scheduled(**REPLAY, **SPILL_HISTORY):
         ours = backward(accelerate(theirs, Plan(chunk_frames=8, offload=tmp_path)))
     assert_same(ours[0], expected[0])

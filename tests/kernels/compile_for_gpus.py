@@ -43,7 +43,7 @@ class InTime(TritonBackend):
 
 def run_layers(frames, rows, columns, channels=32):
     """A later chunk of a stream, forward and backward. No kernel runs, so the values mean nothing."""
-    convs = [Conv(channels, channels, 3) for _ in range(2)]
+    convs = [Conv(channels, channels, 3, border=border) for border in ("zeros", "reflect")]
     block = ResidualBlock(GroupNorm(2, channels), convs[0], RMSNorm(channels), convs[1], None).bfloat16()
     x = torch.zeros(1, frames, rows, columns, channels).bfloat16().permute(0, 4, 1, 2, 3).requires_grad_()
     history = History({conv: x.detach()[:, :, :2] for conv in convs}, {})

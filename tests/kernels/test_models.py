@@ -37,13 +37,33 @@ TWO_LEVELS = {
     "wan21": ("wan.Wan{}", _WAN),
     "wan22": ("wan.Wan{}", {**_WAN, "is_residual": True, "patch_size": 2}),
     "image": ("image_vae.Image{}", {"block_out_channels": [6, 6], "layers_per_block": 1, "norm_groups": 2}),
+    "hunyuan": (
+        "hunyuan.Hunyuan{}",
+        {
+            "block_out_channels": [4, 8],
+            "layers_per_block": 1,
+            "latent_channels": 2,
+            "temporal_compression": 2,
+        },
+    ),
 }
 
 
 @functools.cache
 def saved(family):
-    target, params = TWO_LEVELS[family]
-    vae = random_model(f"vae_modules.{target}", params)
+    if family == "ltx":
+        shared = {
+            "widths": [4, 8],
+            "depths": [1, 1],
+            "steps": ["spatiotemporal"],
+            "latent_channels": 2,
+            "patch_size": 1,
+        }
+        own = {"upsample_factor": [2], "upsample_residual": [True], "inject_noise": [False] * 2}
+        vae = random_model("vae_modules.ltx.LTX{}", shared, timestep_conditioning=True, **own)
+    else:
+        target, params = TWO_LEVELS[family]
+        vae = random_model(f"vae_modules.{target}", params)
     return vae.architecture, vae.state_dict()
 
 
@@ -79,10 +99,13 @@ CASES = {
         ("wan21", (5, 6, 2), {"height": 2, "chunk_frames": 2}),
         ("wan22", (3, 4, 4), {"width": 2}),  # one rank has nothing
         ("image", (1, 6, 4), {"height": 2}),
+        ("ltx", (5, 4, 4), {"time": 2}),
     ],
     4: [
         ("cogvideox", (13, 10, 6), {"height": 2, "width": 2, "chunk_frames": 8}),
         ("wan22", (9, 12, 4), {"time": 2, "height": 2, "chunk_frames": 4}),
+        ("hunyuan", (7, 6, 4), {"time": 2, "height": 2, "chunk_frames": 4}),
+        ("ltx", (7, 6, 4), {"height": 2, "width": 2, "chunk_frames": 4}),
     ],
 }
 

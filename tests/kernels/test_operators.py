@@ -84,6 +84,12 @@ def test_rms_norm(shape, layout, dtype, silu):
     assert_same_operation(lambda backend: backend.unit_length(silu), shape, inputs, layout)
 
 
+@cases
+def test_rms_norm_with_an_epsilon_and_each_clips_scale_and_shift(shape, layout, dtype):
+    inputs = [tensor(shape, layout, dtype), *(tensor((*shape[:2], 1, 1, 1), seed=seed) for seed in (1, 2))]
+    assert_same_operation(lambda backend: backend.unit_length(True, eps=0.5), shape, inputs, layout)
+
+
 def test_rms_norm_of_zeros_and_sums_over_ragged_patches_in_slices(monkeypatch):
     monkeypatch.setattr("sgm.kernels.triton.backend._BUSY_PATCHES", 1)
     x, gain = tensor((1, 3, 2, 11, 9)), tensor((1, 3, 1, 1, 1), seed=1)

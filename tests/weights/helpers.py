@@ -30,11 +30,16 @@ def assert_same_weights(model, other):
 @torch.no_grad()
 def assert_same_result(vae, reference, frames=5, size=16):
     """Our model against diffusers', both ways through."""
-    is_image = type(reference).__name__ == "AutoencoderKL"
+    is_image = next(reference.encoder.parameters()).ndim == 4
     generator = torch.Generator().manual_seed(1)
     video = torch.rand(1, 3, 1 if is_image else frames, size, 2 * size, generator=generator) * 2 - 1
     posterior = reference.encode(video[:, :, 0] if is_image else video).latent_dist
-    moments, latent, decoded = posterior.parameters, posterior.mean, reference.decode(posterior.mean).sample
+    timestep = [torch.zeros(1)] * reference.config.get("timestep_conditioning", False)
+    moments, latent, decoded = (
+        posterior.parameters,
+        posterior.mean,
+        reference.decode(posterior.mean, *timestep).sample,
+    )
     if is_image:
         moments, latent, decoded = moments[:, :, None], latent[:, :, None], decoded[:, :, None]
     assert relative_error(vae.encode(video, unregularized=True)[0], moments) < 1e-4

@@ -17,7 +17,7 @@ from tests.core.test_families import diffusers_in_float64
 from tests.ranks import launch
 from tests.reference import TINY, relative_error, tiny_diffusers_model
 from tests.weights.helpers import assert_same_weights
-from tests.weights.pipelines import PIPELINES, generate
+from tests.weights.pipelines import NEWER_PIPELINES, PIPELINES, generate
 from vae_modules import Plan, accelerate, load_vae
 
 
@@ -30,7 +30,7 @@ def forbid_diffusers_networks(vae):
 
 
 def pipeline_errors(name, plans):
-    pipe, inputs = PIPELINES[name]()
+    pipe, inputs = (PIPELINES | NEWER_PIPELINES)[name]()
     expected = generate(pipe, inputs)
     forbid_diffusers_networks(pipe.vae)
     errors = []
@@ -66,6 +66,11 @@ def check_mistakes_on_two_ranks():
 def errors_on_two_ranks():
     check_mistakes_on_two_ranks()
     return {name: pipeline_errors(name, [Plan(time=2), Plan(height=2)]) for name in PIPELINES}
+
+
+@pytest.mark.parametrize("name", NEWER_PIPELINES)
+def test_a_newer_familys_pipeline_gives_the_same_pictures(name):
+    assert max(pipeline_errors(name, [None, Plan(chunk_frames=4)])) < 1e-4
 
 
 def sample_input(family, batch=2, frames=9):

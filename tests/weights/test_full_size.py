@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.setting import PUBLISHED
 from tests.reference import random_diffusers_model
 from tests.weights.helpers import assert_same_result
 from vae_modules import load_vae
@@ -36,10 +37,15 @@ WAN_2_2 = {
         pytest.param("AutoencoderKLWan", WAN_2_2, (1, 9), id="wan22"),
         pytest.param("AutoencoderKL", STABLE_DIFFUSION, (1,), id="sd-and-sdxl"),
         pytest.param("AutoencoderKL", FLUX, (1,), id="flux"),
+        *(
+            pytest.param(*PUBLISHED[name], (1, 5), id=name)
+            for name in ("qwen_image", "flux2", "hunyuan_video1_5")
+        ),
+        *(pytest.param(*PUBLISHED[name], (9,), id=name) for name in ("ltx090", "ltx_video", "ltx2")),
     ],
 )
 def test_a_full_size_model_equals_diffusers(class_name, config, frames):
     reference = random_diffusers_model(class_name, **config)
     vae = load_vae(reference)
     for count in frames:
-        assert_same_result(vae, reference, frames=count, size=32)
+        assert_same_result(vae, reference, frames=count, size=max(32, 2 * vae.space_factor))

@@ -1,5 +1,6 @@
 """The normalisation that a diffusion model expects of its latents."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from torch import Tensor
 class LatentScale:
     """The map `((z - mean) / std - shift_factor) * scaling_factor`, with `mean` and `std` by channel.
 
+    Statistics with 4C entries are by channel and by place in a 2x2 patch, as Flux.2's are.
     `encode` and `decode` never apply it. It is recorded for the code that consumes the latents.
 
     Example:
@@ -46,6 +48,15 @@ class LatentScale:
         """Undo `apply_to_moments`."""
         return _map_moments(self.remove, moments)
 
+    def as_statistics(self, count: int) -> tuple[list[float], list[float]]:
+        """The same map as `count` means and deviations alone: by channel, or by place in a patch."""
+        means, stds = (
+            [value for value in values for _ in range(count // len(values))]
+            for values in (self.mean or (0.0,), self.std or (1.0,))
+        )
+        shifted = [mean + self.shift_factor * std for mean, std in zip(means, stds, strict=True)]
+        return shifted, [std / self.scaling_factor for std in stds]
+
     def fitted(self, mean: Tensor, std: Tensor) -> "LatentScale":
         """The scale that gives latents with this `[C]` mean and deviation a deviation of 1.
 
@@ -60,8 +71,15 @@ class LatentScale:
         return LatentScale(variance.rsqrt().item(), mean.mean().item() if self.shift_factor else 0.0)
 
     def _statistics(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        shape = (-1, *[1] * (z.ndim - 2))
-        return z.new_tensor(self.mean or [0]).view(shape), z.new_tensor(self.std or [1]).view(shape)
+        return _spread(self.mean or (0,), z), _spread(self.std or (1,), z)
+
+
+def _spread(values: tuple[float, ...], z: Tensor) -> Tensor:
+    """Values by channel, or by channel, row and column of a patch, in a shape that broadcasts over `z`."""
+    if z.ndim < 4 or (side := math.isqrt(len(values) // z.shape[1])) < 2:
+        return z.new_tensor(values).view(-1, *[1] * (z.ndim - 2))
+    patch, (height, width) = z.new_tensor(values).view(-1, *[1] * (z.ndim - 4), side, side), z.shape[-2:]
+    return patch.tile(height // side + 1, width // side + 1)[..., :height, :width]
 
 
 def _map_moments(affine: Callable[[Tensor], Tensor], moments: Tensor) -> Tensor:

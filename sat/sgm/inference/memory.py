@@ -31,7 +31,6 @@ _LAYOUT_GROWTH = 2.5  # six planes for three taps in time, a seventh for frame 0
 _CPU_LAYOUT_GROWTH = 10  # the same for Winograd's filtering along all three axes
 _CPU_LAYOUT_BYTES = 2**28  # a cap on those, which for a whole model would outweigh the activations
 _BLOCKS_IN_TENSOR = 16  # on average, which bounds the share of a store that last blocks leave unused
-_NONE = Shape(0, Scale())
 
 
 class Usage(NamedTuple):
@@ -90,8 +89,8 @@ def estimate(work: Workload, schedule: Schedule, plan: Plan) -> Usage:
         # An activation and its modulation, or an enlarged input, kept whole.
         activations += 4 * piece.largest_bytes(steps)
     tensors = int(_SLACK * (kept + activations + piece.workspace_bytes(steps)))
-    # Small models use few kernels. A graph's tensors can leave as much again in holes in the CPU's heap.
-    holes = tensors if work.gradients and work.device.type == "cpu" else 0
+    # Small models use few kernels. A graph, or spilling, can leave as much again in the CPU heap's holes.
+    holes = tensors if (work.gradients or schedule.spills) and work.device.type == "cpu" else 0
     device = tensors + min(_RUNTIME_BYTES, 4 * sum(weights) + holes)
 
     for_each_latent = work.batch / schedule.micro_batch / (schedule.chunk or piece.chunk_latents)
@@ -109,9 +108,7 @@ def history_within(spare: int, work: Workload, schedule: Schedule, plan: Plan) -
     rows, columns = ceil_div(work.rows, plan.height), ceil_div(work.columns, plan.width)
     piece = _Piece(work, schedule, plan.time, rows, columns)
     histories = len(work.networks) * (piece.micro_batches if work.latents is None else 1)
-    halo = max(
-        piece.frame_bytes(halo) for step in itertools.chain(*work.steps) for halo in (*step.halos, _NONE)
-    )
+    halo = max((size for step in itertools.chain(*work.steps) for size in piece.halos(step)), default=0)
     # One layer's old history is alive while its new one is made.
     room = max(0, spare / _SLACK - 2)
     return int(max(room / (histories + 1), (room - halo) / histories))
@@ -140,7 +137,9 @@ class _Piece:
     def chunks(self) -> float:
         if self.work.latents is None:
             return math.inf
-        return max(1, ceil_div(self.work.latents - self.lead, self.schedule.chunk or self.work.latents))
+        length = self.schedule.chunk or self.work.latents
+        count = max(1, ceil_div(self.work.latents - self.lead, length))
+        return count + (count > 1) * ceil_div(self.work.lag, length)  # and those that flush the layers
 
     @property
     def micro_batches(self) -> int:
@@ -171,7 +170,21 @@ class _Piece:
 
     def history_bytes(self, steps: Sequence[Step]) -> int:
         """What one chunk of one micro-batch leaves for the next."""
-        return sum(self.frame_bytes(halo) for step in steps for halo in step.halos) if self.chunks > 1 else 0
+        return sum(sum(self.halos(step)) for step in steps) if self.chunks > 1 else 0
+
+    def halos(self, step: Step) -> list[int]:
+        """The bytes of each of a stage's histories, at their largest."""
+        return [size for size in (*map(self.frame_bytes, step.halos), self.grown_bytes(step)) if size]
+
+    def grown_bytes(self, step: Step) -> int:
+        """A stage's keys and values, for all frames of this rank's pixels."""
+        return self.frame_bytes(step.growing) * step.growing.scale.frames(
+            self.work.latents or self.work.horizon
+        )
+
+    def gathered_bytes(self, step: Step) -> float:
+        """The same for whole frames, which attention needs on the device."""
+        return self.grown_bytes(step) * self.work.rows * self.work.columns / (self.rows * self.columns)
 
     def resident(self, history: int) -> int:
         """How much of so much history is on the device."""
@@ -180,9 +193,10 @@ class _Piece:
 
     def sampling_bytes(self, steps: Sequence[Step]) -> float:
         def working(step: Step) -> float:
-            halo = max(map(self.frame_bytes, step.halos), default=0)
+            halo = max(self.halos(step), default=0)
             # Beside the history: the next one, and between ranks a message each way.
-            halos = (self.chunks > 1) * self.resident(halo) + 2 * (self.time_ranks > 1) * halo
+            halos: float = (self.chunks > 1) * self.resident(halo) + 2 * (self.time_ranks > 1) * halo
+            halos += 2 * self.gathered_bytes(step)  # as messages, and joined
             if not self.is_spilled(step.output):
                 own = self.bytes(step.input) + step.stage.scratch * self.bytes(step.output)
                 return halos + self.resident_bytes(*step.held) + own
@@ -198,8 +212,8 @@ class _Piece:
 
     def saved_bytes(self, step: Step) -> float:
         """What a stage's graph keeps for one chunk."""
-        return 2.2 * (self.bytes(step.input) + self.bytes(step.output)) + 2 * sum(
-            map(self.frame_bytes, step.halos)
+        return 2.2 * (self.bytes(step.input) + self.bytes(step.output)) + 2 * (
+            sum(self.halos(step)) + self.gathered_bytes(step)
         )
 
     def graph_bytes(self, steps: Sequence[Step], graphs: float, history: int) -> float:
@@ -228,7 +242,9 @@ class _Piece:
     def workspace_bytes(self, steps: Sequence[Step]) -> int:
         """What one convolution needs besides its input and output."""
         itemsize, largest_weight = self.work.dtype.itemsize, max(map(max, self.work.weights))
-        slice_bytes = min(self.schedule.slice_bytes, 4 * self.largest_bytes(steps) * max(1, 4 // itemsize))
+        slice_bytes = self.schedule.slice_bytes
+        if not self.work.grows:  # or a block of attention's scores may outweigh every activation
+            slice_bytes = min(slice_bytes, 4 * self.largest_bytes(steps) * max(1, 4 // itemsize))
         common = 3 * largest_weight * max(4, itemsize)  # the weight converted, transposed and reordered
         if self.schedule.spills:
             common += (2 + SLICES_AHEAD) * slice_bytes
@@ -242,7 +258,7 @@ class _Piece:
     def stored(self, steps: Sequence[Step]) -> tuple[int, int]:
         """The most that is in the store at once: its bytes, and how many tensors."""
         history, spilled = self.history_bytes(steps), [s for s in steps if self.is_spilled(s.output)]
-        halos = [self.frame_bytes(halo) for step in steps for halo in step.halos if halo.channels and history]
+        halos = [size for step in steps for size in self.halos(step) if history]
         if self.work.gradients:
             passes = int(self.chunks) * self.micro_batches
             graphs = 1 if self.schedule.replay else passes

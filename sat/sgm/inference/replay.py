@@ -41,6 +41,7 @@ class _Start:
     past: dict[Hashable, Activation]
     random_state: Callable[[], AbstractContextManager[None]]
     head_input: Activation | None
+    frames: int  # of its output
 
 
 class _Replay(torch.autograd.Function):
@@ -53,14 +54,14 @@ class _Replay(torch.autograd.Function):
         past: dict[Hashable, Activation] = {}
         outputs, slice_bytes = [], stream.schedule.slice_bytes
         for chunk in stream.cut(x.shape[2], last=True):
-            random_state, kept = (
-                _current_random_state(weights[0]),
-                [] if keeps_head_input(stream.network) else None,
-            )
+            random_state = _current_random_state(weights[0])
+            kept: list[Activation] | None = [] if keeps_head_input(stream.network) else None
             history = _RecordingHistory(dict(past), None if chunk.is_last else {}, spill, kept, slice_bytes)
             with ctx.autocast():
-                outputs.append(stream.run(x[:, :, chunk.frames], chunk, history))
-            ctx.starts.append(_Start(chunk, past, random_state, kept[0] if kept else None))
+                outputs.append(stream.run(x[:, :, chunk.frames], chunk, history, stream.conditions))
+            ctx.starts.append(
+                _Start(chunk, past, random_state, kept[0] if kept else None, outputs[-1].shape[2])
+            )
             past = history.future or {}
         return join_in_time(outputs)
 
@@ -97,11 +98,9 @@ class _Replay(torch.autograd.Function):
                 history = history.before(start, head_only)
                 part = x[:, :, chunk.frames].detach().requires_grad_(for_x)
                 with torch.enable_grad(), ctx.autocast(), start.random_state():
-                    y = stream.run(part, chunk, history)
-                scale = stream.network.out_scale
-                frames = slice(*map(scale.frames, (chunk.latents.start, chunk.latents.stop)))
-                history.backward(y, gradient[:, :, frames])
-                if x_gradient is not None:
+                    y = stream.run(part, chunk, history, stream.conditions)
+                history.backward(y, gradient.narrow(2, sum(each.frames for each in starts), start.frames))
+                if x_gradient is not None and part.grad is not None:
                     x_gradient[:, :, chunk.frames] = part.grad
                 _accumulate(totals, stand_ins)
 

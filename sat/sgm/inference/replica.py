@@ -14,6 +14,7 @@ from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.transfers import upload
 from sgm.parallel import Grid, Plan
+from sgm.parallel.windows import CLIP
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ class StreamingVAE(Protocol):
 
     @property
     def encoder(self) -> torch.nn.Module: ...
+    @property
+    def decoder(self) -> torch.nn.Module: ...
     @property
     def plan(self) -> Plan | None: ...
     @property
@@ -155,18 +158,18 @@ def _drain(results: Chunks) -> None:
 
 def _encode(vae: StreamingVAE, chunks: Chunks, seed: int | None) -> Chunks:
     options = {"unregularized": seed is None, "seeds": None if seed is None else [seed]}
-    if vae.norm_window == "clip":
+    if not _streams(vae.encoder):
         yield vae.encode(_whole_clip(chunks), return_reg_log=True, **options)[0]
     else:
         yield from vae.encode_stream(chunks, **options)
 
 
 def _decode(vae: StreamingVAE, chunks: Chunks) -> Chunks:
-    yield from [vae.decode(_whole_clip(chunks))] if vae.norm_window == "clip" else vae.decode_stream(chunks)
+    yield from vae.decode_stream(chunks) if _streams(vae.decoder) else [vae.decode(_whole_clip(chunks))]
 
 
 def _reconstruct(vae: StreamingVAE, chunks: Chunks, on_latent: Callable[[Tensor], None] | None) -> Chunks:
-    if vae.norm_window == "clip":
+    if not (_streams(vae.encoder) and _streams(vae.decoder)):
         video = _whole_clip(chunks)
         frames, height, width = video.shape[2:]
         z = vae.encode(video, sample=False)
@@ -175,6 +178,10 @@ def _reconstruct(vae: StreamingVAE, chunks: Chunks, on_latent: Callable[[Tensor]
         yield vae.decode(z)[:, :, :frames, :height, :width]
     else:
         yield from vae.reconstruct_stream(chunks, on_latent)
+
+
+def _streams(network: Any) -> bool:
+    return bool(network.window != CLIP)
 
 
 def _whole_clip(chunks: Chunks) -> Tensor:

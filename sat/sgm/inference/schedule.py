@@ -15,6 +15,7 @@ from sgm.parallel.volume import default_slice_bytes
 
 _LATENTS_PER_RANK = 2  # longer chunks cost memory and gain little speed
 _NARROW_PIECE = 32 * 32  # latents of a frame, below which preparing the weights rivals using them
+_WIDE_LAYER = 1024  # channels, from which a narrow piece needs four times the chunk to repay them
 _SLICE_HALVINGS = 5
 _CHUNK_MULTIPLES = (32, 24, 16, 12, 8, 6, 4, 3, 2, 1)  # of the shortest chunk, where long ones may pay
 _SLICE_TRAFFIC = 2**25  # what a store could move while the host starts the slices for one slice of output
@@ -99,7 +100,7 @@ def _over_budget(
 def _fastest_first(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
     """The schedules that stay on the device. Each gives up a little more speed for memory."""
     for schedule in _ever_smaller(work, plan, checkpoint):
-        repeats = plan.tiles or schedule.micro_batch < work.batch or not _is_one_chunk(work, schedule.chunk)
+        repeats = plan.tiles or schedule.micro_batch < work.batch or not is_one_chunk(work, schedule.chunk)
         if repeats and (schedule.replay or not work.gradients):
             yield replace(schedule, keep_layouts=True)
         yield schedule
@@ -157,11 +158,12 @@ def _spilling(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Schedule
         if size == math.inf and not checkpoint:
             yield replace(schedule, replay=True)
         yield replace(
-            schedule, checkpoint=True, replay=micro_batch < work.batch or not _is_one_chunk(work, chunk)
+            schedule, checkpoint=True, replay=micro_batch < work.batch or not is_one_chunk(work, chunk)
         )
 
 
-def _is_one_chunk(work: Workload, chunk: int | None) -> bool:
+def is_one_chunk(work: Workload, chunk: int | None) -> bool:
+    """Whether chunks of this length leave the clip whole."""
     lead = max(map(leading_latents, work.networks))
     return work.latents is not None and (chunk or work.latents) + lead >= work.latents
 
@@ -171,7 +173,7 @@ def _any_chunks(work: Workload, plan: Plan) -> list[int | None]:
     step = chunk_step(work, plan)
     if step is None or plan.chunk_frames is not None:
         return _chunk_lengths(work, plan)
-    lengths = [step * count for count in _CHUNK_MULTIPLES if not _is_one_chunk(work, step * count)]
+    lengths = [step * count for count in _CHUNK_MULTIPLES if not is_one_chunk(work, step * count)]
     return [*lengths] if work.latents is None else [None, *lengths]
 
 
@@ -184,7 +186,9 @@ def _chunk_lengths(work: Workload, plan: Plan) -> list[int | None]:
         return [ceil_div(plan.chunk_frames, work.time_factor * step) * step]
     narrow = work.rows * work.columns < _NARROW_PIECE * plan.height * plan.width
     ranks = 1 if plan.tiles else plan.ranks if narrow else plan.time
-    return list(range(ceil_div(_LATENTS_PER_RANK * ranks, step) * step, 0, -step))
+    is_wide = any(step.output.channels >= _WIDE_LAYER for steps in work.steps for step in steps)
+    longest = _LATENTS_PER_RANK * ranks * (4 if narrow and is_wide else 1)
+    return list(range(ceil_div(longest, step) * step, 0, -step))
 
 
 def chunk_step(work: Workload, plan: Plan) -> int | None:
@@ -203,6 +207,7 @@ def chunk_step(work: Workload, plan: Plan) -> int | None:
 
 def describe(work: Workload, plan: Plan, budget: int | None, latents: int, checkpoint: bool = False) -> str:
     """The schedule that would run a video of so many `latents`, and what it would need, as lines of text."""
+    work = replace(work, horizon=latents)
     schedule = choose_schedule(work, plan, budget, checkpoint)
     usage = estimate(work, schedule, plan)
     rows = {
@@ -214,12 +219,14 @@ def describe(work: Workload, plan: Plan, budget: int | None, latents: int, check
         "Slices": f"at most {format_bytes(schedule.slice_bytes)} a kernel call",
         "Result": f"approximate: tiles of {plan.tile_side} pixels" if plan.tiles else "exact",
     }
+    if work.lag and not plan.tiles and not is_one_chunk(work, schedule.chunk):
+        rows["Lag"] = f"{work.lag} latents, since the model looks ahead"
     if work.gradients:
         again = ["each chunk"] * schedule.replay + ["each stage"] * schedule.checkpoint
         rows["Backward"] = f"runs {' and '.join(again)} again" if again else "from the whole graph"
     rows["Estimated peak"] = f"{format_bytes(usage.device)} a rank, above the weights"
     if schedule.spills:
-        has_history = not _is_one_chunk(work, schedule.chunk)
+        has_history = not is_one_chunk(work, schedule.chunk)
         spilled = ["history"] * has_history + ["the larger activations"] * (
             schedule.min_stage_size < math.inf
         )

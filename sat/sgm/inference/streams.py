@@ -1,6 +1,8 @@
 """One video on its way through a network, chunk after chunk."""
 
-from collections.abc import Callable, Hashable
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +14,7 @@ from sgm.errors import UserError
 from sgm.inference.memory import TILE_OVERLAP, TILED_CONTEXT, TILED_LATENTS, layout_bytes
 from sgm.inference.microbatch import gather, scatter
 from sgm.inference.tiling import ALONE, TileProcessor
-from sgm.inference.workload import Schedule, leading_latents
+from sgm.inference.workload import Schedule, Workload, leading_latents
 from sgm.kernels import Backend, choose_backend
 from sgm.kernels.deferred import working_dtype
 from sgm.layers.network import Network
@@ -20,7 +22,7 @@ from sgm.parallel.boxes import Box, ceil_div
 from sgm.parallel.grid import Grid
 from sgm.parallel.history import History
 from sgm.parallel.plan import Plan
-from sgm.parallel.region import Region
+from sgm.parallel.region import Conditions, Region
 from sgm.parallel.sharding import join, take
 from sgm.parallel.spill import Activation, Spill, on_device
 
@@ -43,15 +45,25 @@ class Stream:
     schedule: Schedule
     backend: Backend
     spill: Spill | None = None
+    conditions: Conditions = field(default_factory=Conditions)
+    work: Workload | None = None  # that the schedule was chosen for
     position: int = 0  # latents done
+    end: int | None = None  # the video's length in latents, once its last frames have come
     tracks_gradients: bool = False  # from the first chunk that needs them, since the history passes them on
     _form: tuple[int, ...] | None = None  # of every chunk: [B, C, H, W]
-    _pasts: dict[int, dict[Hashable, Activation]] = field(default_factory=dict, init=False)  # by micro-batch
+    _pasts: dict[range, dict[Hashable, Activation]] = field(
+        default_factory=dict, init=False
+    )  # by micro-batch
 
     @property
     def chunk(self) -> int | None:
         """The latents in a chunk, or None for the whole clip."""
         return self.schedule.chunk
+
+    @functools.cached_property
+    def lag(self) -> int:
+        """The latents by which the output is late."""
+        return self.network.lag_latents
 
     @property
     def next_frames(self) -> int | None:
@@ -77,24 +89,39 @@ class Stream:
 
         A height, width or last latent that falls short is padded by repeating the edge.
         """
+        return join_in_time(list(self.outputs(x, last)))
+
+    def outputs(self, x: Tensor, last: bool) -> Iterator[Tensor]:
+        """The same, a chunk at a time. The output of a chunk that is late may have no frames."""
         chunks = self.cut(x.shape[2], last)
-        parts = x.split([chunk.frames.stop - chunk.frames.start for chunk in chunks], dim=2)
-        return join_in_time([*map(self._step, parts, chunks)])
+        return map(
+            self._step, x.split([chunk.frames.stop - chunk.frames.start for chunk in chunks], dim=2), chunks
+        )
 
     def cut(self, frames: int, last: bool) -> list[Chunk]:
-        """Divide the next `frames` frames into chunks, and move the stream's position past them."""
+        """Divide the next `frames` frames into chunks, and move the stream's position past them.
+
+        After the `last` frames come chunks with none, until the layers that look ahead have given all theirs.
+        """
         scale, start, chunks = self.network.in_scale, 0, []
         while start < frames:
             stop = min(frames, start + (self.next_frames or frames))
             latents = range(self.position, scale.latents(scale.frames(self.position) + stop - start))
-            chunks.append(Chunk(slice(start, stop), latents, last and stop == frames))
+            chunks.append(Chunk(slice(start, stop), latents, False))
             start, self.position = stop, latents.stop
-        return chunks
+        if not last:
+            return chunks
+        self.end = self.position
+        if not (chunks and chunks[-1].latents.start == 0):  # a video in one chunk is never late
+            length = self.chunk or 1
+            for first in range(self.end, self.end + self.lag, length):
+                chunks.append(Chunk(slice(frames, frames), range(first, first + length), False))
+        return [*chunks[:-1], chunks[-1]._replace(is_last=True)]
 
-    def run(self, x: Tensor, chunk: Chunk, history: History) -> Tensor:
+    def run(self, x: Tensor, chunk: Chunk, history: History, conditions: Conditions) -> Tensor:
         """The whole output of one chunk of one micro-batch, from its whole input `x`."""
         network, like = self.network, next(self.network.parameters())
-        x = self._padded(x, chunk)
+        x, is_late = self._padded(x, chunk), self.lag and not (chunk.is_last and chunk.latents.start == 0)
         region = Region.balanced(
             self.grid,
             Box(chunk.latents, *(range(length // network.in_scale.space) for length in x.shape[3:])),
@@ -104,23 +131,26 @@ class Stream:
             kernels=self.plan.kernels,
             checkpoint=self.schedule.checkpoint,
             backend=self.backend,
+            conditions=conditions,
+            lag=0 if is_late else None,
+            end=self.end if is_late else None,
         )
         piece = take(x.to(like.device), region).to(like.dtype, memory_format=torch.channels_last_3d)
-        return join(on_device(network(piece, region)), region.zoomed(network.zoom)).contiguous()
+        return join(on_device(network(piece, region)), network.output_region(region)).contiguous()
 
     def _step(self, x: Tensor, chunk: Chunk) -> Tensor:
-        def run(index: int, clips: Tensor) -> Tensor:
-            history = History(self._pasts.pop(index, {}), None if chunk.is_last else {}, self.spill)
+        def run(clips: range, part: Tensor) -> Tensor:
+            history = History(self._pasts.pop(clips, {}), None if chunk.is_last else {}, self.spill)
             if history.future is not None:
-                self._pasts[index] = history.future
-            return self.run(clips, chunk, history)
+                self._pasts[clips] = history.future
+            return self.run(part, chunk, history, self.conditions.of_clips(clips))
 
         return in_micro_batches(run, x, self.schedule)
 
     def _padded(self, x: Tensor, chunk: Chunk) -> Tensor:
         """`x` with its last frame, row and column repeated until it is a whole number of latents."""
         scale = self.network.in_scale
-        frames = scale.frames(chunk.latents.stop) - scale.frames(chunk.latents.start)
+        frames = x.shape[2] and scale.frames(chunk.latents.stop) - scale.frames(chunk.latents.start)
         for dim, length in enumerate(
             (frames, *(side + -side % scale.space for side in x.shape[3:])), start=2
         ):
@@ -134,6 +164,10 @@ class TiledStream(Stream):
     """The approximate stream: each tile runs alone, and a few earlier latents stand in for the history."""
 
     _context: Tensor | None = None
+
+    @functools.cached_property
+    def lag(self) -> int:
+        return 0
 
     @property
     def chunk(self) -> int | None:
@@ -152,7 +186,10 @@ class TiledStream(Stream):
         self._context = x[:, :, -in_scale.frames(1 + self._whole_windows(TILED_CONTEXT)) :].clone()
 
         def run_tile(tile: Tensor) -> Tensor:
-            return Stream(self.network, Grid(), self.plan, self.schedule, self.backend).feed(tile, last=True)
+            alone = Stream(
+                self.network, Grid(), self.plan, self.schedule, self.backend, None, self.conditions
+            )
+            return alone.feed(tile, last=True)
 
         factors = max(in_scale, out_scale)
         side = max(self.plan.tile_side or 0, factors.space)
@@ -180,10 +217,11 @@ def backend_for(network: Network, plan: Plan, schedule: Schedule) -> Backend:
     return choose_backend(plan.kernels, like.device, working_dtype(like), cache_bytes)
 
 
-def in_micro_batches(run: Callable[[int, Tensor], Tensor], x: Tensor, schedule: Schedule) -> Tensor:
-    """`run(index, clips)` for each micro-batch, joined."""
+def in_micro_batches(run: Callable[[range, Tensor], Tensor], x: Tensor, schedule: Schedule) -> Tensor:
+    """`run(clips, part)` for each micro-batch, joined. `clips` says which of the batch they are."""
     batches = scatter(x, chunks=ceil_div(len(x), schedule.micro_batch))
-    results = [batch.call(partial(run, index)) for index, batch in enumerate(batches)]
+    edges = itertools.pairwise(itertools.accumulate((len(batch.tensor) for batch in batches), initial=0))
+    results = [batch.call(partial(run, range(*clips))) for clips, batch in zip(edges, batches, strict=True)]
     return results[0].tensor if len(results) == 1 else gather(results)
 
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from sgm.layers.conv import Conv
+from sgm.layers.attention import CausalAttention
+from sgm.layers.conv import Conv, Delay
 from sgm.layers.network import Chain, Network, Stage, spill_size, total_zoom
 from sgm.parallel.region import Scale
 from sgm.parallel.windows import FRAME
@@ -48,8 +49,9 @@ class Step(NamedTuple):
     input: Shape
     output: Shape
     held: tuple[Shape, ...]  # kept alive by the enclosing chains
-    halos: tuple[Shape, ...]  # each convolution's history, as one frame with the channels of all
+    halos: tuple[Shape, ...]  # each layer's history, as one frame with the channels of all
     is_shortcut: bool
+    growing: Shape  # one frame of any history that grows with the video
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,27 @@ class Workload:
     dtype: torch.dtype
     device: torch.device
     gradients: bool = False
+    horizon: int = 1  # of a stream: the latents for which history that grows is counted
 
     @functools.cached_property
     def steps(self) -> list[list[Step]]:
         """Each network's stages, with chains opened."""
-        return [list(_steps(net, Shape(net.in_channels, net.in_scale))) for net in self.networks]
+        return [*map(steps_of, self.networks)]
+
+    @property
+    def one_at_a_time(self) -> bool:
+        """Whether each network has let go of its memory before the next begins."""
+        return self.latents is not None and not self.gradients
+
+    @functools.cached_property
+    def grows(self) -> bool:
+        """Whether the history grows with the video's length."""
+        return any(step.growing.channels for steps in self.steps for step in steps)
+
+    @functools.cached_property
+    def lag(self) -> int:
+        """The latents by which the result is late."""
+        return max(network.lag_latents for network in self.networks)
 
     @functools.cached_property
     def head_inputs(self) -> list[Shape]:
@@ -89,13 +107,18 @@ class Workload:
 
 def leading_latents(network: Network) -> int:
     """What the first chunk has more than the others: latent 0, unless it is like any other."""
-    return int(network.window != FRAME or network.zoom[0] != 1)
+    return int(network.window != FRAME or max(network.in_scale.time, network.out_scale.time) != 1)
 
 
 def keeps_head_input(network: Network) -> bool:
     """Whether the head's gradient alone may be asked for, as the adaptive GAN weight does twice a step."""
     body, head = network.body_and_head()
     return network.training and bool(body) and any(weight.requires_grad for weight in head[0].parameters())
+
+
+def steps_of(network: Network) -> list[Step]:
+    """The network's stages, with chains opened."""
+    return list(_steps(network, Shape(network.in_channels, network.in_scale)))
 
 
 def _steps(chain: Chain, x: Shape, held: tuple[Shape, ...] = (), may_spill: bool = True) -> Iterator[Step]:
@@ -105,10 +128,14 @@ def _steps(chain: Chain, x: Shape, held: tuple[Shape, ...] = (), may_spill: bool
     def step_of(stage: Stage, x: Shape, held: tuple[Shape, ...]) -> Step:
         size = spill_size(stage, x.channels, x.scale) if may_spill else 0
         y = Shape(stage.out_channels, x.scale.zoomed(stage.zoom), size)
-        coarser = Scale(1, min(x.scale.space, y.scale.space))  # the side on which a resampler convolves
-        convs = (module for module in stage.modules() if isinstance(module, Conv))
-        halos = tuple(Shape(conv.reaches[0].before * conv.in_channels, coarser) for conv in convs)
-        return Step(stage, x, y, held, halos, stage is chain.bypass)
+        # A resampler that holds a convolution runs it on its coarser side.
+        frame = Scale(1, x.scale.space if isinstance(stage, Conv) else min(x.scale.space, y.scale.space))
+        layers = list(stage.modules())
+        halos = tuple(
+            Shape(layer.history_channels, frame) for layer in layers if isinstance(layer, Conv | Delay)
+        )
+        growing = sum(layer.growing_channels for layer in layers if isinstance(layer, CausalAttention))
+        return Step(stage, x, y, held, halos, stage is chain.bypass, Shape(growing, x.scale))
 
     for stage in chain.stages():
         steps = (

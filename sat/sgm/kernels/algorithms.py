@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sgm.kernels.deferred import channels_first, channels_last, wide_dtype
 from sgm.kernels.transforms import Filtering, Transform, minimal_filtering
-from sgm.parallel.boxes import Shape
+from sgm.parallel.boxes import Shape, ceil_div
 from sgm.parallel.volume import allocate
 
 Limits = tuple[float, float]
@@ -123,6 +123,7 @@ def _convolve_frames(x: Tensor, weight: Tensor, stepping: Stepping) -> Tensor:
 
 
 _PAIRS_IN_CACHE = 8192  # of an input and an output channel, while their weights are transformed
+_STRIP_BYTES = 5 * 2**20  # of a plane. Its tiles then stay in cache, and in the heap's mapped pages
 
 
 class Winograd(Differentiable):
@@ -143,8 +144,12 @@ class Winograd(Differentiable):
         frames, *size = (length - taps + 1 for length, taps in zip(x.shape[2:], self.taps, strict=True))
         planes = self.inputs[0].spread(channels_last(x), 1)  # [products, B, tiles, H, W, C]
         results = planes.new_empty(*planes.shape[:3], *size, self.weight.shape[2])
+        strips = ceil_div(planes[0].nbytes, _STRIP_BYTES)
+        rows = ceil_div(size[0], strips * self.tile[1]) * self.tile[1]
         for plane, weight, result in zip(planes, self.weight, results, strict=True):
-            _mix_and_collect(_spread_plane(plane, self.inputs), weight.mT, self.outputs, result)
+            for top in range(0, size[0], rows):
+                tiles = _spread_plane(plane[:, :, top : top + rows + self.taps[1] - 1], self.inputs)
+                _mix_and_collect(tiles, weight.mT, self.outputs, result[:, :, top : top + rows])
         return [channels_first(self.outputs[0].collect(results, 1, frames))]
 
     def backward(self, x: Tensor, gradient: Tensor, for_input: bool, total: Tensor | None) -> Tensor | None:

@@ -85,9 +85,9 @@ class Backend:
         """The operation `x * scale + shift`, with one value to each `cell` of pixels."""
         return Modulate(cell, silu)
 
-    def unit_length(self, silu: bool) -> LocalOp:
-        """The operation of an RMS norm."""
-        return UnitLength(silu)
+    def unit_length(self, silu: bool, eps: float = 0.0) -> LocalOp:
+        """The operation of an RMS norm. `eps` is added to each voxel's squared length."""
+        return UnitLength(silu, eps)
 
     def interleave(self, cell: Shape, leads: Shape, phases: Shape) -> LocalOp:
         """The operation of depth-to-space. See `Refine` and `Phases`."""
@@ -98,6 +98,10 @@ class Backend:
     ) -> Method:
         """How to multiply in a convolution of stride 1. Only the weight's shape and device count."""
         return self.direct(weight, dtype)
+
+    def block(self, weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape, slice_bytes: int) -> int:
+        """How many output channels of such a convolution to compute at a time."""
+        return len(weight)
 
     def direct(self, weight: Tensor, dtype: torch.dtype) -> Method:
         """How to convolve directly. A CPU that emulates a 16-bit type is far faster in float32."""
@@ -188,6 +192,11 @@ class TorchBackend(Backend):
             return Method(dtype, cost.cheapest_time_tile(tuple(weight.shape), batch, outputs, rates))
         return Method(torch.float32, cost.cheapest_tile(tuple(weight.shape), batch, outputs, slice_bytes))
 
+    def block(self, weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape, slice_bytes: int) -> int:
+        if not weight.is_cpu or dtype == torch.float64 or cost.cpu_rates(dtype):
+            return len(weight)
+        return cost.cheapest_block(tuple(weight.shape), batch, outputs, slice_bytes)
+
 
 class CompiledBackend(TorchBackend):
     """The same, with each norm and its SiLU fused by `torch.compile`."""
@@ -195,8 +204,8 @@ class CompiledBackend(TorchBackend):
     def modulate(self, cell: Shape, silu: bool) -> LocalOp:
         return Modulate(cell, silu, compiled=True)
 
-    def unit_length(self, silu: bool) -> LocalOp:
-        return UnitLength(silu, compiled=True)
+    def unit_length(self, silu: bool, eps: float = 0.0) -> LocalOp:
+        return UnitLength(silu, eps, compiled=True)
 
 
 @functools.cache

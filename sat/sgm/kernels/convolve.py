@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,11 +44,12 @@ class Convolution:
         if out is None:
             out = allocate((x.shape[0], len(weight), *self.outputs), self.dtype, x.device)
 
-        def run(algorithm: Algorithm, taps: Shape, outputs: Box, skipped_frames: int = 0) -> None:
-            for inputs, box in self._slices(x, algorithm, (len(weight), *taps), outputs, skipped_frames):
-                added = None if residual is None else as_volume(residual).read(box)
+        def run(algorithm: Algorithm, taps: Shape, outputs: Box, channels: slice, skipped: int = 0) -> None:
+            kernel, offset = (channels.stop - channels.start, *taps), None if bias is None else bias[channels]
+            for inputs, box in self._slices(x, algorithm, kernel, outputs, skipped):
+                added = None if residual is None else as_volume(residual).read(box)[:, channels]
                 with filling(out, box) as target:
-                    self.backend.convolve(algorithm, x, inputs, bias, added, target)
+                    self.backend.convolve(algorithm, x, inputs, offset, added, target[:, channels])
 
         outputs, taps = Box.of(self.outputs), tuple(weight.shape[2:])
         with _no_autocast(x.device):
@@ -64,12 +66,33 @@ class Convolution:
                     self._method(last_tap, x.shape[0], first),
                     lambda: weight.sum(2, keepdim=True) if self.first_frame_fill == "first" else last_tap,
                 )
-                run(flat, (1, *taps[1:]), first, (taps[0] - 1) * self.stepping.dilation[0])
+                run(
+                    flat,
+                    (1, *taps[1:]),
+                    first,
+                    slice(0, len(weight)),
+                    (taps[0] - 1) * self.stepping.dilation[0],
+                )
                 outputs = outputs._replace(time=outputs.time[1:])
-            if not outputs.is_empty:
-                method = self._method(weight, x.shape[0], outputs)
-                run(self._algorithm("whole", method, lambda: weight), taps, outputs)
+            for channels in self._blocks(weight, x.shape[0], outputs, isinstance(out, Tensor)):
+                method = self._method(weight[channels], x.shape[0], outputs)
+                role = f"channels {channels.start} to {channels.stop}"
+                run(
+                    self._algorithm(role, method, partial(weight.__getitem__, channels)),
+                    taps,
+                    outputs,
+                    channels,
+                )
         return out
+
+    def _blocks(self, weight: Tensor, batch: int, outputs: Box, may_divide: bool) -> list[slice]:
+        """The output channels that are computed together. A store takes all of a voxel's at once."""
+        if outputs.is_empty:
+            return []
+        size = len(weight)
+        if may_divide and self.stepping == Stepping():
+            size = self.backend.block(weight, self.dtype, batch, outputs.shape, self.slice_bytes)
+        return [slice(start, min(start + size, len(weight))) for start in range(0, len(weight), size)]
 
     def backward(
         self, x: Volume, weight: Tensor, gradient: Tensor, for_x: bool, for_weight: bool, for_bias: bool
@@ -87,7 +110,7 @@ class Convolution:
             return x_total, None, None
 
         with _no_autocast(x.device):
-            algorithm = self._algorithm("whole", method, lambda: weight)
+            algorithm = self._algorithm(f"channels 0 to {len(weight)}", method, lambda: weight)
             assert isinstance(algorithm, Differentiable)
             total = algorithm.zero_total() if for_weight else None
             parts = self._slices(x, algorithm, (len(weight), *weight.shape[2:]), outputs)

@@ -17,6 +17,7 @@ _DIRECT_COST = 0.75  # a multiply-add of the direct convolution
 _TRANSFORM_COST = 32  # a transformed activation
 _WEIGHT_COST = 48  # a transformed weight
 _CALL_COST = 3e7  # launching the transforms
+_WIDE, _NARROWEST_BLOCK = 512, 64  # channels
 
 _CLEAR_WIN = 0.85  # of the direct convolution's time: a smaller gain is not worth the rounding
 
@@ -70,14 +71,34 @@ def cheapest_time_tile(weight: Shape, batch: int, outputs: Shape, rates: Rates) 
     return best
 
 
-@functools.lru_cache(maxsize=1024)
 def cheapest_tile(weight: Shape, batch: int, outputs: Shape, slice_bytes: int) -> Shape | None:
     """The tile of `Winograd` on the CPU, or None where the direct convolution wins."""
+    return _cheapest(weight, batch, outputs, slice_bytes)[1]
+
+
+def cheapest_block(weight: Shape, batch: int, outputs: Shape, slice_bytes: int) -> int:
+    """How many output channels to compute at a time, since a wide layer's transform is too large whole."""
+    out_channels, in_channels, *taps = weight
+    if out_channels * in_channels <= _WIDE**2:
+        return out_channels
+
+    def cost(count: int) -> float:
+        return (
+            count
+            * _cheapest((ceil_div(out_channels, count), in_channels, *taps), batch, outputs, slice_bytes)[0]
+        )
+
+    counts = (2**power for power in range(max(1, (out_channels // _NARROWEST_BLOCK).bit_length())))
+    return ceil_div(out_channels, min(counts, key=cost))
+
+
+@functools.lru_cache(maxsize=4096)
+def _cheapest(weight: Shape, batch: int, outputs: Shape, slice_bytes: int) -> tuple[float, Shape | None]:
     out_channels, in_channels, *taps = weight
     pairs = in_channels * out_channels
-    if max(taps) > 3:
-        return None
     best, least = None, batch * math.prod(outputs) * math.prod(taps) * pairs * _DIRECT_COST
+    if max(taps) > 3:
+        return least, None
     for tile in itertools.product(*((1,) if count == 1 else (2, 3, 4) for count in taps)):
         products = math.prod(size + count - 1 for size, count in zip(tile, taps, strict=True))
         tiles = batch * math.prod(map(ceil_div, outputs, tile))
@@ -85,4 +106,4 @@ def cheapest_tile(weight: Shape, batch: int, outputs: Shape, slice_bytes: int) -
         cost = products * (tiles * per_tile + _WEIGHT_COST * pairs) + _CALL_COST
         if cost < least and 4 * products * pairs <= WEIGHT_SLICES * slice_bytes:
             best, least = tile, cost
-    return best
+    return least, best

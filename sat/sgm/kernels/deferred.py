@@ -23,7 +23,7 @@ class LocalOp(ABC):
 
     @abstractmethod
     def locate(self, box: Box) -> Sequence[Box]:
-        """The box of each input that `box` of the result depends on."""
+        """The box of each input, optional ones included, that `box` of the result depends on."""
 
     @abstractmethod
     def compute(self, box: Box, *parts: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ class LocalOp(ABC):
         """The inputs' gradients, from that of the whole result."""
         totals = [allocate(x.shape, x.dtype, x.device).zero_() for x in inputs]
         for box in self.slices(gradient.shape, slice_bytes):
-            places = self.locate(box)
+            places = self.locate(box)[: len(inputs)]
             parts = [part.detach().requires_grad_() for part in map(Box.crop, places, inputs)]
             with torch.enable_grad():
                 result = self.compute(box, *parts)
@@ -63,7 +63,7 @@ class Deferred(Volume):
 
     def read_inputs(self, box: Box) -> list[Tensor]:
         """The parts of the inputs that `box` depends on."""
-        return [as_volume(x).read(part) for x, part in zip(self.inputs, self.op.locate(box), strict=True)]
+        return [as_volume(x).read(part) for x, part in zip(self.inputs, self.op.locate(box), strict=False)]
 
     def whole(self, slice_bytes: int) -> Tensor:
         out = allocate(self.shape, self.dtype, self.device)

@@ -72,6 +72,7 @@ def per_channel(by_group: Tensor, x: Tensor) -> Tensor:
 
 
 _IN_CACHE = 2**18  # values
+_ONE_VOXEL = Box.of((1, 1, 1))
 
 
 @dataclass(frozen=True)
@@ -125,28 +126,45 @@ class Modulate(LocalOp):
 
 @dataclass(frozen=True)
 class UnitLength(LocalOp):
-    """Each voxel's channels scaled to length 1, times a [1, C, 1, 1, 1] gain."""
+    """Each voxel's channels scaled to length 1, times a gain, plus any shift: [B or 1, C, 1, 1, 1]."""
 
     silu: bool
+    eps: float = 0.0  # added to the squared length
     compiled: bool = False
 
     def locate(self, box: Box) -> Sequence[Box]:
-        return box, Box.of((1, 1, 1))
+        return box, _ONE_VOXEL, _ONE_VOXEL
 
     def compute(self, box: Box, *parts: Tensor) -> Tensor:
-        x, gain = map(channels_last, parts)
-        return channels_first(
-            (_compiled(_unit_length) if self.compiled else _unit_length)(x, gain, self.silu)
-        )
+        function = _compiled(_unit_length) if self.compiled else _unit_length
+        return channels_first(function(self.eps, self.silu, *map(channels_last, parts)))
 
     def write(self, out: Tensor, box: Box, *parts: Tensor) -> None:
         if self.compiled:
             return super().write(out, box, *parts)
-        x, gain = map(channels_last, parts)
+        x, gain, *shift = map(channels_last, parts)
         for _, source, target in _in_one_type(x, channels_last(out)):
-            torch.div(source, _length(source), out=target).mul_(gain)
+            torch.div(source, _length(source, self.eps), out=target).mul_(gain)
+            if shift:
+                target.add_(*shift)
             if self.silu:
                 F.silu(target, inplace=True)
+
+
+@dataclass(frozen=True)
+class Standardise(LocalOp):
+    """A layer norm of each voxel's channels, with a [1, C, 1, 1, 1] weight and bias."""
+
+    eps: float
+    silu: bool
+
+    def locate(self, box: Box) -> Sequence[Box]:
+        return box, _ONE_VOXEL, _ONE_VOXEL
+
+    def compute(self, box: Box, *parts: Tensor) -> Tensor:
+        x, weight, bias = (channels_last(part).to(wide_dtype(parts[0].dtype)) for part in parts)
+        y = F.layer_norm(x, x.shape[-1:], weight.flatten(), bias.flatten(), self.eps)
+        return channels_first(F.silu(y) if self.silu else y)
 
 
 def _cell_cuts(span: range, cell: int) -> list[int]:
@@ -177,12 +195,14 @@ def _modulate(x: Tensor, scale: Tensor, shift: Tensor, silu: bool) -> Tensor:
     return F.silu(y) if silu else y
 
 
-def _length(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide_dtype(x.dtype)).clamp_min(1e-12)
+def _length(x: Tensor, eps: float) -> Tensor:
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=wide_dtype(x.dtype))
+    return (length.square() + eps).sqrt() if eps else length.clamp_min(1e-12)
 
 
-def _unit_length(x: Tensor, gain: Tensor, silu: bool) -> Tensor:
-    y = x / _length(x) * gain
+def _unit_length(eps: float, silu: bool, x: Tensor, gain: Tensor, shift: Tensor | None = None) -> Tensor:
+    y = x / _length(x, eps) * gain
+    y = y if shift is None else y + shift
     return F.silu(y) if silu else y
 
 

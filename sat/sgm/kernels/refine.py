@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from sgm.kernels.deferred import LocalOp, channels_first, channels_last
@@ -19,6 +20,7 @@ class Refine(LocalOp):
     cell: Shape
     leads: Shape  # what is dropped from the first cell along each axis
     split: Regroup
+    split_first: Regroup | None = None  # in its place for frame 0, if the piece begins with that
 
     def locate(self, box: Box) -> Sequence[Box]:
         spans = (
@@ -28,7 +30,10 @@ class Refine(LocalOp):
         return [Box(*spans)]
 
     def compute(self, box: Box, *parts: Tensor) -> Tensor:
-        cells = self.split(channels_last(parts[0])).expand(-1, -1, -1, -1, *self.cell, -1)
+        voxels, full = channels_last(parts[0]), (-1, -1, -1, -1, *self.cell, -1)
+        cells = self.split(voxels).expand(full)
+        if self.split_first is not None and box.time.start == 0:
+            cells = torch.cat([self.split_first(voxels[:, :1]).expand(full), cells[:, 1:]], 1)
         x = cells.permute(0, 1, 4, 2, 5, 3, 6, 7).flatten(5, 6).flatten(3, 4).flatten(1, 2)
         for dim, (span, cell, lead) in enumerate(zip(box, self.cell, self.leads, strict=True), start=1):
             x = x.narrow(dim, (span.start + lead) % cell, len(span))

@@ -1,8 +1,8 @@
-"""Attention within each frame."""
+"""Single-head attention: within each frame, or over all frames up to each."""
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.backends.cuda import SDPAParams, can_use_efficient_attention
 
 from sgm.kernels.deferred import channels_first, channels_last
@@ -10,7 +10,7 @@ from sgm.parallel.region import Region
 
 
 def attend_frames(query: Tensor, key_value: Tensor, region: Region) -> Tensor:
-    """Single-head attention within each frame, for the queries of this rank's pixels, a block at a time.
+    """Attention within each frame, for the queries of this rank's pixels.
 
     Args:
         query: [B, C, T, H, W].
@@ -21,17 +21,53 @@ def attend_frames(query: Tensor, key_value: Tensor, region: Region) -> Tensor:
     """
     key_value = region.whole_frames(key_value)
     if query.numel() == 0:
-        return query + key_value.sum()  # empty, but its backward pass must reach the exchange
+        return _nothing(query, key_value)
+    # Frames stand as heads.
+    queries, key, value = (_tokens(x).contiguous() for x in (query, *key_value.chunk(2, dim=1)))
+    return channels_first(_attend(queries, key, value, region.slice_bytes).unflatten(2, query.shape[3:]))
 
-    def tokens(x: Tensor) -> Tensor:
-        return channels_last(x).flatten(2, 3).contiguous()  # [B, T, pixels, C]: frames stand as heads
 
-    queries, key, value = map(tokens, (query, *key_value.chunk(2, dim=1)))
+class CausalAttention(nn.Module):
+    """Attention in which a pixel sees its own frame and all earlier ones. It is called as `attend_frames` is.
+
+    The keys and values are history, which grows with the video's length.
+    """
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.growing_channels = 2 * channels
+
+    def forward(self, query: Tensor, key_value: Tensor, region: Region) -> Tensor:
+        seen = [
+            region.chunk._replace(time=range(0 if box.is_empty else box.time.stop)) for box in region.boxes
+        ]
+        with region.exchanged(key_value, self, region.history_routes(seen, kept=None)) as frames:
+            key_value = frames if isinstance(frames, Tensor) else frames.whole(region.slice_bytes)
+        if query.numel() == 0:
+            return _nothing(query, key_value)
+        earlier, answers = _tokens(key_value), []
+        for frame, queries in zip(region.box.time, _tokens(query).contiguous().split(1, dim=1), strict=True):
+            key, value = earlier[:, : frame + 1].flatten(1, 2)[:, None].chunk(2, dim=3)
+            answers.append(_attend(queries, key, value, region.slice_bytes))
+        return channels_first(torch.cat(answers, dim=1).unflatten(2, query.shape[3:]))
+
+
+def _tokens(x: Tensor) -> Tensor:
+    """[B, C, T, H, W] as [B, T, pixels, C]."""
+    return channels_last(x).flatten(2, 3)
+
+
+def _nothing(query: Tensor, key_value: Tensor) -> Tensor:
+    """The answer to no queries. Its backward pass must still reach the exchange."""
+    return query + key_value.sum()
+
+
+def _attend(queries: Tensor, key: Tensor, value: Tensor, slice_bytes: int) -> Tensor:
+    """Attention on [B, heads, tokens, C], a block of queries at a time."""
     # The bytes for each query: its scores in float32, before and after the softmax, or else its answer.
     width = 8 * key.shape[2] if _stores_scores(queries, key, value) else queries.shape[3] * queries.itemsize
-    blocks = queries.split(max(1, region.slice_bytes // (width * key.shape[:2].numel())), dim=2)
-    answer = torch.cat([F.scaled_dot_product_attention(block, key, value) for block in blocks], dim=2)
-    return channels_first(answer.unflatten(2, query.shape[3:]))
+    blocks = queries.split(max(1, slice_bytes // (width * key.shape[:2].numel())), dim=2)
+    return torch.cat([F.scaled_dot_product_attention(block, key, value) for block in blocks], dim=2)
 
 
 def _stores_scores(query: Tensor, key: Tensor, value: Tensor) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from sgm.layers.conv import Conv
+from sgm.layers.conv import Conv, Delay
 from sgm.layers.network import Chain, Stage, stages_in
 from sgm.layers.norm import Norm
 from sgm.layers.resample import coarsen, upsample_convolve
@@ -18,18 +18,25 @@ class ResidualBlock(Stage):
     shortcut_name = "conv_shortcut"
     spills = True
 
-    def __init__(self, norm1: Norm, conv1: Stage, norm2: Norm, conv2: Stage, shortcut: Conv | None) -> None:
+    def __init__(self, norm1: Norm, conv1: Stage, norm2: Norm, conv2: Stage, shortcut: Stage | None) -> None:
         super().__init__()
         self.norm1, self.conv1, self.norm2, self.conv2 = norm1, conv1, norm2, conv2
         self.register_module(self.shortcut_name, shortcut)
         self.out_channels, self.conditioned = conv2.out_channels, norm1.conditioned
-        self.scratch = 1 if shortcut is None else 2
+        self.lag = conv1.lag + conv2.lag
+        self.delay = Delay(self.out_channels, self.lag) if self.lag else None
+        self.scratch = 1 + (shortcut is not None) + (self.delay is not None)
 
     def forward(self, x: Activation, region: Region, *condition: Tensor) -> Activation:
         hidden = self.conv1(self.norm1.activated(x, region, *condition), region)
-        shortcut = getattr(self, self.shortcut_name)
-        skip = x if shortcut is None else shortcut(x, region)
+        skip, region = self.skip(x, region), self.conv1.output_region(region)
         return self.conv2(self.norm2.activated(hidden, region, *condition), region, add_to=skip)
+
+    def skip(self, x: Activation, region: Region) -> Activation:
+        """What is added to the second convolution."""
+        for layer in (getattr(self, self.shortcut_name), self.delay):
+            x = x if layer is None else layer(x, region)
+        return x
 
 
 class Head(Stage):
@@ -40,7 +47,7 @@ class Head(Stage):
     def __init__(self, norm: Norm, conv: Stage) -> None:
         super().__init__()
         self.norm, self.conv, self.conditioned = norm, conv, norm.conditioned
-        self.out_channels, self.zoom = conv.out_channels, conv.zoom
+        self.out_channels, self.zoom, self.lag = conv.out_channels, conv.zoom, conv.lag
 
     def forward(self, x: Activation, region: Region, *condition: Tensor) -> Activation:
         return self.conv(self.norm.activated(x, region, *condition), region)

@@ -2,35 +2,38 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from sgm.errors import UserError
 from sgm.kernels import backend_of
 from sgm.kernels.algorithms import Stepping
 from sgm.kernels.convolve import Convolution
 from sgm.kernels.deferred import Deferred, LocalOp, channels_first, channels_last, evaluate, working_dtype
 from sgm.layers.network import Stage
 from sgm.parallel.boxes import ReceptiveField, Shape
-from sgm.parallel.exchange import Exchange, Fill, HaloVolume, Routes, return_gradients
+from sgm.parallel.exchange import Border, Exchange, Fill, HaloVolume, Routes, return_gradients
 from sgm.parallel.region import Region
 from sgm.parallel.spill import Activation, Spilled, on_device
 from sgm.parallel.volume import TensorVolume, Volume, as_volume
 
 
 class Conv(Stage):
-    """A convolution that is causal in time and zero-padded in space.
+    """A padded convolution, by default causal in time and with zeros round the picture.
 
     [B, in_channels, T, H, W] becomes [B, out_channels, T', H', W']. At stride 1 the sizes stay the same.
 
     Args:
         kernel_size: Three sizes, one for all three, or two for a 2-D weight applied to each frame.
         stride: Along time, height and width, or one for all three.
-        fill: What precedes frame 0: "zeros", or "first" for copies of it.
+        fill: What precedes frame 0, and follows the last: "zeros", or "first" for copies of that frame.
         padding: Pixels before and after each spatial axis. By default the kernel is centred.
+        border: What those pixels hold: "zeros", "replicate" or "reflect".
+        causal: If false, the kernel is centred in time too. It then looks ahead, and a stream runs late.
 
     Example:
         >>> x = torch.randn(1, 3, 9, 32, 32)
@@ -49,6 +52,8 @@ class Conv(Stage):
         fill: Fill = "zeros",
         padding: tuple[int, int] | None = None,
         bias: bool = True,
+        border: Border = "zeros",
+        causal: bool = True,
     ) -> None:
         super().__init__()
         kernel = _triple(kernel_size)
@@ -57,8 +62,14 @@ class Conv(Stage):
         frames, rows, columns = (1, *kernel)[-3:]
         time_stride, row_stride, column_stride = self.stepping.stride
         self.zoom = (1 / time_stride, 1 / row_stride)
+        self.border, self.lag = border, 0 if causal else (frames - 1) // 2
+        if border not in get_args(Border):
+            raise UserError(f"The padding mode is {border!r}. Choose one of: {', '.join(get_args(Border))}.")
+        if self.lag and time_stride > 1:
+            raise UserError("A convolution that looks ahead cannot have a stride in time.")
+        self.history_channels = (frames - 1) * in_channels
         self.reaches = (
-            ReceptiveField(frames, time_stride, frames - 1),
+            ReceptiveField(frames, time_stride, frames - 1 - self.lag, self.lag),
             ReceptiveField(rows, row_stride, *(padding or ((rows - 1) // 2, rows // 2))),
             ReceptiveField(columns, column_stride, *(padding or ((columns - 1) // 2, columns // 2))),
         )
@@ -71,12 +82,41 @@ class Conv(Stage):
     ) -> Activation:
         """The convolution of `x`, plus `add_to`. Without gradients the sum overwrites `add_to`."""
         return convolve_piece(
-            x, self.weight, self.bias, region, self.reaches, self.stepping, self.fill, self, add_to
+            x,
+            self.weight,
+            self.bias,
+            region,
+            self.reaches,
+            self.stepping,
+            self.fill,
+            self,
+            add_to,
+            self.border,
         )
 
     def extra_repr(self) -> str:
         kernel = tuple(self.weight.shape[2:])
         return f"{self.in_channels}, {self.out_channels}, kernel_size={kernel}, stride={self.stepping.stride}"
+
+
+class Delay(Stage):
+    """Holds its input back by `lag` frames, so that a shortcut stays level with what looks ahead."""
+
+    spills = True
+
+    def __init__(self, channels: int, lag: int) -> None:
+        super().__init__()
+        self.out_channels, self.lag, self.history_channels = channels, lag, lag * channels
+
+    def forward(self, x: Activation, region: Region) -> Activation:
+        if (late := region.delayed(self.lag)) is region:
+            return x
+        with region.exchanged(x, self, region.history_routes(late.boxes, self.lag)) as frames:
+            if isinstance(frames, Tensor):
+                return frames
+            if region.store is None:
+                return frames.whole(region.slice_bytes)
+            return Spilled.of(frames, region.store, region.slice_bytes)
 
 
 def convolve_piece(
@@ -89,6 +129,7 @@ def convolve_piece(
     fill: Fill = "zeros",
     key: Hashable = None,
     add_to: Activation | None = None,
+    border: Border = "zeros",
 ) -> Any:
     """This rank's piece of the convolution of the whole video.
 
@@ -114,7 +155,7 @@ def convolve_piece(
             return channels_first(F.linear(channels_last(x).to(dtype).contiguous(), weight.flatten(1), bias))
 
     # A folded kernel is smaller than the halo that it gets, so it gives extra outputs (`upsample_convolve`).
-    outputs = region.output_box(reaches)
+    outputs = region.delayed(reaches[0].after).output_box(reaches)
     sizes = (
         (taps - 1) * dilation + 1 for taps, dilation in zip(weight.shape[2:], stepping.dilation, strict=True)
     )
@@ -144,8 +185,8 @@ def convolve_piece(
     if pointwise:
         return convolve(x)
     if torch.is_grad_enabled() and backend.rewrites:
-        return convolve(x, region.halo_routes(reaches, fill))
-    with region.extend(x, key, reaches, fill) as extended:
+        return convolve(x, region.halo_routes(reaches, fill, border))
+    with region.extend(x, key, reaches, fill, border) as extended:
         return convolve(extended)
 
 

@@ -1,5 +1,6 @@
 """A network as a list of stages, which is all that a runner needs to know of it."""
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
@@ -13,11 +14,13 @@ from torch.utils.checkpoint import checkpoint
 
 from sgm.io.stores import Store
 from sgm.kernels.deferred import Deferred, LocalOp, evaluate
-from sgm.parallel.boxes import Box
+from sgm.parallel.boxes import Box, ceil_div
 from sgm.parallel.region import Region, Scale
 from sgm.parallel.spill import Activation, Spilled, on_device
 from sgm.parallel.volume import TensorVolume
-from sgm.parallel.windows import FRAME, NormWindow
+from sgm.parallel.windows import NormWindow
+
+_PASSIVE = (nn.ModuleList, nn.ModuleDict, nn.Linear)  # the stage that holds one decides what it is given
 
 
 class Stage(nn.Module):
@@ -31,6 +34,8 @@ class Stage(nn.Module):
     out_channels: int
     zoom: tuple[float, float] = (1, 1)
     """The output's resolution over the input's, in time and in space."""
+    lag: int = 0
+    """How many of the output's frames it looks ahead. A stream's output is late by as many."""
     scratch: float = 1
     """The memory that it needs beside its input, as a multiple of its output's. Budgets rely on it."""
     conditioned: bool = False
@@ -40,6 +45,10 @@ class Stage(nn.Module):
 
     Subclasses do not inherit this, since they may treat their input otherwise.
     """
+
+    def output_region(self, region: Region) -> Region:
+        """The region of the output, for an input in `region`."""
+        return region.zoomed(self.zoom).delayed(self.lag)
 
 
 class Chain(Stage):
@@ -52,6 +61,10 @@ class Chain(Stage):
     @property
     def zoom(self) -> tuple[float, float]:  # type: ignore[override]
         return total_zoom(self.stages())
+
+    @property
+    def lag(self) -> int:  # type: ignore[override]
+        return functools.reduce(lambda lag, stage: round(lag * stage.zoom[0]) + stage.lag, self.stages(), 0)
 
     @property
     def bypass(self) -> Stage | None:
@@ -91,7 +104,7 @@ def spill_size(stage: Stage, channels: int, scale: Scale) -> int:
 
     It is the same on every rank and in every chunk. `channels` and `scale` are the input's.
     """
-    layers = (module for module in stage.modules() if not isinstance(module, nn.ModuleList | nn.ModuleDict))
+    layers = (module for module in stage.modules() if not isinstance(module, _PASSIVE))
     if not all(vars(type(layer)).get("spills") for layer in layers):
         return 0
     return max(channels * scale.voxels, stage.out_channels * scale.zoomed(stage.zoom).voxels)
@@ -100,7 +113,7 @@ def spill_size(stage: Stage, channels: int, scale: Scale) -> int:
 def _run_all(stages: Sequence[Stage], x: Activation, region: Region, origin: Activation) -> Activation:
     for stage in stages:
         x = _run(stage, x, region, origin)
-        region = region.zoomed(stage.zoom)
+        region = stage.output_region(region)
     return x
 
 
@@ -160,18 +173,23 @@ class _Sum(LocalOp):
 class Series(Chain):
     """A chain of the given stages, like `nn.Sequential`.
 
+    Args:
+        shortcut: A stage that takes the same input, and whose result is added to theirs.
+
     Example:
         >>> level = Series(Conv(3, 64, 3), Head(RMSNorm(64), Conv(64, 64, 3)))
     """
 
-    def __init__(self, *stages: Stage) -> None:
+    def __init__(self, *stages: Stage, shortcut: Stage | None = None) -> None:
         super().__init__()
         for index, stage in enumerate(stages):
             self.register_module(str(index), stage)
         self.out_channels = stages[-1].out_channels
+        if shortcut is not None:
+            self.shortcut = shortcut
 
     def stages(self) -> list[Stage]:
-        return stages_in(*self.children())
+        return stages_in(*(child for child in self.children() if child is not self.bypass))
 
 
 def stages_in(*modules: nn.Module | None) -> list[Stage]:
@@ -191,15 +209,37 @@ def stages_in(*modules: nn.Module | None) -> list[Stage]:
 class Network(Chain):
     """An encoder, decoder or discriminator: a chain that a `Runner` can run under any plan.
 
-    A subclass sets the attributes below and `out_channels`, and defines `stages`. Its end with the lower
-    resolution is the latent, in whose units regions are cut.
+    A subclass sets `in_channels` and `out_channels`, and defines `stages`. Its end with the lower resolution
+    is the latent, in whose units regions are cut. docs/families.md has the whole contract.
     """
 
     in_channels: int
-    window: NormWindow = FRAME
-    """The widest window of its norms. Chunks end only where a window does."""
+    clamps: bool = False
+    """Whether a decoder's result is clamped to [-1, 1] outside training."""
     params: dict[str, Any]
-    """The constructor's arguments, defaults included."""
+    """The constructor's arguments, defaults included. An autoencoder fills them in if they are unset."""
+
+    @functools.cached_property
+    def window(self) -> NormWindow:
+        """Chunks end only where this does. Unless it is set, it covers the `window` of every layer."""
+        return self.layers_window()
+
+    def layers_window(self) -> NormWindow:
+        """The shortest window that covers those of its layers."""
+        windows = (vars(layer).get("window") for layer in self.modules() if layer is not self)
+        return NormWindow.covering(window for window in windows if isinstance(window, NormWindow))
+
+    @property
+    def last_layer(self) -> Tensor:
+        """The weight of `conv_out`, or without one, the last weight of the last stage that has any."""
+        if isinstance(conv := getattr(self, "conv_out", None), nn.Module):
+            return next(conv.parameters())
+        return max(reversed([*self.body_and_head()[1][0].parameters()]), key=Tensor.dim)
+
+    @property
+    def lag_latents(self) -> int:
+        """How many latents a stream must be given beyond those whose output it has yielded."""
+        return ceil_div(self.lag, self.out_scale.time)
 
     @property
     def in_scale(self) -> Scale:
@@ -221,4 +261,6 @@ class Network(Chain):
     def _run_stages(self, x: Activation, region: Region) -> Any:
         body, head = self.body_and_head()
         hidden = region.history.head_input(lambda: _run_all(body, x, region, x))
-        return _run_all(head, hidden, region.zoomed(total_zoom(body)), x)
+        return _run_all(
+            head, hidden, functools.reduce(lambda at, stage: stage.output_region(at), body, region), x
+        )

@@ -1,4 +1,4 @@
-"""Group and RMS norms whose statistics are those of the whole video."""
+"""Norms, whose statistics are those of the whole video."""
 
 import math
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from sgm.errors import UserError
 from sgm.kernels import Backend, backend_of
 from sgm.kernels.deferred import Deferred, evaluate, wide_dtype
+from sgm.kernels.norms import Standardise
 from sgm.parallel.region import Region
 from sgm.parallel.spill import Activation
 from sgm.parallel.volume import Volume, pointwise_slices
@@ -135,3 +136,42 @@ class RMSNorm(Norm):
 
     def _gain(self) -> Tensor:
         return self.gamma.to(wide_dtype(self.gamma.dtype)).view(1, -1, 1, 1, 1) * len(self.gamma) ** 0.5
+
+
+class PixelNorm(Norm):
+    """An RMS norm of [B, C, T, H, W] with no weights, and with `eps` added to each voxel's mean square.
+
+    Its `condition` is nothing, or a [B, C] shift and scale for `norm(x) * (1 + scale) + shift`.
+    """
+
+    spills = True
+
+    def __init__(self, channels: int, eps: float = 1e-8) -> None:
+        super().__init__()
+        self.channels, self.eps = channels, eps
+
+    def deferred(self, x: Activation, region: Region, *condition: Tensor, silu: bool) -> Deferred:
+        backend, root = backend_of(region, x), self.channels**0.5
+        if condition:
+            shift, scale = (part.to(wide_dtype(x.dtype))[..., None, None, None] for part in condition)
+            affine = [root * (1 + scale), shift]
+        else:
+            affine = [
+                torch.full((1, self.channels, 1, 1, 1), root, dtype=wide_dtype(x.dtype), device=x.device)
+            ]
+        return Deferred(backend.unit_length(silu, self.eps * self.channels), x.shape, x, *affine)
+
+
+class LayerNorm(Norm):
+    """`nn.LayerNorm` over the channels of each voxel of [B, C, T, H, W]."""
+
+    spills = True
+
+    def __init__(self, channels: int, eps: float = 1e-6) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight, self.bias = nn.Parameter(torch.ones(channels)), nn.Parameter(torch.zeros(channels))
+
+    def deferred(self, x: Activation, region: Region, *condition: Tensor, silu: bool) -> Deferred:
+        affine = (part.view(1, -1, 1, 1, 1) for part in (self.weight, self.bias))
+        return Deferred(Standardise(self.eps, silu), x.shape, x, *affine)

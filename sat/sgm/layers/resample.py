@@ -6,6 +6,7 @@ A *cell* is the block of fine voxels that one coarse voxel stands for. Frame 0 i
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -15,19 +16,20 @@ from sgm.kernels import backend_of
 from sgm.kernels.deferred import Deferred, LocalOp, channels_first, channels_last, evaluate, wide_dtype
 from sgm.kernels.refine import Refine, Regroup
 from sgm.layers.conv import Conv, convolve_piece
-from sgm.layers.network import Stage
 from sgm.parallel.boxes import Box, Shape
-from sgm.parallel.exchange import Fill
 from sgm.parallel.region import Region
 from sgm.parallel.spill import Activation
 from sgm.parallel.volume import as_volume, pointwise_slices
+
+FirstCell = Literal["zeros", "first", "alone"]
+"""What completes frame 0's cell in time: zeros, copies of that frame, or nothing."""
 
 
 @dataclass(frozen=True)
 class _Coarsen(LocalOp):
     cell: Shape
     lead: int  # frames missing from the first cell
-    fill: Fill
+    fill: FirstCell
     combine: Regroup
 
     def locate(self, box: Box) -> Sequence[Box]:
@@ -43,12 +45,17 @@ class _Coarsen(LocalOp):
 
     def compute(self, box: Box, *parts: Tensor) -> Tensor:
         x = channels_last(parts[0])
-        if self.lead and box.time.start == 0:
-            filler = x[:, :1] if self.fill == "first" else torch.zeros_like(x[:, :1])
+        has_first = self.lead and box.time.start == 0
+        if has_first:
+            filler = torch.zeros_like(x[:, :1]) if self.fill == "zeros" else x[:, :1]
             x = torch.cat([filler] * self.lead + [x], 1)
         for dim in (3, 2, 1):
             x = x.unflatten(dim, (-1, self.cell[dim - 1]))
-        return channels_first(self.combine(x.permute(0, 1, 3, 5, 2, 4, 6, 7)))
+        cells = x.permute(0, 1, 3, 5, 2, 4, 6, 7)
+        voxels = self.combine(cells)
+        if has_first and self.fill == "alone":
+            voxels = torch.cat([self.combine(cells[:, :1, :, :, :1]), voxels[:, 1:]], 1)
+        return channels_first(voxels)
 
 
 def coarsen(
@@ -58,7 +65,7 @@ def coarsen(
     space: int,
     channels: int,
     combine: Regroup,
-    fill: Fill = "first",
+    fill: FirstCell = "first",
 ) -> Deferred:
     """Downsample `x` by `time` and `space`, as pooling and space-to-depth do.
 
@@ -71,15 +78,26 @@ def coarsen(
     return Deferred(_Coarsen((time, space, space), (time - 1) * region.first, fill, combine), shape, x)
 
 
-def refine(x: Activation, region: Region, time: int, space: int, channels: int, split: Regroup) -> Activation:
+def refine(
+    x: Activation,
+    region: Region,
+    time: int,
+    space: int,
+    channels: int,
+    split: Regroup,
+    split_first: Regroup | None = None,
+) -> Activation:
     """Upsample `x` by `time` and `space`, as depth-to-space does. Frame 0 keeps the last frame of its cell.
 
     Args:
         channels: Of the result.
         split: From voxels, [B, T, H, W, C], to cells, [B, T, H, W, frames, rows, columns, channels]. An
             axis of length 1 is repeated.
+        split_first: The same for frame 0, if its channels are laid out otherwise.
     """
-    op = Refine((time, space, space), ((time - 1) * region.first, 0, 0), split)
+    op = Refine(
+        (time, space, space), ((time - 1) * region.first, 0, 0), split, split_first if region.first else None
+    )
     shape = (x.shape[0], channels, *region.zoomed((time, space)).box.shape)
     return evaluate(Deferred(op, shape, x), region.slice_bytes, region.store)
 
@@ -153,59 +171,3 @@ def copy_first_frame(source: Activation, target: Activation, region: Region) -> 
     else:
         for box in pointwise_slices((*target.shape[:2], region.first, *target.shape[3:]), region.slice_bytes):
             target.put(box, as_volume(source).read(box))
-
-
-_AXES = "thwc"
-
-
-class ToPatches(Stage):
-    """Space-to-depth: each cell of `time` frames and `space` x `space` pixels becomes one voxel.
-
-    Args:
-        order: How a cell's frames (t), rows (h), columns (w) and channels (c) are laid out in the new
-            channels, slowest first. The default is the order in memory, which copies fastest.
-    """
-
-    spills = True
-
-    def __init__(self, channels: int, time: int, space: int, order: str = _AXES) -> None:
-        super().__init__()
-        self.cell, self.zoom, self.order = (time, space), (1 / time, 1 / space), order
-        self.out_channels = channels * time * space**2
-
-    def forward(self, x: Activation, region: Region) -> Activation:
-        if self.cell == (1, 1):
-            return x
-
-        def flatten(cells: Tensor) -> Tensor:
-            return _reordered(cells, _AXES, self.order).flatten(4)
-
-        return evaluate(
-            coarsen(x, region, *self.cell, self.out_channels, flatten), region.slice_bytes, region.store
-        )
-
-
-class FromPatches(Stage):
-    """Depth-to-space: the inverse of `ToPatches` with the same arguments."""
-
-    spills = True
-
-    def __init__(self, channels: int, time: int, space: int, order: str = _AXES) -> None:
-        super().__init__()
-        self.cell, self.zoom, self.order = (time, space), (time, space), order
-        self.in_channels, self.out_channels = channels * time * space**2, channels
-
-    def forward(self, x: Activation, region: Region) -> Activation:
-        if self.cell == (1, 1):
-            return x
-        time, space = self.cell
-        sizes = {"t": time, "h": space, "w": space, "c": self.out_channels}
-
-        def split(voxels: Tensor) -> Tensor:
-            return _reordered(voxels.unflatten(4, [sizes[axis] for axis in self.order]), self.order, _AXES)
-
-        return refine(x, region, time, space, self.out_channels, split)
-
-
-def _reordered(cells: Tensor, old: str, new: str) -> Tensor:
-    return cells.permute(0, 1, 2, 3, *(4 + old.index(axis) for axis in new))

@@ -37,6 +37,10 @@ class Box(NamedTuple):
     def __and__(self, other: "Box") -> "Box":
         return Box(*(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in self._beside(other)))
 
+    def along(self, axis: int, span: range) -> "Box":
+        """This box with another range along one axis."""
+        return self._replace(**{self._fields[axis]: span})
+
     def covers(self, other: "Box") -> bool:
         """Whether `other` is a non-empty part of this box."""
         return not other.is_empty and self & other == other

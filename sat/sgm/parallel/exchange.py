@@ -17,7 +17,9 @@ from sgm.parallel.grid import Grid
 from sgm.parallel.volume import Parts, TensorVolume, Volume, allocate
 
 Fill = Literal["zeros", "first"]
-"""What lies before frame 0: zeros, or frame 0 again. All other borders are zeros."""
+"""What lies before frame 0 and after the last frame: zeros, or that frame again."""
+Border = Literal["zeros", "replicate", "reflect"]
+"""What lies beyond the picture's edges, as in PyTorch's `padding_mode`."""
 
 
 class Overlap(NamedTuple):
@@ -39,6 +41,24 @@ class Routes:
     bounds: Box  # what lies outside is padding
     slice_bytes: int
     fill: Fill = "zeros"
+    border: Border = "zeros"
+
+    def copied_lines(self, axis: int, span: range) -> list[tuple[int, int]]:
+        """The lines of `span` that pad the video with its own values, each with the line that it repeats."""
+        mode, inside = self.border if axis else self.fill, self.bounds[axis]
+        if mode == "zeros":
+            return []
+
+        def source(line: int) -> int:
+            if mode == "reflect":
+                line = 2 * (inside[0] if line < inside[0] else inside[-1]) - line
+            return min(max(line, inside[0]), inside[-1])
+
+        outside = (
+            *range(span.start, min(span.stop, inside.start)),
+            *range(max(span.start, inside.stop), span.stop),
+        )
+        return [(line, source(line)) for line in outside]
 
     def incoming(self) -> list[Overlap]:
         """What this rank gets, from itself too."""
@@ -133,11 +153,16 @@ class HaloVolume(Volume):
         own, unpadded = placed & self.held[0], placed & self.routes.bounds
         if own.is_empty or own[1:] != unpadded[1:] or own.time.stop != unpadded.time.stop:
             return Parts(self, box)
+        copied = [self.routes.copied_lines(axis, span) for axis, span in enumerate(placed)]
+        if any(line > source for line, source in copied[0]) or any(
+            source not in own[axis] for axis in (1, 2) for _, source in copied[axis]
+        ):
+            return Parts(self, box)
         before, earlier = own._replace(time=range(placed.time.start, own.time.start)), None
         if before.time and (own != unpadded or self.routes.fill == "first"):
             earlier = self.read(before.within(self.box))
         corner = tuple(span.start for span in own.within(placed))
-        return Parts(self.sources[0], own.within(self.held[0]), corner, earlier)
+        return Parts(self.sources[0], own.within(self.held[0]), corner, earlier, self.routes.border)
 
     def read(self, box: Box, dtype: torch.dtype | None = None) -> Tensor:
         placed = box.placed_in(self.box)
@@ -148,20 +173,34 @@ class HaloVolume(Volume):
         return super().read(box, dtype)
 
     def write(self, box: Box, out: Tensor) -> None:
-        box = box.placed_in(self.box)
-        if self.routes.fill == "first" and box.time.start < 0:
-            early = -box.time.start
-            self._write_pieces(box._replace(time=range(1)), out[:, :, :1])
-            out[:, :, 1:early] = out[:, :, :1]
-            box, out = box._replace(time=range(box.time.stop)), out[:, :, early:]
-        self._write_pieces(box, out)
+        if not box.is_empty:
+            self._write_padded(box.placed_in(self.box), out, axis=0)
+
+    def _write_padded(self, box: Box, out: Tensor, axis: int) -> None:
+        """Write a box that may leave the video along `axis` and the later axes."""
+        if axis == len(box):
+            self._write_pieces(box, out)
+            return
+        span, bounds, dim = box[axis], self.routes.bounds[axis], axis + 2
+        inside = range(max(span.start, bounds.start), min(span.stop, bounds.stop))
+
+        def lines(start: int, count: int = 1) -> Tensor:
+            return out.narrow(dim, start - span.start, count)
+
+        if inside:
+            self._write_padded(box.along(axis, inside), lines(inside.start, len(inside)), axis + 1)
+        if copied := self.routes.copied_lines(axis, span):
+            for line, source in copied:
+                if source in inside:
+                    lines(line).copy_(lines(source))
+                else:
+                    self._write_padded(box.along(axis, range(source, source + 1)), lines(line), axis + 1)
+            return
+        for zeros in (range(span.start, inside.start), range(inside.stop, span.stop)) if inside else (span,):
+            if zeros:
+                lines(zeros.start, len(zeros)).zero_()
 
     def _write_pieces(self, box: Box, out: Tensor) -> None:
-        for dim, (span, bounds) in enumerate(zip(box, self.routes.bounds, strict=True), start=2):
-            if (before := min(bounds.start - span.start, len(span))) > 0:
-                out.narrow(dim, 0, before).zero_()
-            if (after := min(span.stop - bounds.stop, len(span))) > 0:
-                out.narrow(dim, -after, after).zero_()
         for piece in self.pieces:
             if not (part := piece.box & box).is_empty:
                 source, extent = self._source(piece)
@@ -216,6 +255,7 @@ def return_gradients(
     Returns:
         A gradient for each of `shapes`.
     """
+    gradients = [_fold_padding(routes, gradients[0], in_place), *gradients[1:]]
     grid, like = routes.grid, gradients[0]
     held, wanted, wire = routes.held[grid.rank], routes.wanted[grid.rank], grid.wire(like.device)
     kept = Overlap(grid.rank, 0, 0, held[0]) if in_place and wanted[0].covers(held[0]) else None
@@ -224,11 +264,8 @@ def return_gradients(
         return allocate((*like.shape[:2], *box.shape), like.dtype, device)
 
     def add_gradient(overlap: Overlap, out: Tensor) -> Tensor:
-        gradient, part = gradients[overlap.wanted], overlap.box.within(wanted[overlap.wanted])
         if overlap != kept:
-            out += part.crop(gradient)
-        if routes.fill == "first" and overlap.box.time.start == 0 and part.time.start > 0:
-            out[:, :, 0] += part._replace(time=range(part.time.start)).crop(gradient).sum(2)
+            out += overlap.box.within(wanted[overlap.wanted]).crop(gradients[overlap.wanted])
         return out
 
     incoming = routes.incoming()
@@ -256,6 +293,19 @@ def return_gradients(
     for overlap, part in inbox.items():
         total_at(overlap).add_(part.to(like.device))
     return totals
+
+
+def _fold_padding(routes: Routes, gradient: Tensor, in_place: bool) -> Tensor:
+    """Add the gradient of each copied line of the first wanted box to that of the line that it repeats.
+
+    A kernel that reads a copy also reads its source, so both are in the box.
+    """
+    box = routes.wanted[routes.grid.rank][0]
+    for axis, span in enumerate(() if box.is_empty else box):
+        for line, source in routes.copied_lines(axis, span):
+            gradient, in_place = gradient if in_place else gradient.clone(), True
+            gradient.select(axis + 2, source - span.start).add_(gradient.select(axis + 2, line - span.start))
+    return gradient
 
 
 def _packed(x: Tensor) -> Tensor:

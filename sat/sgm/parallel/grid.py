@@ -120,7 +120,11 @@ class Grid:
 
     def sum(self, x: Tensor) -> Tensor:
         """The sum of `x` over the ranks, on every rank. It is differentiable."""
-        return x if self.group is None else _Sum.apply(x, self)
+        return x if self.size == 1 else _Sum.apply(x, self)
+
+    def sum_in_place(self, x: Tensor) -> None:
+        """The same without gradients, for a contiguous tensor on the `wire`."""
+        distributed.all_reduce(x, self.group)
 
     def post(self, sends: Sequence[Message], receives: Sequence[Message], device: torch.device) -> list[Work]:
         """Start point-to-point messages, and return what to wait on. A rank with none calls it too."""
@@ -165,7 +169,7 @@ class _Sum(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, grid: Grid) -> Tensor:
         ctx.grid = grid
         total = x.to(grid.wire(x.device), memory_format=torch.contiguous_format, copy=True)
-        distributed.all_reduce(total, grid.group)
+        grid.sum_in_place(total)
         return total.to(x.device)
 
     @staticmethod

@@ -3,8 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sgm.io.stores import Store
 from sgm.parallel.boxes import NOWHERE, Box, ReceptiveField, balanced_cuts, boxes_between, ceil_div
-from sgm.parallel.exchange import Exchange, Fill, Routes, fetch
+from sgm.parallel.exchange import Border, Exchange, Fill, Routes, fetch
 from sgm.parallel.grid import Grid
 from sgm.parallel.history import History
 from sgm.parallel.volume import Volume, as_volume, default_slice_bytes
@@ -44,6 +44,25 @@ class Scale(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Conditions:
+    """What a network takes beside its input. It is the same for every chunk and on every rank.
+
+    Attributes:
+        timestep: [B], for a network with a `TimestepEmbedding`.
+        noise: An [H, W] picture for each `NoiseInjection`. One that has none adds nothing.
+    """
+
+    timestep: Tensor | None = None
+    noise: Mapping[Hashable, Tensor] = field(default_factory=dict)
+
+    def of_clips(self, clips: range) -> Self:
+        """Those of one micro-batch."""
+        return (
+            self if self.timestep is None else replace(self, timestep=self.timestep[clips.start : clips.stop])
+        )
+
+
+@dataclass(frozen=True)
 class Region:
     """Which part of the whole video a tensor is: one rank's piece of one chunk, at one depth of a network.
 
@@ -59,6 +78,10 @@ class Region:
         checkpoint: Whether stages recompute their activations in the backward pass.
         backend: The `sgm.kernels.Backend` that a stream chose for `kernels`.
         store: Where the stage that is running keeps its activations, if not on the device.
+        conditions: The timestep and the noise.
+        lag: The frames by which this depth is behind the cuts, since layers before it look ahead into chunks
+            that are yet to come. None if the chunk is the whole video, or no layer looks ahead.
+        end: With a lag, the video's length in latents once it is known. Cuts beyond it flush the layers.
 
     Example:
         >>> y = conv(x, Region.of_shards(x, Grid()))  # a layer on its own, in one process
@@ -73,6 +96,9 @@ class Region:
     checkpoint: bool = False
     backend: Any = None
     store: Store | None = None
+    conditions: Conditions = field(default_factory=Conditions)
+    lag: int | None = None
+    end: int | None = None
 
     @classmethod
     def balanced(cls, grid: Grid, latents: Box, **settings: Any) -> Self:
@@ -94,7 +120,13 @@ class Region:
 
     def zoomed(self, zoom: tuple[float, float]) -> Self:
         """The same piece after a layer that resamples time and space by these factors."""
-        return self if zoom == (1, 1) else replace(self, scale=self.scale.zoomed(zoom))
+        if zoom == (1, 1):
+            return self
+        return replace(self, scale=self.scale.zoomed(zoom), lag=self.lag and round(self.lag * zoom[0]))
+
+    def delayed(self, frames: int) -> Self:
+        """This rank's piece after a layer that looks so many frames ahead."""
+        return self if self.lag is None or frames == 0 else replace(self, lag=self.lag + frames)
 
     def bare(self) -> Self:
         """The geometry alone, for a graph node to keep without keeping the history alive."""
@@ -105,7 +137,11 @@ class Region:
         """Every rank's frames and pixels at this depth."""
         time, *space = self.cuts
         pixels = ([cut * self.scale.space for cut in axis] for axis in space)
-        return boxes_between([[self.scale.frames(cut) for cut in time], *pixels])
+        return boxes_between([[*map(self._frame_at, time)], *pixels])
+
+    def _frame_at(self, cut: int) -> int:
+        frame = max(0, self.scale.frames(cut) - (self.lag or 0))
+        return frame if self.end is None else min(frame, self.scale.frames(self.end))
 
     @property
     def box(self) -> Box:
@@ -131,10 +167,14 @@ class Region:
         axes = zip(reaches, self.box if box is None else box, self.chunk, strict=True)
         return Box(*(reach.outputs_of(held, whole.stop) for reach, held, whole in axes))
 
-    @contextmanager
     def extend(
-        self, x: Tensor | Volume, key: Hashable, reaches: Sequence[ReceptiveField], fill: Fill = "zeros"
-    ) -> Iterator[Tensor | Volume]:
+        self,
+        x: Tensor | Volume,
+        key: Hashable,
+        reaches: Sequence[ReceptiveField],
+        fill: Fill = "zeros",
+        border: Border = "zeros",
+    ) -> AbstractContextManager[Tensor | Volume]:
         """Yield `x` with the halo that a kernel needs: from other ranks, the last chunk, or padding.
 
         Without gradients nothing is copied: the result is a volume, and the halo travels while the caller
@@ -144,9 +184,14 @@ class Region:
             x: This rank's piece, [B, C, T, H, W].
             key: Names the layer in the history.
             reaches: What the kernel reads along time, height and width.
-            fill: What precedes frame 0.
+            fill, border: The padding in time, and in space.
         """
-        routes, history = self.halo_routes(reaches, fill), self.history
+        return self.exchanged(x, key, self.halo_routes(reaches, fill, border))
+
+    @contextmanager
+    def exchanged(self, x: Tensor | Volume, key: Hashable, routes: Routes) -> Iterator[Tensor | Volume]:
+        """Yield what the `routes` of `history_routes` bring this rank, and leave the next history."""
+        history = self.history
         if torch.is_grad_enabled():
             assert isinstance(x, Tensor)
             past = history.recall(key)
@@ -160,20 +205,34 @@ class Region:
             exchange.wait()
             history.store(key, exchange.volume(1), self.slice_bytes)
 
-    def halo_routes(self, reaches: Sequence[ReceptiveField], fill: Fill) -> Routes:
-        """Routes that bring each rank a kernel's inputs (box 0) and the next chunk's history (box 1)."""
+    def halo_routes(self, reaches: Sequence[ReceptiveField], fill: Fill, border: Border = "zeros") -> Routes:
+        """The `history_routes` that bring each rank a kernel's inputs."""
+        time, late = reaches[0], self.delayed(reaches[0].after)
+        outputs = (late.output_box(reaches, box) for box in late.boxes)
+        inputs = [Box(*map(ReceptiveField.inputs_of, reaches, box)) for box in outputs]
+        return self.history_routes(
+            inputs, time.before + (0 if self.lag is None else time.after), fill, border
+        )
+
+    def history_routes(
+        self, wanted: Sequence[Box], kept: int | None, fill: Fill = "zeros", border: Border = "zeros"
+    ) -> Routes:
+        """Routes that bring each rank its `wanted` box (box 0) and the next chunk's history (box 1).
+
+        The history is the last `kept` frames, or all of them for None.
+        """
         frames = self.chunk.time
-        past, future = (range(max(0, edge - reaches[0].before), edge) for edge in (frames.start, frames.stop))
-        held, wanted = [], []
-        for rank, box in enumerate(self.boxes):
+        past, future = (
+            range(0 if kept is None else max(0, edge - kept), edge) for edge in (frames.start, frames.stop)
+        )
+        holds, wants = [], []
+        for rank, (box, inputs) in enumerate(zip(self.boxes, wanted, strict=True)):
             keeps_history = rank < self.grid.size // self.grid.shape[0]
             keeps_future = keeps_history and self.history.future is not None
-            outputs = self.output_box(reaches, box)
-            inputs = Box(*(reach.inputs_of(span) for reach, span in zip(reaches, outputs, strict=True)))
-            held.append((box, box._replace(time=past) if keeps_history else NOWHERE))
-            wanted.append((inputs, box._replace(time=future) if keeps_future else NOWHERE))
+            holds.append((box, box._replace(time=past) if keeps_history else NOWHERE))
+            wants.append((inputs, box._replace(time=future) if keeps_future else NOWHERE))
         bounds = self.chunk._replace(time=range(frames.stop))
-        return Routes(self.grid, held, wanted, bounds, self.slice_bytes, fill)
+        return Routes(self.grid, holds, wants, bounds, self.slice_bytes, fill, border)
 
     def whole_frames(self, x: Tensor) -> Tensor:
         """This rank's frames of `x` at full height and width. The backward pass is a reduce-scatter."""

@@ -46,12 +46,13 @@ def pointwise_slices(shape: Sequence[int], slice_bytes: int) -> list[Box]:
 
 
 class Parts(NamedTuple):
-    """A box of a volume, as one kernel can read it in place. What neither part covers is zero."""
+    """A box of a volume, as one kernel can read it in place. What neither part covers is padding."""
 
     source: "Volume"
     box: Box  # of the source
     corner: Shape = (0, 0, 0)  # where that lies in the box that was asked for
     earlier: Tensor | None = None  # the same pixels of the frames before it
+    border: str = "zeros"  # the padding beside them. That before and after them is zeros
 
 
 class Volume(ABC):

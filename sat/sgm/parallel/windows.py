@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -38,6 +39,12 @@ class NormWindow:
             return True
         return self.latents is not None and latent > 1 and (latent - 1) % self.latents == 0
 
+    @classmethod
+    def covering(cls, windows: Iterable[Self]) -> Self:
+        """The shortest window that ends only where all of `windows` do."""
+        lengths = {window.latents for window in windows} - {0}
+        return cls(None if None in lengths else math.lcm(*filter(None, lengths)) if lengths else 0)
+
 
 FRAME, CLIP = NormWindow(0), NormWindow(None)
 
@@ -49,6 +56,11 @@ def pool_moments(mean: Tensor, variance: Tensor, region: Region, window: NormWin
     """
     grid, own = region.grid, region.box.time
     latents, frames = region.cuts[0], own
+    if not window.starts_at(latents[0]):
+        raise UserError(
+            f"A chunk begins at latent {latents[0]}, inside a norm's window. Give that norm a `window` "
+            "attribute, or set the network's `window` to the widest of its norms'."
+        )
     bands = grid.size // grid.shape[0]
     if bands > 1 or not all(window.starts_at(cut) or cut == latents[-1] for cut in latents):
         frames = region.chunk.time

@@ -18,7 +18,7 @@ from vae_modules.weights.cogvideox import PUBLISHED, SAT_NORM_GROUPS, CogVideoX
 from vae_modules.weights.family import Autoencoder, Family, Params, require
 from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM, read_json
 from vae_modules.weights.matching import name_weights
-from vae_modules.weights.registry import SUPPORTED, family_of_model
+from vae_modules.weights.registry import family_of_model, supported
 from vae_modules.weights.wan import Wan, original_key
 
 logger = logging.getLogger(__name__)
@@ -83,6 +83,7 @@ def save_diffusers(vae: Autoencoder, folder: PathLike) -> None:
     config = _diffusers_config(vae, family, architecture, _earlier_options(folder, family))
     names = name_weights(vae, family.diffusers_key)
     tensors = {names[key]: tensor for key, tensor in _weights(vae).items()}
+    tensors |= family.write_buffers(vae.latent_scale, config)
     if is_folder(folder):
         _replace_model(folder, config, tensors)
     else:
@@ -196,7 +197,7 @@ def _diffusers_architecture(vae: Autoencoder) -> tuple[Family, Params]:
         _require_gaussian(vae)
         family = family_of_model(vae)
         if family is None:
-            raise UserError(f"it has no class for this encoder and decoder. Supported: {SUPPORTED}.")
+            raise UserError(f"it has no class for this encoder and decoder. Supported: {supported()}.")
         return family, family.to_diffusers(vae.encoder.params, vae.decoder.params)
 
 

@@ -5,7 +5,7 @@ import math
 import re
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -35,6 +35,7 @@ class Autoencoder(Protocol):
     decoder: Network
     regularizer: Any
     latent_scale: LatentScale
+    stated_scale: LatentScale | None
     source_config: Params
 
     @property
@@ -57,6 +58,8 @@ class Family(ABC):
     diffusers_defaults: ClassVar[Params]
     # The names of the original weight files in the publisher's repositories.
     published_files: ClassVar[tuple[str, ...]] = ()
+    # Prefixes of the tensors in this family's files that are not the networks', such as latent statistics.
+    other_tensors: ClassVar[tuple[str, ...]] = ()
 
     @abstractmethod
     def from_diffusers(self, config: Params) -> tuple[Params, Params]:
@@ -78,6 +81,10 @@ class Family(ABC):
         """Return both networks' params and the latent scale if `tensors` are in the original format."""
         return None
 
+    def assumptions(self, encoder: Params, decoder: Params) -> str | None:
+        """Return what `infer` assumed for these params beyond their shapes, to follow "Assuming that"."""
+        return None
+
     def read_scale(self, config: Params) -> LatentScale:
         """Return the latent scale that a diffusers config states."""
         config = self.diffusers_defaults | config
@@ -94,6 +101,14 @@ class Family(ABC):
             "latents_mean": scale.mean,
             "latents_std": scale.std,
         }
+
+    def read_buffers(self, config: Params, tensors: Tensors) -> LatentScale:
+        """Return the latent scale of a diffusers model, with any statistics that it keeps in buffers."""
+        return self.read_scale(config)
+
+    def write_buffers(self, scale: LatentScale, config: Params) -> Tensors:
+        """Return those buffers, for a model with this diffusers config."""
+        return {}
 
     def architecture(self, encoder: Params, decoder: Params) -> Params:
         """Return the `target` and `params` of an autoencoder whose networks have these params."""
@@ -171,6 +186,19 @@ def channel_statistics(config: Params, channels: int) -> tuple[tuple[float, ...]
         logger.warning("Ignoring `latents_mean` and `latents_std`: they are not for %d channels.", channels)
         return None, None
     return tuple(tuple(map(float, values)) for values in pair)
+
+
+def read_statistics(tensors: Tensors, names: Sequence[str], count: int) -> list[tuple[float, ...]]:
+    """Return the values of the named tensors, each of which must hold `count` finite numbers."""
+    for name in names:
+        if name not in tensors or tensors[name].shape != (count,) or not tensors[name].isfinite().all():
+            raise UserError(f"its latent statistic `{name}` is missing, or is not {count} finite numbers.")
+    return [tuple(tensors[name].tolist()) for name in names]
+
+
+def count_numbered(tensors: Tensors, prefix: str) -> int:
+    """Return how many different numbers follow `prefix` in the tensors' names."""
+    return len({match[1] for key in tensors if (match := re.match(rf"{re.escape(prefix)}(\d+)\.", key))})
 
 
 def infer_size(tensors: Tensors, pattern: str, axis: int = 0) -> int:

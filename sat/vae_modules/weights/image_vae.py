@@ -1,21 +1,43 @@
-"""The weight adapter for the image VAE of Stable Diffusion, SDXL and Flux."""
+"""The weight adapters for the image VAEs: diffusers' format, and the publishers' single files."""
 
+import math
+import re
 from typing import ClassVar
 
+import torch
+
+from sgm.inference.latent_scale import LatentScale
+from sgm.io.tensor_files import Tensors
 from vae_modules.weights.family import (
     MAX_DEPTH,
     Family,
     Naming,
     Params,
+    count_numbered,
+    infer_size,
     lift_quant_convs,
     read_count,
     read_counts,
+    read_number,
+    read_statistics,
     rename,
     require,
     require_equal,
 )
 
 _LEGACY_PROJECTIONS = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
+_ORIGINAL_ATTENTION = {"group_norm": "norm", "to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "proj_out"}
+_BATCH_NORM = ("bn.running_mean", "bn.running_var")
+
+# A single file holds no scale. By its latent's channels: whose it is taken for, and who has the same shapes.
+_ASSUMED = {
+    4: (
+        LatentScale(0.18215),
+        "Stable Diffusion's",
+        "SDXL's has the same shapes and another scale (sdxl.yaml)",
+    ),
+    16: (LatentScale(0.3611, 0.1159), "Flux's", "Stable Diffusion 3's has the same shapes and another scale"),
+}
 
 
 class ImageVae(Family):
@@ -23,6 +45,7 @@ class ImageVae(Family):
     diffusers_class = "AutoencoderKL"
     encoder_target = "vae_modules.image_vae.ImageEncoder"
     decoder_target = "vae_modules.image_vae.ImageDecoder"
+    other_tensors: ClassVar[tuple[str, ...]] = ("model_ema.",)  # counters, in Stability's files
     diffusers_defaults: ClassVar[Params] = {
         "in_channels": 3,
         "out_channels": 3,
@@ -85,7 +108,144 @@ class ImageVae(Family):
         return lift_quant_convs(key)
 
     def namings(self) -> list[Naming]:
-        return [self.diffusers_key, _legacy_key]
+        return [self.diffusers_key, _legacy_key, _original_key, _original_key_with_own_quant_convs]
+
+    def infer(self, tensors: Tensors) -> tuple[Params, Params, LatentScale] | None:
+        if (networks := _infer_networks(tensors)) is None or _BATCH_NORM[0] in tensors:
+            return None
+        return *networks, _ASSUMED[channels][0] if (
+            channels := networks[0]["latent_channels"]
+        ) in _ASSUMED else LatentScale()
+
+    def assumptions(self, encoder: Params, decoder: Params) -> str | None:
+        if (assumed := _ASSUMED.get(encoder["latent_channels"])) is None:
+            return None
+        scale, whose, other = assumed
+        return f"it is {whose}, whose latents are scaled by {scale.scaling_factor}. {other}"
+
+
+class Flux2(ImageVae):
+    """The image VAE with widths of its decoder's own, and latent statistics in a batch norm over patches."""
+
+    name = "Flux.2"
+    diffusers_class = "AutoencoderKLFlux2"
+    encoder_target = "vae_modules.image_vae.Flux2Encoder"
+    other_tensors = ("bn.",)
+    diffusers_defaults: ClassVar[Params] = {
+        "in_channels": 3,
+        "out_channels": 3,
+        "down_block_types": ["DownEncoderBlock2D"] * 4,
+        "up_block_types": ["UpDecoderBlock2D"] * 4,
+        "block_out_channels": [128, 256, 512, 512],
+        "decoder_block_out_channels": None,
+        "layers_per_block": 2,
+        "act_fn": "silu",
+        "latent_channels": 32,
+        "norm_num_groups": 32,
+        "sample_size": 1024,
+        "use_quant_conv": True,
+        "use_post_quant_conv": True,
+        "mid_block_add_attention": True,
+        "batch_norm_eps": 1e-4,
+        "batch_norm_momentum": 0.1,
+        "patch_size": [2, 2],
+    }
+
+    def from_diffusers(self, config: Params) -> tuple[Params, Params]:
+        require(config, patch_size=read_counts(config, "patch_size")[:1] * 2)
+        encoder, decoder = super().from_diffusers(config)
+        if config["decoder_block_out_channels"]:
+            decoder["block_out_channels"] = read_counts(config, "decoder_block_out_channels")
+        return encoder, decoder
+
+    def to_diffusers(self, encoder: Params, decoder: Params) -> Params:
+        ours, widths = (list(params["block_out_channels"]) for params in (encoder, decoder))
+        options = super().to_diffusers(encoder, decoder | {"block_out_channels": ours})
+        return options | {"decoder_block_out_channels": None if widths == ours else widths}
+
+    def infer(self, tensors: Tensors) -> tuple[Params, Params, LatentScale] | None:
+        if (networks := _infer_networks(tensors)) is None or _BATCH_NORM[0] not in tensors:
+            return None
+        config = self.diffusers_defaults | {"latent_channels": networks[0]["latent_channels"]}
+        return *networks, self.read_buffers(config, tensors)
+
+    def assumptions(self, encoder: Params, decoder: Params) -> None:
+        return None
+
+    def read_scale(self, config: Params) -> LatentScale:
+        return LatentScale()
+
+    def write_scale(self, scale: LatentScale, channels: int) -> Params:
+        return {}
+
+    def read_buffers(self, config: Params, tensors: Tensors) -> LatentScale:
+        mean, variance = read_statistics(tensors, _BATCH_NORM, _patch_channels(config))
+        eps = read_number(config, "batch_norm_eps", 0.0)
+        return LatentScale(mean=mean, std=tuple(math.sqrt(max(0, value + eps)) for value in variance))
+
+    def write_buffers(self, scale: LatentScale, config: Params) -> Tensors:
+        mean, std = scale.as_statistics(_patch_channels(config))
+        variance = [value**2 - config["batch_norm_eps"] for value in std]
+        buffers = dict(zip(_BATCH_NORM, map(torch.tensor, (mean, variance)), strict=True))
+        return buffers | {"bn.num_batches_tracked": torch.tensor(0)}
+
+
+def _patch_channels(config: Params) -> int:
+    return int(config["latent_channels"] * math.prod(config["patch_size"]))
+
+
+def _original_key(key: str, params: Params) -> str:
+    """Return the name of our `key` in the files of Stable Diffusion, SDXL and Flux."""
+    return lift_quant_convs(_original_key_with_own_quant_convs(key, params))
+
+
+def _original_key_with_own_quant_convs(key: str, params: Params) -> str:
+    """The same in Flux.2's file. All of them number the decoder's levels from the finest."""
+    last_level = len(params["block_out_channels"]) - 1
+    return rename(
+        key,
+        (r"mid_block\.resnets\.(\d)", lambda match: f"mid.block_{int(match[1]) + 1}"),
+        (r"mid_block\.attentions\.0\.(.+)\.", lambda match: f"mid.attn_1.{_ORIGINAL_ATTENTION[match[1]]}."),
+        (r"up_blocks\.(\d+)", lambda match: f"up.{last_level - int(match[1])}"),
+        ("down_blocks", "down"),
+        ("resnets", "block"),
+        (r"samplers\.0", "sample"),
+        ("conv_shortcut", "nin_shortcut"),
+        ("conv_norm_out", "norm_out"),
+    )
+
+
+def _infer_networks(tensors: Tensors) -> tuple[Params, Params] | None:
+    """Both networks' params, from tensors under the publishers' names or diffusers'."""
+    is_original = "encoder.norm_out.weight" in tensors
+    down, up, blocks = ("down", "up", "block") if is_original else ("down_blocks", "up_blocks", "resnets")
+    first = tensors.get(f"encoder.{down}.0.{blocks}.0.conv1.weight")
+    if first is None or first.ndim != 4:
+        return None
+
+    def widths(levels: str) -> list[int]:
+        count = count_numbered(tensors, levels)
+        return [infer_size(tensors, re.escape(f"{levels}{level}.{blocks}.0.conv")) for level in range(count)]
+
+    def has(pattern: str) -> bool:
+        return any(re.match(pattern, key) for key in tensors)
+
+    shared = {
+        "layers_per_block": count_numbered(tensors, f"encoder.{down}.0.{blocks}."),
+        "latent_channels": infer_size(tensors, r"decoder\.conv_in\.", axis=1),
+        "mid_attention": has(r"encoder\.mid(\.attn|_block\.attentions)"),
+    }
+    encoder = {
+        "block_out_channels": widths(f"encoder.{down}."),
+        "image_channels": infer_size(tensors, r"encoder\.conv_in\.", axis=1),
+        "quant_conv": has(r"(encoder\.)?quant_conv"),
+    }
+    decoder = {
+        "block_out_channels": widths(f"decoder.{up}.")[:: 1 if is_original else -1],
+        "image_channels": infer_size(tensors, r"decoder\.conv_out\."),
+        "quant_conv": has(r"(decoder\.)?post_quant_conv"),
+    }
+    return shared | encoder, shared | decoder
 
 
 def _legacy_key(key: str, params: Params) -> str:

@@ -38,6 +38,7 @@ def match_weights(
     names = max(candidates, key=lambda names: sum(name in tensors for name in names.values()))
 
     ignored, known = (_TRAINING_ONLY, *ignore_keys), set(names.values())
+    others = (*ignored, *(family.other_tensors if family else ()))
     names = {
         ours: theirs
         for ours, theirs in names.items()
@@ -46,11 +47,11 @@ def match_weights(
     present = [(theirs, tensors[theirs], state[ours]) for ours, theirs in names.items() if theirs in tensors]
     faults = {
         "missing": [theirs for theirs in names.values() if theirs not in tensors],
-        "unexpected": [name for name in tensors if name not in known and not name.startswith(ignored)],
+        "unexpected": [name for name in tensors if name not in known and not name.startswith(others)],
         "of another shape": [
             f"{name} is {list(found.shape)}, not {list(wanted.shape)}"
             for name, found, wanted in present
-            if found.shape != wanted.shape
+            if found.shape not in (wanted.shape, (*wanted.shape, 1, 1))  # a linear layer as a convolution
         ],
         "quantised": [
             f"{name} is {found.dtype}"
@@ -85,12 +86,16 @@ def own_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             yield name.replace("._orig_mod", ""), module
 
 
-def own_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Return the parameters of `own_modules`, uncopied, under the names that they are saved with."""
+def own_weights(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the parameters and saved buffers of `own_modules`, uncopied, under their names in a file."""
     return {
-        key: parameter
+        key: tensor
         for name, module in own_modules(model)
-        for key, parameter in module.named_parameters(name, recurse=False)
+        for key, tensor in (
+            *module.named_parameters(name, recurse=False),
+            *module.named_buffers(name, recurse=False),
+        )
+        if key.rpartition(".")[2] not in module._non_persistent_buffers_set
     }
 
 

@@ -3,23 +3,26 @@
 from collections.abc import Iterator
 from typing import Any
 
+from sgm.config import get_obj_from_str
 from sgm.errors import UserError
+from sgm.layers import Network
 from vae_modules.weights.cogvideox import CogVideoX
 from vae_modules.weights.family import AUTOENCODER, Autoencoder, Family, Params
-from vae_modules.weights.image_vae import ImageVae
-from vae_modules.weights.wan import Wan
+from vae_modules.weights.hunyuan import Hunyuan
+from vae_modules.weights.image_vae import Flux2, ImageVae
+from vae_modules.weights.ltx import LTX2, LTXVideo
+from vae_modules.weights.wan import QwenImage, Wan
 
-FAMILIES: tuple[Family, ...] = (CogVideoX(), Wan(), ImageVae())
-
-SUPPORTED = "; ".join(f"{family.diffusers_class} ({family.name})" for family in FAMILIES)
+# A single file is taken for the first family that can infer it.
+FAMILIES: list[Family] = [CogVideoX(), Wan(), QwenImage(), ImageVae(), Flux2(), Hunyuan(), LTXVideo(), LTX2()]
 
 _OWN_TARGETS = (
     AUTOENCODER,
     "vae_modules.autoencoder.VideoAutoencoderInferenceWrapper",
     "vae_modules.regularizers.DiagonalGaussianRegularizer",
     "vae_modules.regularizers.FSQRegularizer",
-    *(target for family in FAMILIES for target in (family.encoder_target, family.decoder_target)),
 )
+_NAMES = ("name", "diffusers_class", "encoder_target", "decoder_target")
 _ARCHITECTURE_KEYS = ("encoder_config", "decoder_config", "regularizer_config")
 
 
@@ -27,18 +30,59 @@ class ForeignClassError(UserError):
     """A saved model names a class from outside this package, which only the user's config may do."""
 
 
+def register_family(family: Family) -> None:
+    """Make a family from outside this package known to `load_vae`, `accelerate` and export.
+
+    Saved models may then name its networks. Registering a family of the same class name again replaces it.
+
+    Args:
+        family: An instance of a `Family` subclass.
+
+    Raises:
+        UserError: If it lacks a part, a target is not a `Network`, or another family has its names.
+
+    Example:
+        >>> register_family(MyFamily())
+        >>> vae = load_vae("my-vae")
+    """
+    if not isinstance(family, Family):
+        raise UserError(f"register_family takes an instance of a Family subclass, not {family!r}.")
+    for name, kind in (*((name, str) for name in _NAMES), ("diffusers_defaults", dict)):
+        if not isinstance(getattr(family, name, None), kind):
+            raise UserError(f"{type(family).__name__} has no `{name}`, which must be a {kind.__name__}.")
+    for target in _targets_of(family):
+        network = get_obj_from_str(target)
+        if not (isinstance(network, type) and issubclass(network, Network)):
+            raise UserError(f"{target} is not a subclass of sgm.layers.Network.")
+        if (defined := f"{network.__module__}.{network.__qualname__}") != target:
+            raise UserError(f"{target} is defined as {defined}, which checkpoints record. Give that name.")
+    others = [other for other in FAMILIES if target_of(other) != target_of(family)]
+    for other in others:
+        if other.diffusers_class == family.diffusers_class or _targets_of(other) == _targets_of(family):
+            raise UserError(
+                f"{other.name} already has this diffusers class, or these two networks. To reuse networks, "
+                "give the new family a subclass of the encoder."
+            )
+    FAMILIES[:] = [*others, family]
+
+
+def supported() -> str:
+    """Return the families as text, for a message."""
+    return "; ".join(f"{family.diffusers_class} ({family.name})" for family in FAMILIES)
+
+
 def family_of_class(diffusers_class: object) -> Family:
     """Return the family whose diffusers class has this name, or raise `UserError`."""
     for family in FAMILIES:
         if family.diffusers_class == diffusers_class:
             return family
-    raise UserError(f"{diffusers_class} is not a supported model. Supported: {SUPPORTED}.")
+    raise UserError(f"{diffusers_class} is not a supported model. Supported: {supported()}.")
 
 
 def family_of_model(vae: Autoencoder) -> Family | None:
     """Return the family of both networks, or None if they are custom or of different families."""
     targets = [target_of(vae.encoder), target_of(vae.decoder)]
-    return next((f for f in FAMILIES if targets == [f.encoder_target, f.decoder_target]), None)
+    return next((f for f in FAMILIES if targets == _targets_of(f)), None)
 
 
 def target_of(instance: object) -> str:
@@ -48,13 +92,18 @@ def target_of(instance: object) -> str:
 
 def check_own_classes(architecture: Params, origin: str) -> None:
     """Refuse a saved architecture with a foreign `target`: importing it could run anyone's code."""
-    foreign = [target for target in _targets(architecture) if target not in _OWN_TARGETS]
+    known = [*_OWN_TARGETS, *(target for family in FAMILIES for target in _targets_of(family))]
+    foreign = [target for target in _targets(architecture) if target not in known]
     foreign += [key for key in architecture.get("params", {}) if key not in _ARCHITECTURE_KEYS]
     if foreign:
         raise ForeignClassError(
             f"{origin} names {foreign[0]}, and a saved model may name only this package's own networks. "
             "If you trust it, give its model config yourself: `--base`, or `config=` in Python."
         )
+
+
+def _targets_of(family: Family) -> list[str]:
+    return [family.encoder_target, family.decoder_target]
 
 
 def _targets(node: Any) -> Iterator[Any]:

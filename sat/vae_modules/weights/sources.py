@@ -16,15 +16,17 @@ from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PathLike, user_path
 from sgm.io.tensor_files import Tensors, read_tensors
 from sgm.training.checkpoint import is_run, read_model
-from vae_modules.weights.family import Autoencoder, Params
-from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM, Folder, HubFolder
+from vae_modules.weights.family import Autoencoder, Family, Params
+from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM, Folder, HubFolder, read_json
 from vae_modules.weights.matching import match_weights, own_weights
-from vae_modules.weights.registry import FAMILIES, SUPPORTED, check_own_classes, family_of_class
+from vae_modules.weights.registry import FAMILIES, check_own_classes, family_of_class, supported
 
 logger = logging.getLogger(__name__)
 
 _HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
-_WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")
+_WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".sft")
+# Under which a whole diffusion checkpoint keeps its VAE.
+_VAE_PREFIXES = ("first_stage_model.", "vae.")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Source:
         latent_scale: The latent scale that it records.
         diffusers_config: The options of its diffusers config, if it has one.
         is_bare: Whether it is a file of weights with no config.
+        assumptions: What was assumed of such a file, as a sentence.
+        buffered_scale: Returns the latent scale with any statistics that are among the tensors.
     """
 
     name: str
@@ -46,6 +50,18 @@ class Source:
     latent_scale: LatentScale = field(default_factory=LatentScale)
     diffusers_config: Params = field(default_factory=dict)
     is_bare: bool = False
+    assumptions: str | None = None
+    buffered_scale: Callable[[Tensors], LatentScale] | None = None
+
+    def scale_for(self, vae: Autoencoder, tensors: Tensors | None) -> LatentScale:
+        """Return the latent scale of these weights in `vae`. Its config may state a bare file's."""
+        if self.is_bare and vae.stated_scale is not None:
+            return vae.stated_scale
+        return (
+            self.latent_scale
+            if tensors is None or self.buffered_scale is None
+            else self.buffered_scale(tensors)
+        )
 
 
 def open_source(
@@ -92,8 +108,8 @@ def load_into(vae: Autoencoder, path: PathLike, ignore_keys: Iterable[str] = ())
     state = vae.state_dict()
     with torch.no_grad():
         for ours, theirs in names.items():
-            state[ours].copy_(tensors[theirs])
-    vae.latent_scale, vae.source_config = source.latent_scale, source.diffusers_config
+            state[ours].copy_(tensors[theirs].reshape(state[ours].shape))
+    vae.latent_scale, vae.source_config = source.scale_for(vae, tensors), source.diffusers_config
 
 
 def is_weight_file(source: PathLike) -> bool:
@@ -128,7 +144,22 @@ def _diffusers_source(name: str, config: Params, tensors: Callable[[], Tensors])
     if unknown := [key for key in config if key not in options and not key.startswith("_")]:
         logger.info("Ignoring, as diffusers does, these keys of %s: %s.", name, ", ".join(unknown))
     options["_class_name"] = family.diffusers_class
-    return Source(name, lambda: architecture, tensors, latent_scale, options)
+
+    def buffered_scale(tensors: Tensors) -> LatentScale:
+        try:
+            return family.read_buffers(family.diffusers_defaults | config, tensors)
+        except UserError as error:
+            raise UserError(f"Cannot load {name}: {error}") from None
+
+    has_buffers = type(family).read_buffers is not Family.read_buffers
+    return Source(
+        name,
+        lambda: architecture,
+        tensors,
+        latent_scale,
+        options,
+        buffered_scale=buffered_scale if has_buffers else None,
+    )
 
 
 def _run_source(path: Path, ema: bool) -> Source:
@@ -143,9 +174,11 @@ def _run_source(path: Path, ema: bool) -> Source:
 
 
 def _file_source(path: Path) -> Source:
-    tensors = read_tensors(path)
+    tensors = _without_other_models(read_tensors(path))
     try:
-        architecture, scale = _infer(tensors)
+        if path.name.startswith(WEIGHTS_STEM) and _is_diffusers_vae(path.parent):
+            raise UserError(f"it is described by the {CONFIG_NAME} beside it.")
+        family, (encoder, decoder, scale) = _infer(tensors)
     except UserError as error:
         fix = "Give the model's config: `--base`, or `config=` in Python"
         if path.name.startswith(WEIGHTS_STEM) and path.with_name(CONFIG_NAME).is_file():
@@ -156,17 +189,34 @@ def _file_source(path: Path) -> Source:
             raise UserError(message)
 
         return Source(str(path), refuse, lambda: tensors, is_bare=True)
-    return Source(str(path), lambda: architecture, lambda: tensors, scale, is_bare=True)
+    architecture, assumed = family.architecture(encoder, decoder), family.assumptions(encoder, decoder)
+    notice = assumed and (
+        f"{path} holds weights alone. Assuming that {assumed}. For another model, give its config from "
+        "configs/models/: `--base`, or `config=` in Python."
+    )
+    return Source(str(path), lambda: architecture, lambda: tensors, scale, is_bare=True, assumptions=notice)
 
 
-def _infer(tensors: Tensors) -> tuple[Params, LatentScale]:
+def _without_other_models(tensors: Tensors) -> Tensors:
+    for prefix in _VAE_PREFIXES:
+        if any(key.startswith(f"{prefix}decoder.") for key in tensors):
+            return {
+                key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)
+            }
+    return tensors
+
+
+def _is_diffusers_vae(folder: Path) -> bool:
+    with suppress(UserError):
+        return bool(family_of_class(read_json(folder / CONFIG_NAME).get("_class_name")))
+    return False
+
+
+def _infer(tensors: Tensors) -> tuple[Family, tuple[Params, Params, LatentScale]]:
     for family in FAMILIES:
         if inferred := family.infer(tensors):
-            encoder, decoder, scale = inferred
-            return family.architecture(encoder, decoder), scale
-    raise UserError(
-        f"it is neither CogVideoX's 3d-vae.pt nor Wan's single file. Supported as folders: {SUPPORTED}."
-    )
+            return family, inferred
+    raise UserError(f"its weights have no names that a publisher's file has. Supported: {supported()}.")
 
 
 def _is_hub_id(source: PathLike | nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""The weight adapter for Wan 2.1 and 2.2: diffusers' format, and Wan's own single files."""
+"""The weight adapters for Wan 2.1, Wan 2.2 and Qwen-Image: diffusers' format, and Wan's own single files."""
 
 import math
 import re
@@ -53,13 +53,15 @@ _SCALE_BY_CHANNELS = {16: WAN_2_1_SCALE, 48: WAN_2_2_SCALE}
 _ENCODER_BLOCK = r"encoder((?:\.downsamples\.\d+)+)\.(residual|resample|time_conv)\."
 _RESIDUAL_POSITIONS = {"norm1": 0, "conv1": 2, "norm2": 3, "conv2": 6}
 
+_QWEN_OPTIONS = ("base_dim", "z_dim", "dim_mult", "num_res_blocks", "attn_scales", "temperal_downsample")
+
 
 class Wan(Family):
     name = "Wan 2.1 and 2.2"
     diffusers_class = "AutoencoderKLWan"
     encoder_target = "vae_modules.wan.WanEncoder"
     decoder_target = "vae_modules.wan.WanDecoder"
-    published_files = ("Wan2.1_VAE.pth", "Wan2.2_VAE.pth")
+    published_files: ClassVar[tuple[str, ...]] = ("Wan2.1_VAE.pth", "Wan2.2_VAE.pth")
     diffusers_defaults: ClassVar[Params] = {
         "base_dim": 96,
         "decoder_base_dim": None,
@@ -157,11 +159,42 @@ class Wan(Family):
 
     def write_scale(self, scale: LatentScale, channels: int) -> Params:
         # Wan's config has no factor and no shift, so they fold into the statistics.
-        means, stds = scale.mean or (0.0,) * channels, scale.std or (1.0,) * channels
-        return {
-            "latents_mean": [mean + scale.shift_factor * std for mean, std in zip(means, stds, strict=True)],
-            "latents_std": [std / scale.scaling_factor for std in stds],
+        means, stds = scale.as_statistics(channels)
+        return {"latents_mean": means, "latents_std": stds}
+
+    def assumptions(self, encoder: Params, decoder: Params) -> str | None:
+        is_wan_2_1 = encoder["z_dim"] == 16 and not encoder["is_residual"]
+        return "it is Wan 2.1's. Qwen-Image's has the same shapes (qwen_image.yaml)" if is_wan_2_1 else None
+
+
+class QwenImage(Wan):
+    """Wan 2.1's networks, names and latent scale, in a class with fewer options."""
+
+    name = "Qwen-Image"
+    diffusers_class = "AutoencoderKLQwenImage"
+    encoder_target = "vae_modules.wan.QwenImageEncoder"
+    published_files = ()
+    diffusers_defaults: ClassVar[Params] = {
+        **{
+            name: Wan.diffusers_defaults[name]
+            for name in (*_QWEN_OPTIONS, "dropout", "latents_mean", "latents_std")
+        },
+        "input_channels": 3,
+    }
+
+    def from_diffusers(self, config: Params) -> tuple[Params, Params]:
+        channels = read_count(config, "input_channels")
+        options = {name: config[name] for name in _QWEN_OPTIONS} | {
+            "in_channels": channels,
+            "out_channels": channels,
         }
+        return super().from_diffusers(Wan.diffusers_defaults | options)
+
+    def to_diffusers(self, encoder: Params, decoder: Params) -> Params:
+        require_equal(encoder, decoder, "base_dim")
+        require(encoder, is_residual=False, patch_size=1)
+        options = super().to_diffusers(encoder, decoder)
+        return {name: options[name] for name in _QWEN_OPTIONS} | {"input_channels": encoder["image_channels"]}
 
 
 def original_key(key: str, params: Params) -> str:

@@ -54,8 +54,8 @@ class TritonBackend(Backend):
     def modulate(self, cell: Shape, silu: bool) -> LocalOp:
         return _Modulate(cell, silu)
 
-    def unit_length(self, silu: bool) -> LocalOp:
-        return _UnitLength(silu)
+    def unit_length(self, silu: bool, eps: float = 0.0) -> LocalOp:
+        return _UnitLength(silu, eps)
 
     def interleave(self, cell: Shape, leads: Shape, phases: Shape) -> LocalOp:
         return _Interleave(cell, leads, Phases(phases))
@@ -117,6 +117,7 @@ class _Inputs(NamedTuple):
     silu: bool = False
     cell: Shape = (1, 1)
     leads: Shape = (0, 0)
+    eps: float | None = None  # set for a norm to unit length
 
     def prepare(
         self,
@@ -126,10 +127,10 @@ class _Inputs(NamedTuple):
         state: Tensor | None = None,
         limits: Limits | None = None,
     ) -> None:
-        earlier, corner = (None, (0, 0, 0)) if parts is None else (parts.earlier, parts.corner)
+        corner, earlier, border = ((0, 0, 0), None, "zeros") if parts is None else parts[2:]
         operators.prepare(
             *(self.x, earlier, self.scale, self.shift, out, state),
-            *(corner, self.cell, self.leads, self.silu),
+            *(corner, border, self.cell, self.leads, self.eps, self.silu),
             *(_flat(transform), transform.step, limits or (0.0, 0.0)),
         )
 
@@ -165,7 +166,7 @@ class _Norm(LocalOp):
             scale_sums, shift_sums, *_ = (*map(_coarser(box, patch).crop, sums), None)
             operators.norm_backward(
                 *(box.crop(gradient), part.x, part.scale, part.shift),
-                *(box.crop(x_gradient), scale_sums, shift_sums, patch, self.silu),
+                *(box.crop(x_gradient), scale_sums, shift_sums, patch, part.eps, self.silu),
             )
         return [
             x_gradient,
@@ -182,8 +183,8 @@ class _Modulate(_Norm, Modulate):
 
 class _UnitLength(_Norm, UnitLength):
     def inputs(self, box: Box, *parts: Tensor) -> _Inputs:
-        x, gain = parts
-        return _Inputs(x, gain, None, self.silu)
+        x, gain, *shift = parts
+        return _Inputs(x, gain, shift[0] if shift else None, self.silu, eps=self.eps)
 
 
 class _Interleave(Refine):

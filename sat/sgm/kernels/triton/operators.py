@@ -98,15 +98,18 @@ def prepare(
     out: Tensor,
     state: Tensor | None,
     corner: Sequence[int],
+    border: str,
     cell: Sequence[int],
     leads: Sequence[int],
+    eps: float | None,
     silu: bool,
     matrix: Sequence[float],
     step: int,
     limits: Sequence[float],
 ) -> None:
-    """Normalise `x`, put it at `corner` among zeros and behind `earlier`, and transform that along time.
+    """Normalise `x`, put it at `corner` within a `border`, behind `earlier`, and transform that along time.
 
+    With `eps`, each voxel is first scaled to unit length.
     With `state` (two zeros), a result whose largest magnitude lies outside `limits` is written again,
     divided by the scale that `state[1]` then holds. The GPU decides, so the host never waits.
     """
@@ -129,6 +132,7 @@ def prepare(
     )
     voxels = batch * math.prod(out.shape[2:])
     settings: dict[str, Any] = {"loads": len(rows[0]), "SILU": silu, "MATRIX": rows, "STEP": step}
+    settings |= {"BORDER": border, "EPS": eps}
     settings["EARLIER"] = (
         0 if earlier is None else max(2, earlier.shape[2])
     )  # one kernel for one frame or two
@@ -173,6 +177,7 @@ def norm_backward(
     scale_gradient: Tensor,
     shift_gradient: Tensor | None,
     patch: Sequence[int],
+    eps: float | None,
     silu: bool,
 ) -> None:
     """The gradients of `prepare`'s norm. Those of `scale` and `shift` are summed over each patch."""
@@ -180,7 +185,7 @@ def norm_backward(
     views = map(_view, (gradient, x, scale, shift, x_gradient, scale_gradient, shift_gradient))
     patches = batch * math.prod(scale_gradient.shape[2:])
     sizes = (channels, batch, *x.shape[2:], *patch)
-    _launch("norm_backward", x, channels, patches, *views, *sizes, loads=4, SILU=silu)
+    _launch("norm_backward", x, channels, patches, *views, *sizes, loads=4, EPS=eps, SILU=silu)
 
 
 @_operator("out")

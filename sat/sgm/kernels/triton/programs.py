@@ -77,8 +77,18 @@ def _sigmoid(x):
 
 
 @triton.jit
-def _length(x):
-    return tl.sqrt(tl.sum(x * x, axis=1))[:, None]
+def _length(x, EPS: tl.constexpr):
+    return tl.sqrt(tl.sum(x * x, axis=1) + EPS)[:, None]
+
+
+@triton.jit
+def _bordered(line, length, BORDER: tl.constexpr):
+    """The line that `line` repeats, if it lies outside and the border is not zeros."""
+    if BORDER == "reflect":
+        line = tl.where(line < length, tl.abs(line), 2 * (length - 1) - line)
+    if BORDER != "zeros":
+        line = tl.minimum(tl.maximum(line, 0), length - 1)
+    return line
 
 
 @triton.jit
@@ -90,7 +100,7 @@ def _inverse(length):
 def prepare(
     x,
     earlier,  # None, or the frames before x, already normalised
-    scale,  # None for no norm. With a shift, one for each cell; without, the gain of a unit-length norm
+    scale,  # None for no norm. With a shift, one for each cell; without, one for all voxels
     shift,
     out,  # [products * B, C, tiles, H, W]
     state,  # None, or two float32 values: the largest magnitude of the result, and its scale
@@ -111,6 +121,8 @@ def prepare(
     cell_columns: int,
     lead_rows: int,  # of the first cell, before x begins
     lead_columns: int,
+    BORDER: tl.constexpr,
+    EPS: tl.constexpr,  # None, or a norm to unit length comes first, with this added to the squared length
     SILU: tl.constexpr,
     MATRIX: tl.constexpr,
     STEP: tl.constexpr,
@@ -120,7 +132,7 @@ def prepare(
     CHANNELS: tl.constexpr,
     WIDE: tl.constexpr,
 ):
-    """Norm, SiLU, history, zero borders and a transform along time, in one pass over the activation."""
+    """Norm, SiLU, history, borders and a transform along time, in one pass over the activation."""
     voxels = batch * tiles * rows * columns
     blocks = tl.cdiv(voxels, VOXELS)
     if RESCALE:
@@ -134,7 +146,7 @@ def prepare(
         index = block * VOXELS + tl.arange(0, VOXELS)
         live = index < voxels
         b, tile, row, column = _unravel(index, tiles, rows, columns)
-        h, w = row - first_row, column - first_column
+        h, w = _bordered(row - first_row, x_rows, BORDER), _bordered(column - first_column, x_columns, BORDER)
         on_x = live & (h >= 0) & (h < x_rows) & (w >= 0) & (w < x_columns)
         t = tile * STEP - first_frame
         source = _address(x, b, t, h, w, c)
@@ -152,12 +164,14 @@ def prepare(
         for offset in tl.static_range(len(MATRIX[0])):
             inside = on_x & (t >= 0) & (t < x_frames)
             y = tl.load(source, inside, other=0.0).to(WIDE)  # the zeros outside stay zeros below
+            if EPS is not None:
+                y *= _inverse(_length(y, EPS))
             if shift is not None:
                 y *= tl.load(scales, inside, other=0.0).to(WIDE)
                 y += tl.load(shifts, inside, other=0.0).to(WIDE)
                 scales, shifts = scales + scale[3], shifts + shift[3]
             elif scale is not None:
-                y *= _inverse(_length(y)) * gain
+                y *= gain
             if SILU:
                 y *= _sigmoid(y)
             if offset < EARLIER:
@@ -253,6 +267,7 @@ def norm_backward(
     columns: int,
     patch_rows: int,
     patch_columns: int,
+    EPS: tl.constexpr,
     SILU: tl.constexpr,
     VOXELS: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -280,8 +295,8 @@ def norm_backward(
         inside = live & (h < rows) & (w < columns)
         value = _load(x, b, t, h, w, c, inside, real, WIDE)
         slope = _load(gradient, b, t, h, w, c, inside, real, WIDE)
-        if shift is None:
-            length = _length(value)
+        if EPS is not None:
+            length = _length(value, EPS)
             inverse = _inverse(length)
             value *= inverse
         if SILU:
@@ -291,7 +306,7 @@ def norm_backward(
         gain_total += slope * value
         offset_total += slope
         slope *= gain
-        if shift is None:
+        if EPS is not None:
             along = tl.where(length < _SHORTEST, 0.0, tl.sum(slope * value, axis=1)[:, None])
             slope = (slope - value * along) * inverse
         _store(x_gradient, b, t, h, w, c, inside, real, slope)
