@@ -5,7 +5,7 @@ import platform
 
 import torch
 
-from benchmarks import limits, memory, ranks, roofline, speed
+from benchmarks import data, limits, memory, ranks, roofline, speed
 from benchmarks.setting import FAMILIES, Setting, parse_size
 from sgm.parallel.plan import KERNELS
 
@@ -20,6 +20,9 @@ SECTIONS = {
     "activations": (ranks.activations, "17x64x96"),
     "roofline": (roofline.roofline, ""),
     "limits": (limits.limits, "17x128x192"),
+    "manifest": (data.manifest, ""),
+    "rerun": (data.rerun, ""),
+    "encoding": (data.encoding, "9x64x96"),
 }
 
 

@@ -10,9 +10,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from sgm.data import latents
 from sgm.data.latents import LatentInfo, LatentReader, Recipe, SourceInfo, VideoSpec, write_latent
 from sgm.errors import UserError
+from sgm.io import tensor_streams
 
 INFO = LatentInfo(
     SourceInfo("café/x.mp4", 100, 2**62),
@@ -69,9 +69,9 @@ def test_a_file_is_opened_once_a_block_not_once_a_slice(name, reads, tmp_path, m
         save_file({"latent": z}, path)
     else:
         torch.save(z, path, _use_new_zipfile_serialization=name == "z.pt")
-    calls, real = [], latents._StoredTensor._read
-    monkeypatch.setattr(latents._StoredTensor, "_read", lambda *args: calls.append(1) or real(*args))
-    monkeypatch.setattr(latents, "_MAPPED_VALUES", z[:, :, :31].numel())
+    calls, real = [], tensor_streams.TensorFile._read
+    monkeypatch.setattr(tensor_streams.TensorFile, "_read", lambda *args: calls.append(1) or real(*args))
+    monkeypatch.setattr(tensor_streams, "_MAPPED_VALUES", z[:, :, :31].numel())
     chunks = list(LatentReader(path, 4).chunks(2))
     assert [chunk.shape[2] for chunk in chunks] == [2] * 52 + [1] and torch.equal(torch.cat(chunks, 2), z)
     assert len(calls) == reads
@@ -158,7 +158,7 @@ def test_half_downloads_and_lfs_pointers_are_called_so(name, save, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("description", "message"), [({"version": 2}, "format 2"), ({"version": 1}, "damaged")]
+    ("description", "message"), [({"version": 3}, "format 3"), ({"version": 1}, "damaged")]
 )
 def test_an_unknown_description_is_refused(description, message, tmp_path):
     save_file({"sample": Z}, tmp_path / "z.safetensors", {"halo_vae_latent": json.dumps(description)})

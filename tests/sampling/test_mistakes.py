@@ -10,8 +10,8 @@ from dataclasses import fields
 import pytest
 
 from sgm.data import VideoWriter
-from sgm.data.latents import _TensorSpool
 from sgm.errors import UserError
+from sgm.io.tensor_streams import TensorSpool
 from tests.sampling.helpers import CLEAN, ROOT, VIDEOS, files_in, make_clip, run
 from vae_modules import load_vae
 from vae_modules.commands.sample_args import TASKS, SampleArgs
@@ -106,7 +106,7 @@ def test_two_inputs_cannot_share_an_output(model, clips, tmp_path):
 @pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
 @pytest.mark.parametrize(
     ("task", "name", "owner", "method"),
-    [("reconstruct", "out.mp4", VideoWriter, "write"), ("encode", "out.safetensors", _TensorSpool, "save")],
+    [("reconstruct", "out.mp4", VideoWriter, "write"), ("encode", "out.safetensors", TensorSpool, "save")],
 )
 def test_ctrl_c_or_a_full_disk_leaves_the_old_output(
     failure, task, name, owner, method, model, tmp_path, monkeypatch

@@ -5,43 +5,55 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
+from sgm.data.entries import Entry
 from sgm.data.video.frames import (
     FrameSource,
     RgbConverter,
     Size,
     Timed,
+    VideoInfo,
     check_frame_size,
     covering_size,
     select_frames,
 )
 from sgm.data.video.reader import open_source
+from sgm.data.video.spans import within_span
 from sgm.errors import UserError
 from sgm.io.files import as_user_error
 
 T = TypeVar("T")
 
 
+class MisfitError(UserError):
+    """A video is sound, but too short or too small for the clip."""
+
+
 @dataclass(frozen=True)
 class ClipRequest:
-    """A clip of `frames` frames at `fps`. `position`, in [0, 1), is where in the video it starts."""
+    """A clip of `frames` frames at `fps`.
+
+    Attributes:
+        position: Where in the video it starts, in [0, 1).
+        least_size: The height and width below which a video is too small.
+    """
 
     frames: int
     fps: Fraction | None
     position: float
+    least_size: Size = (0, 0)
 
 
 @dataclass(frozen=True)
 class _CachedVideo:
     frames: list[Timed[np.ndarray]]
-    fps: Fraction
+    info: VideoInfo
     duration: float
 
     def frames_from(self, start: float) -> Iterator[Timed[np.ndarray]]:
@@ -58,29 +70,29 @@ class ClipReader:
     def __init__(self, timeout: float, cache_bytes: int) -> None:
         self._timeout = timeout
         self._free_bytes = cache_bytes
-        self._cache: dict[tuple[Path, Size, Fraction | None], _CachedVideo | None] = {}
-        self._timed_out: set[Path] = set()
+        self._cache: dict[tuple[Entry, Size, Fraction | None], _CachedVideo | None] = {}
+        self._timed_out: set[Entry] = set()
 
-    def read(self, path: Path, min_size: Size, request: ClipRequest) -> list[np.ndarray]:
+    def read(self, entry: Entry, min_size: Size, request: ClipRequest) -> list[np.ndarray]:
         """Return the clip's integer pictures, each `[H, W, 3]` and resized to cover `min_size`."""
-        key = path, min_size, request.fps
-        if self._free_bytes and key not in self._cache and path not in self._timed_out:
+        key = entry, min_size, request.fps
+        if self._free_bytes and key not in self._cache and entry not in self._timed_out:
             self._cache[key] = self._try_to_cache(*key)
         if video := self._cache.get(key):
-            return _select_clip(path, request, video.frames_from, video.fps, video.duration)
-        if path not in self._timed_out:
+            return _select_clip(entry, request, video.frames_from, video.info, video.duration)
+        if entry not in self._timed_out:
             try:
-                return within_timeout(self._timeout, lambda: _seek_clip(path, min_size, request))
+                return within_timeout(self._timeout, lambda: _seek_clip(entry, min_size, request))
             except TimeoutError:
-                self._timed_out.add(path)
+                self._timed_out.add(entry)
         raise UserError(
-            f"{path} gave no clip within {self._timeout:g} s. Check the file, or raise `timeout`."
+            f"{entry.label} gave no clip within {self._timeout:g} s. Check the file, or raise `timeout`."
         )
 
-    def _try_to_cache(self, path: Path, min_size: Size, fps: Fraction | None) -> _CachedVideo | None:
+    def _try_to_cache(self, entry: Entry, min_size: Size, fps: Fraction | None) -> _CachedVideo | None:
         try:
             video = within_timeout(
-                self._timeout, lambda: _decode_whole(path, min_size, fps, self._free_bytes)
+                self._timeout, lambda: _decode_whole(entry, min_size, fps, self._free_bytes)
             )
         except (UserError, TimeoutError):  # parts of it may still give clips, as they would without a cache
             return None
@@ -89,42 +101,48 @@ class ClipReader:
         return video
 
 
-def _seek_clip(path: Path, min_size: Size, request: ClipRequest) -> list[np.ndarray]:
-    with as_user_error(f"{path} cannot be read"), closing(open_source(path, request.fps)) as source:
-        convert = RgbConverter(_resized(path, source, min_size), source.high_bit_depth, path)
-        pictures = _select_clip(path, request, source.frames, source.info.fps, source.duration())
+@contextmanager
+def _open(entry: Entry, min_size: Size, fps: Fraction | None) -> Iterator[tuple[FrameSource, Size]]:
+    """Yield the entry's frames, and the size to which they must be resized to cover `min_size`."""
+    path = entry.path
+    with as_user_error(f"{path} cannot be read"), closing(open_source(path, fps)) as whole:
+        size = covering_size((whole.info.height, whole.info.width), whole.info.pixel_aspect, min_size)
+        check_frame_size(*size, f"{path}, resized")
+        yield within_span(whole, entry.span, path), size
+
+
+def _seek_clip(entry: Entry, min_size: Size, request: ClipRequest) -> list[np.ndarray]:
+    with _open(entry, min_size, request.fps) as (source, size):
+        convert = RgbConverter(size, source.high_bit_depth, entry.path)
+        pictures = _select_clip(entry, request, source.frames, source.info, source.duration())
         return [convert(*picture) for picture in pictures]
 
 
-def _decode_whole(path: Path, min_size: Size, fps: Fraction | None, free_bytes: int) -> _CachedVideo | None:
-    with as_user_error(f"{path} cannot be read"), closing(open_source(path, fps)) as source:
-        size = _resized(path, source, min_size)
+def _decode_whole(entry: Entry, min_size: Size, fps: Fraction | None, free_bytes: int) -> _CachedVideo | None:
+    with _open(entry, min_size, fps) as (source, size):
         max_frames = free_bytes // (size[0] * size[1] * (6 if source.high_bit_depth else 3))
         if (source.info.frames or 1) > max_frames:
             return None
-        convert = RgbConverter(size, source.high_bit_depth, path)
+        convert = RgbConverter(size, source.high_bit_depth, entry.path)
         frames = [
             Timed(frame.start, frame.end, convert(*frame.item).copy())  # the copy drops FFmpeg's padding
             for frame in itertools.islice(source.frames(), max_frames + 1)
         ]
         if len(frames) > max_frames or source.spliced:
             return None
-        return _CachedVideo(frames, source.info.fps, source.duration())
-
-
-def _resized(path: Path, source: FrameSource, min_size: Size) -> Size:
-    size = covering_size((source.info.height, source.info.width), source.info.pixel_aspect, min_size)
-    check_frame_size(*size, f"{path}, resized")
-    return size
+        return _CachedVideo(frames, source.info, source.duration())
 
 
 def _select_clip(
-    path: Path,
+    entry: Entry,
     request: ClipRequest,
     frames_from: Callable[[float], Iterator[Timed[T]]],
-    fps: Fraction,
+    video: VideoInfo,
     duration: float,
 ) -> list[T]:
+    if video.height < request.least_size[0] or video.width * video.pixel_aspect < request.least_size[1]:
+        raise MisfitError(f"{entry.label} is too small: it is {video.height} high and {video.width} wide.")
+    fps = video.fps
     rate = float(request.fps or fps)
     first = int(request.position * max(1, round(duration * rate) - request.frames + 1))
     while True:
@@ -135,8 +153,8 @@ def _select_clip(
             return items
         if first == 0:
             at_rate = f" at {request.fps} fps" if request.fps else ""
-            raise UserError(
-                f"{path} is too short: it has {len(items)} frames{at_rate}, "
+            raise MisfitError(
+                f"{entry.label} is too short: it has {len(items)} frames{at_rate}, "
                 f"and a clip needs {request.frames}."
             )
         first //= 2  # the header overstated the length

@@ -1,30 +1,42 @@
 """An endless, reproducible stream of random clips from a set of videos."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from sgm.data.clips import ClipReader, ClipRequest
-from sgm.data.video.discovery import Sources, find_videos, is_frame_folder, is_still
+from sgm.config.schema import convert
+from sgm.data.catalog import Catalog, RandomStream, draw_index
+from sgm.data.clips import ClipReader, ClipRequest, MisfitError
+from sgm.data.sources import Sources
 from sgm.data.video.frames import Rate, Size, crop, parse_rate, parse_size, to_tensor
-from sgm.data.video.images import is_animation
 from sgm.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-MAX_ATTEMPTS = 100  # files tried for one sample
+MAX_ATTEMPTS = 100  # unusable files tried for one sample
+MAX_MISFITS = 10_000  # videos of one source tried for one sample of a bucket
 
 
-class _RandomStream(IntEnum):
-    """Independent random streams under one seed."""
+@dataclass(frozen=True)
+class Bucket:
+    """A shape of clip to train on. Its share of the steps is in proportion to `weight`."""
 
-    ORDER, SAMPLE, KIND = range(3)
+    frames: int
+    size: int | Size
+    weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        _check_number("A bucket's frames", self.frames, 1, whole=True)
+        _check_number("A bucket's weight", self.weight, 1e-9, 1e18)
+        parse_size(self.size)
+
+    def __str__(self) -> str:
+        return "{}x{}x{}".format(self.frames, *parse_size(self.size))
 
 
 @dataclass(frozen=True)
@@ -33,7 +45,7 @@ class Sample:
 
     Attributes:
         clip: `[3, T, H, W]` in [-1, 1], or None if no file gave a clip.
-        path: The clip's file, or None likewise.
+        path: The clip's file, or None likewise. A span follows the name, as in `x.mp4@1.5-3`.
         failures: The error message of each file that was tried and skipped.
     """
 
@@ -74,7 +86,8 @@ class ClipDataset:
     A file that is broken, too short or too slow is replaced by another.
 
     Args:
-        sources: Videos, folders and list files, as for `find_videos`.
+        sources: Videos, folders, list files, manifests and shards, as for `find_videos`. If each ends in a
+            weight, as in "clips.csv::3", its share of the samples is in proportion to that.
         seed: Fixes the order, the crops and the augmentation.
         num_frames: The frames in a clip, which starts at a random time.
         size: The height and width of the random crop.
@@ -88,6 +101,11 @@ class ClipDataset:
         cache_bytes: How much decoded video each loading process may keep. It never changes the samples.
         timeout: The seconds to wait for one clip.
         max_failure_share: `load_batches` stops when more than this share of the files tried are unusable.
+        buckets: In place of `num_frames` and `size`, several `Bucket`s or dicts of their fields. Each step
+            draws one, and takes clips from the videos that are long and large enough for it.
+
+    Attributes:
+        paths: The file of each video, or of each span of one.
 
     Example:
         >>> dataset = ClipDataset("videos/", num_frames=17, size=128)
@@ -113,6 +131,7 @@ class ClipDataset:
         cache_bytes: int = 0,
         timeout: float = 60.0,
         max_failure_share: float = 0.5,
+        buckets: Sequence[Bucket] = (),
     ) -> None:
         _check_number("seed", seed, 0, whole=True)
         _check_number("num_frames", num_frames, 1, whole=True)
@@ -121,57 +140,75 @@ class ClipDataset:
         _check_number("cache_bytes", cache_bytes, 0)
         _check_number("timeout", timeout, 0.001, 86400)
         _check_number("max_failure_share", max_failure_share, 0, 1)
+        self.buckets: list[Bucket] = convert(buckets, list[Bucket], ("buckets",))
+        if self.buckets:  # the first is the shape of validation clips
+            num_frames, size = self.buckets[0].frames, self.buckets[0].size
         self.seed, self.num_frames, self.size = seed, num_frames, parse_size(size)
         self.fps = None if fps is None else parse_rate(fps)
         self.image_share, self.max_failure_share = image_share, max_failure_share
-        self._min_sizes = _min_sizes(self.size, short_sides)
+        self._short_sides = _check_short_sides(short_sides, (1, 1) if self.buckets else self.size)
         self._augment = Augmentation(horizontal_flip, vertical_flip, reverse_time, shuffle_channels, jitter)
         self._reader = ClipReader(timeout, int(cache_bytes))
 
-        self.paths = find_videos(sources, frame_folders)
-        if folder := next(filter(is_frame_folder, self.paths), None):
-            logger.info(
-                "Numbered images, as in %s, are read as the frames of one video. If they are separate "
-                "photos, set data.params.frame_folders=false.",
-                folder,
-            )
+        lengths = {bucket.frames for bucket in self.buckets} or {num_frames}
+        uses_stills = image_share > 0 or 1 in lengths
         # Open images to find the animations only if stills are unused: there may be millions of photos.
-        self._videos = [
-            path
-            for path in self.paths
-            if num_frames == 1 or not is_still(path) or (not image_share and is_animation(path))
-        ]
-        if not self._videos and image_share < 1:
+        self.paths = Catalog(sources, frame_folders, seed, find_animations=not uses_stills)
+        self._misfits: dict[tuple[int, Size], set[int]] = defaultdict(set)  # rows, so that none opens twice
+        if not self.paths.videos.size and image_share < 1 and max(lengths) > 1:
             raise UserError(
-                f"The data holds only still images, such as {self.paths[0]}, and a clip needs {num_frames} "
+                f"The data holds only still images, such as {self.paths[0]}, and a clip needs {max(lengths)} "
                 "frames. Add videos, or set num_frames=1."
             )
-        if (stills := len(self.paths) - len(self._videos)) and not image_share:
+        if (stills := len(self.paths) - self.paths.videos.size) and not uses_stills:
             logger.warning("%d still images are left out. Set image_share above 0 to use them.", stills)
 
-    def sample(self, index: int, image: bool = False) -> Sample:
-        """Return sample `index`. Its clip is a single frame, `[3, 1, H, W]`, if `image` is true."""
-        random = np.random.default_rng([_RandomStream.SAMPLE, self.seed, index])
-        failures = {}
-        for path in self._candidates(
-            self.paths if image or not self._videos else self._videos, index, random
-        ):
-            min_size = self._min_sizes[random.integers(len(self._min_sizes))]
+    def sample(self, index: int, image: bool = False, bucket: Bucket | None = None) -> Sample:
+        """Return sample `index`.
+
+        Args:
+            image: Whether its clip is a single frame, `[3, 1, H, W]`.
+            bucket: The clip's shape, in place of `num_frames` and `size`. Videos that do not fit it are
+                passed over, and are not failures.
+        """
+        random = np.random.default_rng([RandomStream.SAMPLE, self.seed, index])
+        frames, size = (bucket.frames, parse_size(bucket.size)) if bucket else (self.num_frames, self.size)
+        frames = 1 if image else frames
+        limit, least_size = (MAX_MISFITS, size) if bucket else (MAX_ATTEMPTS, (0, 0))
+        min_sizes, misfits = self._min_sizes(size), self._misfits[frames, least_size]
+        failures: dict[Path, str] = {}
+        for row in self.paths.candidates(index, frames == 1 or not self.paths.videos.size, limit, random):
+            min_size = min_sizes[random.integers(len(min_sizes))]
             position, top, left = random.random(3).tolist()
+            if row in misfits:  # after the draws, so that what is remembered changes no sample
+                continue
+            entry = self.paths.entry(row)
             try:
                 pictures = self._reader.read(
-                    path, min_size, ClipRequest(1 if image else self.num_frames, self.fps, position)
+                    entry, min_size, ClipRequest(frames, self.fps, position, least_size)
                 )
             except UserError as error:
-                failures[path] = str(error)
-                continue
-            cropped = [crop(picture, self.size, top, left) for picture in pictures]
-            return Sample(self._augment(cropped, random), path, failures)
+                if bucket and isinstance(error, MisfitError):
+                    misfits.add(row)
+                else:
+                    failures[entry.label] = str(error)
+                if len(failures) > MAX_ATTEMPTS:
+                    break
+            else:
+                cropped = [crop(picture, size, top, left) for picture in pictures]
+                return Sample(self._augment(cropped, random), entry.label, failures)
         return Sample(None, None, failures)
+
+    def step_bucket(self, first_index: int) -> Bucket | None:
+        """Return the bucket of the step that starts at sample `first_index`, or None if there are none."""
+        if not self.buckets:
+            return None
+        random = np.random.default_rng([RandomStream.BUCKET, self.seed, first_index])
+        return self.buckets[draw_index([bucket.weight for bucket in self.buckets], random)]
 
     def is_image_step(self, first_index: int) -> bool:
         """Return whether the step that starts at sample `first_index` trains on single frames."""
-        return np.random.default_rng([_RandomStream.KIND, self.seed, first_index]).random() < self.image_share
+        return np.random.default_rng([RandomStream.KIND, self.seed, first_index]).random() < self.image_share
 
     def validation_clips(
         self, count: int | None = None, replica: int = 0, replicas: int = 1
@@ -183,38 +220,30 @@ class ClipDataset:
             replica, replicas: Take only this data-parallel replica's share of them. An unusable video is
                 logged and left out, so shares may differ in length.
         """
-        paths = self._videos or self.paths
-        count = len(paths) if count is None else min(count, len(paths))
-        request = ClipRequest(self.num_frames if self._videos else 1, self.fps, position=0.0)
+        frames = self.num_frames if self.paths.videos.size else 1
+        rows = self.paths.videos if frames > 1 else range(len(self.paths))
+        count = len(rows) if count is None else min(count, len(rows))
+        min_size, request = self._min_sizes(self.size)[0], ClipRequest(frames, self.fps, position=0.0)
         for index in range(replica, count, replicas):
+            entry = self.paths.entry(rows[index * len(rows) // count])
             try:
-                pictures = self._reader.read(paths[index * len(paths) // count], self._min_sizes[0], request)
+                pictures = self._reader.read(entry, min_size, request)
             except UserError as error:
                 logger.warning("Left out of validation: %s", error)
             else:
                 yield to_tensor([crop(picture, self.size) for picture in pictures])
 
-    def _candidates(self, paths: list[Path], index: int, random: np.random.Generator) -> Iterator[Path]:
-        """Yield the sample's own file, and then the files to try if that one is unusable."""
-        epoch, turn = divmod(index, len(paths))
-        first = _order(self.seed, epoch, len(paths))[turn]
-        yield paths[first]
-        others = random.choice(len(paths), min(len(paths), MAX_ATTEMPTS), replace=False)
-        yield from (paths[other] for other in others if other != first)
+    def _min_sizes(self, size: Size) -> list[Size]:
+        """Return the size that a resized video must cover, for each of `short_sides`."""
+        return [(max(side, size[0]), max(side, size[1])) for side in self._short_sides] or [size]
 
 
-@lru_cache(maxsize=4)
-def _order(seed: int, epoch: int, count: int) -> np.ndarray:
-    return np.random.default_rng([_RandomStream.ORDER, seed, epoch]).permutation(count)
-
-
-def _min_sizes(size: Size, short_sides: Sequence[int]) -> list[Size]:
-    """Return the size that a resized video must cover, for each of `short_sides`."""
+def _check_short_sides(short_sides: Sequence[int], size: Size) -> Sequence[int]:
     if not isinstance(short_sides, Sequence):
         raise UserError(f"short_sides must be a list such as [{short_sides}], not {short_sides!r}.")
     for side in short_sides:
         _check_number(f"With a size of {list(size)}, each of short_sides", side, min(size), whole=True)
-    return [(max(side, size[0]), max(side, size[1])) for side in short_sides] or [size]
+    return short_sides
 
 
 def _check_number(

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from sgm.data.inputs import InputFile, list_latents
-from sgm.data.latent_cache import encoder_fingerprint, is_same_encoder
 from sgm.data.latents import LATENTS_PER_READ, LatentReader, Recipe, VideoSpec
 from sgm.data.outputs import Outputs, reserve_file, reserve_videos
+from sgm.data.recipes import encoder_fingerprint, has_same_regularizer, is_same_encoder, require_quantiser
 from sgm.data.sharing import FileResults, frame_bar, map_files, run_once
 from sgm.data.video.frames import Rate, check_frame_size, parse_rate
 from sgm.data.video.writer import VideoWriter
@@ -49,10 +49,11 @@ def decode_latents(
     """Decode latent files to videos. Every rank must call it.
 
     The files of `encode_videos` describe themselves, and come back with their source's size and timing.
-    `axes`, `scaled` and `fps` are for bare tensors from other tools.
+    `axes`, `scaled` and `fps` are for other tools' tensors. musubi-tuner's and ComfyUI's need only `fps`,
+    and so do integer tokens, `[t, h, w]` or `[1, t, h, w]`.
 
     Args:
-        source: A .safetensors or .pt file, or a folder of them.
+        source: A .safetensors, .latent or .pt file, or a folder of them.
         output: A video file for one latent; otherwise a folder.
         axes: A bare tensor's axis order, such as "BTCHW", if its shape does not tell.
         scaled: Whether it has the model's latent scale applied.
@@ -74,14 +75,17 @@ def decode_latents(
     def decode(replica: Replica, file: InputFile) -> DecodedVideo:
         latent = LatentReader(file.path, vae.latent_channels, axes)
         stored = latent.chunks(LATENTS_PER_READ)  # first, since it verifies the description too
-        if latent.info is None:
-            latents = _unscale(vae, stored, _scale_of_bare_tensor(vae, file.path, scaled))
-        else:
+        if latent.info is not None:
             if unused:
                 logger.warning("%s describes itself, so it makes no use of %s.", file.path, ", ".join(unused))
                 unused.clear()  # once is enough
+            _check_recipe(vae, encoder, latent.path, latent.info.recipe)
+        if latent.holds_tokens:
+            latents = _from_tokens(vae, stored, latent.path)
+        elif latent.info is None:
+            latents = _unscale(vae, stored, _scale_of_other_tool(vae, latent, scaled))
+        else:
             recipe = latent.info.recipe
-            _check_recipe(vae, encoder, file.path, recipe)
             scale = LatentScale(**recipe.scale) if recipe.scaled else LatentScale()
             latents = (_regularize if recipe.kind == "moments" else _unscale)(vae, stored, scale)
         with outputs.lock_video(file) as path:
@@ -116,7 +120,7 @@ def generate_video(
             yield vae.latent_scale.remove(torch.randn(1, vae.latent_channels, 1, *size, generator=generator))
 
     def generate(replica: Replica, file: InputFile) -> DecodedVideo:
-        return _write(replica, file, noise(), video, file.path, lossless, progress)
+        return _write(replica, file, noise(), video, outputs.root, lossless, progress)
 
     with reserve_file(output, overwrite) as outputs:
         file = InputFile(outputs.root, outputs.root.name, outputs.root, alone=True)
@@ -168,12 +172,32 @@ def _regularize(vae: StreamingVAE, stored: Chunks, scale: LatentScale) -> Chunks
         yield vae.regularize(upload(moments, vae.device), index * LATENTS_PER_READ)
 
 
+def _from_tokens(vae: StreamingVAE, stored: Chunks, path: Path) -> Chunks:
+    require_quantiser(vae, f"{path}, which holds integers,")
+
+    def look_up(chunk: torch.Tensor) -> torch.Tensor:
+        tokens, count = chunk[:, 0].long(), vae.regularizer.codebook_size
+        if tokens.min() < 0 or tokens.max() >= count:
+            raise UserError(
+                f"{path} holds tokens from {tokens.min()} to {tokens.max()}, and the model's are from 0 to "
+                f"{count - 1}. Load the model that they are for, and remove any special tokens."
+            )
+        return vae.regularizer.from_tokens(upload(tokens, vae.device)).to(vae.dtype)
+
+    return map(look_up, stored)
+
+
 def _check_recipe(vae: StreamingVAE, fingerprint: list[str], path: Path, recipe: Recipe) -> None:
     if not is_same_encoder(recipe.fingerprint, fingerprint):
         raise UserError(
             f"{path} was encoded by another model: its encoder's fingerprint is not that of the loaded one. "
             "Load the model that made it (with the same --ema or --no-ema) or a decoder-only fine-tune of "
             "that model, or encode the video again."
+        )
+    if recipe.kind == "tokens" and not has_same_regularizer(vae, recipe):
+        raise UserError(
+            f"{path} holds the tokens of another quantiser, {recipe.options.get('regularizer')}. "
+            "Load the model that made them, or encode the video again."
         )
     if recipe.norm_window != vae.norm_window:
         logger.warning(
@@ -182,7 +206,12 @@ def _check_recipe(vae: StreamingVAE, fingerprint: list[str], path: Path, recipe:
         )
 
 
-def _scale_of_bare_tensor(vae: StreamingVAE, path: Path, scaled: bool | None) -> LatentScale:
+def _scale_of_other_tool(vae: StreamingVAE, latent: LatentReader, scaled: bool | None) -> LatentScale:
+    path = latent.path
+    if scaled is None and latent.convention:
+        if isinstance(latent.convention.scale, LatentScale):
+            return latent.convention.scale
+        scaled = latent.convention.scale
     if scaled is None and vae.latent_scale != LatentScale():
         raise UserError(
             f"{path} is a bare tensor and does not say whether the model's latent scale is applied. "

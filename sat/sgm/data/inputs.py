@@ -2,27 +2,32 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from sgm.data.clips import within_timeout
+from sgm.data.entries import Entry
+from sgm.data.latent_formats import TEXT_CACHE
 from sgm.data.latents import LATENT_SUFFIXES
-from sgm.data.video.discovery import find_videos, is_frame_folder
-from sgm.data.video.frames import Rate
+from sgm.data.sources import find_entries
+from sgm.data.video.frames import Rate, Size, parse_size
 from sgm.data.video.reader import VideoReader
+from sgm.data.video.spans import WHOLE, Span
 from sgm.errors import UserError
+from sgm.io.archives import FilePath
 from sgm.io.files import PathLike, is_folder, user_path
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_FRAMES_PER_READ = 8  # The model regroups the chunks as its plan says.
+FRAMES_PER_READ = 8  # The model regroups the chunks as its plan says.
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class ReadOptions:
         max_frames: Read at most this many frames of each video.
         frame_folders: Whether a folder of numbered images is one video, rather than many stills.
         timeout: Seconds without frames after which a video counts as failed.
+        buckets: Instead of `size`, several `(height, width)`. Each video gets the nearest in aspect.
     """
 
     size: int | tuple[int, int] | None = None
@@ -42,6 +48,11 @@ class ReadOptions:
     max_frames: int | None = None
     frame_folders: bool = True
     timeout: float = 120.0
+    buckets: Sequence[Size] = ()
+
+    def __post_init__(self) -> None:
+        for size in self.buckets:  # here, or each video would fail of it
+            parse_size(size)
 
 
 AS_RECORDED = ReadOptions()
@@ -49,23 +60,48 @@ AS_RECORDED = ReadOptions()
 
 @dataclass(frozen=True)
 class InputFile:
-    """One video or latent to process."""
+    """One video or latent to process.
 
-    path: Path
-    name: str  # its path within `root`, so that a/x.mp4 and b/x.mp4 stay apart
-    root: Path  # the file, folder or list file that the user named
-    alone: bool  # whether the user named just this file
+    Attributes:
+        path: The file, or the folder of frames.
+        name: Its path within `root`, so that a/x.mp4 and b/x.mp4 stay apart, followed by its span.
+        root: The file, folder, list, manifest or pattern that the user named.
+        alone: Whether the user named just this file.
+        caption: Its caption, or "".
+        span: The part of the video to read.
+        first_frame: Tells apart the clips that `encode_videos` has cut from it.
+    """
+
+    path: FilePath
+    name: str
+    root: Path
+    alone: bool
+    caption: str = ""
+    span: Span = WHOLE
+    first_frame: int = 0
+
+    def __hash__(self) -> int:
+        return hash(self.name) + self.first_frame  # paths are slow to hash
+
+    @property
+    def video_name(self) -> str:
+        """`name` without the span."""
+        return self.name.removesuffix(self.span.suffix)
+
+    def at(self, first_frame: int) -> Self:
+        """The clip of this video that starts at that frame."""
+        return replace(self, first_frame=first_frame) if first_frame else self
 
 
-def list_videos(source: PathLike, frame_folders: bool = True) -> list[InputFile]:
-    """The videos in `source`, which is a video, a folder or a list file. See `find_videos`."""
+def list_videos(source: PathLike, frame_folders: bool = True, captions: bool = False) -> list[InputFile]:
+    """The videos in `source`, as for `find_videos`, with their spans and, if asked, their captions."""
     root = user_path(source)
     if root.suffix.lower() in LATENT_SUFFIXES and not is_folder(root):
         raise UserError(f"{root} is a latent, and this task reads videos. Pass --task decode.")
-    videos = find_videos(source, frame_folders)
-    if folder := next(filter(is_frame_folder, videos), None):
+    entries = list(find_entries(source, frame_folders, captions))
+    if folder := next((entry.file for entry in entries if entry.is_frame_folder), None):
         logger.info("Numbered images, as in %s, are one video. --no-frame-folders keeps them stills.", folder)
-    return _name_files(root, videos)
+    return _name_files(root, entries)
 
 
 def list_latents(source: PathLike) -> list[InputFile]:
@@ -74,49 +110,61 @@ def list_latents(source: PathLike) -> list[InputFile]:
     if not os.path.lexists(root):
         raise UserError(f"{root} does not exist. Name a latent file, or a folder of them.")
     if not is_folder(root):
-        return _name_files(root, [root])
+        return _name_files(root, [Entry(str(root))])
     paths = [
         path
         for path in sorted(root.rglob("*"))
         if path.suffix.lower() in LATENT_SUFFIXES
+        and not TEXT_CACHE.fullmatch(path.name)
         and not any(part.startswith(".") for part in path.relative_to(root).parts)
     ]
     if not paths:
         raise UserError(f"{root} holds no latents. Looked for {' '.join(LATENT_SUFFIXES)}.")
-    return _name_files(root, paths)
+    return _name_files(root, [Entry(str(path)) for path in paths])
 
 
-def _name_files(root: Path, paths: list[Path]) -> list[InputFile]:
-    if paths == [root]:
-        return [InputFile(root, _absolute(root).name, root, alone=True)]
-    places = {path: _absolute(path) for path in paths}
-    # A list file may name videos outside its own folder.
-    top = Path(os.path.commonpath([_absolute(root if is_folder(root) else root.parent), *places.values()]))
-    return [
-        InputFile(path, place.name if place == top else place.relative_to(top).as_posix(), root, alone=False)
-        for path, place in places.items()
-    ]
-
-
-def _absolute(path: Path) -> Path:
-    return Path(os.path.abspath(path))  # noqa: PTH100 (resolve() would follow links out of the folder)
+def _name_files(root: Path, entries: list[Entry]) -> list[InputFile]:
+    # Not resolved, since links may lead out of the folder.
+    here = str(Path.cwd())
+    places = [os.path.normpath(os.path.join(here, entry.file)) for entry in entries]  # noqa: PTH118
+    if entries[0].path == root:
+        return [InputFile(root, Path(places[0]).name, root, True, entries[0].caption)]
+    # A list may name videos outside its own folder. The first and last in order have the least in common.
+    folder = os.path.abspath(root if is_folder(root) else root.parent)  # noqa: PTH100
+    ends = [extreme(place + os.sep for place in places) for extreme in (min, max)]
+    try:
+        top = os.path.commonpath([folder, *ends]).rstrip(os.sep) + os.sep
+    except ValueError:
+        raise UserError(f"{root} names videos on another drive. Keep it on the same one.") from None
+    files = []
+    for entry, place in zip(entries, places, strict=True):
+        name = place[len(top) :].replace(os.sep, "/") or Path(place).name
+        name = f"{name}/{entry.member[0]}" if entry.member else name
+        files.append(InputFile(entry.path, name + entry.span.suffix, root, False, entry.caption, entry.span))
+    return files
 
 
 class TimedVideoReader(VideoReader):
     """A `VideoReader` that raises `UserError` if the file hangs, so that the next can be taken."""
 
-    def __init__(self, path: Path, options: ReadOptions) -> None:
-        self.path, self._timeout, self._hangs = path, options.timeout, False
-        self._wait_for(partial(super().__init__, path, options.size, options.fps, options.max_frames))
+    def __init__(self, file: InputFile, options: ReadOptions) -> None:
+        self.path, self._timeout, self._hangs = file.path, options.timeout, False
+        limits = options.size, options.fps, options.max_frames, *file.span, options.buckets
+        self._wait_for(partial(super().__init__, file.path, *limits))
 
-    def chunks(self, length: int = _FRAMES_PER_READ) -> Iterator[Tensor]:
-        chunks = super().chunks(length)
-        while (chunk := self._wait_for(lambda: next(chunks, None))) is not None:
-            yield chunk
+    def chunks(self, length: int = FRAMES_PER_READ) -> Iterator[Tensor]:
+        return self._timed(super().chunks(length))
+
+    def pictures(self, length: int = FRAMES_PER_READ) -> Iterator[np.ndarray]:
+        return self._timed(super().pictures(length))
 
     def close(self) -> None:
         if not self._hangs:  # closing would wait for the blocked read
             super().close()
+
+    def _timed(self, chunks: Iterator[T]) -> Iterator[T]:
+        while (chunk := self._wait_for(lambda: next(chunks, None))) is not None:
+            yield chunk
 
     def _wait_for(self, work: Callable[[], T]) -> T:
         try:

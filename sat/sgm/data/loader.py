@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from sgm.data.dataset import MAX_ATTEMPTS, ClipDataset
+from sgm.data.dataset import MAX_ATTEMPTS, Bucket, ClipDataset
 from sgm.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def load_batches(
 ) -> Iterator[tuple[torch.Tensor, list[int]]]:
     """Load one data-parallel replica's batches, without end.
 
-    A step takes the next `batch_size * replicas * accumulation` samples, all clips or all images, and is the
+    A step takes the next `batch_size * replicas * accumulation` samples, all of one shape, and is the
     same however that product is factored.
 
     Args:
@@ -54,6 +54,11 @@ def load_batches(
     failures = _FailureCount(len(dataset.paths), dataset.max_failure_share)
     for batch in loader:
         failures.add(batch)
+        if batch.clips is None and batch.bucket and len(batch.failures) <= MAX_ATTEMPTS:
+            raise UserError(
+                f"Found no usable video that is long and large enough for the bucket {batch.bucket} "
+                "(frames x height x width). Remove it from data.params.buckets, or add such videos."
+            )
         if batch.clips is None:
             raise UserError(f"No file gives a clip. {failures.summary()}")
         yield batch.clips, batch.indices
@@ -84,6 +89,7 @@ class _Batch:
     indices: list[int]
     used: list[Path]
     failures: dict[Path, str]
+    bucket: Bucket | None
 
 
 @dataclass(frozen=True)
@@ -97,20 +103,25 @@ class _Batches(Dataset[_Batch]):
 
     def __getitem__(self, number: int) -> _Batch:
         stride = self.batch_size * self.replicas
-        image = self.dataset.is_image_step(self.start_sample + (number - number % self.accumulation) * stride)
+        step = self.start_sample + (number - number % self.accumulation) * stride
+        image = self.dataset.is_image_step(step)
+        # A data set of the user's own need not know of buckets.
+        bucket = self.dataset.step_bucket(step) if hasattr(self.dataset, "step_bucket") else None
         first = self.start_sample + number * stride + self.replica * self.batch_size
         indices = list(range(first, first + self.batch_size))
         clips: list[torch.Tensor] = []
         used: list[Path] = []
         failures: dict[Path, str] = {}
         for index in indices:
-            sample = self.dataset.sample(index, image)
+            sample = (
+                self.dataset.sample(index, image, bucket) if bucket else self.dataset.sample(index, image)
+            )
             failures |= sample.failures
             if sample.clip is None or sample.path is None:
-                return _Batch(None, indices, used, failures)
+                return _Batch(None, indices, used, failures, bucket)
             clips.append(sample.clip)
             used.append(sample.path)
-        return _Batch(torch.stack(clips), indices, used, failures)
+        return _Batch(torch.stack(clips), indices, used, failures, bucket)
 
 
 class _FailureCount:

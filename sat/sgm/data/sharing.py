@@ -3,7 +3,8 @@
 import logging
 import weakref
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
@@ -14,12 +15,16 @@ from tqdm import tqdm
 from sgm.data.inputs import InputFile
 from sgm.errors import UserError
 from sgm.inference.replica import Replica, StreamingVAE
+from sgm.io.archives import file_size
 from sgm.parallel import distributed
 from sgm.parallel.distributed import ProcessGroup
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Item = TypeVar("Item")
+
+_QUIET_SECONDS = 2  # before a bar shows for work that is usually quick
 
 # A replica with short files waits for one with long files, however long that takes. A rank that dies closes
 # its connections, which ends the wait with an error.
@@ -39,7 +44,49 @@ class FileResults(Generic[T]):
         return [{"source": file.name, "reason": reason} for file, reason in self.failed.items()]
 
 
-@torch.no_grad()
+class Outcomes(Generic[T]):
+    """Collects what becomes of one rank's files, and counts them on a progress bar."""
+
+    def __init__(self, bar: tqdm) -> None:
+        self._bar = bar
+        self._results = FileResults[T]({}, {})
+
+    def finish(self, file: InputFile, result: T) -> None:
+        """Record a file's result, which must pickle."""
+        self._results.done[file] = result
+        self._bar.update()
+
+    def fail(self, file: InputFile, error: UserError) -> None:
+        """Record why a file failed. Its first reason counts."""
+        if not self.has_failed(file):
+            self._results.failed[file] = str(error)  # only the text, since a traceback's frames hold tensors
+            self._bar.update()
+            if not file.alone:
+                logger.warning("Skipped %s: %s", file.name, error)
+
+    def has_failed(self, file: InputFile) -> bool:
+        return file in self._results.failed
+
+    def attempt(self, file: InputFile, work: Callable[[InputFile], T]) -> None:
+        """Record the result of `work`, or its `UserError`."""
+        try:
+            self.finish(file, work(file))
+        except UserError as error:
+            self.fail(file, error)
+
+    def gather(self, files: Sequence[InputFile]) -> FileResults[T]:
+        """Join all ranks' outcomes. The failure of a file that the user named alone is raised."""
+        self._bar.close()
+        of_ranks = all_gather(self._results)
+        done = {file: result for results in of_ranks for file, result in results.done.items()}
+        failed = {file: reason for results in of_ranks for file, reason in results.failed.items()}
+        for file, reason in failed.items():
+            if file.alone:
+                raise UserError(reason)
+        in_order = {file: failed[file] for file in files if file in failed}
+        return FileResults({file: done[file] for file in files if file not in failed}, in_order)
+
+
 def map_files(
     vae: StreamingVAE,
     files: Sequence[InputFile],
@@ -65,7 +112,27 @@ def map_files(
         ...         return max(chunk.abs().max().item() for chunk in moments)
         >>> map_files(vae, list_videos("clips"), peak).done
     """
-    _require_same_model(vae)
+
+    def one_by_one(replica: Replica, mine: list[InputFile], outcomes: Outcomes[T]) -> None:
+        def run(file: InputFile) -> T:
+            with out_of_memory_as_user_error(replica, file):
+                return work(replica, file)
+
+        for file in mine:
+            outcomes.attempt(file, run)
+
+    return map_shares(vae, files, one_by_one, progress)
+
+
+@torch.no_grad()
+def map_shares(
+    vae: StreamingVAE,
+    files: Sequence[InputFile],
+    work: Callable[[Replica, list[InputFile], Outcomes[T]], None],
+    progress: bool = False,
+) -> FileResults[T]:
+    """As `map_files`, but `work` gets all of a replica's files at once, and records each one's outcome."""
+    require_same_model(vae)
     replica = Replica(vae)
     grid = replica.grid
     if len(files) == 1 and grid.replicas > 1:
@@ -75,35 +142,63 @@ def map_files(
             "them all, such as plan.time=%d.",
             *(ranks - grid.size, ranks, ranks),
         )
-    # Dealt out largest first, the replicas' shares take about as long as each other.
-    mine = run_once(lambda: sorted(files, key=_size, reverse=True))[grid.replica :: grid.replicas]
-    outcomes: dict[InputFile, T | UserError] = {}
+    mine, outcomes = deal_files(files, grid.replica, grid.replicas, progress)
     if replica.is_leader:
-        shown = progress and grid.replica == 0 and mine and not mine[0].alone
-        label = "Files" if grid.replicas == 1 else f"Files of replica 1/{grid.replicas}"
-        for file in tqdm(mine, label, unit="file", disable=not shown):
-            outcomes[file] = _attempt(work, replica, file)
+        work(replica, mine, outcomes)
         replica.release()
     else:
         replica.follow()
-    for of_rank in _gather(outcomes):
-        outcomes |= of_rank
+    return outcomes.gather(files)
 
-    results = FileResults[T]({}, {})
-    for file in files:
-        if not isinstance(outcome := outcomes[file], UserError):
-            results.done[file] = outcome
-        elif file.alone:
-            raise outcome
-        else:
-            results.failed[file] = str(outcome)
+
+def deal_files(
+    files: Sequence[InputFile], share: int, shares: int, progress: bool
+) -> tuple[list[InputFile], Outcomes[Any]]:
+    """One of several shares of the files, and a record for their outcomes. Every rank must call it."""
+    # Dealt out largest first, the shares take about as long as each other.
+    order = run_once(lambda: sorted(range(len(files)), key=lambda index: _size(files[index]), reverse=True))
+    mine = [files[index] for index in order[share::shares]]
+    shown = progress and distributed.is_first_rank() and mine and not mine[0].alone
+    label = "Files" if shares == 1 else f"Files of replica 1/{shares}"
+    # Batches finish in bursts, so the rate and the time left come from the whole run.
+    return mine, Outcomes(tqdm(desc=label, total=len(mine), unit="file", smoothing=0, disable=not shown))
+
+
+def map_on_ranks(work: Callable[[Item], T], items: Sequence[Item], label: str, progress: bool) -> list[T]:
+    """Share work that needs no model among all ranks. Each gets every result, or the first `UserError`."""
+    rank, ranks = distributed.world_rank(), distributed.world_size()
+    mine = tqdm(
+        items[rank::ranks], label, unit="file", delay=_QUIET_SECONDS, disable=rank > 0 or not progress
+    )
+    outcome: list[T] | UserError
+    try:
+        outcome = [work(item) for item in mine]
+    except UserError as error:
+        outcome = error
+    results: list[Any] = [None] * len(items)
+    for other, theirs in enumerate(all_gather(outcome)):
+        if isinstance(theirs, UserError):
+            raise theirs
+        results[other::ranks] = theirs
     return results
 
 
+@contextmanager
+def out_of_memory_as_user_error(replica: Replica, file: InputFile) -> Iterator[None]:
+    """Make running out of GPU memory a failure of this file, where the job can go on after it."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        if replica.grid.size > 1:  # the other ranks are in the middle of a collective
+            raise
+        raise UserError(f"The device ran out of memory on {file.path}. Set plan.memory.") from None
+
+
 def frame_bar(file: InputFile, total: int | None, progress: bool) -> tqdm:
-    """Progress through one video. For one of many, it shows only on a terminal, and is cleared afterwards."""
+    """Progress through one video. For one of many, it shows only on a terminal, and only if it takes long."""
     hidden = True if not (progress and distributed.is_first_rank()) else (False if file.alone else None)
-    return tqdm(desc=file.name, total=total, unit="frame", leave=file.alone, disable=hidden)
+    delay = 0 if file.alone else _QUIET_SECONDS
+    return tqdm(desc=file.name, total=total, unit="frame", leave=file.alone, delay=delay, disable=hidden)
 
 
 def run_once(function: Callable[[], T]) -> T:
@@ -111,9 +206,15 @@ def run_once(function: Callable[[], T]) -> T:
     return distributed.on_first_rank(function, _group_without_timeout())
 
 
+def all_gather(value: T) -> list[T]:
+    """Every rank's value, in rank order. Each waits without a time limit for the others."""
+    group = _group_without_timeout()
+    return [value] if group is None else distributed.all_gather_object(value, group)
+
+
 def require_same(values: Mapping[str, object]) -> None:
     """Raise `UserError` on every rank unless all pass equal values. The message names the key."""
-    first, *others = _gather(values)
+    first, *others = all_gather(values)
     for rank, theirs in enumerate(others, start=1):
         for name, value in first.items():
             if theirs[name] != value:
@@ -131,8 +232,8 @@ def weights_checksum(state_dict: Mapping[str, Any]) -> str:
     return f"{checksum:08x}"
 
 
-def _require_same_model(vae: StreamingVAE) -> None:
-    """One machine may hold a stale copy of the model."""
+def require_same_model(vae: StreamingVAE) -> None:
+    """Raise `UserError` on every rank unless all have the same model. One machine may hold a stale copy."""
     if distributed.world_size() > 1:
         require_same(
             {
@@ -143,30 +244,11 @@ def _require_same_model(vae: StreamingVAE) -> None:
         )
 
 
-def _attempt(work: Callable[[Replica, InputFile], T], replica: Replica, file: InputFile) -> T | UserError:
-    try:
-        return work(replica, file)
-    except UserError as error:
-        reason = str(error)
-    except torch.OutOfMemoryError:
-        if replica.grid.size > 1:  # the other ranks are in the middle of a collective
-            raise
-        reason = f"The device ran out of memory on {file.path}. Set plan.memory."
-    if not file.alone:
-        logger.warning("Skipped %s: %s", file.name, reason)
-    return UserError(reason)  # a new one, since the traceback's frames hold tensors
-
-
 def _size(file: InputFile) -> int:
     try:
-        return file.path.stat().st_size
+        return file_size(file.path)
     except OSError:  # reading it reports why
         return 0
-
-
-def _gather(value: T) -> list[T]:
-    group = _group_without_timeout()
-    return [value] if group is None else distributed.all_gather_object(value, group)
 
 
 def _group_without_timeout() -> ProcessGroup | None:

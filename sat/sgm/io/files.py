@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
 import filelock
 
@@ -68,12 +69,21 @@ def as_user_error(problem: str, fix: str = "Convert it, or leave it out.") -> It
 def decode_text(data: bytes, path: PathLike) -> str:
     """Decode the bytes of the text file `path`: UTF-8 with or without a BOM, or UTF-16 with one."""
     _refuse_lfs_pointer(data, path)
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return data.decode(_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from error
+
+
+def open_text(path: Path) -> TextIO:
+    """Open a file that is too long for `decode_text`. Bytes that are not UTF-8 come as lone surrogates."""
+    with path.open("rb") as file:
+        return path.open(encoding=_encoding(file.read(2)), errors="surrogateescape")
+
+
+def _encoding(start: bytes) -> str:
+    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def _refuse_lfs_pointer(start: bytes, path: PathLike) -> None:
@@ -172,7 +182,7 @@ def atomic_output(path: PathLike) -> Iterator[Path]:
     # The suffix stays, since writers choose their format by it.
     partial = path.with_name(f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}{path.suffix}")
     try:
-        with _write_errors(path):
+        with write_errors(path):
             # Look before making the parents: `new/../old` exists only afterwards, and must not be replaced.
             was_folder = path.is_dir()
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -189,7 +199,8 @@ def atomic_output(path: PathLike) -> Iterator[Path]:
 
 
 @contextmanager
-def _write_errors(path: PathLike) -> Iterator[None]:
+def write_errors(path: PathLike) -> Iterator[None]:
+    """Re-raise an `OSError` as a `UserError` that says `path` cannot be written."""
     try:
         yield
     except OSError as error:

@@ -1,24 +1,16 @@
 """Running video files through a model and back, to score the result or to write it."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
 from sgm.data.inputs import AS_RECORDED, InputFile, ReadOptions, TimedVideoReader, list_videos
-from sgm.data.outputs import Outputs, reserve_videos, write_report
-from sgm.data.sharing import FileResults, frame_bar, map_files, run_once
-from sgm.data.video.writer import VideoWriter
+from sgm.data.outputs import write_report
+from sgm.data.sharing import FileResults, map_files, run_once
 from sgm.errors import UserError
-from sgm.inference.replica import Chunks, Replica, StreamingVAE
+from sgm.inference.replica import Replica, StreamingVAE
 from sgm.io.files import PathLike
-from sgm.io.transfers import upload
 from sgm.metrics.reconstruction import ClipMeter, ImageDistance, LatentMeter, mean_scores
+from sgm.metrics.round_trip import round_trip
 
 # Each metric's heading and decimal places.
 _COLUMNS = {
@@ -35,13 +27,6 @@ class ClipScores(NamedTuple):
     frames: int
     scores: dict[str, float]
     latents: LatentMeter
-
-
-class Reconstruction(NamedTuple):
-    """A video that was written, and its PSNR in decibels before video compression."""
-
-    path: Path
-    psnr: float
 
 
 @dataclass(frozen=True)
@@ -120,8 +105,8 @@ def evaluate_videos(
     def score(replica: Replica, file: InputFile) -> ClipScores:
         meter, latents = ClipMeter(perceptual), LatentMeter()
         with (
-            TimedVideoReader(file.path, read) as reader,
-            _round_trip(replica, file, reader, progress, latents.update) as pairs,
+            TimedVideoReader(file, read) as reader,
+            round_trip(replica, file, reader, progress, latents.update) as pairs,
         ):
             for original, result in pairs:
                 if not result.isfinite().all():
@@ -135,82 +120,6 @@ def evaluate_videos(
     files = source if isinstance(source, list) else run_once(lambda: list_videos(source, read.frame_folders))
     results = map_files(vae, files, score, progress)
     return Evaluation(results.done, results.failed)
-
-
-def reconstruct_videos(
-    vae: StreamingVAE,
-    source: PathLike,
-    output: PathLike | Outputs,
-    read: ReadOptions = AS_RECORDED,
-    *,
-    side_by_side: bool = False,
-    lossless: bool = False,
-    overwrite: bool = False,
-    progress: bool = False,
-) -> FileResults[Reconstruction]:
-    """Write each video's reconstruction, with its size, timing and sound. Every rank must call it.
-
-    Args:
-        source: A video, a folder or a list file.
-        output: A video file for one video; otherwise a folder.
-        side_by_side: Write the input to the left of its reconstruction.
-        lossless: Store the 8-bit RGB values exactly.
-        overwrite: Replace videos that exist.
-
-    Returns:
-        On every rank, each video's reconstruction or the reason why it failed.
-
-    Example:
-        >>> reconstruct_videos(vae, "clip.mp4", "out.mp4", side_by_side=True)
-    """
-
-    def reconstruct(replica: Replica, file: InputFile) -> Reconstruction:
-        meter = ClipMeter(psnr_only=True)
-        with outputs.lock_video(file) as path, TimedVideoReader(file.path, read) as reader:
-            info = reader.info
-            audio = file.path if info.has_audio else None
-            with (
-                VideoWriter(path, info.fps, reader.timestamps, info.pixel_aspect, audio, lossless) as writer,
-                _round_trip(replica, file, reader, progress) as pairs,
-            ):
-                for original, result in pairs:
-                    writer.write(torch.cat([original, result], dim=-1) if side_by_side else result)
-                    meter.update(original, result)
-        return Reconstruction(path, meter.result()["psnr"])
-
-    with reserve_videos(
-        lambda: list_videos(source, read.frame_folders), output, lossless, overwrite
-    ) as outputs:
-        return map_files(vae, list(outputs.paths), reconstruct, progress)
-
-
-@contextmanager
-def _round_trip(
-    replica: Replica,
-    file: InputFile,
-    reader: TimedVideoReader,
-    progress: bool,
-    on_latent: Callable[[Tensor], None] | None = None,
-) -> Iterator[Iterator[tuple[Tensor, Tensor]]]:
-    """Yield chunks of a video, each with its reconstruction, both `[3, t, H, W]` on the model's device."""
-    pending: deque[Tensor] = deque()  # frames that the model has taken and not yet returned
-
-    def frames() -> Chunks:
-        for chunk in reader.chunks():
-            chunk = upload(chunk, replica.vae.device)
-            pending.extend(chunk.unbind(1))
-            yield chunk[None]
-
-    def pairs(chunks: Chunks) -> Iterator[tuple[Tensor, Tensor]]:
-        for (chunk,) in chunks:
-            bar.update(chunk.shape[1])
-            yield torch.stack([pending.popleft() for _ in range(chunk.shape[1])], dim=1), chunk.float()
-
-    with (
-        frame_bar(file, reader.info.frames, progress) as bar,
-        replica.reconstruct(frames(), on_latent) as chunks,
-    ):
-        yield pairs(chunks)
 
 
 def _align(rows: list[list[str]]) -> str:

@@ -24,7 +24,7 @@ Run a video VAE on files. Videos stream from file to file, so memory does not gr
 tasks:
   reconstruct  video -> video through the model; prints PSNR (the default)
   encode       video -> .safetensors latent; run again, it encodes only what is missing or stale
-  decode       latent (ours, or a bare .pt or .safetensors tensor) -> video
+  decode       latent (ours, musubi-tuner's, ComfyUI's, or a bare .pt or .safetensors tensor) -> video
   generate     seeded noise -> video; takes no input
   evaluate     videos -> a table of PSNR, SSIM, perceptual distance and flicker; JSON at --output
   export       model -> a diffusers folder, or SAT's 3d-vae.pt if --output ends in .pt; takes no input"""
@@ -39,6 +39,7 @@ plan (how to run; only tiles change the result):
   plan.memory=6GiB      a rank's peak above the weights; chunks and slices are chosen to fit
   plan.offload=FOLDER   where to spill what does not fit (default: host memory on CUDA); false forbids it
   plan.chunk_frames=N   frames at a time
+  plan.micro_batch=N    clips of one shape that encode runs together (default: 4)
   plan.tiles=N          overlapping tiles of N pixels: approximate, a last resort
 
 examples:

@@ -15,7 +15,8 @@ DEFAULT_FRAMES, DEFAULT_SIDE = 17, 256
 _READ_VIDEO = ("reconstruct", "encode", "evaluate")
 _WRITE_VIDEO = ("reconstruct", "decode", "generate")
 _READ_FILES = (*_READ_VIDEO, "decode")
-_LIMITS = {"frames": sys.maxsize, "fps": 10**5, "read_timeout": int(threading.TIMEOUT_MAX)}
+_LIMITS = {"frames": sys.maxsize, "fps": 10**5, "read_timeout": int(threading.TIMEOUT_MAX), "workers": 256}
+_SIZE = r"[1-9]\d{0,8}x[1-9]\d{0,8}"
 
 
 def _option(
@@ -36,7 +37,8 @@ class SampleArgs:
     )
     input: str | None = _option(
         None,
-        "a video, image or latent file, a folder of them, or a list file of videos",
+        "a video, image or latent file, or a folder of them; for videos also a list file, a manifest (.csv, "
+        ".tsv, .jsonl, .parquet) or WebDataset shards ('shard-{000..099}.tar')",
         tasks=_READ_FILES,
         metavar="PATH",
     )
@@ -124,19 +126,55 @@ class SampleArgs:
     )
     lossless: bool = _option(False, "store the 8-bit RGB values exactly", "video", _WRITE_VIDEO)
 
-    store: str = _option(
-        "moments",
-        "what encode writes: the posterior's mean and log-variance, or one seeded sample of it",
+    buckets: str | tuple[str, ...] | None = _option(
+        None,
+        "encode: resize and crop each video to the HEIGHTxWIDTH nearest in aspect (480x832,832x480), and "
+        "trim it to a length that the model takes",
         "latents",
         ("encode",),
-        choices=("moments", "sample"),
+        metavar="SIZES",
+    )
+    clip_frames: int | None = _option(
+        None,
+        "encode: write a latent for every whole clip of N frames, trimmed to a length that the model takes",
+        "latents",
+        ("encode",),
+        type=int,
+        metavar="N",
+    )
+    clip_stride: int | None = _option(
+        None,
+        "encode: frames from the start of one clip to the next (default: their length)",
+        "latents",
+        ("encode",),
+        type=int,
+        metavar="N",
+    )
+    format: str = _option(
+        "halo",
+        "encode: the files' layout: ours, musubi-tuner's cache for Wan, or ComfyUI's .latent",
+        "latents",
+        ("encode",),
+        choices=("halo", "musubi", "comfyui"),
+    )
+    store: str | None = _option(
+        None,
+        "what encode writes: the posterior's mean and log-variance (the default), one seeded sample of it, "
+        "or a quantiser's integer tokens; in other tools' formats, the mean (the default) or a sample",
+        "latents",
+        ("encode",),
+        choices=("moments", "sample", "mean", "tokens"),
     )
     scaled: bool | None = _option(
         None,
-        "encode: apply the model's latent scale, as diffusion models expect (default: no); "
+        "encode: apply the model's latent scale, as diffusion models expect (default: only for musubi); "
         "decode: whether a bare tensor has it applied",
         "latents",
         ("encode", "decode"),
+    )
+    captions: bool = _option(True, "encode: put the videos' captions in the manifest", "latents", ("encode",))
+    workers: int = _option(
+        4, "encode: videos that each replica decodes at once", "latents", ("encode",), type=int, metavar="N"
     )
     verify: bool = _option(
         False, "encode: also check the data of latents that look up to date", "latents", ("encode",)
@@ -163,7 +201,7 @@ class SampleArgs:
     def __post_init__(self) -> None:
         for option in fields(self):
             value, choices = getattr(self, option.name), option.metadata.get("choices")
-            if choices and value not in choices:
+            if choices and value not in (*choices, option.default):
                 raise UserError(f"args.{option.name} is {value!r}. Choose one of: {', '.join(choices)}.")
         for name, limit in _LIMITS.items():
             if (value := getattr(self, name)) is not None and not 0 < value <= limit:
@@ -174,6 +212,21 @@ class SampleArgs:
             raise UserError(f"--max-failure-share must be from 0 to 1, not {self.max_failure_share}.")
         if self.size is not None and not re.fullmatch(r"[1-9]\d{0,8}(x[1-9]\d{0,8})?", str(self.size)):
             raise UserError(f"--size is {self.size!r}. Give a short side (256) or HEIGHTxWIDTH (480x720).")
+        if self.buckets is not None and not re.fullmatch(rf"{_SIZE}(,{_SIZE})*", self._bucket_text):
+            raise UserError(f"--buckets is {self.buckets!r}. Give sizes as HEIGHTxWIDTH (480x832,832x480).")
+        if self.task == "encode" and self.buckets and self.size:
+            raise UserError("--size and --buckets both set the size of the frames. Give only one of them.")
+
+    @property
+    def bucket_sizes(self) -> list[tuple[int, int]]:
+        """`buckets` as the video reader takes them, or none if the task makes no use of them."""
+        sizes = re.findall(r"(\d+)x(\d+)", self._bucket_text) if self.task == "encode" else []
+        return [(int(height), int(width)) for height, width in sizes]
+
+    @property
+    def _bucket_text(self) -> str:
+        text = self.buckets if isinstance(self.buckets, str) else ",".join(self.buckets or ())
+        return ",".join(part.strip() for part in text.lower().split(","))
 
     @property
     def frame_size(self) -> int | tuple[int, int] | None:

@@ -11,16 +11,19 @@ from typing import Any, Literal
 import torch
 
 from sgm.data import ReadOptions, decode_latents, encode_videos, generate_video, list_latents, list_videos
+from sgm.data.cutting import check_clip_options
 from sgm.data.decoding import DecodedVideo, decoded_spec
 from sgm.data.inputs import InputFile, TimedVideoReader
-from sgm.data.latent_cache import MANIFEST_NAME, CachedLatent, encoder_fingerprint, reserve_latents
-from sgm.data.latents import TORCH_SUFFIXES, LatentReader, is_own_latent
+from sgm.data.latent_cache import CachedLatent, reserve_latents
+from sgm.data.latents import LatentReader, is_own_latent
 from sgm.data.outputs import is_own_report, output_path, reserve_file, reserve_videos
+from sgm.data.recipes import encoder_fingerprint
 from sgm.data.sharing import FileResults, require_same, run_once
 from sgm.data.video.discovery import MEDIA_SUFFIXES
 from sgm.data.video.frames import check_frame_size
 from sgm.errors import UserError
 from sgm.io.files import is_folder, real_path, user_path
+from sgm.io.tensor_streams import TORCH_SUFFIXES
 from sgm.metrics import evaluate_videos, reconstruct_videos
 from sgm.metrics.perceptual import PerceptualDistance
 from sgm.parallel import Plan, start_distributed
@@ -35,7 +38,16 @@ from vae_modules.weights.sources import is_weight_file
 logger = logging.getLogger(__name__)
 
 # These may differ between machines. The weights that they load are compared instead.
-_LOCAL_ARGS = ("load", "variant", "revision", "subfolder", "device", "read_timeout", "perceptual_weights")
+_LOCAL_ARGS = (
+    "load",
+    "variant",
+    "revision",
+    "subfolder",
+    "device",
+    "read_timeout",
+    "workers",
+    "perceptual_weights",
+)
 # What each task asks of the model.
 _MODEL_CALLS: dict[str, Literal["encode", "decode", "reconstruct"]] = {
     "reconstruct": "reconstruct",
@@ -53,7 +65,9 @@ class SampleCommand:
         self.args = args = settings.args
         self.model, self.plan, self.config_files = settings.model, settings.plan or Plan(), config_files
         self.source = args.load or self.model.params.get("ckpt_path")
-        self.read = ReadOptions(args.frame_size, args.fps, args.frames, args.frame_folders, args.read_timeout)
+        self.read = ReadOptions(
+            args.frame_size, args.fps, args.frames, args.frame_folders, args.read_timeout, args.bucket_sizes
+        )
         self.dtype: torch.dtype = getattr(torch, args.dtype)
         on_cuda = args.device == "cuda" or (args.device == "auto" and torch.cuda.is_available())
         self.device = torch.device("cuda" if on_cuda else "cpu")
@@ -73,7 +87,8 @@ class SampleCommand:
 
     def reconstruct(self) -> None:
         args, source, output = self.args, self.args.require("input"), self.args.require("output")
-        with reserve_videos(self._list, output, args.lossless, args.overwrite, self._protected()) as outputs:
+        protected = self._protected()
+        with reserve_videos(self._list, output, args.lossless, args.overwrite, protected, True) as outputs:
             vae, options = self._load(), self._flags("side_by_side", "lossless")
             results = reconstruct_videos(vae, source, outputs, self.read, progress=True, **options)
         lines = [f"Wrote {video.path}: PSNR {video.psnr:.2f} dB" for video in results.done.values()]
@@ -84,22 +99,24 @@ class SampleCommand:
 
     def encode(self) -> None:
         args, source, output = self.args, self.args.require("input"), self.args.require("output")
-        with reserve_latents(self._list, output, args.overwrite, self._protected()) as outputs:
+        check_clip_options(args.clip_frames, args.clip_stride)
+        layout = args.format, bool(args.clip_frames)
+        with reserve_latents(self._list, output, args.overwrite, self._protected(), *layout, True) as cache:
             vae, fingerprint = self._load_with_fingerprint()
-            options = self._flags("store", "seed", "verify")
-            options["scaled"] = bool(args.scaled)
+            options = self._flags("clip_frames", "clip_stride", "format", "store", "scaled", "seed")
+            options |= self._flags("workers", "verify")
             results = encode_videos(
-                vae, source, outputs, self.read, fingerprint=fingerprint, progress=True, **options
+                vae, source, cache, self.read, fingerprint=fingerprint, progress=True, **options
             )
-        if outputs.first.alone:
-            latent = results.done[outputs.first]
-            lines = [_wrote(latent) if latent.was_encoded else f"{latent.path} is up to date."]
-        else:
+        if cache.manifest:
             encoded = sum(latent.was_encoded for latent in results.done.values())
             lines = [
                 f"Encoded {encoded}, {len(results.done) - encoded} up to date, {len(results.failed)} failed.",
-                f"Wrote {outputs.root / MANIFEST_NAME}",
+                f"The manifest is {cache.manifest}",
             ]
+        else:
+            (latent,) = results.done.values()
+            lines = [_wrote(latent) if latent.was_encoded else f"{latent.path} is up to date."]
         self._report(lines, results)
 
     def decode(self) -> None:
@@ -190,8 +207,9 @@ class SampleCommand:
                     video = decoded_spec(vae, latent, args.fps)
                     shapes[file] = video.frames, video.height, video.width
                 else:
-                    with TimedVideoReader(file.path, self.read) as reader:
+                    with TimedVideoReader(file, self.read) as reader:
                         frames = reader.info.frames or sum(chunk.shape[1] for chunk in reader.chunks())
+                        frames = args.clip_frames if args.task == "encode" and args.clip_frames else frames
                         shapes[file] = frames, reader.info.height, reader.info.width
             except UserError as error:
                 if file.alone:
@@ -206,7 +224,9 @@ class SampleCommand:
 
     def _list(self) -> list[InputFile]:
         args, source = self.args, self.args.require("input")
-        return list_latents(source) if args.task == "decode" else list_videos(source, args.frame_folders)
+        if args.task == "decode":
+            return list_latents(source)
+        return list_videos(source, args.frame_folders, captions=args.task == "encode" and args.captions)
 
     def _flags(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self.args, name) for name in names}
@@ -262,7 +282,8 @@ class SampleCommand:
 
     def _report(self, lines: list[str], results: FileResults[Any]) -> None:
         """Print `lines` and the failures on rank 0, and raise on every rank if there are too many."""
-        failed, total = len(results.failed), len(results.done) + len(results.failed)
+        failed = len(results.failed)
+        total = failed + sum(not file.first_frame for file in results.done)  # videos, not their clips
         if failed:
             lines = [*lines, f"{failed} of {total} files failed:"]
             lines += [f"  {file.name}: {reason}" for file, reason in results.failed.items()]

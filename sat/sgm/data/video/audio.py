@@ -5,7 +5,6 @@ import sys
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, closing, suppress
 from fractions import Fraction
-from pathlib import Path
 
 import av
 from av.container import OutputContainer
@@ -13,6 +12,7 @@ from av.container import OutputContainer
 from sgm.data.video.containers import VideoFile, open_container
 from sgm.data.video.reader import open_source
 from sgm.errors import UserError
+from sgm.io.archives import FilePath
 from sgm.io.files import as_user_error
 
 _SAMPLE_RATE = 48000
@@ -22,24 +22,30 @@ _REMOVE_IT = "Remove it with `ffmpeg -i IN -an -c copy OUT`."
 
 
 def open_audio(
-    source: Path, output: OutputContainer, copied: Collection[str], encoder: str
+    source: FilePath, start: float, output: OutputContainer, copied: Collection[str], encoder: str
 ) -> "AudioCopier | None":
-    """Add the audio tracks of `source` to `output`. Return None if it has none."""
+    """Add the audio tracks of `source`, from `start` seconds on, to `output`. Return None if it has none."""
     with closing(open_source(source)) as video:
         if not (isinstance(video, VideoFile) and video.info.has_audio):
             return None
         with _audio_errors(source):
-            return AudioCopier(source, video, output, copied, encoder)
+            return AudioCopier(source, video, start, output, copied, encoder)
 
 
 class AudioCopier:
     """Copies the audio tracks whose codec is in `copied`, and re-encodes the others with `encoder`."""
 
     def __init__(
-        self, source: Path, video: VideoFile, output: OutputContainer, copied: Collection[str], encoder: str
+        self,
+        source: FilePath,
+        video: VideoFile,
+        start: float,
+        output: OutputContainer,
+        copied: Collection[str],
+        encoder: str,
     ) -> None:
-        self._origin = video.start_time
-        self._last_frame = video.duration() - float(1 / video.info.fps)
+        self._origin, self._is_cut = video.start_time + start, start > 0
+        self._last_frame = video.duration() - float(1 / video.info.fps) - start
         self._source, self._output = source, output
         self._input = open_container(source)
         # A broadcast may list a track that it never carries, which then has no sample rate.
@@ -82,6 +88,8 @@ class AudioCopier:
         with _audio_errors(self._source):
             for packet in self._input.demux(self._tracks):
                 self._restamp(packet)
+                if self._is_cut and packet.pts is not None and packet.pts + (packet.duration or 0) <= 0:
+                    continue
                 for converted in self._convert(packet):
                     if converted.pts is not None and converted.time_base:
                         yield float(converted.pts * converted.time_base), converted
@@ -145,7 +153,7 @@ class _TrackEncoder:
             yield from self._stream.encode(resampled)
 
 
-def _changes_midway(source: Path, track: av.AudioStream) -> bool:
+def _changes_midway(source: FilePath, track: av.AudioStream) -> bool:
     """AAC in MPEG-TS may change its channels or rate. Other containers state them only once."""
     if (track.container.format.name, track.codec_context.name) != ("mpegts", "aac"):
         return False
@@ -161,5 +169,5 @@ def _audio_format(frame: av.AudioFrame) -> tuple[str, str, int]:
     return frame.format.name, frame.layout.name, frame.sample_rate
 
 
-def _audio_errors(source: Path) -> AbstractContextManager[None]:
+def _audio_errors(source: FilePath) -> AbstractContextManager[None]:
     return as_user_error(f"The sound of {source} cannot be read", _REMOVE_IT)

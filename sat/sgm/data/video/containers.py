@@ -1,12 +1,10 @@
 """Video files, demuxed and decoded with PyAV."""
 
 import itertools
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from fractions import Fraction
 from functools import cached_property
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import av
@@ -25,11 +23,13 @@ from sgm.data.video.frames import (
     VideoInfo,
     as_damaged_file,
     check_frame_size,
+    ffmpeg_url,
     has_high_bit_depth,
     parse_rate,
     warn_if_hdr,
 )
 from sgm.errors import UserError
+from sgm.io.archives import FilePath, file_size
 
 _MAX_TRANSPORT_GAP = 10.0  # seconds; in MPEG-TS a longer one is a splice, not a pause
 # Prefixes of the decoders that start without a key frame, giving grey frames and no error.
@@ -41,17 +41,17 @@ _TRANSPORT_PACKET = 188
 _TRANSPORT_SYNC = b"G"
 
 
-def open_container(path: Path) -> InputContainer:
+def open_container(path: FilePath) -> InputContainer:
     """Open a local media file with PyAV, with our limit on the size of a frame."""
-    # An absolute path is never taken for a URL, and without patterns "%d" is just part of a name.
+    # Without patterns, "%d" is just part of a name.
     options = {"pattern_type": "none", "max_pixels": str(MAX_PIXELS)}
-    return av.open(str(path.absolute()), options=options, **_ANY_METADATA)
+    return av.open(ffmpeg_url(path), options=options, **_ANY_METADATA)
 
 
 class VideoFile(FrameSource):
     """The main video stream of a file. Opening decodes the first frame, and refuses a truncated file."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: FilePath) -> None:
         self._path = path
         self._open()
         with ExitStack() as on_failure:
@@ -154,7 +154,7 @@ class VideoFile(FrameSource):
             *self._orientation.size(first.height, first.width),
             fps=fps,
             # A header written to a pipe can hold any number, but no frame takes less than a byte.
-            frames=frames if 0 < frames < self._path.stat().st_size else None,
+            frames=frames if 0 < frames < file_size(self._path) else None,
             pixel_aspect=1 / aspect if self._orientation.transpose else aspect,
             has_audio=bool(container.streams.audio),
         )
@@ -252,14 +252,14 @@ def _without_colour_profile(frame: av.VideoFrame) -> av.VideoFrame:
     return graph.vpull()
 
 
-def _is_truncated(path: Path) -> bool:
+def _is_truncated(path: FilePath) -> bool:
     """Return whether the file ends before the length in bytes that its container states.
 
     PyAV does not expose that length. It reads most truncated files to their last whole packet and reports a
     normal end, and frame counts and durations are too often wrong in intact files to tell.
     """
     with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
+        size = file_size(path)
         head = file.read(3 * _TRANSPORT_PACKET)
         if head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free"):
             return _mp4_is_truncated(file, size)

@@ -1,15 +1,20 @@
-"""List the videos in the folders, files and list files that a user names, without opening any."""
+"""Find the videos, stills and folders of frames on a disk, without opening any.
+
+Paths are strings here, since making a `Path` for each of a million files takes longer than finding them.
+"""
 
 import logging
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from sgm.errors import UserError
-from sgm.io.files import PathLike, check_input, decode_text, is_folder, real_path, user_path
+from sgm.io.archives import FilePath
+from sgm.io.files import is_folder, real_path, user_path
 
 logger = logging.getLogger(__name__)
 
@@ -20,51 +25,25 @@ VIDEO_SUFFIXES = frozenset(
 IMAGE_SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".heic", ".heif", ".bmp", ".tif", ".tiff"}
 )
-LIST_SUFFIXES = frozenset({".txt", ".list", ".lst"})
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
+CAPTION_SUFFIX = ".txt"
 
-Sources = PathLike | Iterable[PathLike]
-
-
-def find_videos(sources: Sources, frame_folders: bool = True) -> list[Path]:
-    """List the videos, still images and folders of numbered frames in `sources`.
-
-    Args:
-        sources: One or more videos, folders (searched to any depth) or list files (one path a line).
-        frame_folders: Whether a folder of numbered images is one video. If false, they are separate stills.
-
-    Returns:
-        Their paths, once each, in an order that is the same on every machine.
-
-    Raises:
-        UserError: If a source does not exist or holds no videos.
-    """
-    found: dict[Path, Path] = {}
-    for source in [sources] if isinstance(sources, str | os.PathLike) else sources:
-        path = user_path(source)
-        if is_folder(path):
-            videos = list(_walk(path, frame_folders))
-        elif not os.path.lexists(path):
-            raise UserError(f"{path} does not exist. Name a video, a folder of videos or a list file.")
-        elif path.suffix.lower() in LIST_SUFFIXES:
-            videos = list(_read_list(path, frame_folders))
-        else:
-            videos = [path]
-        if not videos:
-            raise UserError(f"{path} holds no videos. Looked for {' '.join(sorted(MEDIA_SUFFIXES))}.")
-        for video in videos:
-            found.setdefault(video.absolute(), video)
-    if not found:
-        raise UserError("No videos were named. Give a video, a folder of videos or a list file.")
-    return list(found.values())
+_NUMBERS = re.compile(r"(\d+)")
+_NEEDS_CARE = re.compile(r"""[^ -~]|\\|^["'~]""")  # in a path that a person typed
+_NOT_NORMAL = re.compile(r"//|(?:^|/)\.(?:/|$)|/$")
 
 
-def is_still(path: Path) -> bool:
+def suffix_of(name: str) -> str:
+    """Return the text from the last dot on, in lower case, to compare with known suffixes."""
+    return name[name.rfind(".") :].lower()
+
+
+def is_still(path: FilePath) -> bool:
     """Return whether `path` has an image's suffix. It may still be an animation."""
     return path.suffix.lower() in IMAGE_SUFFIXES
 
 
-def is_frame_folder(video: Path) -> bool:
+def is_frame_folder(video: FilePath) -> bool:
     """Return whether a path from `find_videos` is a folder. A media suffix saves the disk access."""
     return video.suffix.lower() not in MEDIA_SUFFIXES and is_folder(video)
 
@@ -74,42 +53,8 @@ def numbered_frames(folder: Path) -> tuple[str, ...]:
     return _frame_names(folder.absolute(), folder.stat().st_mtime_ns)
 
 
-@lru_cache(maxsize=64)  # listing a long video's frames takes longer than reading a clip of them
-def _frame_names(folder: Path, modified_ns: int) -> tuple[str, ...]:
-    _, files = _scan(folder)
-    return tuple(file.name for file in files) if _are_frames(files) else ()
-
-
-def _are_frames(files: list[Path]) -> bool:
-    """Whether these are two or more images whose names differ only in their last number."""
-    if len(files) < 2 or not all(map(is_still, files)):
-        return False
-    return len({re.sub(r"\d+(?=\D*$)", "/", file.name.lower()) for file in files}) == 1
-
-
-def _natural_order(name: str) -> tuple[list[str | int], str]:
-    parts = re.split(r"(\d+)", name.casefold())
-    return [int(part) if position % 2 else part for position, part in enumerate(parts)], name
-
-
-def _scan(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The visible sub-folders and media files, in natural order."""
-    try:
-        with os.scandir(folder) as entries:
-            # Links take the slow test, since `is_dir` raises on one that loops.
-            is_subfolder = {
-                entry.name: is_folder(entry) if entry.is_symlink() else entry.is_dir()
-                for entry in entries
-                if not entry.name.startswith(".")
-            }
-    except OSError as error:
-        raise UserError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from error
-    paths = [folder / name for name in sorted(is_subfolder, key=_natural_order)]
-    files = [path for path in paths if not is_subfolder[path.name] and path.suffix.lower() in MEDIA_SUFFIXES]
-    return [path for path in paths if is_subfolder[path.name]], files
-
-
-def _walk(root: Path, frame_folders: bool) -> Iterator[Path]:
+def walk(root: Path, frame_folders: bool, suffixes: Collection[str] = MEDIA_SUFFIXES) -> Iterator[str]:
+    """Yield the files with these suffixes at any depth, in natural order, or a folder for its frames."""
     pending, visited = [root], set()
     while pending:
         folder = pending.pop()
@@ -117,41 +62,82 @@ def _walk(root: Path, frame_folders: bool) -> Iterator[Path]:
             continue
         visited.add(target)
         try:
-            folders, files = _scan(folder)
+            listing = _scan(folder, suffixes)
         except UserError as error:
             if folder == root:
                 raise
             logger.warning("Left out a folder: %s", error)  # such as a disk's lost+found
             continue
-        yield from [folder] if frame_folders and _are_frames(files) else files
-        pending += reversed(folders)
-
-
-def _read_list(path: Path, frame_folders: bool) -> Iterator[Path]:
-    check_input(path)
-    text = decode_text(path.read_bytes(), path)
-    for line_number, line in enumerate(text.splitlines(), start=1):
-        line = line.strip()
-        if not line or (line.startswith("#") and not os.path.lexists(path.parent / line)):
-            continue
-        entry = _locate(line, path.parent)
-        if entry.suffix.lower() in MEDIA_SUFFIXES:
-            yield entry  # if it is missing, whoever reads it says so
-        elif not os.path.lexists(entry):
-            raise UserError(
-                f"{path}, line {line_number}: {line[:200]!r} does not exist. "
-                "Write one path a line, absolute or relative to the list."
-            )
+        if frame_folders and listing.are_frames:
+            yield str(folder)
         else:
-            yield from _walk(entry, frame_folders) if is_folder(entry) else [entry]
+            yield from (_join(str(folder), name) for name in listing.files)
+        pending += [folder / name for name in reversed(listing.folders)]
 
 
-def _locate(line: str, folder: Path) -> Path:
-    """Resolve a line of a list file, allowing for quotes, backslashes and macOS's Unicode form."""
-    unquoted = line[1:-1] if line[0] == line[-1] and line[0] in "\"'" else line
+def locate(name: str, folder: str) -> str:
+    """Resolve a path from a list in `folder`, allowing for quotes, backslashes and macOS's Unicode form."""
+    if not (_NEEDS_CARE.search(name) or _NOT_NORMAL.search(name)):
+        return _join(folder, name)
+    unquoted = name[1:-1] if name[0] == name[-1] and name[0] in "\"'" else name
     portable = unquoted.replace("\\", "/")
-    spellings = [line, unquoted, *(unicodedata.normalize(form, portable) for form in ("NFC", "NFD"))]
+    spellings = [name, unquoted, *(unicodedata.normalize(form, portable) for form in ("NFC", "NFD"))]
     # Names on disk are UTF-8 even where the locale is not.
-    names = [os.fsdecode(spelling.encode()) for spelling in dict.fromkeys(spellings)]
-    paths = [user_path(name) if name.startswith("~/") else folder / name for name in names]
-    return paths[0] if len(paths) == 1 else next(filter(os.path.lexists, paths), paths[0])
+    names = [os.fsdecode(each.encode(errors="surrogateescape")) for each in dict.fromkeys(spellings)]
+    paths = [user_path(each) if each.startswith("~/") else Path(folder, each) for each in names]
+    return str(paths[0] if len(paths) == 1 else next(filter(os.path.lexists, paths), paths[0]))
+
+
+def _join(folder: str, name: str) -> str:
+    """Spelled as `Path` would, so that one file has one name."""
+    return os.path.join("" if folder == "." else folder, name.replace("/", os.sep))  # noqa: PTH118
+
+
+class _Listing(NamedTuple):
+    """The names in a folder that are not hidden."""
+
+    folders: list[str]
+    files: list[str]
+    captions: set[str]
+
+    @property
+    def are_frames(self) -> bool:
+        """Whether the files are uncaptioned images, two or more, whose names differ only in a number."""
+        if len(self.files) < 2 or not all(suffix_of(name) in IMAGE_SUFFIXES for name in self.files):
+            return False
+        if any(name.rpartition(".")[0] + CAPTION_SUFFIX in self.captions for name in self.files):
+            return False
+        return len({re.sub(r"\d+(?=\D*$)", "/", name.lower()) for name in self.files}) == 1
+
+
+@lru_cache(maxsize=64)  # listing a long video's frames takes longer than reading a clip of them
+def _frame_names(folder: Path, modified_ns: int) -> tuple[str, ...]:
+    listing = _scan(folder, MEDIA_SUFFIXES)
+    return tuple(listing.files) if listing.are_frames else ()
+
+
+def _natural_order(name: str) -> tuple[list[str | int], str]:
+    parts: list = _NUMBERS.split(name.casefold())
+    parts[1::2] = map(int, parts[1::2])
+    return parts, name
+
+
+def _scan(folder: Path, suffixes: Collection[str]) -> _Listing:
+    listing = _Listing([], [], set())
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name.startswith("."):
+                    continue
+                # Links take the slow test, since `is_dir` raises on one that loops.
+                if is_folder(entry) if entry.is_symlink() else entry.is_dir():
+                    listing.folders.append(entry.name)
+                elif (suffix := suffix_of(entry.name)) in suffixes:
+                    listing.files.append(entry.name)
+                elif suffix == CAPTION_SUFFIX:
+                    listing.captions.add(entry.name[: -len(suffix)] + suffix)
+    except OSError as error:
+        raise UserError(f"Cannot list {folder}: {error.strerror}. Check its permissions.") from error
+    listing.folders.sort(key=_natural_order)
+    listing.files.sort(key=_natural_order)
+    return listing

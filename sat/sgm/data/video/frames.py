@@ -4,12 +4,11 @@ import errno
 import logging
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cache
-from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 import av
@@ -18,6 +17,7 @@ import torch
 from av.video.reformatter import ColorTrc, Interpolation, VideoReformatter
 
 from sgm.errors import UserError
+from sgm.io.archives import FilePath, Member
 from sgm.io.files import as_user_error
 
 logger = logging.getLogger(__name__)
@@ -117,6 +117,7 @@ class FrameSource(ABC):
 
     info: VideoInfo
     high_bit_depth: bool  # more than 8 bits a channel
+    origin = 0.0  # the time of its first frame in the whole video, of which it may be a span
     spliced = False  # its timestamps jump, so times after a seek differ from times read in order
 
     @abstractmethod
@@ -131,7 +132,14 @@ class FrameSource(ABC):
     def close(self) -> None: ...
 
 
-def as_damaged_file(path: Path) -> AbstractContextManager[None]:
+def ffmpeg_url(path: FilePath) -> str:
+    """Return the name by which FFmpeg opens a local file. An absolute path is never taken for an address."""
+    if isinstance(path, Member):
+        return f"subfile,,start,{path.offset},end,{path.offset + path.size},,:file:{path.archive.absolute()}"
+    return str(path.absolute())
+
+
+def as_damaged_file(path: FilePath) -> AbstractContextManager[None]:
     """Return a context manager that reports any exception as damage to the file."""
     return as_user_error(f"{path} is damaged or cut short", COPY_AGAIN)
 
@@ -140,14 +148,14 @@ def has_high_bit_depth(frame: av.VideoFrame) -> bool:
     return any(component.bits > 8 for component in frame.format.components)
 
 
-def warn_if_hdr(path: Path, transfer: int | None) -> None:
+def warn_if_hdr(path: FilePath, transfer: int | None) -> None:
     """Warn, once for each file, if `transfer` (an H.273 transfer function) is PQ or HLG."""
     if transfer in _HDR_TRANSFERS:
         _warn_once_of_hdr(path, _HDR_TRANSFERS[transfer])
 
 
 @cache
-def _warn_once_of_hdr(path: Path, transfer: str) -> None:
+def _warn_once_of_hdr(path: FilePath, transfer: str) -> None:
     logger.warning(
         "%s is HDR (%s). Its values are read as stored, without tone mapping, and treated as SDR, "
         "so the picture looks washed out. Tone-map it first to avoid that.",
@@ -263,6 +271,17 @@ def covering_size(size: Size, pixel_aspect: Fraction, min_size: Size) -> Size:
     height, width = size[0], size[1] * pixel_aspect
     scale = max(Fraction(min_size[0], height), min_size[1] / width)
     return round(height * scale), round(width * scale)
+
+
+def nearest_bucket(video: VideoInfo, buckets: Sequence[Size]) -> Size:
+    """Return the size nearest in aspect to the video as displayed, and among those the nearest in area."""
+    height, width = video.height, video.width * video.pixel_aspect
+
+    def distance(size: Size) -> tuple[Fraction, Fraction]:
+        aspect, area = width * size[0] / (height * size[1]), width * height / (size[0] * size[1])
+        return max(aspect, 1 / aspect), max(area, 1 / area)
+
+    return min(buckets, key=distance)
 
 
 def crop(pixels: np.ndarray, size: Size, top: float = 0.5, left: float = 0.5) -> np.ndarray:

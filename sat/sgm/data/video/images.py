@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import av
 import imagecodecs
@@ -23,11 +24,13 @@ from sgm.data.video.frames import (
     VideoInfo,
     as_damaged_file,
     check_frame_size,
+    ffmpeg_url,
     has_high_bit_depth,
     parse_rate,
     warn_if_hdr,
 )
 from sgm.errors import UserError
+from sgm.io.archives import FilePath
 
 pillow_heif.register_heif_opener()
 
@@ -40,7 +43,7 @@ _DEFAULT_DELAY = 100  # milliseconds; what browsers give a frame that states non
 class ImageFile(FrameSource):
     """A still or an animation. Opening decodes all of it, since only the frames hold their delays."""
 
-    def __init__(self, path: Path, image: Image.Image) -> None:
+    def __init__(self, path: FilePath, image: Image.Image) -> None:
         self._path = path
         with as_damaged_file(path), image:
             _check_gif_trailer(image, path)
@@ -71,23 +74,23 @@ class ImageFile(FrameSource):
         if self.info.frames == 1:
             yield self._first
             return
-        with as_damaged_file(self._path), Image.open(self._path) as image:
+        with as_damaged_file(self._path), Image.open(_for_pillow(self._path)) as image:
             yield from (picture for picture, _ in _decode_frames(image, self._path))
 
 
-def open_image(path: Path) -> Image.Image | None:
+def open_image(path: FilePath) -> Image.Image | None:
     """Read an image's header. Return None if the file's content is not an image."""
     if path.suffix.lower() in _MOTION_JPEG:
         return None
     try:
-        return Image.open(path, formats=_FORMATS)
+        return Image.open(_for_pillow(path), formats=_FORMATS)
     except Image.UnidentifiedImageError:
         return None
     except Image.DecompressionBombError as error:
         raise UserError(f"{path}: its frames are above {SIZE_LIMIT}. Scale them down.") from error
 
 
-def is_animation(path: Path) -> bool:
+def is_animation(path: FilePath) -> bool:
     """Return whether `path` is an animated image. An unreadable file gives False, and fails when read."""
     with suppress(Exception):
         if path.is_file() and (image := open_image(path)):
@@ -96,7 +99,11 @@ def is_animation(path: Path) -> bool:
     return False
 
 
-def _decode_frames(image: Image.Image, path: Path) -> Iterator[tuple[OrientedFrame, float]]:
+def _for_pillow(path: FilePath) -> Path | BinaryIO:
+    return path if isinstance(path, Path) else path.open()
+
+
+def _decode_frames(image: Image.Image, path: FilePath) -> Iterator[tuple[OrientedFrame, float]]:
     """Yield each frame with the number of milliseconds for which it is shown."""
     check_frame_size(image.height, image.width, path)
     if not _is_animated(image):
@@ -108,10 +115,10 @@ def _decode_frames(image: Image.Image, path: Path) -> Iterator[tuple[OrientedFra
         yield _frame(image), image.info.get("duration") or _DEFAULT_DELAY
 
 
-def _check_gif_trailer(image: Image.Image, path: Path) -> None:
+def _check_gif_trailer(image: Image.Image, path: FilePath) -> None:
     """Raise on a truncated GIF. Pillow would take the end of the file for the trailer."""
     if image.format == "GIF":
-        with _StrictFile(io.FileIO(path)) as file:
+        with _StrictFile(io.BytesIO(path.read_bytes())) as file:
             _ = GifImagePlugin.GifImageFile(file).n_frames
 
 
@@ -124,12 +131,10 @@ class _StrictFile(io.BufferedReader):
         return super().read(size)
 
 
-def _transfer_function(image: Image.Image, path: Path) -> int | None:
+def _transfer_function(image: Image.Image, path: FilePath) -> int | None:
     """Return the H.273 number of the file's transfer function. Pillow gives it only for HEIF."""
     if image.format in ("PNG", "AVIF"):
-        with av.open(
-            str(path.absolute()), format="png_pipe" if image.format == "PNG" else "mp4"
-        ) as container:
+        with av.open(ffmpeg_url(path), format="png_pipe" if image.format == "PNG" else "mp4") as container:
             return container.streams.video[0].codec_context.color_trc
     return image.info.get("nclx_profile", {}).get("transfer_characteristics")
 
@@ -142,7 +147,7 @@ def _frame(image: Image.Image) -> OrientedFrame:
     return av.VideoFrame.from_ndarray(np.asarray(image.convert("RGBA")), "rgba"), _orientation(image)
 
 
-def _high_bit_depth_frame(image: Image.Image, path: Path) -> OrientedFrame | None:
+def _high_bit_depth_frame(image: Image.Image, path: FilePath) -> OrientedFrame | None:
     """Decode a still of over 8 bits a channel, which Pillow would reduce to 8. Otherwise return None."""
     if image.mode in ("I", "F"):
         raise UserError(f"{path} holds 32-bit or signed values, which have no set range. Save it in 16 bits.")
@@ -156,13 +161,13 @@ def _high_bit_depth_frame(image: Image.Image, path: Path) -> OrientedFrame | Non
     return av.VideoFrame.from_ndarray(levels, "rgb48le"), _orientation(image)
 
 
-def _bit_depth(image: Image.Image, path: Path) -> int:
+def _bit_depth(image: Image.Image, path: FilePath) -> int:
     if isinstance(image, TiffImagePlugin.TiffImageFile) and image.mode != "CMYK":
         return max(image.tag_v2.get(ExifTags.Base.BitsPerSample, [1]))
     if image.format == "PNG":
         return 16 if ";16" in str(getattr(image, "tile", "")) else 8
     if image.format == "AVIF":  # Pillow does not tell
-        with av.open(str(path.absolute()), format="mp4") as container:
+        with av.open(ffmpeg_url(path), format="mp4") as container:
             pixel_format = container.streams.video[0].codec_context.format
         return pixel_format.components[0].bits if pixel_format else 8
     return image.info.get("bit_depth", 8)

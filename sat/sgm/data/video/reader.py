@@ -4,14 +4,15 @@ import itertools
 import math
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
+import numpy as np
 import torch
 
 from sgm.data.video.containers import VideoFile
@@ -28,14 +29,19 @@ from sgm.data.video.frames import (
     check_frame_size,
     covering_size,
     crop,
+    nearest_bucket,
     parse_rate,
     parse_size,
     select_frames,
     to_tensor,
 )
 from sgm.data.video.images import ImageFile, open_image
+from sgm.data.video.spans import Time, parse_span, within_span
 from sgm.errors import UserError
+from sgm.io.archives import FilePath, as_file_path, on_disk
 from sgm.io.files import PathLike, as_user_error, check_input, is_folder
+
+T = TypeVar("T")
 
 _CHUNKS_AHEAD = 2
 
@@ -49,10 +55,14 @@ class VideoReader:
             Either makes the pixels square.
         fps: Resample to this frame rate, by timestamp.
         max_frames: Stop after this many frames.
+        start, end: Read the frames from `start` up to but not including `end`: seconds from the first frame,
+            or text such as "0:01:30.5". The start is reached by seeking.
+        buckets: Instead of `size`, several `(height, width)`, of which the nearest in aspect is taken.
 
     Attributes:
         info: The `VideoInfo` of the frames as they are delivered.
-        timestamps: The time in seconds of each frame delivered so far.
+        start: The time in seconds of the first frame, within the whole video.
+        timestamps: The time in seconds, within the whole video, of each frame delivered so far.
 
     Raises:
         UserError: If the file is missing, truncated or not a video. `chunks` raises it for later damage.
@@ -69,23 +79,34 @@ class VideoReader:
         size: int | Size | None = None,
         fps: Rate | None = None,
         max_frames: int | None = None,
+        start: Time | None = None,
+        end: Time | None = None,
+        buckets: Sequence[Size] = (),
     ) -> None:
-        min_size = None if size is None else parse_size(size)
+        if buckets and size is not None:
+            raise UserError("size and buckets both set the size of the frames. Give only one of them.")
+        sizes, span = (
+            [parse_size(each) for each in (buckets if size is None else [size])],
+            parse_span(start, end),
+        )
         if max_frames is not None and not 1 <= max_frames <= sys.maxsize:
             raise UserError(f"max_frames must be from 1 to {sys.maxsize}, not {max_frames}.")
-        self.path = Path(path)
+        self.path = as_file_path(path)
         self.timestamps: list[float] = []
         self._fps = None if fps is None else parse_rate(fps)
         self._max_frames = max_frames
-        with as_user_error(f"{self.path} cannot be read"):
-            self._source = open_source(self.path, self._fps)
+        with as_user_error(f"{self.path} cannot be read"), ExitStack() as on_failure:
+            whole = on_failure.enter_context(closing(open_source(self.path, self._fps)))
+            self._source = within_span(whole, span, self.path)
+            on_failure.pop_all()
         self._decoder = ThreadPoolExecutor(1, "video-reader")
 
-        info = self._source.info
+        info, self.start = self._source.info, self._source.origin
         self._resized = info.height, info.width
-        if min_size:
+        if sizes:
+            min_size = nearest_bucket(info, sizes)
             self._resized = covering_size(self._resized, info.pixel_aspect, min_size)
-            check_frame_size(*self._resized, f"{path} at size {size}")
+            check_frame_size(*self._resized, f"{path} at size {size or min_size}")
             height, width = self._resized if isinstance(size, int) else min_size
             info = replace(info, height=height, width=width, pixel_aspect=Fraction(1))
         if self._fps:
@@ -98,16 +119,11 @@ class VideoReader:
 
     def chunks(self, length: int) -> Iterator[torch.Tensor]:
         """Yield the video from its start: float32 `[3, length, H, W]` in [-1, 1]. The last may be shorter."""
-        if length < 1:
-            raise UserError(f"A chunk must hold at least 1 frame, not {length}.")
-        self.timestamps.clear()
-        decoded = self._decode(length)
-        ahead = deque(self._decoder.submit(next, decoded, None) for _ in range(_CHUNKS_AHEAD))
-        while chunk := ahead.popleft().result():
-            ahead.append(self._decoder.submit(next, decoded, None))
-            times, frames = chunk
-            self.timestamps += times
-            yield frames
+        return self._read(length, to_tensor)
+
+    def pictures(self, length: int) -> Iterator[np.ndarray]:
+        """As `chunks`, in a quarter of the memory: uint8 `[length, H, W, 3]`, or uint16 above 8 bits."""
+        return self._read(length, np.stack)
 
     def close(self) -> None:
         """Stop decoding and close the file."""
@@ -120,20 +136,36 @@ class VideoReader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _decode(self, length: int) -> Iterator[tuple[list[float], torch.Tensor]]:
-        convert = RgbConverter(self._resized, self._source.high_bit_depth, self.path)
-        size = self.info.height, self.info.width
+    def _read(self, length: int, join: Callable[[list[np.ndarray]], T]) -> Iterator[T]:
+        if length < 1:
+            raise UserError(f"A chunk must hold at least 1 frame, not {length}.")
+        self.timestamps.clear()
+        decoded = self._decode(length, join)
+        ahead = deque(self._decoder.submit(next, decoded, None) for _ in range(_CHUNKS_AHEAD))
+        while chunk := ahead.popleft().result():
+            ahead.append(self._decoder.submit(next, decoded, None))
+            times, frames = chunk
+            self.timestamps += times
+            yield frames
+
+    def _decode(self, length: int, join: Callable[[list[np.ndarray]], T]) -> Iterator[tuple[list[float], T]]:
+        source, size = self._source, (self.info.height, self.info.width)
+        convert = RgbConverter(self._resized, source.high_bit_depth, self.path)
         with as_user_error(f"{self.path} cannot be read"):
-            chosen = itertools.islice(
-                select_frames(self._source.frames(), self._source.info.fps, self._fps), self._max_frames
-            )
+            frames = select_frames(source.frames(), source.info.fps, self._fps)
+            chosen = itertools.islice(frames, self._max_frames)
             while chunk := list(itertools.islice(chosen, length)):
                 pictures = [crop(convert(*picture), size) for _, picture in chunk]
-                yield [time for time, _ in chunk], to_tensor(pictures)
+                yield [self.start + time for time, _ in chunk], join(pictures)
 
 
 def read_video(
-    path: PathLike, size: int | Size | None = None, fps: Rate | None = None, max_frames: int | None = None
+    path: PathLike,
+    size: int | Size | None = None,
+    fps: Rate | None = None,
+    max_frames: int | None = None,
+    start: Time | None = None,
+    end: Time | None = None,
 ) -> tuple[torch.Tensor, Fraction]:
     """Read a whole video into memory. The arguments are those of `VideoReader`.
 
@@ -144,15 +176,15 @@ def read_video(
         >>> frames, fps = read_video("in.mp4", size=256, max_frames=17)
         >>> z = vae.encode(frames[None])
     """
-    with VideoReader(path, size, fps, max_frames) as reader:
+    with VideoReader(path, size, fps, max_frames, start, end) as reader:
         return torch.cat(list(reader.chunks(16)), dim=1), reader.info.fps
 
 
-def open_source(path: Path, fps: Fraction | None = None) -> FrameSource:
+def open_source(path: FilePath, fps: Fraction | None = None) -> FrameSource:
     """Open a video, an image or a folder of frames. `fps` is the rate to assume for a folder."""
-    if is_folder(path):
+    if isinstance(path, Path) and is_folder(path):
         return FrameFolder(path, fps or DEFAULT_FPS)
-    check_input(path)
+    check_input(on_disk(path))
     with as_damaged_file(path):
         image = open_image(path)
     return VideoFile(path) if image is None else ImageFile(path, image)
@@ -165,8 +197,8 @@ class FrameFolder(FrameSource):
         self._folder, self._names = folder, numbered_frames(folder)
         if not self._names:
             raise UserError(
-                f"{folder} is not a folder of numbered frames (images whose names differ only in a number). "
-                "Name one video."
+                f"{folder} is not a folder of numbered frames (uncaptioned images whose names differ only in "
+                "a number). Name one video."
             )
         with closing(open_source(folder / self._names[0])) as first:
             self.info = replace(first.info, fps=fps, frames=len(self._names))

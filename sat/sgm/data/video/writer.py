@@ -29,6 +29,7 @@ from sgm.data.video.frames import (
     to_pixels,
 )
 from sgm.errors import UserError
+from sgm.io.archives import FilePath, as_file_path
 from sgm.io.files import PathLike, atomic_output
 from sgm.io.transfers import download
 
@@ -79,6 +80,7 @@ class VideoWriter:
         pixel_aspect: A pixel's width over its height.
         audio_from: A video whose audio tracks are kept.
         lossless: Store the 8-bit RGB values exactly.
+        audio_start: The time in `audio_from`, in seconds, that goes with the first frame.
 
     Example:
         >>> with VideoWriter("out.mp4", fps=24) as writer, torch.no_grad():
@@ -94,6 +96,7 @@ class VideoWriter:
         pixel_aspect: Fraction | int = 1,
         audio_from: PathLike | None = None,
         lossless: bool = False,
+        audio_start: float = 0.0,
     ) -> None:
         self.path = Path(path)
         self._is_image = self.path.suffix.lower() in IMAGE_OPTIONS
@@ -101,7 +104,7 @@ class VideoWriter:
         self._timestamps = () if timestamps is None else timestamps
         self._pixel_aspect = Fraction(pixel_aspect).limit_denominator(65535)
         check_format(self.path, lossless, self._pixel_aspect)
-        self._audio_from = None if audio_from is None else Path(audio_from)
+        self._audio_from = None if audio_from is None else (as_file_path(audio_from), audio_start)
         self._lossless = lossless
         self._count = 0
         self._size: tuple[int, ...] | None = None
@@ -253,7 +256,7 @@ def _save_image(path: Path, pixels: np.ndarray) -> None:
 
 
 class VideoEncoder:
-    """Encodes frames of `size` into one file, and interleaves the audio of `audio_from`."""
+    """Encodes frames of `size` into one file, and interleaves the audio of a file from a time on."""
 
     def __init__(
         self,
@@ -261,7 +264,7 @@ class VideoEncoder:
         size: Size,
         fps: Fraction,
         pixel_aspect: Fraction,
-        audio_from: Path | None,
+        audio_from: tuple[FilePath, float] | None,
         lossless: bool,
     ) -> None:
         container = CONTAINERS[path.suffix.lower()]
@@ -288,7 +291,7 @@ class VideoEncoder:
         context.max_b_frames = 0  # with them, MP4 misstates the length of a variable-rate video
         self._lossless = lossless
         self._audio = audio_from and open_audio(
-            audio_from, self._output, container.copied_audio, container.audio_encoder
+            *audio_from, self._output, container.copied_audio, container.audio_encoder
         )
 
     def encode(self, pixels: np.ndarray, time: float | None) -> None:

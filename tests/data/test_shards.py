@@ -1,0 +1,106 @@
+import gzip
+import tarfile
+
+import pytest
+import torch
+import webdataset
+
+from sgm.data import ClipDataset, find_videos, list_videos, load_batches, read_video
+from sgm.errors import UserError
+from tests.data.media import VIDEOS, encode, numbered
+
+
+def write_shard(path, samples):
+    with path.open("wb") as file, webdataset.TarWriter(file) as shard:
+        for sample in samples:
+            shard.write(sample)
+    return path
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Four videos in loose/, and the same in two shards."""
+    folder = tmp_path_factory.mktemp("shards")
+    videos = [encode(folder / f"loose/{i}.mp4", numbered(400)[100 * i : 100 * i + 30]) for i in range(4)]
+    extras = [{"txt": "a cat"}, {"json": {"Caption": "a dog"}}, {"json": {"width": 4}}, {"jpg": b"thumbnail"}]
+    samples = [{"__key__": f"k/{i}", "mp4": videos[i].read_bytes(), **extras[i]} for i in range(4)]
+    write_shard(folder / "s-08.tar", samples[:3])
+    write_shard(folder / "s-09.tar", samples[3:])
+    return folder
+
+
+def test_a_pattern_gives_each_samples_video_and_caption(folder):
+    files = list_videos(folder / "s-{08..09}.tar", captions=True)
+    assert [(file.name, file.caption) for file in files] == [
+        ("s-08.tar/k/0.mp4", "a cat"),
+        ("s-08.tar/k/1.mp4", "a dog"),
+        ("s-08.tar/k/2.mp4", ""),
+        ("s-09.tar/k/3.mp4", ""),
+    ]
+
+
+def test_training_on_shards_is_training_on_their_files_on_any_number_of_ranks(folder):
+    options = {"num_frames": 5, "size": 16, "horizontal_flip": True}
+    expected = next(load_batches(ClipDataset(folder / "loose", **options), 0, 10))[0]
+    shards = ClipDataset(folder / "s-{08,09}.tar", **options)
+    resumed = [next(load_batches(shards, 4, 3, rank, 2, workers=rank))[0] for rank in range(2)]
+    assert torch.equal(torch.cat(resumed), expected[4:])
+
+
+def test_every_kind_of_file_reads_in_a_shard_as_it_does_loose(tmp_path):
+    names = ["phone portrait.MOV", "odd_85x49.webm", "xvid_cut.avi", "stereo_then_5_1.ts", "no_delays.gif"]
+    names += ["still_gray.png", "tiled_photo.jpg", "animated.webp"]
+    with tarfile.open(tmp_path / "a,b%d.tar", "w") as shard:
+        for name in [*names, "cut_short.mp4"]:
+            shard.add(VIDEOS / name, f"./{name}")
+    *members, cut = find_videos(tmp_path)
+    for name, member in zip(names, members, strict=True):
+        (frames, fps), expected = read_video(member), read_video(VIDEOS / name)
+        assert torch.equal(frames, expected[0]) and fps == expected[1], name
+    with pytest.raises(UserError, match=r"tar/cut_short\.mp4 is cut short"):
+        read_video(cut)
+
+
+def test_names_stay_within_the_shard_and_hidden_files_and_links_are_handled(tmp_path):
+    with tarfile.open(tmp_path / "s.tar", "w") as shard:
+        for name in ("../../up.mp4", "/root.mp4", "._root.mp4", ".git/x.mp4"):
+            shard.add(VIDEOS / "clean.mp4", name)
+        link = tarfile.TarInfo("copy.mp4")
+        link.type, link.linkname = tarfile.LNKTYPE, "root.mp4"
+        shard.addfile(link)
+    files = list_videos(tmp_path / "s.tar")
+    assert [file.name for file in files] == ["s.tar/up.mp4", "s.tar/root.mp4", "s.tar/copy.mp4"]
+    assert files[2].path.read_bytes() == (VIDEOS / "clean.mp4").read_bytes()
+
+
+def test_a_long_shard_is_listed_once_until_it_changes(tmp_path, monkeypatch):
+    def shard(count):
+        return write_shard(tmp_path / "s.tar", [{"__key__": str(i), "mp4": b"x"} for i in range(count)])
+
+    listed = find_videos(shard(300))
+    with monkeypatch.context() as patch:
+        patch.delattr(tarfile, "open")
+        assert find_videos(tmp_path / "s.tar") == listed
+    assert len(find_videos(shard(310))) == 310
+
+
+def test_shards_that_cannot_be_read_say_why(folder, tmp_path):
+    whole, path = (folder / "s-08.tar").read_bytes(), tmp_path / "s.tar"
+    with tarfile.open(folder / "s-08.tar") as shard:
+        third = shard.getmembers()[2]
+    for content in (whole[: third.offset], whole[: third.offset_data + 9], gzip.compress(whole)):
+        path.write_bytes(content)
+        with pytest.raises(UserError, match=r"s\.tar is not a whole, uncompressed tar"):
+            find_videos(path)
+    for source, cause in [
+        (path.rename(tmp_path / "s.tar.gz"), "compressed"),
+        (folder / "s-{08..10}.tar", r"s-10\.tar does not exist"),
+        (folder / "s-{0..999999999999}.tar", "more than 1,000,000 names"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            find_videos(source)
