@@ -90,6 +90,7 @@ MISTAKES = [
     ("m.csv", 'path,caption\na.mp4,x\nb.mp4,"a cat\nc.mp4,y\n', "line 3: .*quotation marks"),
     ("m.csv", "path,caption\n,a cat\n", "line 2: The path is empty"),
     ("m.csv", "path\nhttps://example.com/a.mp4\n", "line 2: .*Download"),
+    ("m.csv", "path,end\na.mp4,2\nTotal,2\n", "line 3: 'Total' does not exist"),
     ("m.csv", "path,start\na.mp4,soon\n", "line 2: The start 'soon' is not a time"),
     ("m.csv", "path,start\na.mp4,-1\n", "not a time"),
     ("m.csv", "path,end\na.mp4,0:75:00\n", "not a time"),

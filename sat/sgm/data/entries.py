@@ -1,5 +1,7 @@
 """One video of a data set, with its caption and its span."""
 
+import io
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -7,11 +9,13 @@ from sgm.data.video.discovery import IMAGE_SUFFIXES, MEDIA_SUFFIXES, suffix_of
 from sgm.data.video.spans import WHOLE, Span
 from sgm.errors import UserError
 from sgm.io.archives import FilePath, Member
-from sgm.io.files import as_user_error, decode_text, is_folder
+from sgm.io.files import decode_text, is_folder
 
 MAX_CAPTION = 2**16  # characters
 MAX_ROW = 2**20  # characters of a manifest's row, and bytes of a file that holds a caption
 CAPTION_KEYS = ("caption", "text", "prompt")
+
+_SHORTEN = "Shorten it, or pass --no-captions."
 
 
 class Entry(NamedTuple):
@@ -56,19 +60,22 @@ def clean_caption(text: str) -> str:
     return text
 
 
-def read_small_text(path: FilePath) -> str:
-    """Return the text of a file that holds a caption. No more than `MAX_ROW` bytes are read."""
-    with as_user_error(f"{path} cannot be read", "Check its permissions."), path.open("rb") as file:
-        data = file.read(MAX_ROW + 1)
-    if len(data) > MAX_ROW:
-        raise UserError(f"{path} is above the limit of {MAX_ROW:,} bytes for a caption's file.")
-    return decode_text(data, path)
+def read_small_text(path: str | Member) -> str:
+    """Return the text of a file that holds a caption. One above `MAX_ROW` bytes is refused unread."""
+    try:
+        with path.open() if isinstance(path, Member) else io.FileIO(path) as file:
+            if file.seek(0, os.SEEK_END) > MAX_ROW:
+                raise UserError(f"{path} is above the limit of {MAX_ROW:,} bytes. {_SHORTEN}")
+            file.seek(0)
+            return decode_text(file.read(), path)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
 
 
-def read_caption(path: FilePath) -> str:
+def read_caption(path: str | Member) -> str:
     """Return the caption that is the content of a text file."""
     text = read_small_text(path)
     try:
         return clean_caption(text)
     except UserError as error:
-        raise UserError(f"{path}: {error} Shorten it, or pass --no-captions.") from None
+        raise UserError(f"{path}: {error} {_SHORTEN}") from None

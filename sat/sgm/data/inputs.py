@@ -16,6 +16,7 @@ from sgm.data.entries import Entry
 from sgm.data.latent_formats import TEXT_CACHE
 from sgm.data.latents import LATENT_SUFFIXES
 from sgm.data.sources import find_entries
+from sgm.data.video.discovery import join_path
 from sgm.data.video.frames import Rate, Size, parse_size
 from sgm.data.video.reader import VideoReader
 from sgm.data.video.spans import WHOLE, Span
@@ -126,7 +127,7 @@ def list_latents(source: PathLike) -> list[InputFile]:
 def _name_files(root: Path, entries: list[Entry]) -> list[InputFile]:
     # Not resolved, since links may lead out of the folder.
     here = str(Path.cwd())
-    places = [os.path.normpath(os.path.join(here, entry.file)) for entry in entries]  # noqa: PTH118
+    places = [os.path.normpath(join_path(here, entry.file)) for entry in entries]
     if entries[0].path == root:
         return [InputFile(root, Path(places[0]).name, root, True, entries[0].caption)]
     # A list may name videos outside its own folder. The first and last in order have the least in common.

@@ -215,10 +215,10 @@ class _Survey:
             return [base]
         folder, name = os.path.split(base)
         if folder not in self._listings:
-            self._listings[folder] = listing = defaultdict(list)
+            self._listings[folder] = defaultdict(list)
             with write_errors(base.parent):
                 for each in os.listdir(base.parent) if os.path.isdir(base.parent) else ():  # noqa: PTH112, PTH208
-                    listing[self._layout.base_of(each)].append(each)
+                    self._listings[folder][self._layout.base_of(each)].append(each)
         return [base.with_name(each) for each in self._listings[folder].get(name, ())]
 
     def _describe(self, file: InputFile, path: Path, header: LatentHeader) -> _Found:

@@ -70,7 +70,7 @@ def read_latent_manifest(folder: Path) -> Manifest | None:
             "Upgrade halo-vae."
         )
     try:
-        rows = content["latents"] if version > 1 else list(map(_upgraded, content["latents"]))
+        rows = list(map(_upgraded, content["latents"])) if version == 1 else content["latents"]
         if logged:
             rows = list({row["latent"]: row for row in [*rows, *logged]}.values())
         gaussian = content.get("gaussian", True)

@@ -4,10 +4,10 @@ import csv
 import datetime
 import itertools
 import json
+import os
 import re
 import reprlib
 from collections.abc import Iterator, Sequence
-from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TextIO
@@ -23,6 +23,7 @@ PATH_KEYS = ("path", "video", "video_path", "image_path", "file", "file_name")
 _ROLES = {"path": PATH_KEYS, "caption": CAPTION_KEYS, "start": ("start",), "end": ("end",)}
 _DELIMITERS = ",;\t|"
 _LINES_BEFORE_HEADER = 50
+_NESTED = (list, tuple)  # JSON's arrays and objects
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
 _Row = tuple[int, Sequence[Any]]  # its number, and a value or None for each of the roles
@@ -51,22 +52,21 @@ def _entry(folder: str, name: Any, caption: Any, start: Any, end: Any) -> Entry:
         raise UserError(f"{reprlib.repr(name)} is an address. Download the videos, and list their paths.")
     if "\n" in name or "\0" in name:
         raise UserError(f"{reprlib.repr(name)} is not a path. Look for a quotation mark that is not closed.")
-    if isinstance(caption, list | tuple):
+    if isinstance(caption, _NESTED):
         raise UserError(f"The caption is {reprlib.repr(caption)}. Give one piece of text.")
-    text = "" if _is_missing(caption) else clean_caption(str(caption))
-    return Entry(locate(name, folder), text, parse_span(_time(start), _time(end)))
-
-
-def _is_missing(value: Any) -> bool:
-    return value is None or value != value  # pandas writes NaN
+    file = locate(name, folder)
+    if suffix_of(file) not in MEDIA_SUFFIXES and not os.path.lexists(file):  # such as a row of totals
+        raise UserError(f"{reprlib.repr(name)} does not exist, and is not a video's name. Remove the row.")
+    text = clean_caption(str(caption)) if caption is not None and caption == caption else ""
+    return Entry(file, text, parse_span(_time(start), _time(end)))
 
 
 def _time(value: Any) -> Any:
     if isinstance(value, str):
         return value.strip() or None
-    if isinstance(value, datetime.time | Decimal):
+    if isinstance(value, datetime.time):
         return str(value)
-    return None if _is_missing(value) else value
+    return value if value == value else None  # pandas writes NaN for what is missing
 
 
 def _at(path: Path, number: int, problem: object) -> UserError:
@@ -110,10 +110,10 @@ class _Lines:
     def __iter__(self) -> Iterator[str]:
         while line := self._file.readline(self._room + 2):
             self._read += 1
-            if len(line.rstrip("\n")) > self._room:
+            self._room -= len(line)
+            if self._room < -line.endswith("\n"):
                 problem = f"The row is above the limit of {MAX_ROW:,} characters. Shorten it."
                 raise _at(self._path, self.number, problem)
-            self._room = max(0, self._room - len(line))
             try:
                 line.isascii() or line.encode()
             except UnicodeError:
@@ -142,7 +142,7 @@ def _read_delimited(path: Path) -> Iterator[_Row]:
                 raise _at(path, number, f"{problem} Put quotes round text that holds {delimiter!r}.")
             values = [None if index is None or index >= len(cells) else cells[index] for index in columns]
             for index in (2, 3):
-                if (time := values[index]) and "," in time:
+                if (time := values[index]) and "," in time and "." not in time:
                     if delimiter != ";" and _THOUSANDS.fullmatch(time.strip()):
                         raise _at(path, number, f"The time {time} is ambiguous. Write it without a comma.")
                     values[index] = time.replace(",", ".")

@@ -1,7 +1,9 @@
 """List the videos in whatever a user names: files, folders, list files, manifests and shards."""
 
+import hashlib
 import logging
 import os
+import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import bracex
 from sgm.data.entries import Entry, read_caption
 from sgm.data.manifests import MANIFEST_SUFFIXES, read_manifest
 from sgm.data.shards import SHARD_SUFFIX, read_shard
-from sgm.data.video.discovery import CAPTION_SUFFIX, MEDIA_SUFFIXES, locate, suffix_of, walk
+from sgm.data.video.discovery import CAPTION_SUFFIX, MEDIA_SUFFIXES, join_path, locate, suffix_of, walk
 from sgm.errors import UserError
 from sgm.io.archives import FilePath
 from sgm.io.files import PathLike, check_input, decode_text, is_folder, user_path
@@ -46,17 +48,15 @@ def find_videos(sources: Sources, frame_folders: bool = True) -> list[FilePath]:
 
 
 def find_entries(sources: Sources, frame_folders: bool = True, captions: bool = False) -> Iterator[Entry]:
-    """As `find_videos`, but yield each video or span of one, and with `captions` its caption."""
-    seen: set[str] = set()
-    here, has_warned = os.getcwd(), not captions  # noqa: PTH109 (strings are several times faster)
+    """As `find_videos`, but yield each video or span of one. `captions` also reads those in files."""
+    seen: set[bytes] = set()
+    here, has_warned = str(Path.cwd()), not captions
     for source in as_list(sources):
         entry = None
         for entry in _read_pattern(user_path(source), frame_folders, captions):
-            place = os.path.join(here, entry.file)  # noqa: PTH118
-            key = f"{place}/{entry.member[0]}" if entry.member else place
-            if (key := key + entry.span.suffix) not in seen:
+            if (key := _identity(entry, here)) not in seen:
                 seen.add(key)
-                yield entry if captions or not entry.caption else Entry(entry.file, "", *entry[2:])
+                yield entry
             elif entry.caption and not has_warned:
                 has_warned = True
                 logger.warning("%s is named twice. Such a video keeps only its first caption.", entry.label)
@@ -64,6 +64,13 @@ def find_entries(sources: Sources, frame_folders: bool = True, captions: bool = 
             raise UserError(f"{source} holds no videos. Looked for {' '.join(sorted(MEDIA_SUFFIXES))}.")
     if not seen:
         raise UserError(f"No videos were named. Give {_KINDS}.")
+
+
+def _identity(entry: Entry, here: str) -> bytes:
+    """A digest of the file and the span, since a million of these would take hundreds of megabytes."""
+    place = join_path(here, f"{entry.file}/{entry.member[0]}" if entry.member else entry.file)
+    key = place.encode(errors="surrogatepass") + struct.pack("2d", *entry.span)
+    return hashlib.blake2b(key, digest_size=15).digest()
 
 
 def as_list(sources: Sources) -> list[PathLike]:
@@ -120,7 +127,7 @@ def _loose_file(file: str, captions: bool) -> Entry:
         suffix = suffix_of(file)
         beside = (file[: -len(suffix)] if suffix in MEDIA_SUFFIXES else file) + CAPTION_SUFFIX
         if os.path.isfile(beside):  # noqa: PTH113
-            return Entry(file, read_caption(Path(beside)))
+            return Entry(file, read_caption(beside))
     return Entry(file)
 
 

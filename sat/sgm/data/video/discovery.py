@@ -29,8 +29,6 @@ MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
 CAPTION_SUFFIX = ".txt"
 
 _NUMBERS = re.compile(r"(\d+)")
-_NEEDS_CARE = re.compile(r"""[^ -~]|\\|^["'~]""")  # in a path that a person typed
-_NOT_NORMAL = re.compile(r"//|(?:^|/)\.(?:/|$)|/$")
 
 
 def suffix_of(name: str) -> str:
@@ -71,14 +69,15 @@ def walk(root: Path, frame_folders: bool, suffixes: Collection[str] = MEDIA_SUFF
         if frame_folders and listing.are_frames:
             yield str(folder)
         else:
-            yield from (_join(str(folder), name) for name in listing.files)
+            yield from (join_path(str(folder), name) for name in listing.files)
         pending += [folder / name for name in reversed(listing.folders)]
 
 
 def locate(name: str, folder: str) -> str:
     """Resolve a path from a list in `folder`, allowing for quotes, backslashes and macOS's Unicode form."""
-    if not (_NEEDS_CARE.search(name) or _NOT_NORMAL.search(name)):
-        return _join(folder, name)
+    is_plain = name.isascii() and name[0] not in "\"'~." and name[-1] != "/"
+    if is_plain and "\\" not in name and "//" not in name and "/." not in name:
+        return join_path(folder, name)
     unquoted = name[1:-1] if name[0] == name[-1] and name[0] in "\"'" else name
     portable = unquoted.replace("\\", "/")
     spellings = [name, unquoted, *(unicodedata.normalize(form, portable) for form in ("NFC", "NFD"))]
@@ -88,9 +87,11 @@ def locate(name: str, folder: str) -> str:
     return str(paths[0] if len(paths) == 1 else next(filter(os.path.lexists, paths), paths[0]))
 
 
-def _join(folder: str, name: str) -> str:
-    """Spelled as `Path` would, so that one file has one name."""
-    return os.path.join("" if folder == "." else folder, name.replace("/", os.sep))  # noqa: PTH118
+def join_path(folder: str, name: str) -> str:
+    """Return `str(Path(folder, name))` for a name in normal form, in a twentieth of the time."""
+    if os.name == "nt":
+        return str(Path(folder, name))
+    return name if folder == "." or name[0] == "/" else f"{folder.rstrip('/')}/{name}"
 
 
 class _Listing(NamedTuple):

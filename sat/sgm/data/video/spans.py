@@ -7,7 +7,6 @@ import reprlib
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
-from numbers import Real
 from typing import NamedTuple
 
 from sgm.data.video.frames import STAMP_ROUNDING, FrameSource, OrientedFrame, Timed
@@ -51,17 +50,14 @@ def parse_span(start: Time | None, end: Time | None) -> Span:
 
 
 def _seconds(time: Time, name: str) -> float:
-    seconds = math.nan
-    if isinstance(time, timedelta):
-        seconds = time.total_seconds()
-    elif isinstance(time, str) and (clock := _CLOCK.fullmatch(time.strip())):
-        seconds = round(3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3]), 9)
-    elif isinstance(time, str | Real) and not isinstance(time, bool):
-        try:  # noqa: SIM105 (suppress would double the time of a million rows)
-            seconds = float(time)
-        except (ValueError, OverflowError):
-            pass
-    if not 0 <= seconds <= _MAX_SECONDS:
+    try:
+        if isinstance(time, str) and ":" in time and (clock := _CLOCK.fullmatch(time.strip())):
+            seconds = round(3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3]), 9)
+        else:
+            seconds = time.total_seconds() if isinstance(time, timedelta) else float(time)
+    except (ValueError, TypeError, OverflowError):
+        seconds = math.nan
+    if not 0 <= seconds <= _MAX_SECONDS or time is True or time is False:
         raise UserError(f"The {name} {reprlib.repr(time)} is not a time. Give seconds, or H:MM:SS.s.")
     return seconds
 
