@@ -18,6 +18,8 @@ _OWN_TARGETS = (
     "vae_modules.autoencoder.VideoAutoencoderInferenceWrapper",
     "vae_modules.regularizers.DiagonalGaussianRegularizer",
     "vae_modules.regularizers.FSQRegularizer",
+    "vae_modules.compact.CompactEncoder",
+    "vae_modules.compact.CompactDecoder",
     *(target for family in FAMILIES for target in (family.encoder_target, family.decoder_target)),
 )
 _ARCHITECTURE_KEYS = ("encoder_config", "decoder_config", "regularizer_config")
