@@ -58,7 +58,7 @@ def test_a_file_may_look_like_an_override(write, tmp_path, monkeypatch):
         (["--base", "absent.yaml"], "absent.yaml: No such file"),
         (["a.yaml"], "go after --base"),
         (["--inptu"], "--inptu"),
-        (["deepspeed=ds.json", "deepspeed.train_batch_size=2"], "deepspeed must be a block.*'ds.json'"),
+        (["deepspeed=ds.json", "deepspeed.train_batch_size=2"], "Cannot read the config ds.json"),
         (["args=mine.yaml", "--dry-run"], "args must be a block.*--base"),
         (["plna.time=2"], "nearest valid key is plan"),
     ],

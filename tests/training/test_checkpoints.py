@@ -4,6 +4,7 @@ import errno
 import os
 import resource
 import shutil
+import threading
 from argparse import Namespace
 from contextlib import closing
 
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 from sgm.errors import UserError
-from sgm.training.checkpoint import CheckpointManager, is_run, list_checkpoints, read_model
+from sgm.training.checkpoint import Checkpoint, CheckpointManager, is_run, list_checkpoints, read_model
 from tests.training.common import DISCRIMINATOR, ENCODER, GAN, LOSS, assert_identical, everything_saved, train
 from vae_modules import load_vae
 
@@ -26,11 +27,16 @@ def finished(tmp_path_factory, data):
     root, copies, fsync = tmp_path_factory.mktemp("finished"), {}, os.fsync
 
     def copy_then_sync(descriptor):
+        if threading.current_thread() is threading.main_thread():  # a validation's video
+            return fsync(descriptor)
         names = sorted(path.name.partition("-")[0] for path in (root / "run").iterdir())
         latest = (root / "run/latest").read_text() if "latest" in names else None
         if "2" in names and "4" not in names and (latest, *names) not in copies:
-            copies[latest, *names] = shutil.copytree(root / "run", root / f"killed{len(copies)}")
-        fsync(descriptor)
+            videos = shutil.ignore_patterns("*.mp4")  # which the main thread may be writing
+            copies[latest, *names] = shutil.copytree(
+                root / "run", root / f"killed{len(copies)}", ignore=videos
+            )
+        return fsync(descriptor)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", copy_then_sync)
@@ -253,3 +259,45 @@ def test_a_best_file_that_names_no_checkpoint_is_refused(text, run):
     (run / "best").write_bytes(text)
     with pytest.raises(UserError, match="best does not hold a checkpoint's name"):
         load_vae(run / "best")
+
+
+def test_steps_go_on_while_a_checkpoint_is_written_and_it_holds_its_own_step(
+    finished, tmp_path, data, monkeypatch
+):
+    from sgm.training.state import TrainState
+
+    write, step, moved_on, seen = Checkpoint.write, TrainState.step, threading.Event(), []
+
+    def slow_write(checkpoint, *contents):
+        if checkpoint.folder.name == "3":
+            assert moved_on.wait(60)
+        write(checkpoint, *contents)
+
+    def watched_step(state, batches, done):
+        result = step(state, batches, done)
+        if done == 3:
+            seen.extend([(tmp_path / "3").exists(), (tmp_path / "latest").read_text()])
+            moved_on.set()
+        return result
+
+    monkeypatch.setattr(Checkpoint, "write", slow_write)
+    monkeypatch.setattr(TrainState, "step", watched_step)
+    train(tmp_path, data, *RUN)
+    assert seen == [False, "2"]
+    ours, expected = (Checkpoint(run / "3") for run in (tmp_path, finished[0]))
+    assert_identical(ours.weights(ema=False), expected.weights(ema=False))
+    assert_identical(ours.training_state(), expected.training_state())
+    assert not ours.weights(ema=False)["decoder.conv_out.conv.weight"].equal(
+        load_vae(tmp_path, ema=False).last_layer
+    )
+
+
+def test_a_failed_write_stops_the_run_and_deletes_nothing(run, data, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("sgm.training.checkpoint.write_safetensors", fail)
+    with pytest.raises(UserError, match="Free some space"):
+        train(run, data, *RUN, "args.train_iters=9", "args.save_interval=5", "args.keep_checkpoints=1")
+    assert [checkpoint.folder.name for checkpoint in list_checkpoints(run)] == ["4", "3"]
+    assert (run / "latest").read_text() == (run / "last_good").read_text() == "4"

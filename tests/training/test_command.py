@@ -230,7 +230,7 @@ def test_a_run_of_steps_that_are_not_finite_stops_the_job(tmp_path, data):
         ("args.train_iter=5", "nearest valid key is train_iters"),
         ("args.lr=1e-4", r"deepspeed\.optimizer\.params\.lr"),
         ("deepspeed.optimizer.type=AdamW", r"deepspeed\.optimizer\.target, such as"),
-        ("deepspeed=ds.json", "deepspeed must be a block of keys, not 'ds.json'"),
+        ("deepspeed=ds.json", "Cannot read the config ds.json"),
         (
             "deepspeed={optimizer: {target: torch.optim.Adafactor}, zero_optimization: {stage: 2}}",
             "Adafactor: it does not treat each weight by itself",

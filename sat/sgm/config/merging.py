@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from sgm.config.deepspeed_json import read_deepspeed_json
 from sgm.config.reading import check_references, find_configs, read_file, read_override
 from sgm.config.schema import ConfigError, Key, check_keys, convert
 from sgm.config.targets import check_targets
@@ -36,8 +37,12 @@ class Config:
     def merge(self, values: Mapping[str, Any], origin: str) -> None:
         """Merge the nested `values` into this config. `origin` is their source, as errors will name it.
 
-        Blocks merge key by key. Lists and other values replace the earlier ones.
+        Blocks merge key by key. Lists and other values replace the earlier ones. In place of the
+        `deepspeed` section, `values` may name a DeepSpeed JSON file.
         """
+        if file := _deepspeed_file(values):
+            self._merge(self._values, read_deepspeed_json(file), (), file)
+            values = {name: value for name, value in values.items() if name != "deepspeed"}
         self._merge(self._values, values, (), origin)
 
     def get(self, key: str) -> Any:
@@ -180,11 +185,16 @@ def load_config(files: Iterable[PathLike] = (), overrides: Iterable[str] = ()) -
             config.merge(read_file(file), str(file))
     # The overrides merge as one file would, so that a new target keeps the params typed before it.
     typed = Config()
-    for override in overrides:
-        typed.merge(read_override(override), COMMAND_LINE)
+    for values in map(read_override, overrides):
+        (config if _deepspeed_file(values) else typed).merge(values, COMMAND_LINE)
     config.merge(typed.to_dict(), COMMAND_LINE)
     config._resolve_references()
     return config
+
+
+def _deepspeed_file(values: Mapping[str, Any]) -> str | None:
+    section = values.get("deepspeed")
+    return section if isinstance(section, str) and "${" not in section else None
 
 
 def _inherit(value: Any) -> Any:

@@ -76,16 +76,21 @@ def find_configs(name: PathLike) -> list[Path]:
     return [Path(name)]
 
 
-def read_file(path: PathLike) -> dict[str, Any]:
-    """The sections of a YAML file, as nested dicts. An empty file has none."""
+def read_text(path: PathLike) -> str:
+    """The text of a config file, which may have at most `MAX_BYTES`."""
     try:
         with Path(path).open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UserError(f"Cannot read the config {path}: {error.strerror}. Check the path.") from error
     if len(data) > MAX_BYTES:
-        raise UserError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a config. Is it a YAML file?")
-    document = _parse(decode_text(data, path), str(path))
+        raise UserError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a config. Check the path.")
+    return decode_text(data, path)
+
+
+def read_file(path: PathLike) -> dict[str, Any]:
+    """The sections of a YAML file, as nested dicts. An empty file has none."""
+    document = _parse(read_text(path), str(path))
     if not isinstance(document, dict | None):
         raise UserError(f"{path} is not a config. It should hold sections, such as `args:` and `model:`.")
     return document or {}

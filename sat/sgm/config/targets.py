@@ -75,14 +75,15 @@ def check_targets(block: Any, key: Key) -> None:
     """Raise a `ConfigError` for a mistake in the block at `key`, or in any block among its params."""
     _resolve(block, key)
     for inner_key, inner_block in _blocks(block.get("params"), (*key, "params")):
-        _resolve(inner_block, inner_key)
+        # A loss term has its weight beside its target.
+        _resolve(inner_block, inner_key, extra=("weight",) if inner_key[-2] == "terms" else ())
 
 
-def _resolve(block: Any, key: Key) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The block's target, and its params checked against the target's signature."""
+def _resolve(block: Any, key: Key, extra: tuple[str, ...] = ()) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The block's target, and its params checked against the target's signature. It may have `extra` keys."""
     if not isinstance(block, Mapping):
         raise ConfigError(f"{dotted(key)} must be a block with a target and, if needed, params.", key)
-    check_keys(block, ("target", "params"), key)
+    check_keys(block, ("target", "params", *extra), key)
     name, params = block.get("target"), block.get("params") or {}
     if not isinstance(name, str):
         raise ConfigError(f"{dotted(key)} needs a target, such as package.module.Name.", key)

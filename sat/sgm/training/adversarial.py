@@ -9,8 +9,10 @@ from torch import nn
 
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
+from sgm.layers import Network
 from sgm.parallel.distributed import all_reduce
 from sgm.training.losses import LossContext, Terms
+from sgm.training.model import Autoencoder
 from sgm.training.settings import require
 
 _DEFAULT_DISCRIMINATOR = {"target": "sgm.training.discriminator.PatchDiscriminator"}
@@ -21,15 +23,16 @@ class AdversarialLoss(nn.Module):
     """The generator's and the discriminator's losses. It holds the discriminator.
 
     Args:
-        discriminator_config: The target of any `sgm.layers.Network` from video to logits, which runs under
-            the model's plan. The default is a `PatchDiscriminator`.
+        discriminator_config: The target of a module from videos `[B, 3, T, H, W]` to logits `[B, ...]`. An
+            `sgm.layers.Network`, such as the default `PatchDiscriminator`, runs under the model's plan. Any
+            other module needs a plan with one rank to a clip.
         start_step: The number of steps to train before both losses start.
         weight: The weight of the generator's loss.
         adaptive: Whether to multiply `weight` by VQGAN's ratio of gradient norms at the decoder's last layer.
         lecam_weight: The weight of the LeCam term in the discriminator's loss.
         lecam_decay: The decay of LeCam's running means of the logits.
-        rate_factor: The discriminator's learning rate over the model's. It has the same kind of optimizer
-            and the same schedule.
+        rate_factor: A factor on the discriminator's learning rate. It has the model's schedule.
+        optimizer_config: The target of the discriminator's optimizer. The default is the model's block.
     """
 
     mean_real: torch.Tensor
@@ -44,6 +47,7 @@ class AdversarialLoss(nn.Module):
         lecam_weight: float = 0.001,
         lecam_decay: float = 0.999,
         rate_factor: float = 1.0,
+        optimizer_config: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         for name, value in (("weight", weight), ("lecam_weight", lecam_weight), ("rate_factor", rate_factor)):
@@ -51,7 +55,13 @@ class AdversarialLoss(nn.Module):
         require(0 <= lecam_decay < 1, "lecam_decay", lecam_decay, "in [0, 1)")
         config = discriminator_config or _DEFAULT_DISCRIMINATOR
         self.discriminator = instantiate_from_config(config)
-        self.architecture = {"target": config["target"], "params": self.discriminator.params}
+        if not isinstance(self.discriminator, nn.Module):
+            raise UserError(f"The discriminator {config['target']} is not a torch.nn.Module. Make it one.")
+        params = (
+            self.discriminator.params if isinstance(self.discriminator, Network) else config.get("params")
+        )
+        self.architecture = {"target": config["target"], "params": params or {}}
+        self.optimizer_config = optimizer_config
         self.start_step = start_step
         self.weight = weight
         self.adaptive = adaptive
@@ -61,6 +71,20 @@ class AdversarialLoss(nn.Module):
         self.register_buffer("mean_real", torch.zeros(()))
         self.register_buffer("mean_fake", torch.zeros(()))
 
+    def check_model(self, model: Autoencoder, trains_last_layer: bool) -> None:
+        """Raise a `UserError` if this loss cannot train `model` under its plan."""
+        if model.grid.size > 1 and not isinstance(self.discriminator, Network):
+            raise UserError(
+                f"The plan splits each clip across {model.grid.size} ranks, but the discriminator "
+                f"{self.architecture['target']} needs whole clips. Set plan.time, plan.height and plan.width "
+                "to 1, or build it as an sgm.layers.Network."
+            )
+        if self.adaptive and not trains_last_layer:
+            raise UserError(
+                "The adaptive weight is measured at the decoder's last layer, which is frozen. Train that "
+                "layer, or set the adversarial loss's adaptive to false."
+            )
+
     def forward(
         self, reconstruction: torch.Tensor, fidelity: torch.Tensor, context: LossContext
     ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -68,7 +92,7 @@ class AdversarialLoss(nn.Module):
 
         Args:
             reconstruction: The model's output, `[B, 3, T, H, W]`.
-            fidelity: The pixel and perceptual losses together, a scalar, for the adaptive weight.
+            fidelity: The pixel, perceptual and named terms together, a scalar, for the adaptive weight.
             context: The model and the step.
 
         Returns:
@@ -94,7 +118,20 @@ class AdversarialLoss(nn.Module):
         self.mean_fake += (1 - self.lecam_decay) * (terms["logits_fake"] - self.mean_fake)
 
     def _logits(self, video: torch.Tensor, context: LossContext) -> torch.Tensor:
-        model, (time, space) = context.model, self.discriminator.in_scale
+        with context.precision.autocast():
+            if isinstance(self.discriminator, Network):
+                logits = self._run_network(video, context.model)
+            else:
+                logits = self.discriminator(video)
+        if not isinstance(logits, torch.Tensor) or logits.ndim == 0 or len(logits) % len(video):
+            raise UserError(
+                f"The discriminator {self.architecture['target']} must return one tensor of logits, "
+                "[B, ...]. Flatten several to [B, n] each, and join them."
+            )
+        return logits.to(video)
+
+    def _run_network(self, video: torch.Tensor, model: Autoencoder) -> torch.Tensor:
+        time, space = self.discriminator.in_scale
         frames, height, width = video.shape[2:]
         if min(height, width) < space:
             raise UserError(
@@ -103,8 +140,7 @@ class AdversarialLoss(nn.Module):
             )
         # Crop to whole patches. With padding, the discriminator could learn from the padding itself.
         video = video[..., : frames - (frames - 1) % time, : height - height % space, : width - width % space]
-        with context.precision.autocast():
-            return model.runner(self.discriminator, video, checkpoint=model.checkpoint_activations).to(video)
+        return model.runner(self.discriminator, video, checkpoint=model.checkpoint_activations)
 
 
 def _adaptive_weight(fidelity: torch.Tensor, adversarial: torch.Tensor, context: LossContext) -> torch.Tensor:

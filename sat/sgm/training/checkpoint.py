@@ -111,6 +111,12 @@ class Checkpoint:
         return load_file(self.folder / _TRAINING)
 
 
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    """The part of a `training_state` whose names start with `prefix/`, without that start."""
+    start = f"{prefix}/"
+    return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
+
+
 def _parse_step(name: str) -> int | None:
     return int(name) if re.fullmatch(r"0|[1-9][0-9]{0,18}", name) else None
 
@@ -162,16 +168,21 @@ def read_model(path: PathLike, ema: bool = True) -> SavedModel:
             undamaged checkpoint.
         ema: Whether to take the EMA weights rather than the raw ones.
     """
-    checkpoint = _find_model(Path(path))
+    checkpoint = find_checkpoint(Path(path))
     record = checkpoint.record()
     return SavedModel(
         checkpoint.weights(ema), record["architecture"], record["latent_scale"], record["source_config"]
     )
 
 
-def _find_model(path: Path) -> Checkpoint:
+def find_checkpoint(path: Path, for_training: bool = False) -> Checkpoint:
+    """The undamaged checkpoint that `path` stands for, as in `read_model`.
+
+    The state of the optimizers and of the discriminator is verified only `for_training`.
+    """
+    names = _ALL_FILES if for_training else _MODEL_FILES
     if (path / RUN_MARKER).is_file():
-        newest = newest_whole(path, _MODEL_FILES)
+        newest = newest_whole(path, names)
         if newest is None:
             raise UserError(f"The run {path} has no checkpoint yet. Train until it saves one.")
         return newest
@@ -182,7 +193,7 @@ def _find_model(path: Path) -> Checkpoint:
             )
         path = path.with_name(str(step))
     checkpoint = Checkpoint(path)
-    if damage := checkpoint.damage(_MODEL_FILES):
+    if damage := checkpoint.damage(names):
         raise UserError(f"The checkpoint {checkpoint.folder} is damaged: {damage}. Choose another one.")
     return checkpoint
 

@@ -1,9 +1,11 @@
 """One network's DeepSpeed engine: accumulation, averaging over ranks, ZeRO and the optimizer's step."""
 
+import copy
 import dataclasses
 import os
 from argparse import Namespace
 from collections import defaultdict
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -12,10 +14,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from sgm.errors import UserError
 from sgm.parallel import Grid
 from sgm.parallel.distributed import all_reduce, is_first_rank
 from sgm.training.checkpoint import Tensors
 from sgm.training.optimizer import build_optimizer, build_schedule
+from sgm.training.param_groups import optimizer_groups
 from sgm.training.settings import BatchShape, DeepSpeedSettings, TrainArgs
 
 _NUMBER = ":number"  # ends the name of a value that the optimizer keeps as a Python number
@@ -29,12 +33,13 @@ class Engine:
 
     Args:
         module: The network.
-        parameters: What to train, by the names to save them under. They may include some outside `module`.
-        args: The `args` section, for the schedule and the timeout.
+        parameters: What to train, by the names that `args.param_groups` matches, in `module` or not.
+        args: The `args` section, for the parameter groups, the schedule and the timeout.
         settings: The `deepspeed` section.
         batch: The micro-batch size and the number of accumulation steps.
         grid: The ranks that share each clip. Gradients are summed over them, and averaged over replicas.
-        rate_factor: A factor on the config's learning rate.
+        saved_name: Gives the name under which a parameter's optimizer state is saved.
+        rate_factor: A factor on the learning rates.
     """
 
     def __init__(
@@ -45,16 +50,25 @@ class Engine:
         settings: DeepSpeedSettings,
         batch: BatchShape,
         grid: Grid,
+        saved_name: Callable[[str], str],
         rate_factor: float = 1.0,
     ) -> None:
-        self.parameters = parameters
+        self.parameters = {saved_name(name): parameter for name, parameter in parameters.items()}
         self._group_size = grid.size
         self._max_norm = settings.gradient_clipping
         self._is_partitioned = settings.zero_optimization.stage > 0
         self._gradient_factor: float | None = None
 
-        self._optimizer = build_optimizer(settings.optimizer, parameters.values())
-        self._optimizer.param_groups[0]["lr"] *= rate_factor
+        groups = optimizer_groups(args.param_groups, parameters)
+        # Each parameter's group and its place among all, before ZeRO replaces the groups' contents.
+        members = [(index, p) for index, group in enumerate(groups) for p in group["params"]]
+        self._places = {p: (index, position) for position, (index, p) in enumerate(members)}
+        options = {option for group in groups for option in group} - {"params"}
+        self._optimizer = build_optimizer(settings.optimizer, groups)
+        if "weight_decay" in options - self._optimizer.defaults.keys():
+            raise UserError(f"{settings.optimizer['target']} has no weight_decay. Change args.param_groups.")
+        for group in self._optimizer.param_groups:
+            group["lr"] *= rate_factor
         self._optimizer.register_step_pre_hook(self._prepare_gradients)
         self.set_step = build_schedule(self._optimizer, args, settings.scheduler)
         everything = nn.ModuleList([module, nn.ParameterList(parameters.values())])
@@ -64,7 +78,7 @@ class Engine:
 
     @property
     def learning_rate(self) -> float:
-        """The rate that `set_step` last set."""
+        """The rate that `set_step` last set, for the parameters that have none of their own."""
         return float(self._optimizer.param_groups[0]["lr"])
 
     def backward(self, loss: torch.Tensor) -> None:
@@ -95,7 +109,7 @@ class Engine:
 
     def _prepare_gradients(self, optimizer: Optimizer, *_: Any) -> None:
         # Only in this hook does every ZeRO stage have its final gradients, whole or partitioned.
-        for tensor in optimizer.param_groups[0]["params"]:
+        for tensor in (tensor for group in optimizer.param_groups for tensor in group["params"]):
             if self._gradient_factor is None:
                 tensor.grad = None
             elif self._gradient_factor != 1 and tensor.grad is not None:
@@ -105,7 +119,7 @@ class Engine:
         """The unpartitioned state on rank 0, with names such as `parameter/key`. All ranks must call it."""
         state: Tensors = {}
         for name, parameter in self.parameters.items():
-            owner = self._partition if self._is_partitioned else parameter
+            owner = self._partition(self._places[parameter][0]) if self._is_partitioned else parameter
             for key, value in sorted(self._optimizer.state.get(owner, {}).items()):
                 if self._is_partitioned and isinstance(value, torch.Tensor) and value.ndim:
                     whole = value.new_zeros(parameter.numel())
@@ -121,7 +135,6 @@ class Engine:
 
     def load_optimizer_state(self, saved: Tensors) -> None:
         """Load what `optimizer_state` gave. New parameters get no state, and removed ones are ignored."""
-        positions = {name: position for position, name in enumerate(self.parameters)}
         # By key, since a scalar parameter's moments have the shape of a step count.
         per_weight = {path.rpartition("/")[2] for path, tensor in saved.items() if tensor.ndim}
         contents = self._optimizer.state_dict()
@@ -130,24 +143,25 @@ class Engine:
             name, key = path.removesuffix(_NUMBER).rsplit("/", 1)
             value = tensor.item() if path.endswith(_NUMBER) else tensor.clone()
             if name == _GROUP:
-                contents["param_groups"][0][key] = value
-            elif name not in positions:
+                for options in contents["param_groups"]:
+                    options[key] = copy.copy(value)
+            if name not in self.parameters:
                 continue
-            elif not self._is_partitioned:
-                state[positions[name]][key] = value
+            group, position = self._places[self.parameters[name]]
+            if not self._is_partitioned:
+                state[position][key] = value
             elif key not in per_weight:
-                state[0].setdefault(key, value)  # a step count, which all parameters share
+                state[group].setdefault(key, value)  # a step count, which all parameters share
             else:
-                if key not in state[0]:
-                    state[0][key] = tensor.new_zeros(self._partition.shape)
+                if key not in state[group]:
+                    state[group][key] = tensor.new_zeros(self._partition(group).shape)
                 in_parameter, in_partition = _fragment(self.parameters[name])
-                state[0][key][in_partition] = tensor.flatten()[in_parameter]
+                state[group][key][in_partition] = tensor.flatten()[in_parameter]
         self._optimizer.load_state_dict({**contents, "state": state})
 
-    @property
-    def _partition(self) -> torch.Tensor:
-        """Under ZeRO the optimizer has one tensor: this rank's slice of all the parameters, flattened."""
-        return self._optimizer.param_groups[0]["params"][0]
+    def _partition(self, group: int) -> torch.Tensor:
+        """Under ZeRO a group has one tensor: this rank's slice of all its parameters, flattened."""
+        return self._optimizer.param_groups[group]["params"][0]
 
 
 def _fragment(parameter: Any) -> tuple[slice, slice]:

@@ -1,6 +1,7 @@
 """Stopping and resuming a run: which config changes a resume allows, SIGTERM, and stalled ranks."""
 
 import dataclasses
+import hashlib
 import json
 import logging
 import os
@@ -11,15 +12,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch
+
 from sgm.errors import UserError
 from sgm.parallel.distributed import DistError, is_under_torchrun
-from sgm.training.checkpoint import Checkpoint
+from sgm.training.checkpoint import Checkpoint, under
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.model import Autoencoder
+from sgm.training.parts import discriminator_settings
 from sgm.training.settings import BatchShape, DeepSpeedSettings, TrainArgs
 
 logger = logging.getLogger(__name__)
 
+_DISCRIMINATOR_KEY = "model.loss_config.params.adversarial_config.params.discriminator_config"
+_OPTIMIZER_KEY = "The discriminator's optimizer"
+_TEACHER_KEY = "The checksum of args.teacher"
 _POLL_SECONDS = 0.5
 _ADVICE = (
     "a rank has stalled or died. Run the same command to resume, and raise args.timeout if a step or a save "
@@ -38,24 +45,40 @@ class Progress:
 
 
 def fixed_settings(
-    model: Autoencoder, loss: AutoencoderLoss, args: TrainArgs, settings: DeepSpeedSettings
+    model: Autoencoder,
+    loss: AutoencoderLoss,
+    args: TrainArgs,
+    settings: DeepSpeedSettings,
+    teacher: Autoencoder | None = None,
 ) -> dict[str, Any]:
     """The settings that decide which tensors a checkpoint holds, by config key. A resume must keep them."""
     fixed = {
         "model": model.architecture,
         "args.decoder_only": args.decoder_only,
+        _TEACHER_KEY: None if teacher is None else _checksum(teacher),
         "deepspeed.optimizer.target": settings.optimizer["target"],
     }
     fixed |= {f"The shape of the loss's {name}": tensor.shape for name, tensor in loss.own_state().items()}
     if loss.adversarial is not None:
-        key = "model.loss_config.params.adversarial_config.params.discriminator_config"
-        fixed[key] = loss.adversarial.architecture
+        fixed[_DISCRIMINATOR_KEY] = loss.adversarial.architecture
+        fixed[_OPTIMIZER_KEY] = discriminator_settings(loss, settings).optimizer["target"]
     return json.loads(json.dumps(fixed))  # as a checkpoint gives it back: lists for tuples
+
+
+def _checksum(model: Autoencoder) -> str:
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        digest.update(tensor.to("cpu", torch.float32).flatten().numpy().data)
+    return digest.hexdigest()[:16]
 
 
 def check_unchanged(fixed: dict[str, Any], checkpoint: Checkpoint) -> None:
     """Raise a `UserError` if `fixed` differs from the checkpoint's. Loss terms may be added or dropped."""
     saved = checkpoint.record()["fixed_settings"]
+    # Release 0.1.0 had no teacher, and one optimizer class for both networks.
+    saved.setdefault(_TEACHER_KEY, None)
+    if _DISCRIMINATOR_KEY in saved:
+        saved.setdefault(_OPTIMIZER_KEY, saved["deepspeed.optimizer.target"])
     changes = [line for key in fixed if key in saved for line in _differences(key, saved[key], fixed[key])]
     if changes:
         raise UserError(
@@ -63,6 +86,24 @@ def check_unchanged(fixed: dict[str, Any], checkpoint: Checkpoint) -> None:
             + "\n  ".join(changes)
             + "\nRestore these keys, or set args.save to a new folder."
         )
+
+
+def load_discriminator(loss: AutoencoderLoss, checkpoint: Checkpoint) -> None:
+    """Give `loss` the discriminator and the LeCam means of another run's `checkpoint`, but no optimizer."""
+    saved = checkpoint.record()["fixed_settings"].get(_DISCRIMINATOR_KEY)
+    if loss.adversarial is None or saved is None:
+        lacking = checkpoint.folder if loss.adversarial else "this run's loss"
+        raise UserError(
+            f"args.load_discriminator is true, but {lacking} has no discriminator. Set it to false."
+        )
+    ours = json.loads(json.dumps(loss.adversarial.architecture))
+    if changes := list(_differences(_DISCRIMINATOR_KEY, saved, ours)):
+        raise UserError(
+            f"Cannot load the discriminator of {checkpoint.folder}, since the config changes it:\n  "
+            + "\n  ".join(changes)
+            + "\nRestore these keys, or set args.load_discriminator to false."
+        )
+    loss.adversarial.load_state_dict(under("adversarial", checkpoint.training_state()))
 
 
 def warn_of_other_data(config: dict[str, Any], checkpoint: Checkpoint) -> None:

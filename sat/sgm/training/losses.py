@@ -4,7 +4,11 @@ The model returns whole tensors on every rank, so a loss is ordinary PyTorch cod
 and the discriminator divide their work among the ranks.
 """
 
+import inspect
 import logging
+import math
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +17,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from sgm.config import instantiate_from_config
+from sgm.config.schema import convert
+from sgm.errors import UserError
 from sgm.metrics.perceptual import PerceptualDistance
 from sgm.parallel import shard, unshard
 from sgm.training.model import Autoencoder, MixedPrecision
@@ -23,18 +29,33 @@ logger = logging.getLogger(__name__)
 Terms = dict[str, torch.Tensor]
 """Scalars, by the names that they are logged under."""
 
+# What a run logs beside the terms. A term of the same name would replace it.
+_TAKEN_NAMES = {
+    *("loss", "pixel", "kl", "magnitude", "codes_in_use", "frames_per_second", "learning_rate", "loss_scale"),
+    *("generator", "generator_weight", "hinge", "lecam", "logits_real", "logits_fake"),
+    *("model_gradient_norm", "discriminator_gradient_norm"),
+}
+
 
 @dataclass(frozen=True)
 class LossContext:
-    """What a loss gets besides tensors: the model, the run's autocast, and the number of steps done."""
+    """What a loss gets besides the two videos.
+
+    Attributes:
+        model: The autoencoder.
+        precision: Run a network under `precision.autocast()`.
+        step: The number of steps done.
+        latent: What the reconstruction was decoded from: `[B, C, t, h, w]`, unscaled, with gradients.
+    """
 
     model: Autoencoder
     precision: MixedPrecision
     step: int
+    latent: torch.Tensor | None = None
 
 
 class AutoencoderLoss(nn.Module):
-    """Pixel error + perceptual distance + `kl_weight` x KL + the adversarial term.
+    """The weighted sum of the pixel error, the perceptual distance, `terms`, KL and the adversarial term.
 
     Args:
         pixel_config: The target of the pixel loss, which is called as `(reconstruction, clips)`. Default: L1.
@@ -44,9 +65,13 @@ class AutoencoderLoss(nn.Module):
         adversarial_config: The target of an `AdversarialLoss`, or None to leave that term out.
         regularization_weights: Weights for the regulariser's other terms by name, such as a quantiser's
             commitment loss.
+        terms: Any more terms, by the names to log them under. Each is a `target`, its `params` and a `weight`
+            (default 1), or None to leave it out. It is called as `term(clips, reconstruction, context)`.
+        pixel_weight: The weight of the pixel loss.
 
     Example:
         >>> loss = AutoencoderLoss(pixel_config={"target": "torch.nn.MSELoss"}, kl_weight=1e-8)
+        >>> loss = AutoencoderLoss(terms={"haar": {"weight": 2, "target": "sgm.training.terms.WaveletLoss"}})
     """
 
     def __init__(
@@ -56,18 +81,23 @@ class AutoencoderLoss(nn.Module):
         perceptual_config: dict[str, Any] | None = None,
         adversarial_config: dict[str, Any] | None = None,
         regularization_weights: dict[str, float] | None = None,
+        terms: dict[str, dict[str, Any] | None] | None = None,
+        pixel_weight: float = 1.0,
     ) -> None:
         super().__init__()
         require(kl_weight >= 0, "kl_weight", kl_weight, "at least 0")
-        self.kl_weight = kl_weight
+        require(pixel_weight >= 0, "pixel_weight", pixel_weight, "at least 0")
+        self.kl_weight, self.pixel_weight = kl_weight, pixel_weight
         self.regularization_weights = regularization_weights or {}
-        self._named_terms = {
-            "kl_loss",
-            *self.regularization_weights,
-        }  # those with a weight, or already warned of
+        self._named_terms = {"kl_loss", *self.regularization_weights}  # weighted, or already warned of
         self.pixel = instantiate_from_config(pixel_config) if pixel_config else nn.L1Loss()
         self.perceptual = instantiate_from_config(perceptual_config) if perceptual_config else None
         self.adversarial = instantiate_from_config(adversarial_config) if adversarial_config else None
+        self.terms = nn.ModuleDict()
+        for name, block in (terms or {}).items():
+            if block is not None:
+                self._check_term_name(name)
+                self.terms[name] = WeightedTerm(name, block)
 
     def adversary_at(self, step: int) -> Any:
         """The adversarial loss, if there is one and it has started after `step` steps."""
@@ -103,16 +133,19 @@ class AutoencoderLoss(nn.Module):
             clips: The input, `[B, 3, T, H, W]` in [-1, 1].
             reconstruction: The model's output, of the same shape.
             reg_log: The regulariser's terms, such as `kl_loss`.
-            context: The model and the step.
+            context: The model, the step and the latent.
 
         Returns:
             The scalar loss, and its terms before weighting.
         """
-        fidelity = self.pixel(reconstruction, clips)
-        terms = {"pixel": fidelity}
+        terms = {"pixel": self.pixel(reconstruction, clips)}
+        fidelity = self.pixel_weight * terms["pixel"]
         if self.perceptual is not None:
             terms["perceptual"] = self.perceptual(clips, reconstruction, context)
             fidelity = fidelity + self.perceptual.weight * terms["perceptual"]
+        for name, extra in self.terms.items():
+            terms[name] = extra(clips, reconstruction, context)
+            fidelity = fidelity + extra.weight * terms[name]
         loss = fidelity
         for name, (weight, term) in self._regularization(reg_log, clips[0].numel()).items():
             terms[name] = term
@@ -121,6 +154,13 @@ class AutoencoderLoss(nn.Module):
             terms["generator"], terms["generator_weight"] = adversary(reconstruction, fidelity, context)
             loss = loss + terms["generator_weight"] * terms["generator"]
         return loss, terms
+
+    def _check_term_name(self, name: str) -> None:
+        if not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)):
+            raise UserError(f"A loss term is named {name!r}. Use only letters, digits, _ and -.")
+        is_second_perceptual = name == "perceptual" and self.perceptual is not None
+        if name in _TAKEN_NAMES or is_second_perceptual or hasattr(self.terms, name):
+            raise UserError(f"A loss term cannot be named {name}, which is taken. Give it another name.")
 
     def _regularization(self, reg_log: Terms, pixels: int) -> dict[str, tuple[float, torch.Tensor]]:
         """The regulariser's terms with their weights, under the names that they are logged by."""
@@ -137,6 +177,40 @@ class AutoencoderLoss(nn.Module):
                     name,
                 )
         return weighted
+
+
+class WeightedTerm(nn.Module):
+    """One of an `AutoencoderLoss`'s `terms`: the object that `block` describes, and its `weight`."""
+
+    def __init__(self, name: str, block: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.name = name
+        self.weight: float = convert(block.get("weight", 1.0), float, ("terms", name, "weight"))
+        require(0 <= self.weight < math.inf, f"terms.{name}.weight", self.weight, "finite and at least 0")
+        if "target" not in block:
+            raise UserError(f"terms.{name} needs a target, such as sgm.training.terms.WaveletLoss.")
+        self.term = instantiate_from_config({key: value for key, value in block.items() if key != "weight"})
+        if isinstance(self.term, PerceptualLoss) and self.term.weight != 1:
+            raise UserError(f"terms.{name} has a weight among its params. Move it beside the target.")
+        try:
+            inspect.signature(getattr(self.term, "forward", self.term)).bind(None, None, None)
+        except TypeError:
+            raise UserError(
+                f"terms.{name} cannot be called as term(clips, reconstruction, context). Give "
+                f"{block['target']} those arguments. A loss of two videos alone goes in pixel_config."
+            ) from None
+
+    def forward(
+        self, clips: torch.Tensor, reconstruction: torch.Tensor, context: LossContext
+    ) -> torch.Tensor:
+        """The unweighted term, a scalar, for two videos `[B, 3, T, H, W]`."""
+        value = self.term(clips, reconstruction, context)
+        if isinstance(value, int | float):
+            return clips.new_tensor(value)
+        if not isinstance(value, torch.Tensor) or value.numel() != 1:
+            found = list(value.shape) if isinstance(value, torch.Tensor) else type(value).__name__
+            raise UserError(f"The loss term {self.name} returned {found}. It must return one scalar.")
+        return value.reshape(())
 
 
 class PerceptualLoss(nn.Module):

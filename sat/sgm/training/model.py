@@ -22,6 +22,7 @@ class Autoencoder(Protocol):
     """
 
     encoder: Any
+    decoder: Any
     regularizer: Any
     latent_scale: Any  # a dataclass
     source_config: dict[str, Any]
@@ -35,6 +36,8 @@ class Autoencoder(Protocol):
     def runner(self) -> Runner: ...
     @property
     def device(self) -> torch.device: ...
+    @property
+    def space_factor(self) -> int: ...
     @property
     def last_layer(self) -> torch.Tensor: ...
     @property
@@ -51,10 +54,11 @@ class Autoencoder(Protocol):
 
 @dataclass
 class LossScale:
-    """The factor that keeps float16 gradients from underflowing, and the steps since it last changed."""
+    """The factor that keeps float16 gradients from underflowing, and the counts that decide its changes."""
 
     value: float = 1.0
-    good_steps: int = 0
+    good_steps: int = 0  # since the last overflow or change
+    overflows: int = 0  # since it last grew
 
 
 class MixedPrecision:
@@ -67,7 +71,9 @@ class MixedPrecision:
         self._float16 = settings.fp16
         self._device_type = device.type
         self._is_mixed = settings.bf16.enabled or self._float16.enabled
-        self.loss_scale = LossScale(2.0**self._float16.initial_scale_power if self._float16.enabled else 1.0)
+        self._adapts = self._float16.enabled and not self._float16.loss_scale
+        first = self._float16.loss_scale or 2.0**self._float16.initial_scale_power
+        self.loss_scale = LossScale(first if self._float16.enabled else 1.0)
 
     def autocast(self) -> torch.autocast:
         """The context to run a network in. It does nothing in a float32 run."""
@@ -75,20 +81,22 @@ class MixedPrecision:
         return torch.autocast(self._device_type, dtype, enabled=self._is_mixed)
 
     def update(self, finite: bool) -> None:
-        """Halve the scale after an overflow, and double it after a window of steps without one."""
-        if not self._float16.enabled:
+        """Halve the scale from the `hysteresis`-th overflow on, and double it after a window without one."""
+        if not self._adapts:
             return
         scale = self.loss_scale
         if not finite:
-            self.loss_scale = LossScale(max(scale.value / 2, 1.0))
+            scale.good_steps, scale.overflows = 0, scale.overflows + 1
+            if scale.overflows >= self._float16.hysteresis:
+                scale.value = max(scale.value / 2, self._float16.min_loss_scale)
         elif scale.good_steps + 1 >= self._float16.loss_scale_window:
             self.loss_scale = LossScale(scale.value * 2)
         else:
             scale.good_steps += 1
 
     def restore(self, saved: LossScale) -> None:
-        """Continue with a checkpoint's loss scale, if this run is in float16."""
-        if self._float16.enabled:
+        """Continue with a checkpoint's loss scale, if this run's scale adapts."""
+        if self._adapts:
             self.loss_scale = saved
 
 
@@ -129,3 +137,13 @@ class EMA:
             current = parameter.detach().clone()
             parameter.copy_(self.weights[name])
             self.weights[name] = current
+
+
+@torch.no_grad()
+def teacher_pictures(
+    teacher: Autoencoder, latent: torch.Tensor, clips: torch.Tensor, precision: MixedPrecision
+) -> torch.Tensor:
+    """What `teacher` decodes the `latent` `[B, C, t, h, w]` of `clips` to, in their shape and type."""
+    frames, height, width = clips.shape[2:]
+    with precision.autocast():
+        return teacher.decode(latent.detach())[:, :, :frames, :height, :width].to(clips.dtype)

@@ -18,8 +18,8 @@ Schedule = Callable[[int], None]
 _TRIAL_STEPS, _TRIAL_RATE = 3, 0.1  # enough for a difference to stand out from rounding
 
 
-def build_optimizer(config: dict[str, Any], parameters: Iterable[nn.Parameter]) -> Optimizer:
-    """The optimizer of `parameters` that the `target`/`params` block `config` describes."""
+def build_optimizer(config: dict[str, Any], parameters: Iterable[nn.Parameter | dict[str, Any]]) -> Optimizer:
+    """The optimizer that the `target`/`params` block `config` describes, for parameters or their groups."""
     build = load_partial_from_config(config)
     try:
         return build(list(parameters))

@@ -28,15 +28,35 @@ def _require_at_least(least: int, section: str, settings: object, *names: str) -
 
 
 @dataclass(frozen=True)
+class ParamGroup:
+    """An entry of `args.param_groups`: options for the parameters whose names fit a pattern in `match`."""
+
+    match: list[str]
+    frozen: bool | None = None
+    lr: float | None = None
+    weight_decay: float | None = None
+
+    def __post_init__(self) -> None:
+        _require_at_least(0, "args.param_groups", self, "lr", "weight_decay")
+        require(bool(self.match), "args.param_groups.match", self.match, "a pattern, or a list of them")
+        if (self.frozen, self.lr, self.weight_decay) == (None, None, None):
+            raise UserError(f"The parameter group {self.match} does nothing. Set frozen, lr or weight_decay.")
+
+
+@dataclass(frozen=True)
 class TrainArgs:
     """The `args` section. Options that SAT also has keep SAT's names. docs/training.md explains each."""
 
     experiment_name: str = "vae"
     save: str | None = None
     load: str | None = None
-    variant: str | None = None  # this and `ema` choose among the weights of `load`
+    variant: str | None = None  # this and `ema` choose among the weights of `load` and `teacher`
     ema: bool = True
+    load_discriminator: bool = False
+    teacher: str | None = None
+    student_width: float = 0.25
     decoder_only: bool = False
+    param_groups: list[ParamGroup] = field(default_factory=list)
     seed: int = 0
 
     train_data: list[str] = field(default_factory=list)
@@ -51,6 +71,7 @@ class TrainArgs:
     ema_decay: float = 0.999
     checkpoint_activations: bool = False
 
+    wandb: bool = False
     log_interval: int = 50
     eval_interval: int = 1000
     eval_iters: int = 8
@@ -67,6 +88,7 @@ class TrainArgs:
         _require_at_least(1, "args", self, "max_skipped_steps", "timeout")
         require(self.seed < 2**64, "args.seed", self.seed, "below 2**64")
         require(self.timeout <= _MAX_TIMEOUT, "args.timeout", self.timeout, f"at most {_MAX_TIMEOUT} seconds")
+        require(0 < self.student_width <= 1, "args.student_width", self.student_width, "a share, in (0, 1]")
         require(0 <= self.warmup <= 0.5, "args.warmup", self.warmup, "a share of the steps, from 0 to 0.5")
         require(0 < self.lr_decay_ratio <= 1, "args.lr_decay_ratio", self.lr_decay_ratio, "in (0, 1]")
         require(0 <= self.ema_decay < 1, "args.ema_decay", self.ema_decay, "in [0, 1); 0 turns it off")
@@ -76,6 +98,11 @@ class TrainArgs:
             self.lr_decay_style,
             "cosine, linear or constant",
         )
+
+    @property
+    def keeps_latents(self) -> bool:
+        """Whether the encoder and the regulariser are frozen as a whole."""
+        return self.decoder_only or self.teacher is not None
 
     @property
     def run_folder(self) -> Path:
@@ -97,6 +124,9 @@ class Float16:
     enabled: bool = False
     initial_scale_power: int = 16
     loss_scale_window: int = 1000
+    loss_scale: float = 0.0  # 0 lets it adapt
+    hysteresis: int = 1
+    min_loss_scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -145,7 +175,10 @@ class DeepSpeedSettings:
         _require_at_least(1, "deepspeed", self, "train_batch_size", "train_micro_batch_size_per_gpu")
         _require_at_least(1, "deepspeed", self, "gradient_accumulation_steps")
         _require_at_least(0, "deepspeed", self, "gradient_clipping")
-        _require_at_least(1, "deepspeed.fp16", self.fp16, "loss_scale_window")
+        _require_at_least(1, "deepspeed.fp16", self.fp16, "loss_scale_window", "hysteresis")
+        _require_at_least(0, "deepspeed.fp16", self.fp16, "loss_scale")
+        least = self.fp16.min_loss_scale
+        require(least > 0, "deepspeed.fp16.min_loss_scale", least, "above 0")
         stage = self.zero_optimization.stage
         require(stage in (0, 1, 2), "deepspeed.zero_optimization.stage", stage, "0, 1 or 2")
         if self.bf16.enabled and self.fp16.enabled:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import TypeVar, cast
 
 import numpy as np
@@ -11,11 +12,13 @@ import torch
 from torch import nn
 
 from sgm.parallel.distributed import average, is_first_rank
-from sgm.training.checkpoint import Checkpoint, Tensors
+from sgm.training.checkpoint import Checkpoint, Tensors, under
 from sgm.training.engine import Engine
 from sgm.training.losses import AutoencoderLoss, LossContext, Terms
-from sgm.training.model import EMA, Autoencoder, LossScale, MixedPrecision
+from sgm.training.model import EMA, Autoencoder, LossScale, MixedPrecision, teacher_pictures
+from sgm.training.parts import TrainedParameters, discriminator_settings
 from sgm.training.settings import BatchShape, DeepSpeedSettings, TrainArgs
+from sgm.training.validation import CodeUsage
 
 T = TypeVar("T")
 
@@ -38,6 +41,11 @@ class TrainState:
         settings: The `deepspeed` section.
         batch: How a step's clips are divided into micro-batches and among replicas.
         resume: The checkpoint to load the state from, if any.
+        teacher: A model with the same encoder. The losses then get its pictures in place of the clips.
+
+    Attributes:
+        trained: The parameters that train. All others are frozen.
+        codes: The tokens that the steps have used, if the regulariser is a quantiser.
     """
 
     def __init__(
@@ -48,45 +56,50 @@ class TrainState:
         settings: DeepSpeedSettings,
         batch: BatchShape,
         resume: Checkpoint | None = None,
+        teacher: Autoencoder | None = None,
     ) -> None:
-        self.model = model
+        self.model, self.teacher = model, teacher
         self.loss = loss.to(model.device)
         self.precision = MixedPrecision(settings, model.device)
         self._args = args
         self._accumulation = batch.accumulation
         model.checkpoint_activations = args.checkpoint_activations
-        model.encoder.requires_grad_(not args.decoder_only)
-        # A regulariser's codebook decides the latents as much as the encoder does.
-        parts = (model.encoder, model.regularizer) if args.decoder_only else ()
-        self._frozen_parts = [part.requires_grad_(False) for part in parts if isinstance(part, nn.Module)]
+        self.codes = CodeUsage(model.regularizer)
+        self.trained = trained = TrainedParameters.select(model, loss, args)
+        self._loss_names = list(loss.own_state())  # before freezing, which would hide some
+        kept = {*trained.model.values(), *trained.loss.values(), *trained.discriminator.values()}
+        for _, parameter in (*model.named_parameters(), *loss.named_parameters()):
+            parameter.requires_grad_(parameter in kept)
         self._set_training()
 
         saved = resume.training_state() if resume else {}
         if resume:
             model.load_state_dict(resume.weights(ema=False))
-        if loss.adversarial and (adversary_state := _under("adversarial", saved)):
+        if loss.adversarial and (adversary_state := under("adversarial", saved)):
             loss.adversarial.load_state_dict(adversary_state)
-        loss.load_state_dict(_under(_LOSS, saved), strict=False)  # its terms may have changed
+        loss.load_state_dict(under(_LOSS, saved), strict=False)  # its terms may have changed
 
-        grid, weights = model.grid, _trained(model.named_parameters())
-        regularizer = [p for name, p in weights.items() if name.startswith("regularizer.")]
+        grid = model.grid
+        regularizer = [p for name, p in trained.model.items() if name.startswith("regularizer.")]
         for parameter in (*regularizer, *loss.replicated_parameters()):
             # Every rank of the grid computes this gradient in full, and the engine sums over those ranks.
             parameter.register_hook(lambda gradient: gradient / grid.size)
-        own = _prefixed(_LOSS, _trained(loss.own_state().items()))
-        self._engines = {_MODEL: Engine(cast(nn.Module, model), weights | own, args, settings, batch, grid)}
+        build = partial(Engine, args=args, batch=batch, grid=grid, saved_name=_saved_name)
+        self._engines = {
+            _MODEL: build(cast(nn.Module, model), trained.model | trained.loss, settings=settings)
+        }
         if adversary := loss.adversarial:
-            named = ((name.removeprefix("discriminator."), p) for name, p in adversary.named_parameters())
-            self._engines[_DISCRIMINATOR] = Engine(
-                adversary, _trained(named), args, settings, batch, grid, adversary.rate_factor
+            own = discriminator_settings(loss, settings)
+            self._engines[_DISCRIMINATOR] = build(
+                adversary, trained.discriminator, settings=own, rate_factor=adversary.rate_factor
             )
-        self._ema = EMA(weights, args.ema_decay)
+        self._ema = EMA(trained.model, args.ema_decay)
 
         if resume:
             self._ema.load(resume.weights(ema=True))
             self.precision.restore(LossScale(**resume.record()["loss_scale"]))
             for name, engine in self._engines.items():
-                engine.load_optimizer_state(_under(f"{name}_optimizer", saved))
+                engine.load_optimizer_state(under(f"{name}_optimizer", saved))
 
     def step(self, batches: Iterator[Batch], done: int) -> tuple[dict[str, float], bool]:
         """Take one step. If a loss or a gradient is not finite on any rank, all ranks skip the update.
@@ -138,7 +151,8 @@ class TrainState:
             training |= _prefixed(f"{name}_optimizer", engine.optimizer_state())
         if not is_first_rank():
             return {}, {}, {}, {}
-        training |= _prefixed(_LOSS, _copied(self.loss.own_state()))
+        state = self.loss.state_dict()
+        training |= _prefixed(_LOSS, _copied({name: state[name] for name in self._loss_names}))
         if self.loss.adversarial:
             training |= _prefixed("adversarial", _copied(self.loss.adversarial.state_dict()))
         weights = _copied(self.model.state_dict())
@@ -158,10 +172,14 @@ class TrainState:
         # The global generator is seeded for a user's own layers and losses.
         _seed_global_generator(derive_seed(self._args.seed, samples[0], 1), clips.device)
         with self.precision.autocast():
-            _, reconstruction, reg_log = self.model(
+            latent, reconstruction, reg_log = self.model(
                 clips, seeds=[derive_seed(self._args.seed, i) for i in samples]
             )
         reconstruction = reconstruction.to(clips.dtype)
+        context = dataclasses.replace(context, latent=latent.to(clips.dtype))
+        self.codes.update(latent)
+        if self.teacher is not None:
+            clips = teacher_pictures(self.teacher, latent, clips, self.precision)
 
         with self._discriminator_frozen():
             loss, terms = self.loss(clips, reconstruction, reg_log, context)
@@ -179,8 +197,10 @@ class TrainState:
 
     def _set_training(self) -> None:
         self.model.train()
-        for part in self._frozen_parts:
-            part.eval()
+        if not self.trained.changes_latents:  # or their running statistics still would
+            for part in (self.model.encoder, self.model.regularizer):
+                if isinstance(part, nn.Module):
+                    part.eval()
 
 
 @contextmanager
@@ -207,8 +227,11 @@ def _seed_global_generator(seed: int, device: torch.device) -> None:
     generator.manual_seed(seed)
 
 
-def _trained(tensors: Iterable[tuple[str, torch.Tensor]]) -> dict[str, nn.Parameter]:
-    return {name: p for name, p in tensors if isinstance(p, nn.Parameter) and p.requires_grad}
+def _saved_name(name: str) -> str:
+    """A checkpoint's name for the optimizer state of one of the `TrainedParameters`."""
+    return (
+        name.replace(".", "/", 1) if name.startswith(f"{_LOSS}.") else name.removeprefix(f"{_DISCRIMINATOR}.")
+    )
 
 
 def _copied(tensors: Tensors) -> Tensors:
@@ -218,8 +241,3 @@ def _copied(tensors: Tensors) -> Tensors:
 
 def _prefixed(prefix: str, tensors: dict[str, T]) -> dict[str, T]:
     return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
-
-
-def _under(prefix: str, tensors: Tensors) -> Tensors:
-    start = f"{prefix}/"
-    return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}

@@ -6,6 +6,7 @@ import math
 import reprlib
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, nullcontext
+from functools import partial
 from itertools import repeat
 from typing import Any, NoReturn
 
@@ -16,6 +17,7 @@ from sgm.errors import UserError
 from sgm.io.transfers import upload
 from sgm.metrics import LatentMeter
 from sgm.parallel.distributed import any_rank, is_first_rank, on_first_rank
+from sgm.training.background import BackgroundWriter
 from sgm.training.checkpoint import Checkpoint, CheckpointManager
 from sgm.training.fault_tolerance import (
     Progress,
@@ -25,6 +27,7 @@ from sgm.training.fault_tolerance import (
     choose_batch,
     fixed_settings,
 )
+from sgm.training.loggers import Logger, TensorBoardLogger, WandbLogger
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.model import Autoencoder
 from sgm.training.monitoring import MetricsProcessor
@@ -51,7 +54,8 @@ class Trainer:
         resume: The checkpoint to continue from, or None for a new run.
         config: The merged config, which each checkpoint records.
         fit_latent_scale: Sets the model's latent scale from the statistics of the validation clips' latents.
-            None keeps the scale that the model has.
+            The model keeps its scale if this is None, or if nothing that decides its latents trains.
+        teacher: A model with the same encoder, whose pictures the model learns to match.
     """
 
     def __init__(
@@ -66,14 +70,17 @@ class Trainer:
         resume: Checkpoint | None,
         config: dict[str, Any],
         fit_latent_scale: Callable[[LatentMeter], None] | None,
+        teacher: Autoencoder | None = None,
     ) -> None:
         self._model, self._loss = model, loss
         self._train_data, self._valid_data = train_data, valid_data
         self._args, self._deepspeed, self._config = args, deepspeed, config
-        self._checkpoints, self._fit_latent_scale = checkpoints, fit_latent_scale
+        self._checkpoints, self._writer = checkpoints, BackgroundWriter()
+        self._fixed_settings = fixed_settings(model, loss, args, deepspeed, teacher)
         record = resume.record() if resume else None
         self._batch = choose_batch(deepspeed, model.grid.replicas, record)
-        self._state = TrainState(model, loss, args, deepspeed, self._batch, resume)
+        self._state = TrainState(model, loss, args, deepspeed, self._batch, resume, teacher)
+        self._fit_latent_scale = fit_latent_scale if self._state.trained.changes_latents else None
         self._progress = Progress(**record["progress"]) if record else Progress()
         self._is_resumed = resume is not None
         best = self._progress.best_step
@@ -99,18 +106,17 @@ class Trainer:
         args, progress = self._args, self._progress
         on_first_rank(lambda: self._checkpoints.check_free(self._may_save))
         self._log_start()
-        if is_first_rank():
-            self._metrics = MetricsProcessor(
-                self._checkpoints.path, progress.step, args.train_iters, self._model.device
-            )
+        on_first_rank(self._start_metrics)
         with (
+            closing(self._metrics) if self._metrics else nullcontext(),  # an upload may outlast the timeout
             self._watchdog,
             SigtermHandler() as sigterm,
-            closing(self._metrics) if self._metrics else nullcontext(),
+            self._writer,
             closing(self._train_batches()) as batches,
         ):
             if self._is_resumed:
-                on_first_rank(self._update_pointers)  # a job may have been killed just after a save
+                # A job may have been killed just after a save.
+                on_first_rank(partial(self._checkpoints.publish, progress.step, progress.best_step))
             else:
                 validation = self._validate()
                 if args.train_iters == 0:
@@ -118,10 +124,11 @@ class Trainer:
             while progress.step < args.train_iters:
                 self._step(batches)
                 is_last = progress.step == args.train_iters
-                if self._metrics and (is_last or _is_due(progress.step, args.log_interval)):
-                    self._metrics.log_steps(progress.step)
-                if not is_last and any_rank(sigterm.received):
-                    self._save()  # at once: the kill may be seconds away
+                if is_last or _is_due(progress.step, args.log_interval):
+                    self._log_steps()
+                if not is_last and any_rank(sigterm.received or self._writer.has_failed):
+                    self._save()  # at once: the kill may be seconds away. It raises the writer's error.
+                    self._wait_for_writes()
                     logger.info(
                         "Stopped by SIGTERM and saved step %d. Run the same command to resume.", progress.step
                     )
@@ -131,6 +138,18 @@ class Trainer:
                 elif not self._unverified:  # otherwise every step since the last checkpoint was bad
                     self._validate_and_save()
         return True
+
+    def _start_metrics(self) -> None:
+        args, run, step = self._args, self._checkpoints.path, self._progress.step
+        loggers: list[Logger] = [TensorBoardLogger(run / "tensorboard", first_step=step + 1 if step else 0)]
+        if args.wandb:
+            loggers.append(WandbLogger(run, args.experiment_name, self._config))
+        self._metrics = MetricsProcessor(run, step, args.train_iters, self._model.device, loggers)
+
+    def _log_steps(self) -> None:
+        totals = self._state.codes.collect()
+        if self._metrics:
+            self._metrics.log_steps(self._progress.step, totals)
 
     def _log_start(self) -> None:
         batch, model = self._batch, self._model
@@ -185,15 +204,17 @@ class Trainer:
         if validation.has_diverged:
             self._stop_diverged("The model's reconstructions are not finite or out of range")
         self._mark_good()
+        self._wait_for_writes()
 
     def _mark_good(self) -> None:
         if self._unverified:
             step, best, keep = self._unverified[-1], self._progress.best_step, self._args.keep_checkpoints
-            on_first_rank(lambda: self._checkpoints.mark_good(step, best, keep))
+            self._write(partial(self._checkpoints.mark_good, step, best, keep))
             self._unverified.clear()
 
     def _stop_diverged(self, symptom: str) -> NoReturn:
         message = f"{symptom}, so training stopped at step {self._progress.step}."
+        self._wait_for_writes()
         if self._unverified:
             on_first_rank(lambda: self._checkpoints.roll_back(self._unverified[0]))
             message += f" The checkpoints from step {self._unverified[0]} on are set aside as N.diverged-*."
@@ -203,10 +224,10 @@ class Trainer:
         )
 
     def _validate(self) -> ValidationResult:
-        progress = self._progress
+        progress, state = self._progress, self._state
         distance = getattr(self._loss.perceptual, "distance", None)
         with self._state.evaluating():
-            validation = validate(self._model, self._valid_clips(), self._state.precision, distance)
+            validation = validate(self._model, self._valid_clips(), state.precision, distance, state.teacher)
         if self._fit_latent_scale:
             self._fit_latent_scale(validation.latents)
         if self._metrics:
@@ -218,7 +239,9 @@ class Trainer:
         return validation
 
     def _save(self) -> None:
+        """Copy the state to host memory, and leave the writing to the background."""
         step = self._progress.step
+        self._wait_for_writes()  # so that only one copy is ever held
         on_first_rank(lambda: self._checkpoints.check_free(lambda other: other == step))
         self._watchdog.heartbeat()
         record, *tensors = self._state.snapshot()
@@ -226,16 +249,21 @@ class Trainer:
             "progress": dataclasses.asdict(self._progress),
             "batch_size": self._batch.total,
             "batch_settings": batch_settings(self._deepspeed),
-            "fixed_settings": fixed_settings(self._model, self._loss, self._args, self._deepspeed),
+            "fixed_settings": self._fixed_settings,
             "config": self._config,
         }
-        on_first_rank(lambda: self._checkpoints.checkpoint(step).write(record, *tensors))
-        on_first_rank(self._update_pointers)
+        self._write(partial(self._checkpoints.checkpoint(step).write, record, *tensors))
+        self._write(partial(self._checkpoints.publish, step, self._progress.best_step))
         self._unverified.append(step)
         self._watchdog.heartbeat()
 
-    def _update_pointers(self) -> None:
-        self._checkpoints.publish(self._progress.step, self._progress.best_step)
+    def _write(self, job: Callable[[], None]) -> None:
+        if is_first_rank():
+            self._writer.submit(job)
+
+    def _wait_for_writes(self) -> None:
+        self._watchdog.heartbeat()
+        on_first_rank(self._writer.wait)
 
     def _train_batches(self) -> Generator[Batch, None, None]:
         """This replica's micro-batches, without end. Closing the generator stops the loader's workers.

@@ -3,13 +3,14 @@
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from sgm.errors import UserError
 from sgm.metrics import ClipMeter, ImageDistance, LatentMeter, mean_scores
 from sgm.parallel.distributed import all_gather_object
-from sgm.training.model import Autoencoder, MixedPrecision
+from sgm.training.model import Autoencoder, MixedPrecision, teacher_pictures
 
 # Pixels lie in [-1, 1]. A model whose output has a larger mean magnitude than this has diverged.
 MAX_MAGNITUDE = 100
@@ -20,7 +21,8 @@ class ValidationResult:
     """What `validate` measured.
 
     Attributes:
-        scores: The mean of each of `ClipMeter`'s metrics, over the clips of all replicas.
+        scores: The mean of each of `ClipMeter`'s metrics, over the clips of all replicas. A student also has
+            `teacher_psnr`, and a quantiser `codes_in_use`.
         latents: The latents' statistics, over the same clips.
         has_diverged: Whether any reconstruction was not finite or far out of range.
         frames_per_second: The speed of all replicas together.
@@ -35,11 +37,33 @@ class ValidationResult:
     side_by_side: torch.Tensor | None
 
 
+class CodeUsage:
+    """Counts the different tokens in a quantiser's latents. With any other `regularizer` it does nothing."""
+
+    def __init__(self, regularizer: Any) -> None:
+        self._quantizer = regularizer if hasattr(regularizer, "to_tokens") else None
+        self._seen = torch.empty(0, dtype=torch.int64)
+
+    def update(self, latent: torch.Tensor) -> None:
+        """Note the tokens of a latent `[B, C, t, h, w]`."""
+        if self._quantizer is not None:
+            tokens = self._quantizer.to_tokens(latent.detach()).flatten()
+            self._seen = torch.cat([self._seen.to(tokens.device), tokens]).unique()
+
+    def collect(self) -> dict[str, float]:
+        """Return `codes_in_use`, the share of codes that any rank saw since the last call. All must call."""
+        if self._quantizer is None:
+            return {}
+        seen, self._seen = torch.cat(all_gather_object(self._seen.cpu())).unique(), self._seen[:0]
+        return {"codes_in_use": len(seen) / self._quantizer.codebook_size}
+
+
 def validate(
     model: Autoencoder,
     clips: Iterable[torch.Tensor],
     precision: MixedPrecision,
     perceptual: ImageDistance | None,
+    teacher: Autoencoder | None = None,
 ) -> ValidationResult:
     """Reconstruct clips through the latent without noise, and score them. All ranks must call it.
 
@@ -48,26 +72,29 @@ def validate(
         clips: This replica's share of the clips, each `[1, 3, T, H, W]` in [-1, 1].
         precision: The autocast to run the model under.
         perceptual: The distance for a `perceptual` score, if one is wanted.
+        teacher: A model with the same encoder, whose decoder is scored too.
     """
-    scores, latents, side_by_side = [], LatentMeter(), None
+    scores, latents, codes, side_by_side = [], LatentMeter(), CodeUsage(model.regularizer), None
     diverged, frames, start = False, 0, time.perf_counter()
     for clip in clips:
         length, height, width = clip.shape[2:]
         with precision.autocast():
             latent = model.encode(clip, sample=False)
             reconstruction = model.decode(latent)[0, :, :length, :height, :width].float()
+        taught = None if teacher is None else teacher_pictures(teacher, latent, clip, precision)
         if model.grid.rank > 0:
             continue
         frames += length
         diverged |= not reconstruction.abs().mean() <= MAX_MAGNITUDE  # NaN too
         reconstruction = reconstruction.clamp(-1, 1)
         latents.update(latent)
-        meter = ClipMeter(perceptual)
-        meter.update(clip[0], reconstruction)
-        scores.append(meter.result())
+        codes.update(latent)
+        scores.append(_score(ClipMeter(perceptual), clip[0], reconstruction))
+        if taught is not None:
+            scores[-1]["teacher_psnr"] = _score(ClipMeter(psnr_only=True), clip[0], taught[0])["psnr"]
         if side_by_side is None:
             side_by_side = torch.cat([clip[0], reconstruction], dim=-1).cpu()
-    pooled = mean_scores(clip for replica in all_gather_object(scores) for clip in replica)
+    pooled = mean_scores(clip for replica in all_gather_object(scores) for clip in replica) | codes.collect()
     speed = sum(all_gather_object(frames)) / (time.perf_counter() - start)
     return ValidationResult(pooled, _pooled(latents), any(all_gather_object(diverged)), speed, side_by_side)
 
@@ -83,6 +110,11 @@ def measure_latents(
         if model.grid.rank == 0:
             latents.update(latent)
     return _pooled(latents)
+
+
+def _score(meter: ClipMeter, clip: torch.Tensor, reconstruction: torch.Tensor) -> dict[str, float]:
+    meter.update(clip, reconstruction)
+    return meter.result()
 
 
 def _pooled(latents: LatentMeter) -> LatentMeter:

@@ -23,10 +23,16 @@ from sgm.io.files import user_path
 from sgm.metrics import LatentMeter
 from sgm.parallel import start_distributed
 from sgm.parallel.distributed import ensure_process_group, on_first_rank
-from sgm.training.checkpoint import Checkpoint, CheckpointManager
-from sgm.training.fault_tolerance import check_unchanged, fixed_settings, warn_of_other_data
+from sgm.training.checkpoint import Checkpoint, CheckpointManager, find_checkpoint, is_run
+from sgm.training.fault_tolerance import (
+    check_unchanged,
+    fixed_settings,
+    load_discriminator,
+    warn_of_other_data,
+)
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.optimizer import check_optimizer
+from sgm.training.parts import check_parts
 from sgm.training.settings import DEFAULT_OPTIMIZER, DEFAULT_RATE, DeepSpeedSettings, TrainArgs
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands import VERSION
@@ -40,7 +46,9 @@ from vae_modules.commands.settings import (
     parse_command_line,
     read_settings,
 )
+from vae_modules.distillation import build_student
 from vae_modules.loading import load_vae
+from vae_modules.weights.export import export_obstacle
 from vae_modules.weights.registry import ForeignClassError
 from vae_modules.weights.sources import is_weight_file
 
@@ -49,7 +57,8 @@ logger = logging.getLogger(__name__)
 _DESCRIPTION = """\
 Train or fine-tune a video VAE, under python or torchrun. Start from `--base configs/*.yaml`, or a file of
 configs/recipes/, and set args.train_data=[folder] and args.save=folder. args.load names a model to
-fine-tune. The same command run again resumes. docs/training.md lists every key."""
+fine-tune, and args.teacher one to distil. The same command run again resumes. docs/training.md lists
+every key."""
 
 # The target of a block that gives only params, or is absent.
 _DEFAULT_TARGETS = {"data": "sgm.data.ClipDataset", "deepspeed.optimizer": DEFAULT_OPTIMIZER}
@@ -117,13 +126,25 @@ def train(config: Config) -> bool:
     check_optimizer(deepspeed, device)
     with closing(CheckpointManager(args.run_folder)) as run:
         resume = on_first_rank(run.find_resume_point)
+        if resume and not resume.folder.is_dir():
+            raise UserError(
+                f"This machine cannot see {resume.folder}. args.save must be a folder that all share."
+            )
+        if resume and args.load:
+            _check_same_source(args, resume)
         was_finished = resume is not None and resume.record()["progress"]["step"] >= args.train_iters
         torch.manual_seed(args.seed)
-        vae = _build_model(settings, resume, device)
+        teacher = _load_teacher(settings, device)
+        vae = _build_student(teacher, settings, resume) if teacher else _build_model(settings, resume, device)
         loss = _build_loss(settings.model)
+        check_parts(vae, loss, args, deepspeed)
+        if obstacle := export_obstacle(vae):
+            logger.warning("This model will not export to any format. %s", obstacle)
         if resume:
-            check_unchanged(fixed_settings(vae, loss, args, deepspeed), resume)
+            check_unchanged(fixed_settings(vae, loss, args, deepspeed, teacher), resume)
             warn_of_other_data(config.to_dict(), resume)
+        elif args.load_discriminator:
+            load_discriminator(loss, _loaded_checkpoint(args))
         # Mistakes in the data show before the run's folder is made; the drawn clips need that folder.
         datasets = _datasets(data, args.train_data, args.valid_data, args.seed) if args.train_data else None
         on_first_rank(partial(run.claim, resume))
@@ -136,9 +157,9 @@ def train(config: Config) -> bool:
         # DeepSpeed and SAT take many seconds to import, which a mistake above should not wait for.
         from sgm.training.trainer import Trainer
 
-        keeps_scale = args.decoder_only or settings.model.scale_factor is not None
-        fit = None if keeps_scale else partial(_fit_latent_scale, vae)
-        finished = Trainer(vae, loss, *datasets, args, deepspeed, run, resume, config.to_dict(), fit).train()
+        fit = partial(_fit_latent_scale, vae) if settings.model.scale_factor is None else None
+        trainer = Trainer(vae, loss, *datasets, args, deepspeed, run, resume, config.to_dict(), fit, teacher)
+        finished = trainer.train()
     if was_finished:
         logger.warning(
             "Nothing was left to train: %s has already reached args.train_iters (%d). Raise that to go on, "
@@ -168,7 +189,9 @@ def _set_default(config: Config, key: str, value: Any) -> None:
 
 
 def _warn_of_sampling_keys(config: Config, args: TrainArgs) -> None:
-    used = {option.name for option in fields(TrainArgs)} - (set() if args.load else {"variant", "ema"})
+    used = {option.name for option in fields(TrainArgs)} - (
+        set() if args.load or args.teacher else {"variant", "ema"}
+    )
     keys = [f"args.{option.name}" for option in fields(SampleArgs) if option.name not in used]
     if given := [key for key in keys if config.get(key) is not None]:
         logger.warning(
@@ -183,19 +206,13 @@ def _build_model(
 ) -> VideoAutoencoder:
     """The model of `args.load`, or else of the `model` section. On a resume, the source is not read again."""
     args, config = settings.args, settings.model.autoencoder
-    if resume and not resume.folder.is_dir():
-        raise UserError(
-            f"This machine cannot see {resume.folder}. args.save must be a folder that all share."
-        )
     if not (args.load or config):
         raise UserError(
             "There is no model to train. Give a config with a `model` section, as in "
-            "`--base configs/*.yaml`, or set args.load to a model to fine-tune."
+            "`--base configs/*.yaml`, or set args.load to a model to fine-tune, or args.teacher to distil."
         )
     if args.decoder_only and not (args.load or resume or settings.model.params.get("ckpt_path")):
         raise UserError("args.decoder_only would freeze a random encoder. Set args.load to a trained model.")
-    if args.load and resume:
-        _check_same_source(args, resume)
 
     load = partial(load_vae, device=device, plan=settings.plan, variant=args.variant, ema=args.ema)
     vae = None
@@ -218,6 +235,37 @@ def _build_model(
     if settings.model.scale_factor is not None:
         vae.set_scaling_factor(settings.model.scale_factor)
     return vae
+
+
+def _load_teacher(settings: Settings[TrainArgs], device: torch.device) -> VideoAutoencoder | None:
+    args = settings.args
+    if args.teacher is None:
+        return None
+    if user_path(args.teacher).resolve() == args.run_folder.resolve():
+        raise UserError("args.teacher and args.save are one folder. Give the student a folder of its own.")
+    teacher = load_vae(args.teacher, device=device, plan=settings.plan, variant=args.variant, ema=args.ema)
+    if settings.model.scale_factor is not None:  # a 3d-vae.pt has none of its own
+        teacher.set_scaling_factor(settings.model.scale_factor)
+    return teacher.requires_grad_(False)
+
+
+def _build_student(
+    teacher: VideoAutoencoder, settings: Settings[TrainArgs], resume: Checkpoint | None
+) -> VideoAutoencoder:
+    """The teacher's encoder, with the decoder of `args.load`, or else the one that the config describes."""
+    args = settings.args
+    if not args.load:
+        return build_student(teacher, settings.model.params.get("decoder_config"), args.student_width)
+    start = load_vae(resume.folder if resume else args.load, variant=args.variant, ema=args.ema)
+    student = build_student(teacher, start.architecture["params"]["decoder_config"])
+    student.decoder.load_state_dict(start.decoder.state_dict())
+    return student
+
+
+def _loaded_checkpoint(args: TrainArgs) -> Checkpoint:
+    if not (args.load and is_run(user_path(args.load))):
+        raise UserError("args.load_discriminator needs args.load to name a run: only a run keeps one.")
+    return find_checkpoint(user_path(args.load), for_training=True)
 
 
 def _check_same_source(args: TrainArgs, resume: Checkpoint) -> None:

@@ -1,0 +1,77 @@
+"""Name the parameters of a model and its loss, decide which of them train, and check that they can."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Self
+
+from torch import nn
+
+from sgm.errors import UserError
+from sgm.training.losses import AutoencoderLoss
+from sgm.training.model import Autoencoder
+from sgm.training.optimizer import check_optimizer
+from sgm.training.param_groups import check_patterns, option_of
+from sgm.training.settings import DeepSpeedSettings, TrainArgs
+
+Parameters = dict[str, nn.Parameter]
+
+_LATENT_PARTS = ("encoder.", "regularizer.")  # a codebook decides the latents as much as the encoder does
+
+
+@dataclass(frozen=True)
+class TrainedParameters:
+    """The parameters that train, by the names that `args.param_groups` matches.
+
+    Attributes:
+        model: Those named `encoder.*`, `regularizer.*` and `decoder.*`.
+        loss: The loss's own, named `loss.*`.
+        discriminator: Those named `discriminator.*`, and any others of the adversarial loss.
+    """
+
+    model: Parameters
+    loss: Parameters
+    discriminator: Parameters
+
+    @classmethod
+    def select(cls, model: Autoencoder, loss: AutoencoderLoss, args: TrainArgs) -> Self:
+        """Apply `args.decoder_only`, `args.teacher` and `args.param_groups`. It changes no parameter."""
+        parts = (
+            dict(model.named_parameters()),
+            {f"loss.{name}": p for name, p in loss.own_state().items() if isinstance(p, nn.Parameter)},
+            dict(loss.adversarial.named_parameters()) if loss.adversarial else {},
+        )
+        check_patterns(args.param_groups, (name for part in parts for name in part))
+
+        def trains(name: str, parameter: nn.Parameter) -> bool:
+            if args.keeps_latents and name.startswith(_LATENT_PARTS):
+                return False
+            return parameter.requires_grad and not option_of(args.param_groups, name, "frozen")
+
+        return cls(*({name: p for name, p in part.items() if trains(name, p)} for part in parts))
+
+    @property
+    def changes_latents(self) -> bool:
+        """Whether any parameter of the encoder or of the regulariser trains."""
+        return any(name.startswith(_LATENT_PARTS) for name in self.model)
+
+
+def discriminator_settings(loss: AutoencoderLoss, settings: DeepSpeedSettings) -> DeepSpeedSettings:
+    """`settings` with the discriminator's own optimizer, if the loss gives it one."""
+    own = getattr(loss.adversarial, "optimizer_config", None)
+    return dataclasses.replace(settings, optimizer=own) if own else settings
+
+
+def check_parts(
+    model: Autoencoder, loss: AutoencoderLoss, args: TrainArgs, settings: DeepSpeedSettings
+) -> None:
+    """Raise a `UserError` for a choice of parameters or a discriminator with which training would fail."""
+    trained = TrainedParameters.select(model, loss, args)
+    if not trained.model:
+        raise UserError("args.param_groups freezes all that was left to train of the model. Freeze less.")
+    if not (adversary := loss.adversarial):
+        return
+    if not trained.discriminator:
+        raise UserError("The discriminator has no parameter that trains. Check it and args.param_groups.")
+    adversary.check_model(model, trains_last_layer=any(p is model.last_layer for p in trained.model.values()))
+    if (own := discriminator_settings(loss, settings)) is not settings:
+        check_optimizer(own, model.device)

@@ -1,0 +1,68 @@
+"""Build the student of a distillation: a teacher's encoder and latent scale, with a smaller decoder."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sgm.config import instantiate_from_config
+from sgm.errors import UserError
+from vae_modules.autoencoder import VideoAutoencoder
+from vae_modules.compact import CompactDecoder
+from vae_modules.weights.registry import target_of
+
+# What the families call the param that sets a decoder's width.
+_WIDTH_PARAMS = ("ch", "base_dim", "block_out_channels")
+_COMPACT = f"{CompactDecoder.__module__}.{CompactDecoder.__qualname__}"
+
+
+def build_student(
+    teacher: VideoAutoencoder, decoder_config: Mapping[str, Any] | None = None, width: float = 0.25
+) -> VideoAutoencoder:
+    """Return a model that shares the teacher's encoder and regulariser, and has an untrained decoder.
+
+    Args:
+        teacher: The model to learn from. The student takes its device, type, plan and latent scale.
+        decoder_config: The `target` and `params` of the student's decoder. If it is of the teacher's class,
+            the params that it leaves out are the teacher's. A `CompactDecoder` is fitted to the latent.
+        width: Without a `decoder_config`, take the teacher's decoder with this share of its channels.
+
+    Example:
+        >>> student = build_student(load_vae("Wan-AI/Wan2.1-T2V-1.3B-Diffusers"), width=0.25)
+        >>> student.decoder.params["base_dim"]
+        24
+    """
+    architecture = teacher.architecture
+    own = architecture["params"]["decoder_config"]
+    block = decoder_config or {"target": own["target"], "params": _narrowed(teacher, width)}
+    defaults: dict[str, Any] = {}
+    if block["target"] == own["target"]:
+        defaults = own["params"]
+    elif block["target"] == _COMPACT:
+        defaults = {
+            "z_channels": teacher.latent_channels,
+            "patch_size": [teacher.time_factor, teacher.space_factor],
+            "image_channels": teacher.decoder.out_channels,
+        }
+    decoder = {"target": block["target"], "params": defaults | (block.get("params") or {})}
+    try:
+        student = instantiate_from_config(architecture, decoder_config=decoder, plan=teacher.plan)
+    except UserError as error:
+        raise UserError(f"Cannot build the student's decoder for this teacher. {error}") from error
+    student.encoder, student.regularizer = teacher.encoder, teacher.regularizer
+    student.latent_scale, student.source_config = teacher.latent_scale, teacher.source_config
+    return student.to(teacher.device, teacher.dtype).eval()
+
+
+def _narrowed(teacher: VideoAutoencoder, width: float) -> dict[str, Any]:
+    params = teacher.decoder.params
+    name = next((name for name in _WIDTH_PARAMS if name in params), None)
+    if name is None:
+        raise UserError(
+            f"It is not known how to narrow {target_of(teacher.decoder)}. Describe the student's decoder in "
+            "model.params.decoder_config."
+        )
+    multiple = params.get("norm_groups", 2)  # Wan, which has no groups, halves its widths
+
+    def scaled(channels: int) -> int:
+        return max(1, round(channels * width / multiple)) * multiple
+
+    return {name: scaled(params[name]) if isinstance(params[name], int) else [*map(scaled, params[name])]}
