@@ -21,6 +21,7 @@ from benchmarks.setting import Setting
 from sgm.data import ReadOptions, encode_videos, encoder_fingerprint, read_video
 from sgm.data.latents import LatentReader, write_latent
 from sgm.data.synthetic import write_clips
+from sgm.metrics.timing import Stopwatch
 
 _ROOT = Path(__file__).parents[1]
 _CAPTION = "Bright shapes drift and turn over a colour gradient, and the camera stays where it is. " * 3
@@ -89,22 +90,6 @@ def rerun(settings: list[Setting]) -> Iterator[str]:
             )
 
 
-class _Stopwatch:
-    """Adds up the time spent making the items of iterators, or in calls."""
-
-    def __init__(self) -> None:
-        self.total = 0.0
-
-    def call(self, function: Any, *arguments: Any) -> Any:
-        results = []
-        self.total += seconds(lambda: results.append(function(*arguments)))
-        return results[0]
-
-    def each(self, items: Iterator[Tensor]) -> Iterator[Tensor]:
-        while (item := self.call(next, items, None)) is not None:
-            yield item
-
-
 @torch.no_grad()
 def encoding(settings: list[Setting]) -> Iterator[str]:
     """The share of an encode's time that is spent in the model, beside a loop round diffusers' encoder."""
@@ -126,7 +111,7 @@ def encoding(settings: list[Setting]) -> Iterator[str]:
 
 def _our_encode(vae: Any, folder: Path, frames: int, size: tuple[int, int]) -> tuple[float, float]:
     # The model pulls its frames, so the wait for them is taken off its time.
-    model, waiting, real = _Stopwatch(), _Stopwatch(), vae.encode_stream
+    model, waiting, real = Stopwatch(vae.device), Stopwatch(vae.device), vae.encode_stream
     options: dict[str, Any] = {"clip_frames": frames, "fingerprint": encoder_fingerprint(vae)}
 
     def timed(chunks: Iterator[Tensor], **arguments: Any) -> Iterator[Tensor]:
@@ -134,16 +119,18 @@ def _our_encode(vae: Any, folder: Path, frames: int, size: tuple[int, int]) -> t
 
     with mock.patch.object(vae, "encode_stream", timed):
         total = seconds(lambda: encode_videos(vae, folder, folder / "latents", ReadOptions(size), **options))
-    return total, model.total - waiting.total
+    return total, model.seconds - waiting.seconds
 
 
 def _plain_encode(peer: Any, videos: list[Path], frames: int, size: tuple[int, int]) -> tuple[float, float]:
-    model = _Stopwatch()
+    model = Stopwatch(peer.device)
 
     def loop() -> None:
         for path in videos:
             for index, clip in enumerate(read_video(path, size)[0].split(frames, dim=1)):
-                posterior = model.call(peer.encode, clip[None].to(peer.device, peer.dtype)).latent_dist
+                video = clip[None].to(peer.device, peer.dtype)
+                with model.running():
+                    posterior = peer.encode(video).latent_dist
                 save_file({"moments": posterior.parameters.contiguous()}, f"{path}.{index}.safetensors")
 
-    return seconds(loop), model.total
+    return seconds(loop), model.seconds

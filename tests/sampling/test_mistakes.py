@@ -153,14 +153,14 @@ def test_a_flag_that_the_task_ignores_is_named(args, unused):
 
 def test_flags_that_the_model_or_the_files_make_idle_are_warned_of(model, tmp_path, caplog):
     flags = {"load": model, "input": make_clip(tmp_path / "in.mp4", frames=1)}
-    run("--load", "first", task="evaluate", perceptual="none", side_by_side=True, ema=False, **flags)
-    run(task="encode", output=tmp_path / "z.safetensors", **flags)
+    run(task="evaluate", perceptual="none", side_by_side=True, ema=False, **flags)
+    run("--load", "first", task="encode", output=tmp_path / "z.safetensors", **flags)
     run(task="decode", load=model, input=tmp_path / "z.safetensors", output=tmp_path / "z.mp4", fps=8)
     run("plan.tiles=64", task="export", load=model, output=tmp_path / "exported")
     expected = [
-        "first is ignored",
         "--side-by-side",
         "--no-ema is ignored",
+        "first is ignored",
         "no use of --fps",
         "no use of plan",
     ]

@@ -40,12 +40,12 @@ def test_the_latent_decodes_to_the_same_video():
 
 
 def test_an_evaluation_has_the_same_keys_and_figures():
+    keys = list(json.loads(Path("scores.json").read_text()))
+
     def read():
         figures = []
-        layout = json.loads(
-            Path("scores.json").read_text(), parse_float=lambda text: figures.append(float(text))
-        )
-        return json.dumps(layout), figures
+        text = json.dumps({key: json.loads(Path("scores.json").read_text())[key] for key in keys})
+        return json.dumps(json.loads(text, parse_float=lambda text: figures.append(float(text)))), figures
 
     layout, figures = read()
     run(task="evaluate", load="model", input="clips", output="scores.json", perceptual="none", overwrite=True)

@@ -168,23 +168,19 @@ def _unscale(vae: StreamingVAE, stored: Chunks, scale: LatentScale) -> Chunks:
 def _regularize(vae: StreamingVAE, stored: Chunks, scale: LatentScale) -> Chunks:
     """Moments to the noiseless latent. The scale comes off first, since a quantiser's levels are unscaled."""
     for index, chunk in enumerate(stored):
-        moments = scale.remove_from_moments(chunk.double()).to(vae.dtype)
+        moments = (chunk if scale == LatentScale() else scale.remove_from_moments(chunk.double())).to(
+            vae.dtype
+        )
         yield vae.regularize(upload(moments, vae.device), index * LATENTS_PER_READ)
 
 
 def _from_tokens(vae: StreamingVAE, stored: Chunks, path: Path) -> Chunks:
     require_quantiser(vae, f"{path}, which holds integers,")
-
-    def look_up(chunk: torch.Tensor) -> torch.Tensor:
-        tokens, count = chunk[:, 0].long(), vae.regularizer.codebook_size
-        if tokens.min() < 0 or tokens.max() >= count:
-            raise UserError(
-                f"{path} holds tokens from {tokens.min()} to {tokens.max()}, and the model's are from 0 to "
-                f"{count - 1}. Load the model that they are for, and remove any special tokens."
-            )
-        return vae.regularizer.from_tokens(upload(tokens, vae.device)).to(vae.dtype)
-
-    return map(look_up, stored)
+    for chunk in stored:
+        try:
+            yield vae.regularizer.from_tokens(chunk[:, 0]).to(vae.dtype)
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
 
 
 def _check_recipe(vae: StreamingVAE, fingerprint: list[str], path: Path, recipe: Recipe) -> None:

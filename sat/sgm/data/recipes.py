@@ -67,6 +67,8 @@ def make_recipe(
         require_quantiser(vae, "--store tokens")
         if scaled:
             raise UserError("Tokens are indices, which have no scale. Leave out --scaled.")
+    if scaled and store == "moments" and vae.encoder.out_channels != 2 * vae.latent_channels:
+        raise UserError("This encoder gives no mean and variance to scale. Pass --store sample or tokens.")
     if scaled and not vae.has_latent_scale:
         raise UserError(
             "--scaled has nothing to apply: the model records no latent scale. "

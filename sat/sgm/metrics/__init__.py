@@ -1,16 +1,24 @@
-"""How good a reconstruction is: PSNR, SSIM, flicker and perceptual distances."""
+"""How good a reconstruction is: PSNR, SSIM, flicker, perceptual and Fréchet distances."""
 
-from sgm.metrics.evaluation import Evaluation, evaluate_videos
+from sgm.metrics.comparison import Comparison
+from sgm.metrics.evaluation import evaluate_reconstructions, evaluate_videos
+from sgm.metrics.frechet import FrameFeatures, I3DFeatures, frechet_distance
 from sgm.metrics.reconstruction import ClipMeter, ImageDistance, LatentMeter, flicker, mean_scores, psnr, ssim
 from sgm.metrics.round_trip import reconstruct_videos
+from sgm.metrics.scores import Evaluation
 
 __all__ = [
     "ClipMeter",
+    "Comparison",
     "Evaluation",
+    "FrameFeatures",
+    "I3DFeatures",
     "ImageDistance",
     "LatentMeter",
+    "evaluate_reconstructions",
     "evaluate_videos",
     "flicker",
+    "frechet_distance",
     "mean_scores",
     "psnr",
     "reconstruct_videos",

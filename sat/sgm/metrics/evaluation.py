@@ -1,83 +1,30 @@
-"""Running video files through a model and back, to score the result or to write it."""
+"""Scoring a model's reconstructions of video files, or ready-made ones from any other codec."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import itertools
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
 
 from sgm.data.inputs import AS_RECORDED, InputFile, ReadOptions, TimedVideoReader, list_videos
-from sgm.data.outputs import write_report
-from sgm.data.sharing import FileResults, map_files, run_once
+from sgm.data.outputs import video_name
+from sgm.data.sharing import FileResults, all_gather, deal_files, frame_bar, map_files, map_on_ranks, run_once
+from sgm.data.video.discovery import MEDIA_SUFFIXES, suffix_of
+from sgm.data.video.spans import WHOLE
 from sgm.errors import UserError
 from sgm.inference.replica import Replica, StreamingVAE
-from sgm.io.files import PathLike
-from sgm.metrics.reconstruction import ClipMeter, ImageDistance, LatentMeter, mean_scores
-from sgm.metrics.round_trip import round_trip
-
-# Each metric's heading and decimal places.
-_COLUMNS = {
-    "psnr": ("PSNR", 2),
-    "ssim": ("SSIM", 4),
-    "perceptual": ("Perceptual", 4),
-    "flicker": ("Flicker", 4),
-}
-
-
-class ClipScores(NamedTuple):
-    """One clip's length, its metrics as `ClipMeter.result` names them, and its latent's statistics."""
-
-    frames: int
-    scores: dict[str, float]
-    latents: LatentMeter
-
-
-@dataclass(frozen=True)
-class Evaluation(FileResults[ClipScores]):
-    """The scores of a set of videos: `done` has each clip's, and `failed` the reason for each without."""
-
-    @property
-    def mean(self) -> dict[str, float]:
-        """Each metric's mean. Every clip counts once, whatever its length."""
-        return mean_scores(clip.scores for clip in self.done.values())
-
-    @property
-    def latents(self) -> LatentMeter:
-        """The `mean` and `std`, each `[C]`, of all clips' noiseless, unscaled latents."""
-        pooled = LatentMeter()
-        for clip in self.done.values():
-            pooled.merge(clip.latents)
-        return pooled
-
-    def save(self, path: PathLike, **details: Any) -> None:
-        """Write the scores as JSON, after any `details` such as the model's name. Call it on one rank."""
-        latents = self.latents
-        clips = [
-            {"source": file.name, "frames": clip.frames, **clip.scores} for file, clip in self.done.items()
-        ]
-        content = {
-            "count": len(clips),
-            "mean": self.mean,
-            "latents": {"mean": latents.mean.tolist(), "std": latents.std.tolist()},
-            "clips": clips,
-            "failed": self.failure_records(),
-        }
-        write_report(path, "halo-vae-evaluation", details | content)
-
-    def table(self) -> str:
-        """The clips' scores and the latent's statistics, as two aligned tables."""
-        mean, latents = self.mean, self.latents
-        columns = {key: column for key, column in _COLUMNS.items() if key in mean}
-
-        def cells(scores: dict[str, float]) -> list[str]:
-            return [
-                f"{scores[key]:.{places}f}" if key in scores else "-" for key, (_, places) in columns.items()
-            ]
-
-        clips = [["Clip", "Frames", *(heading for heading, _ in columns.values())]]
-        clips += [[file.name, str(clip.frames), *cells(clip.scores)] for file, clip in self.done.items()]
-        clips.append([f"Mean of {len(self.done)}", "", *cells(mean)])
-        channels = [["Latent channel", "Mean", "Deviation"]]
-        for index in range(latents.mean.numel() if self.done else 0):
-            channels.append([str(index), f"{latents.mean[index]:.4f}", f"{latents.std[index]:.4f}"])
-        return f"{_align(clips)}\n\n{_align(channels)}"
+from sgm.io.archives import file_size
+from sgm.io.files import PathLike, is_folder, user_path
+from sgm.io.transfers import upload
+from sgm.metrics.frechet import FeatureExtractor
+from sgm.metrics.reconstruction import ClipMeter, ImageDistance, LatentMeter
+from sgm.metrics.round_trip import Pairs, round_trip
+from sgm.metrics.scores import ClipScores, Evaluation
+from sgm.metrics.strips import Strip
+from sgm.metrics.timing import Stopwatch
+from sgm.parallel.distributed import world_rank, world_size
 
 
 def evaluate_videos(
@@ -86,42 +33,178 @@ def evaluate_videos(
     read: ReadOptions = AS_RECORDED,
     *,
     perceptual: ImageDistance | None = None,
+    features: Sequence[FeatureExtractor] = (),
+    strict: bool = False,
     progress: bool = False,
 ) -> Evaluation:
     """Score how well a model reconstructs videos from their noiseless latents. Every rank must call it.
 
     Args:
-        source: A video, a folder, a list file, or what `sgm.data.list_videos` returned.
+        source: A video, a folder, a list file, a manifest, shards, or what `sgm.data.list_videos` returned.
         perceptual: A distance between images, such as a `PerceptualDistance` on the model's device.
+        features: The networks for Fréchet distances, such as `I3DFeatures`, on the model's device.
+        strict: Leave out the clips that have fewer than `read.max_frames` frames.
 
     Returns:
         On every rank, each clip's PSNR, SSIM, flicker and perceptual distance, and their means.
 
     Example:
-        >>> evaluation = evaluate_videos(vae, "clips", ReadOptions(size=256, max_frames=17))
-        >>> evaluation.mean["psnr"]
+        >>> evaluation = evaluate_videos(vae, "clips", ReadOptions(size=256, max_frames=17), strict=True)
+        >>> evaluation.mean["psnr"], evaluation.intervals["psnr"]
     """
+    scorer = _Scorer(source, read, perceptual, features, strict, progress)
 
     def score(replica: Replica, file: InputFile) -> ClipScores:
-        meter, latents = ClipMeter(perceptual), LatentMeter()
+        latents, model, reading = LatentMeter(), Stopwatch(vae.device), Stopwatch(vae.device)
         with (
             TimedVideoReader(file, read) as reader,
-            round_trip(replica, file, reader, progress, latents.update) as pairs,
+            round_trip(replica, reading.each(reader.chunks()), latents.update) as pairs,
         ):
+            scores = scorer.score(file, model.each(pairs), reader.info.frames)
+        # The model pulls its frames, so the wait for them is within its time.
+        return scores._replace(latents=latents, seconds=model.seconds - reading.seconds)
+
+    return scorer.evaluation(map_files(vae, scorer.files, score, progress))
+
+
+@torch.no_grad()
+def evaluate_reconstructions(
+    folder: PathLike,
+    source: PathLike | list[InputFile],
+    read: ReadOptions = AS_RECORDED,
+    *,
+    device: torch.device | str = "cpu",
+    perceptual: ImageDistance | None = None,
+    features: Sequence[FeatureExtractor] = (),
+    strict: bool = False,
+    progress: bool = False,
+) -> Evaluation:
+    """As `evaluate_videos`, for the videos that another codec has made. Every rank must call it.
+
+    Args:
+        folder: Holds each video's reconstruction under the same name, with any suffix, or as a folder of
+            frames. For one video it may be the file itself. Both are read with the options `read`, and must
+            then have the same size and length.
+        device: Where the metrics are computed.
+    """
+    root, place = user_path(folder), torch.device(device)
+    scorer = _Scorer(source, read, perceptual, features, strict, progress)
+    is_one_file = any(file.alone for file in scorer.files) and root.suffix.lower() in MEDIA_SUFFIXES
+    if not (is_one_file or run_once(lambda: is_folder(root))):
+        raise UserError(f"{root} is not a folder. Name the folder that holds the reconstructed videos.")
+
+    def score(file: InputFile) -> ClipScores:
+        other = replace(file, path=root) if is_one_file else _find_counterpart(root, file)
+        with TimedVideoReader(file, read) as original, TimedVideoReader(other, read) as made:
+            scores = scorer.score(file, _paired(original, made, place), original.info.frames)
+        return scores._replace(file_bytes=_size_if_whole(other, scores.pixels))
+
+    mine, outcomes = deal_files(scorer.files, world_rank(), world_size(), progress)
+    for file in mine:
+        outcomes.attempt(file, score)
+    return scorer.evaluation(outcomes.gather(scorer.files))
+
+
+class _Scorer:
+    """Chooses the clips, scores one rank's, and joins the ranks' results."""
+
+    def __init__(
+        self,
+        source: PathLike | list[InputFile],
+        read: ReadOptions,
+        perceptual: ImageDistance | None,
+        features: Sequence[FeatureExtractor],
+        strict: bool,
+        progress: bool,
+    ) -> None:
+        files = (
+            source if isinstance(source, list) else run_once(lambda: list_videos(source, read.frame_folders))
+        )
+        self._too_short = _find_too_short(files, read, progress) if strict else {}
+        self.files = [file for file in files if file not in self._too_short]
+        self._perceptual, self._features, self._progress = perceptual, features, progress
+        self._places = {file: place for place, file in enumerate(self.files)}
+        self._strip: tuple[int, Strip | None] = len(files), None  # of the earliest clip so far, and its place
+
+    def score(self, file: InputFile, pairs: Pairs, expected_frames: int | None) -> ClipScores:
+        meter, pixels = ClipMeter(self._perceptual), 0
+        strip = Strip(file.name) if self._places[file] < self._strip[0] else None
+        prepared: list[tuple[list, list]] = [([], []) for _ in self._features]
+        with frame_bar(file, expected_frames, self._progress) as bar:
             for original, result in pairs:
                 if not result.isfinite().all():
                     raise UserError(
                         f"The reconstruction of {file.path} holds non-finite values (NaN or infinity). "
                         "Check the weights; if float16 overflowed, use bfloat16 or float32."
                     )
+                for extractor, (of_original, of_result) in zip(self._features, prepared, strict=True):
+                    of_original.append(extractor.prepare(original, meter.frames))
+                    of_result.append(extractor.prepare(result.clamp(-1, 1), meter.frames))
+                if strip:
+                    strip.update(original, result)
                 meter.update(original, result)
-        return ClipScores(meter.frames, meter.result(), latents)
+                pixels += original[0].numel()
+                bar.update(original.shape[1])
+        features = {
+            extractor.name: (extractor.finish(a).cpu(), extractor.finish(b).cpu())
+            for extractor, (a, b) in zip(self._features, prepared, strict=True)
+        }
+        if strip:
+            self._strip = self._places[file], strip
+        return ClipScores(meter.frames, meter.result(), LatentMeter(), pixels, features)
 
-    files = source if isinstance(source, list) else run_once(lambda: list_videos(source, read.frame_folders))
-    results = map_files(vae, files, score, progress)
-    return Evaluation(results.done, results.failed)
+    def evaluation(self, results: FileResults[ClipScores]) -> Evaluation:
+        _, strip = min(all_gather(self._strip), key=lambda each: each[0])
+        return Evaluation(results.done, results.failed, self._too_short, strip)
 
 
-def _align(rows: list[list[str]]) -> str:
-    first, *rest = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, rest)]) for name, *cells in rows)
+def _find_too_short(files: list[InputFile], read: ReadOptions, progress: bool) -> dict[InputFile, str]:
+    if (needed := read.max_frames) is None:
+        raise UserError("strict leaves out the clips that are shorter than read.max_frames. Set that too.")
+
+    def count(file: InputFile) -> int:
+        try:
+            with TimedVideoReader(file, read) as reader:  # a header's count may be wrong
+                return sum(map(len, reader.pictures()))
+        except UserError:  # scoring it reports why
+            return needed
+
+    counts = zip(files, map_on_ranks(count, files, "Counting frames", progress), strict=True)
+    return {file: f"too short: {frames} of {needed} frames" for file, frames in counts if frames < needed}
+
+
+def _find_counterpart(folder: Path, file: InputFile) -> InputFile:
+    """The reconstruction of `file`: as `reconstruct` names it, of the same name, or with another suffix."""
+    whole = file.video_name
+    stem = whole.rpartition(".")[0] if suffix_of(whole) in MEDIA_SUFFIXES else whole
+    renamed = [stem + suffix for suffix in ("", *sorted(MEDIA_SUFFIXES))]
+    for names, span in (([video_name(file)], WHOLE), ([whole], file.span), (renamed, file.span)):
+        found = [folder / name for name in names if os.path.lexists(folder / name)]
+        if len(found) > 1:
+            raise UserError(f"{found[0]} and {found[1]} could each be made from {file.name}. Remove one.")
+        if found:
+            return replace(file, path=found[0], span=span)
+    raise UserError(f"{folder} has no {whole}, with that suffix or another.")
+
+
+def _paired(original: TimedVideoReader, made: TimedVideoReader, device: torch.device) -> Pairs:
+    if len({(reader.info.height, reader.info.width) for reader in (original, made)}) > 1:
+        raise UserError(
+            f"{made.path} is {made.info.height}x{made.info.width}, and its original is "
+            f"{original.info.height}x{original.info.width}. Pass the --size that it was made at."
+        )
+    for a, b in itertools.zip_longest(original.chunks(), made.chunks()):
+        if a is None or b is None or a.shape != b.shape:
+            is_longer = len(made.timestamps) > len(original.timestamps)
+            raise UserError(
+                f"{made.path} has {'more' if is_longer else 'fewer'} frames than its original. "
+                "Pass the --frames and --fps that it was made with."
+            )
+        yield upload(a, device), upload(b, device)
+
+
+def _size_if_whole(file: InputFile, pixels: int) -> int | None:
+    """The file's size in bytes, if its header says that it holds just the pixels that were compared."""
+    with TimedVideoReader(replace(file, span=WHOLE), AS_RECORDED) as reader:
+        is_whole = (reader.info.frames or 0) * reader.info.height * reader.info.width == pixels
+    return file_size(file.path) if is_whole and not is_folder(file.path) else None

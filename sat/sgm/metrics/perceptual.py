@@ -17,6 +17,9 @@ from sgm.errors import UserError
 from sgm.io.files import PathLike, check_input, user_path
 from sgm.io.tensor_files import read_safetensors, read_torch
 
+# ImageNet's mean and deviation, for images in [-1, 1].
+IMAGENET_SHIFT, IMAGENET_SCALE = (-0.030, -0.088, -0.188), (0.458, 0.448, 0.450)
+
 _HUB_FILE = "model.safetensors"
 
 # LPIPS's authors publish their channel weights on GitHub only. This copy is IQA-PyTorch's; the checksum is
@@ -103,6 +106,23 @@ _BACKBONES: dict[str, tuple[type[VGG16 | ResNet18], str, str]] = {
 }
 
 
+def load_backbone(backbone: str, weights: PathLike | None) -> tuple[VGG16 | ResNet18, Path | None]:
+    """Return a network with its weights, and their folder if they are local. See `PerceptualDistance`."""
+    if backbone not in _BACKBONES:
+        raise UserError(f"Unknown perceptual backbone {backbone!r}. Choose {' or '.join(_BACKBONES)}.")
+    network_class, hub_id, torchvision_file = _BACKBONES[backbone]
+    folder = user_path(weights) if weights is not None else None
+    if folder is not None and not folder.is_dir():
+        folder, hub_id = None, str(weights)
+
+    with torch.device("meta"):
+        network = network_class()
+    file = _find(folder, _HUB_FILE, torchvision_file) if folder else _download(hub_id, _HUB_FILE)
+    shapes = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
+    network.load_state_dict(_read(file, shapes), assign=True)
+    return network, folder
+
+
 class PerceptualDistance(nn.Module):
     """The distance between the deep features of two images. Its weights are frozen.
 
@@ -123,19 +143,9 @@ class PerceptualDistance(nn.Module):
 
     def __init__(self, backbone: str = "vgg", weights: PathLike | None = None) -> None:
         super().__init__()
-        if backbone not in _BACKBONES:
-            raise UserError(f"Unknown perceptual backbone {backbone!r}. Choose {' or '.join(_BACKBONES)}.")
-        network, hub_id, torchvision_file = _BACKBONES[backbone]
-        folder = user_path(weights) if weights is not None else None
-        if folder is not None and not folder.is_dir():
-            folder, hub_id = None, str(weights)
-
-        with torch.device("meta"):
-            self.network = network()
-        file = _find(folder, _HUB_FILE, torchvision_file) if folder else _download(hub_id, _HUB_FILE)
-        shapes = {name: tuple(tensor.shape) for name, tensor in self.network.state_dict().items()}
-        self.network.load_state_dict(_read(file, shapes), assign=True)
-
+        self.network, folder = load_backbone(backbone, weights)
+        self.name = "LPIPS" if backbone == "vgg" else "Perceptual (ResNet-18)"
+        network = type(self.network)
         if network is VGG16:
             file = _find(folder, _HEADS_FILE, _HEADS_ON_HUB[1]) if folder else _download_heads()
             shapes = {f"lin{i}.model.1.weight": (1, width, 1, 1) for i, width in enumerate(network.widths)}
@@ -143,9 +153,8 @@ class PerceptualDistance(nn.Module):
         else:
             channel_weights = torch.full((sum(network.widths),), 1 / len(network.widths))
         self.register_buffer("channel_weights", channel_weights.view(-1, 1, 1))
-        # ImageNet's mean and deviation, for images in [-1, 1].
-        self.register_buffer("shift", torch.tensor([-0.030, -0.088, -0.188]).view(3, 1, 1))
-        self.register_buffer("scale", torch.tensor([0.458, 0.448, 0.450]).view(3, 1, 1))
+        self.register_buffer("shift", torch.tensor(IMAGENET_SHIFT).view(3, 1, 1))
+        self.register_buffer("scale", torch.tensor(IMAGENET_SCALE).view(3, 1, 1))
         self.float().requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:

@@ -4,7 +4,7 @@ import json
 import logging
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, astuple
 from functools import partial
@@ -77,10 +77,14 @@ def reconstruct_videos(
             TimedVideoReader(file, read) as reader,
             _writer_like(reader, path, lossless) as writer,
         ):
-            with round_trip(replica, file, reader, progress) as pairs:
+            with (
+                frame_bar(file, reader.info.frames, progress) as bar,
+                round_trip(replica, reader.chunks()) as pairs,
+            ):
                 for original, result in pairs:
                     writer.write(torch.cat([original, result], dim=-1) if side_by_side else result)
                     meter.update(original, result)
+                    bar.update(result.shape[1])
             psnr = meter.result()["psnr"]
             outputs.record(file, {"settings": settings, "state": state, "psnr": psnr})
         return Reconstruction(path, psnr)
@@ -95,17 +99,16 @@ def reconstruct_videos(
 
 @contextmanager
 def round_trip(
-    replica: Replica,
-    file: InputFile,
-    reader: TimedVideoReader,
-    progress: bool,
-    on_latent: Callable[[Tensor], None] | None = None,
+    replica: Replica, video: Iterable[Tensor], on_latent: Callable[[Tensor], None] | None = None
 ) -> Iterator[Pairs]:
-    """Yield the video and its reconstruction, on the model's device. `on_latent` sees the latent."""
+    """Pair chunks `[3, t, H, W]` with their reconstructions, on the model's device.
+
+    `on_latent` sees each piece of the latent, `[1, C, t, h, w]`.
+    """
     pending: deque[Tensor] = deque()  # frames that the model has taken and not yet returned
 
     def frames() -> Chunks:
-        for chunk in reader.chunks():
+        for chunk in video:
             chunk = upload(chunk, replica.vae.device)
             pending.extend(chunk.unbind(1))
             yield chunk[None]
@@ -113,13 +116,9 @@ def round_trip(
     def pairs(chunks: Chunks) -> Pairs:
         for (chunk,) in chunks:
             if count := chunk.shape[1]:
-                bar.update(count)
                 yield torch.stack([pending.popleft() for _ in range(count)], dim=1), chunk.float()
 
-    with (
-        frame_bar(file, reader.info.frames, progress) as bar,
-        replica.reconstruct(frames(), on_latent) as chunks,
-    ):
+    with replica.reconstruct(frames(), on_latent) as chunks:
         yield pairs(chunks)
 
 

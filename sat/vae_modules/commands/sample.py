@@ -26,8 +26,8 @@ tasks:
   encode       video -> .safetensors latent; run again, it encodes only what is missing or stale
   decode       latent (ours, musubi-tuner's, ComfyUI's, or a bare .pt or .safetensors tensor) -> video
   generate     seeded noise -> video; takes no input
-  evaluate     videos -> a table of PSNR, SSIM, perceptual distance and flicker; JSON at --output
-  export       model -> a diffusers folder, or SAT's 3d-vae.pt if --output ends in .pt; takes no input"""
+  evaluate     videos -> a table that compares models and codecs; at --output, .md, .csv or .json
+  export       model -> a diffusers folder, or a single file: Wan's, or SAT's 3d-vae.pt; takes no input"""
 _EPILOG = """\
 config:
   --base YAML ...       config files, merged left to right; configs/... also finds the shipped ones
@@ -76,6 +76,8 @@ def sample(argv: Sequence[str] | None = None) -> None:
     config = parse_command_line(parser, argv)
     settings = read_settings(config, SampleArgs, TrainArgs)
     task = settings.args.task
+    if task != "evaluate" and len(models := settings.args.all_of("load")) > 1:
+        logger.warning("--task %s takes one --load, so %s is ignored.", task, ", ".join(models[:-1]))
     if unused := settings.args.unused_flags() + (["plan"] if task == "export" and config.get("plan") else []):
         logger.warning("--task %s makes no use of %s.", task, ", ".join(unused))
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -107,6 +109,17 @@ class _StoreLast(argparse.Action):
         setattr(namespace, self.dest, value)
 
 
+class _StoreAll(argparse.Action):
+    """Keeps a flag's one value as it is, and several as a list."""
+
+    def __call__(
+        self, parser: object, namespace: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        if (earlier := getattr(namespace, self.dest, None)) is not None:
+            value = [*([earlier] if isinstance(earlier, str) else earlier), value]
+        setattr(namespace, self.dest, value)
+
+
 def _add_flags(parser: argparse.ArgumentParser) -> None:
     groups: dict[str | None, argparse._ActionsContainer] = {None: parser}
     for option in fields(SampleArgs):
@@ -118,7 +131,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
         if option.type in (bool, bool | None):
             details["action"] = "store_true" if option.default is False else argparse.BooleanOptionalAction
         else:
-            details["action"] = _StoreLast
+            details["action"] = _StoreAll if details.pop("repeats", False) else _StoreLast
             if option.default is not None:
                 details["help"] += f" (default: {option.default})"
         groups[title].add_argument(f"--{option.name.replace('_', '-')}", **details)

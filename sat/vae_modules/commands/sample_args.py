@@ -30,10 +30,12 @@ class SampleArgs:
     """Each field carries its flag's help, its group in `--help`, and the tasks that use it."""
 
     task: str = _option("reconstruct", "one of the tasks above", choices=TASKS, metavar="TASK")
-    load: str | None = _option(
+    load: str | tuple[str, ...] | None = _option(
         None,
-        "a run's folder, a diffusers folder, a Hugging Face id, or a weight file such as 3d-vae.pt",
+        "a run's folder, a diffusers folder, a Hugging Face id, or a weight file such as 3d-vae.pt; "
+        "evaluate takes it several times, for a row each",
         metavar="MODEL",
+        repeats=True,
     )
     input: str | None = _option(
         None,
@@ -183,6 +185,40 @@ class SampleArgs:
         None, "decode: the axis order of a bare tensor, such as BCTHW or BTCHW", "latents", ("decode",)
     )
 
+    reconstructions: str | tuple[str, ...] | None = _option(
+        None,
+        "a folder of ready-made reconstructions, named like the inputs, for one row; may be repeated",
+        "evaluate",
+        ("evaluate",),
+        metavar="FOLDER",
+        repeats=True,
+    )
+    strict: bool = _option(
+        False, "leave out, and list, the clips that are shorter than --frames", "evaluate", ("evaluate",)
+    )
+    strips: bool = _option(
+        True,
+        "write a strip of frames and error maps for each row, beside --output",
+        "evaluate",
+        ("evaluate",),
+    )
+    i3d: str | None = _option(
+        None, "add rFVD, from StyleGAN-V's i3d_torchscript.pt", "evaluate", ("evaluate",), metavar="FILE"
+    )
+    frechet: str = _option(
+        "none",
+        "add a Frechet distance between frames, like rFID but on this backbone",
+        "evaluate",
+        ("evaluate",),
+        choices=("none", "resnet18"),
+    )
+    frechet_weights: str | None = _option(
+        None,
+        "a folder or Hugging Face id with that backbone's weights",
+        "evaluate",
+        ("evaluate",),
+        metavar="SOURCE",
+    )
     perceptual: str = _option(
         "vgg",
         "the perceptual distance's backbone; vgg is LPIPS",
@@ -214,6 +250,10 @@ class SampleArgs:
             raise UserError(f"--size is {self.size!r}. Give a short side (256) or HEIGHTxWIDTH (480x720).")
         if self.buckets is not None and not re.fullmatch(rf"{_SIZE}(,{_SIZE})*", self._bucket_text):
             raise UserError(f"--buckets is {self.buckets!r}. Give sizes as HEIGHTxWIDTH (480x832,832x480).")
+        if self.task == "evaluate" and self.strict and not self.frames:
+            raise UserError(
+                "--strict leaves out the clips that are shorter than --frames. Give --frames too."
+            )
         if self.task == "encode" and self.buckets and self.size:
             raise UserError("--size and --buckets both set the size of the frames. Give only one of them.")
 
@@ -243,6 +283,11 @@ class SampleArgs:
         height, width = (size, size) if isinstance(size, int) else size
         return self.frames or DEFAULT_FRAMES, height, width
 
+    def all_of(self, name: str) -> list[str]:
+        """The values of a flag that may be repeated, once each."""
+        value = getattr(self, name)
+        return list(dict.fromkeys(filter(None, [value] if isinstance(value, str) else value or ())))
+
     def require(self, name: str) -> str:
         """The value of a flag that the task cannot do without."""
         if not (value := getattr(self, name)):
@@ -260,6 +305,8 @@ class SampleArgs:
         uses["verify"] &= not self.overwrite
         uses["overwrite"] &= self.task != "evaluate" or bool(self.output)
         uses["perceptual_weights"] &= self.perceptual != "none"
+        uses["frechet_weights"] &= self.frechet != "none"
+        uses["strips"] &= bool(self.output)
         uses["gradients"] &= self.dry_run
         if self.dry_run and not self.input:
             uses["size"] = uses["frames"] = True
