@@ -10,8 +10,8 @@ from dataclasses import fields
 import pytest
 
 from sgm.data import VideoWriter
-from sgm.data.latents import _TensorSpool
 from sgm.errors import UserError
+from sgm.io.tensor_streams import TensorSpool
 from tests.sampling.helpers import CLEAN, ROOT, VIDEOS, files_in, make_clip, run
 from vae_modules import load_vae
 from vae_modules.commands.sample_args import TASKS, SampleArgs
@@ -106,7 +106,7 @@ def test_two_inputs_cannot_share_an_output(model, clips, tmp_path):
 @pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
 @pytest.mark.parametrize(
     ("task", "name", "owner", "method"),
-    [("reconstruct", "out.mp4", VideoWriter, "write"), ("encode", "out.safetensors", _TensorSpool, "save")],
+    [("reconstruct", "out.mp4", VideoWriter, "write"), ("encode", "out.safetensors", TensorSpool, "save")],
 )
 def test_ctrl_c_or_a_full_disk_leaves_the_old_output(
     failure, task, name, owner, method, model, tmp_path, monkeypatch
@@ -153,14 +153,14 @@ def test_a_flag_that_the_task_ignores_is_named(args, unused):
 
 def test_flags_that_the_model_or_the_files_make_idle_are_warned_of(model, tmp_path, caplog):
     flags = {"load": model, "input": make_clip(tmp_path / "in.mp4", frames=1)}
-    run("--load", "first", task="evaluate", perceptual="none", side_by_side=True, ema=False, **flags)
-    run(task="encode", output=tmp_path / "z.safetensors", **flags)
+    run(task="evaluate", perceptual="none", side_by_side=True, ema=False, **flags)
+    run("--load", "first", task="encode", output=tmp_path / "z.safetensors", **flags)
     run(task="decode", load=model, input=tmp_path / "z.safetensors", output=tmp_path / "z.mp4", fps=8)
     run("plan.tiles=64", task="export", load=model, output=tmp_path / "exported")
     expected = [
-        "first is ignored",
         "--side-by-side",
         "--no-ema is ignored",
+        "first is ignored",
         "no use of --fps",
         "no use of plan",
     ]

@@ -21,6 +21,8 @@ _OWN_TARGETS = (
     "vae_modules.autoencoder.VideoAutoencoderInferenceWrapper",
     "vae_modules.regularizers.DiagonalGaussianRegularizer",
     "vae_modules.regularizers.FSQRegularizer",
+    "vae_modules.compact.CompactEncoder",
+    "vae_modules.compact.CompactDecoder",
 )
 _NAMES = ("name", "diffusers_class", "encoder_target", "decoder_target")
 _ARCHITECTURE_KEYS = ("encoder_config", "decoder_config", "regularizer_config")
