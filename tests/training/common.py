@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sgm.config import load_config
 from sgm.metrics.perceptual import VGG16, ResNet18
@@ -69,6 +70,12 @@ def everything_saved(run):
     return checkpoint.weights(ema=False) | averaged | checkpoint.training_state()
 
 
+def curves(run):
+    """Each scalar that TensorBoard shows for a run, by tag and then by step."""
+    board = EventAccumulator(str(run / "tensorboard")).Reload()
+    return {tag: {event.step: event.value for event in board.Scalars(tag)} for tag in board.Tags()["scalars"]}
+
+
 def assert_identical(ours, expected):
     torch.testing.assert_close(ours, expected, rtol=0, atol=0)
 
@@ -99,3 +106,21 @@ class LearnedRegularizer(DiagonalGaussianRegularizer):
     def forward(self, moments, seeds=None, start=0):
         z, terms = super().forward(moments, seeds, start)
         return self.log_gain.exp() * z, terms
+
+
+class LatentTerm(torch.nn.Module):
+    """A term with a parameter, which also pulls on the latent."""
+
+    def __init__(self):
+        super().__init__()
+        self.centre = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, clips, reconstruction, context):
+        return (context.latent - self.centre).square().mean()
+
+
+class PlainDiscriminator(torch.nn.Conv3d):
+    """A module that is no `Network`."""
+
+    def __init__(self):
+        super().__init__(3, 1, (1, 3, 3))
