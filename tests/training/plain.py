@@ -1,5 +1,8 @@
 """The recipe as a plain PyTorch loop in one process: the reference for every plan and ZeRO stage."""
 
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import torch
 import torch.nn.functional as F
 
@@ -7,6 +10,8 @@ from sgm.training.state import derive_seed
 
 
 def logits(discriminator, video):
+    if isinstance(discriminator, torch.nn.Conv3d):
+        return discriminator(video)
     for index, block in enumerate(discriminator.blocks):
         stride = [(1, 2, 2), (2, 2, 2), (1, 1, 1)][index]
         video = causal_conv(video, block.conv, stride)
@@ -23,22 +28,41 @@ def causal_conv(x, conv, stride):
     return F.conv3d(x, conv.weight, conv.bias, stride, padding=(0, 1, 1))
 
 
-def train_plainly(vae, loss, steps, *, lr, max_norm, ema_decay):
-    """Train on `steps`, a list of (clips, sample indices), with SGD. Return the averaged weights."""
+def train_plainly(vae, loss, steps, *, lr, max_norm, ema_decay, grouped=False):
+    """Train on `steps`, a list of (clips, sample indices), with SGD. Return the averaged weights.
+
+    `grouped` spells out the `GROUPS` and the discriminator's own optimizer of test_ranks.py.
+    """
     gan, discriminator = loss.adversarial, loss.adversarial.discriminator
     averaged = {name: parameter.detach().double() for name, parameter in vae.named_parameters()}
     parameters = {
-        vae: [*vae.parameters(), *loss.pixel.parameters()],
+        vae: [*vae.parameters(), *loss.pixel.parameters(), *loss.terms.parameters()],
         discriminator: [*discriminator.parameters()],
     }
     optimizers = {network: torch.optim.SGD(own, lr) for network, own in parameters.items()}
+    if grouped:
+        first = {*vae.encoder.conv_in.parameters()}
+        parameters[vae] = [p for p in parameters[vae] if p not in first]
+        fast, decayed = {*loss.terms.parameters(), vae.last_layer}, {*vae.decoder.parameters()}
+        groups = [
+            {"params": [p], "lr": 0.2 if p in fast else lr, "weight_decay": 0.1 * (p in decayed)}
+            for p in parameters[vae]
+        ]
+        optimizers = {
+            vae: torch.optim.SGD(groups),
+            discriminator: torch.optim.SGD(parameters[discriminator], 0.01, momentum=0.5),
+        }
     mean_real = mean_fake = 0.0
     for step, (clips, samples) in enumerate(steps):
-        _, fakes, log = vae(clips, seeds=[derive_seed(0, sample) for sample in samples])
+        latent, fakes, log = vae(clips, seeds=[derive_seed(0, sample) for sample in samples])
         fidelity = loss.pixel(fakes, clips)
         if loss.perceptual:
             frames = (video.transpose(1, 2).flatten(0, 1) for video in (clips, fakes))
             fidelity = fidelity + loss.perceptual.weight * loss.perceptual.distance(*frames).mean()
+        precision = SimpleNamespace(autocast=nullcontext)
+        context = SimpleNamespace(model=vae, latent=latent, step=step, precision=precision)
+        for each in loss.terms.values():
+            fidelity = fidelity + each.weight * each.term(clips, fakes, context)
         losses = {vae: fidelity + loss.kl_weight * log["kl_loss"] / clips[0].numel()}
 
         if step >= gan.start_step:

@@ -7,10 +7,21 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from sgm.config import load_config
 from sgm.data import ClipDataset
 from sgm.errors import UserError
-from sgm.training.checkpoint import list_checkpoints
+from sgm.training.checkpoint import list_checkpoints, under
 from sgm.training.optimizer import check_optimizer
 from sgm.training.settings import DeepSpeedSettings, Zero
-from tests.training.common import LOSS, QUICK, TINY, LearnedLoss, assert_identical, everything_saved, train
+from tests.training.common import (
+    DISCRIMINATOR,
+    GAN,
+    LOSS,
+    QUICK,
+    TINY,
+    LearnedLoss,
+    assert_identical,
+    curves,
+    everything_saved,
+    train,
+)
 from vae_modules import load_vae
 
 HERE = "tests.training.test_plugins"
@@ -130,3 +141,55 @@ def test_a_decoder_only_run_leaves_the_regulariser_as_it_was(tmp_path, data):
     before, after = (list_checkpoints(tmp_path / name)[0].weights(ema=True) for name in ("whole", "tuned"))
     assert after["regularizer.log_gain"] == before["regularizer.log_gain"] != 0
     assert {name.partition(".")[0] for name in after if not after[name].equal(before[name])} == {"decoder"}
+
+
+def test_an_fsq_run_logs_its_codes_warns_of_export_and_loads_without_a_config(tmp_path, data, clips, caplog):
+    fsq = "{target: vae_modules.regularizers.FSQRegularizer, params: {levels: [8, 5, 5, 5]}}"
+    train(tmp_path, data, f"model.params.regularizer_config={fsq}", "args.train_iters=2")
+    assert "will not export to any format" in caplog.text and "FSQRegularizer" in caplog.text
+    vae, logged = load_vae(tmp_path), curves(tmp_path)
+    x = torch.stack(list(ClipDataset([clips], num_frames=5, size=16).validation_clips(2)))
+    tokens = vae.regularizer.to_tokens(vae.encode(x))
+    assert logged["validation/codes_in_use"][2] == pytest.approx(len(tokens.unique()) / 1000)
+    assert 0 < logged["train/codes_in_use"][2] < 1
+
+
+def test_a_discriminator_carries_over_only_when_asked_and_only_if_it_fits(tmp_path, data):
+    train(tmp_path / "first", data, *GAN, "args.train_iters=2")
+    following = [data, *GAN, f"args.load={tmp_path / 'first'}", "args.train_iters=0"]
+    train(tmp_path / "new", *following)
+    train(tmp_path / "carried", *following, "args.load_discriminator=true")
+    first, new, carried = (
+        under("adversarial", everything_saved(tmp_path / name)) for name in ("first", "new", "carried")
+    )
+    assert_identical(carried, first)
+    assert new["mean_real"] == 0 != first["mean_real"]
+    for change, message in (
+        (f"{DISCRIMINATOR}.ch=8", "ch was 4"),
+        (f"{LOSS}.adversarial_config=null", "has no"),
+    ):
+        with pytest.raises(UserError, match=message):
+            train(tmp_path / "other", *following, "args.load_discriminator=true", change)
+
+
+def test_what_a_resume_freezes_keeps_its_trained_values(tmp_path, data):
+    run = [data, f"{LOSS}.terms.centre.target=tests.training.common.LatentTerm"]
+    train(tmp_path, *run, "args.train_iters=1")
+    before, scale = everything_saved(tmp_path), load_vae(tmp_path).latent_scale
+    train(
+        tmp_path, *run, "args.param_groups=[{match: [loss.*, encoder.*], frozen: true}]", "args.train_iters=2"
+    )
+    after = everything_saved(tmp_path)
+    for name in ("loss/terms.centre.term.centre", "encoder.conv_in.conv.weight"):
+        assert after[name].equal(before[name])
+    assert after["loss/terms.centre.term.centre"] != 1
+    assert load_vae(tmp_path).latent_scale == scale
+
+
+def test_soap_resumes_exactly_and_is_refused_under_zero(tmp_path, data):
+    run = [data, "deepspeed.optimizer={target: sgm.training.soap.SOAP, params: {max_precondition_dim: 64}}"]
+    for name, steps in (("unbroken", 5), ("resumed", 2), ("resumed", 5)):
+        train(tmp_path / name, *run, "args.lr_decay_iters=5", f"args.train_iters={steps}")
+    assert_identical(everything_saved(tmp_path / "resumed"), everything_saved(tmp_path / "unbroken"))
+    with pytest.raises(UserError, match="stage=0"):
+        train(tmp_path / "zero", *run, "deepspeed.zero_optimization.stage=1")

@@ -10,13 +10,24 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from sgm.errors import UserError
 from sgm.parallel import Plan
-from sgm.training.settings import DeepSpeedSettings, TrainArgs, Zero
+from sgm.training.settings import DeepSpeedSettings, ParamGroup, TrainArgs, Zero
 from tests.ranks import launch
 from tests.reference import relative_error
 from tests.training.common import ADVERSARIAL, GAN, LOSS, assert_identical, everything_saved, train
+from vae_modules.regularizers import FSQRegularizer
 
 BATCH, STEPS, LR, EMA_DECAY = 4, 3, 0.05, 0.15
+GROUPS = [
+    ParamGroup(["encoder.conv_in.*"], frozen=True),
+    ParamGroup(["decoder.*"], weight_decay=0.1),
+    ParamGroup(["loss.terms.*", "decoder.conv_out.*.weight"], lr=0.2),
+]
+TERMS = {
+    "latent": {"weight": 0.1, "target": "tests.training.common.LatentTerm"},
+    "scale": {"weight": 0.3, "target": "sgm.training.terms.ScaleEquivarianceLoss"},
+}
 
 
 @dataclass(frozen=True)
@@ -28,11 +39,15 @@ class Case:
     perceptual: bool = False
     checkpointing: bool = False
     loss_scale: float = 1.0  # float16's, which must cancel out
+    grouped: bool = False  # `GROUPS`, and an optimizer of the discriminator's own
+    plain_discriminator: bool = False
 
 
 CASES_ON_TWO = {
     "2 shards, ZeRO 2": Case(Plan(time=2), zero=2, checkpointing=True, perceptual=True),
     "2 replicas, accumulation and clipping": Case(Plan(), accumulation=2, max_norm=0.05, loss_scale=8),
+    "2 shards, groups and terms, ZeRO 2": Case(Plan(height=2), zero=2, max_norm=0.05, grouped=True),
+    "2 replicas, groups and a plain discriminator": Case(Plan(), grouped=True, plain_discriminator=True),
 }
 CASES_ON_FOUR = {
     "2 replicas x 2 shards, ZeRO 0": Case(Plan(time=2), perceptual=True),
@@ -44,6 +59,7 @@ CASES_ON_FOUR = {
     "accumulation and clipping, ZeRO 0": Case(Plan(time=2), accumulation=2, max_norm=0.05, loss_scale=8),
     "accumulation and clipping, ZeRO 1": Case(Plan(time=2), zero=1, accumulation=2, max_norm=0.05),
     "accumulation and clipping, ZeRO 2": Case(Plan(time=2), zero=2, accumulation=2, max_norm=0.05),
+    "groups and terms, ZeRO 1": Case(Plan(time=2), zero=1, grouped=True),
     "SAT's group": Case(None),
 }
 
@@ -70,12 +86,20 @@ def build(case, plan, resnet_folder):
             "params": {"ch": 2, "depth": 2, "norm_groups": 2},
         },
     }
+    if case.plain_discriminator:
+        adversarial["discriminator_config"] = {"target": "tests.training.common.PlainDiscriminator"}
+    if case.grouped:
+        adversarial["optimizer_config"] = {
+            "target": "torch.optim.SGD",
+            "params": {"lr": 0.01, "momentum": 0.5},
+        }
     regularizer = {"target": "tests.training.common.LearnedRegularizer"}
     return VideoAutoencoder(encoder, decoder, regularizer, plan=plan), AutoencoderLoss(
         {"target": "tests.training.common.LearnedLoss"},
         0.01,
         {"target": "sgm.training.losses.PerceptualLoss", "params": perceptual} if case.perceptual else None,
         {"target": "sgm.training.adversarial.AdversarialLoss", "params": adversarial},
+        terms=TERMS if case.grouped else None,
     )
 
 
@@ -99,6 +123,7 @@ def start(case, resnet_folder, optimizer="torch.optim.SGD", timeout=600):
     )
     args = TrainArgs(
         timeout=timeout,
+        param_groups=GROUPS if case.grouped else [],
         warmup=0,
         lr_decay_style="constant",
         ema_decay=EMA_DECAY,
@@ -126,7 +151,7 @@ def weights(vae, loss):
     return {
         "model": flat(vae.parameters()),
         "regularizer": flat(vae.regularizer.parameters()),
-        "loss": flat(loss.pixel.parameters()),
+        "loss": flat([*loss.pixel.parameters(), *loss.terms.parameters()]),
         "discriminator": flat(loss.adversarial.discriminator.parameters()),
     }
 
@@ -171,6 +196,7 @@ RESUMED = [
 ]
 RESUMED += ["deepspeed.train_batch_size=null", "deepspeed.train_micro_batch_size_per_gpu=2"]
 RESUMED += ["deepspeed.zero_optimization.reduce_bucket_size=100000", f"{ADVERSARIAL}.adaptive=false"]
+RESUMED += ["args.param_groups=[{match: '*.bias', weight_decay: 0.1}, {match: '*.log_variance', lr: 0.1}]"]
 
 
 def run_commands(folder, data):
@@ -194,6 +220,24 @@ def run_commands(folder, data):
     )
 
 
+def refusal_of_a_plain_discriminator(folder, data):
+    plain = f"{ADVERSARIAL}.discriminator_config.target=tests.training.common.PlainDiscriminator"
+    with pytest.raises(UserError) as refusal:
+        train(folder / "refused", data, GAN[0], plain, "plan.time=2")
+    return str(refusal.value)
+
+
+def share_of_codes():
+    """Rank r sees the tokens r and r + 1."""
+    from sgm.training.validation import CodeUsage
+
+    fsq = FSQRegularizer([5, 4])
+    usage = CodeUsage(fsq)
+    for token in (0, 1, 0):
+        usage.update(fsq.from_tokens(torch.full((1, 1, 2, 2), dist.get_rank() + token)))
+    return [usage.collect()["codes_in_use"] for _ in range(2)]
+
+
 def wait_for_absent_ranks(resnet_folder):
     """How long rank 0 waits in DeepSpeed's group for ranks that never come. The group is spoiled by it."""
     _, take_step = start(Case(Plan()), resnet_folder, timeout=1)
@@ -211,6 +255,7 @@ def on_each_rank(cases, stages, folder, data, resnet_folder):
     run_commands(folder, data)
     bad_steps = {zero: run_bad_steps(zero, resnet_folder) for zero in stages}
     results = {name: run_case(case, resnet_folder) for name, case in cases.items()}
+    results |= {"refusal": refusal_of_a_plain_discriminator(folder, data), "codes": share_of_codes()}
     return results | {"waited": wait_for_absent_ranks(resnet_folder)}, bad_steps
 
 
@@ -248,7 +293,9 @@ def test_steps_equal_a_plain_loop_across_the_gans_start(world, name, launched, r
     initial = weights(vae, loss)
     initial["averaged"] = initial["model"]
     steps = [step_data(step) for step in range(STEPS)]
-    averaged = train_plainly(vae, loss, steps, lr=LR, max_norm=case.max_norm, ema_decay=EMA_DECAY)
+    averaged = train_plainly(
+        vae, loss, steps, lr=LR, max_norm=case.max_norm, ema_decay=EMA_DECAY, grouped=case.grouped
+    )
     expected = {**weights(vae, loss), "averaged": flat(averaged.values())}
 
     for cases, _ in ranks:
@@ -274,6 +321,18 @@ def test_a_step_that_is_not_finite_on_one_rank_leaves_no_trace_on_any(world, zer
 def test_the_timeout_reaches_deepspeeds_own_group(world, launched):
     _, ranks = launched(world)
     assert 1 <= ranks[0][0]["waited"] < 60
+
+
+@each_launch
+def test_a_plain_discriminator_is_refused_on_every_rank_of_a_split_clip(world, launched):
+    folder, ranks = launched(world)
+    assert all("PlainDiscriminator needs whole clips" in cases["refusal"] for cases, _ in ranks)
+    assert not (folder / "refused").exists()
+
+
+@each_launch
+def test_the_codes_in_use_are_those_of_all_ranks_since_the_last_count(world, launched):
+    assert all(cases["codes"] == [(world + 1) / 20, 0] for cases, _ in launched(world)[1])
 
 
 @each_launch
