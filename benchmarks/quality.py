@@ -4,10 +4,9 @@ python -m benchmarks.quality runs/cpu_10min
 """
 
 import argparse
-import copy
+import os
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import files
@@ -36,13 +35,26 @@ def excerpt(path: str) -> Tensor:
     return read_video(path, size=128, max_frames=17)[0][None, :, :, :128, :128]
 
 
-def train(run: Path) -> float:
+def held_out(others: list[str]) -> dict[str, Tensor]:
+    """Excerpts of footage that training never sees, by name."""
+    return {Path(path).stem: excerpt(path) for path in (real_clip("carphone_pristine"), *others)}
+
+
+def train(run: Path, recipes: list[str], *overrides: str) -> None:
+    """Train on two ranks, and print how long that took."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
-    recipe = [str(ROOT / "train_video_vae.py"), "--base", "configs/recipes/cpu_10min.yaml"]
-    clips = ",".join(map(real_clip, TRAINING_CLIPS))
-    start = time.perf_counter()
-    subprocess.run([*launcher, *recipe, f"args.train_data=[{clips}]", f"args.save={run}"], check=True)
-    return time.perf_counter() - start
+    files = [f"configs/recipes/{name}.yaml" for name in recipes]
+    settings = [
+        f"args.train_data=[{','.join(map(real_clip, TRAINING_CLIPS))}]",
+        f"args.save={run}",
+        *overrides,
+    ]
+    before = os.times()
+    subprocess.run([*launcher, str(ROOT / "train_video_vae.py"), "--base", *files, *settings], check=True)
+    _, _, user, system, elapsed = (now - then for now, then in zip(os.times(), before, strict=True))
+    print(
+        f"The training command took {elapsed:.0f} s, and {user + system:.0f} s of CPU time in all processes."
+    )
 
 
 def reconstruct(vae: VideoAutoencoder, x: Tensor) -> Tensor:
@@ -75,19 +87,14 @@ def psnr(x: Tensor, y: Tensor) -> float:
 @torch.no_grad()
 def score(run: Path, others: list[str]) -> None:
     trained = load_vae(run)
-    shortcuts = copy.deepcopy(trained)
-    for network in (shortcuts.encoder, shortcuts.decoder):
-        for parameter in network.get_submodule("conv_out").parameters():
-            parameter.zero_()
     torch.manual_seed(0)  # the recipe's seed
     codecs: dict[str, Callable[[Tensor], Tensor]] = {
         "step 0": partial(reconstruct, instantiate_from_config(trained.architecture)),
-        "shortcuts alone": partial(reconstruct, shortcuts),
         "PCA": block_pca(),
         "trained": partial(reconstruct, trained),
     }
 
-    videos = {Path(path).stem: excerpt(path) for path in (real_clip("carphone_pristine"), *others)}
+    videos = held_out(others)
     for name, x in videos.items():
         print(f"{name}:", ", ".join(f"{label} {psnr(x, codec(x)):.2f} dB" for label, codec in codecs.items()))
 
@@ -102,7 +109,7 @@ def main() -> None:
     parser.add_argument("run", type=Path, help="the run's folder; a finished run is only scored")
     parser.add_argument("others", nargs="*", help="more videos to score")
     args = parser.parse_args()
-    print(f"The training command took {train(args.run):.0f} s.")
+    train(args.run, ["cpu_10min"])
     score(args.run, args.others)
 
 

@@ -1,0 +1,71 @@
+"""Distil the ten-minute model on the CPU, and count the work of the shipped students of Wan.
+
+python -m benchmarks.distillation runs/cpu_10min runs/cpu_student
+"""
+
+import argparse
+import statistics
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks.quality import ROOT, held_out, psnr, reconstruct, train
+from benchmarks.roofline import Cost, Counter
+from sgm.config import load_config
+from vae_modules import load_vae
+from vae_modules.distillation import build_student
+
+WAN_LATENTS = {"wan2_1": (16, 21, 60, 104), "wan2_2": (48, 31, 44, 80)}  # 81x480x832 and 121x704x1280
+TIMED_LATENTS = ((16, 5, 16, 16), (16, 9, 60, 104))
+REPEATS = 21
+
+
+@torch.no_grad()
+def wan_counts(name: str) -> list[Cost]:
+    """The roofline counts of the teacher's and the student's decoding, in bfloat16."""
+    config = load_config([ROOT / f"configs/models/{name}.yaml"]).target("model")
+    teacher = load_vae(None, torch.bfloat16, "meta", config=config)
+    decoder = load_config([ROOT / f"configs/recipes/distill_{name}.yaml"]).get("model.params.decoder_config")
+    costs = []
+    for vae in (teacher, build_student(teacher, decoder)):
+        with Counter() as counter:
+            vae.decode(torch.empty(1, *WAN_LATENTS[name], dtype=vae.dtype, device="meta"))
+        costs.append(counter.total)
+    return costs
+
+
+@torch.no_grad()
+def compare(teacher_run: Path, student_run: Path, others: list[str]) -> None:
+    models = load_vae(teacher_run), load_vae(student_run)
+    for name, x in held_out(others).items():
+        teacher, student = (psnr(x, reconstruct(vae, x)) for vae in models)
+        print(f"{name}: teacher {teacher:.2f} dB, student {student:.2f} dB")
+    for shape in TIMED_LATENTS:
+        z, seconds = torch.randn(1, *shape), ([], [])  # type: ignore[var-annotated]
+        for _ in range(REPEATS):  # in turns, so that a busy machine slows both
+            for vae, times in zip(models, seconds, strict=True):
+                start = time.process_time()
+                vae.decode(z)
+                times.append(time.process_time() - start)
+        teacher, student = (1e3 * statistics.median(times) for times in seconds)
+        print(
+            f"Decoding {shape}: {teacher:.1f} and {student:.1f} ms of CPU time, {teacher / student:.1f} times"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.distillation", description=__doc__)
+    parser.add_argument("teacher", type=Path, help="the run of benchmarks.quality")
+    parser.add_argument("student", type=Path, help="the student's folder; a finished run is only scored")
+    parser.add_argument("others", nargs="*", help="more videos to score")
+    args = parser.parse_args()
+    train(args.student, ["cpu_10min", "cpu_student"], f"args.teacher={args.teacher}")
+    compare(args.teacher, args.student, args.others)
+    for name in WAN_LATENTS:
+        teacher, student = wan_counts(name)
+        print(f"{name}, counted: teacher {teacher}, student {student}")
+
+
+if __name__ == "__main__":
+    main()
