@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from sgm.errors import UserError
 from sgm.layers import Conv, Network, Stage
 from sgm.layers.network import stages_in
-from sgm.layers.resample import FromPatches, ToPatches
+from sgm.layers.patches import FromPatches, ToPatches
 from sgm.parallel import Region
 
 _INITIAL_LOG_VARIANCE = -10.0  # noise of variance 1 would drown an untrained encoder's latents
