@@ -1,15 +1,16 @@
-"""Distil the ten-minute model on the CPU, and count the work of the shipped students of Wan.
+"""Train a teacher and its student on the CPU, and count the work of the shipped students of Wan.
 
-python -m benchmarks.distillation runs/cpu_10min runs/cpu_student
+python -m benchmarks.distillation runs/cpu_teacher runs/cpu_student
 """
 
 import argparse
 import statistics
-import time
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from benchmarks.measure import seconds
 from benchmarks.quality import ROOT, held_out, psnr, reconstruct, train
 from benchmarks.roofline import Cost, Counter
 from sgm.config import load_config
@@ -18,7 +19,7 @@ from vae_modules.distillation import build_student
 
 WAN_LATENTS = {"wan2_1": (16, 21, 60, 104), "wan2_2": (48, 31, 44, 80)}  # 81x480x832 and 121x704x1280
 TIMED_LATENTS = ((16, 5, 16, 16), (16, 9, 60, 104))
-REPEATS = 21
+REPEATS = 3
 
 
 @torch.no_grad()
@@ -42,24 +43,19 @@ def compare(teacher_run: Path, student_run: Path, others: list[str]) -> None:
         teacher, student = (psnr(x, reconstruct(vae, x)) for vae in models)
         print(f"{name}: teacher {teacher:.2f} dB, student {student:.2f} dB")
     for shape in TIMED_LATENTS:
-        z, seconds = torch.randn(1, *shape), ([], [])  # type: ignore[var-annotated]
-        for _ in range(REPEATS):  # in turns, so that a busy machine slows both
-            for vae, times in zip(models, seconds, strict=True):
-                start = time.process_time()
-                vae.decode(z)
-                times.append(time.process_time() - start)
-        teacher, student = (1e3 * statistics.median(times) for times in seconds)
-        print(
-            f"Decoding {shape}: {teacher:.1f} and {student:.1f} ms of CPU time, {teacher / student:.1f} times"
-        )
+        z = torch.randn(1, *shape)
+        _, *turns = ([seconds(partial(vae.decode, z)) for vae in models] for _ in range(1 + REPEATS))
+        teacher, student = (1e3 * statistics.median(times) for times in zip(*turns, strict=True))
+        print(f"Decoding {shape}: {teacher:.0f} and {student:.0f} ms, {teacher / student:.1f} times")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.distillation", description=__doc__)
-    parser.add_argument("teacher", type=Path, help="the run of benchmarks.quality")
-    parser.add_argument("student", type=Path, help="the student's folder; a finished run is only scored")
+    parser.add_argument("teacher", type=Path, help="the teacher's folder; a finished run is only scored")
+    parser.add_argument("student", type=Path, help="the student's, likewise")
     parser.add_argument("others", nargs="*", help="more videos to score")
     args = parser.parse_args()
+    train(args.teacher, ["cpu_10min", "cpu_teacher"])
     train(args.student, ["cpu_10min", "cpu_student"], f"args.teacher={args.teacher}")
     compare(args.teacher, args.student, args.others)
     for name in WAN_LATENTS:

@@ -344,13 +344,18 @@ def _check_call_path(stock: Any, wraps_sample: bool) -> None:
     dims = next(stock.encoder.parameters()).ndim  # 4 for images, 5 for videos
     given, made = torch.zeros(2, 1, *[2] * (dims - 1), device="cpu")
     decoded = DecoderOutput(sample=made) if wraps_sample else made
-    stock._encode = lambda x, *args, **kwargs: made if x is given else None
-    stock._decode = lambda z, *args, **kwargs: decoded if z is given else None
+
+    def stand_in(name: str, result: Any) -> None:
+        signature = inspect.signature(getattr(stock, name))  # binding refuses arguments that it lacks
+        setattr(stock, name, lambda *a, **kw: result if signature.bind(*a, **kw).args[0] is given else None)
+
     refusal = UserError(
         f"In diffusers {diffusers.__version__}, {type(stock).__name__} does not run its networks through "
         "`_encode` and `_decode` alone, which `accelerate` replaces. Use diffusers 0.43, or `load_vae`."
     )
     try:
+        stand_in("_encode", made)
+        stand_in("_decode", decoded)
         results = stock.encode(given).latent_dist.parameters, stock.decode(given).sample
     except Exception as error:  # whatever another version does with these stand-ins
         raise refusal from error

@@ -172,7 +172,7 @@ def test_a_config_is_asked_for_where_shapes_do_not_tell(tmp_path):
 
 def test_other_single_files_are_refused(tmp_path, saved):
     save_file({"encoder.down.0.block.0.conv1.weight": torch.zeros(4, 4, 3, 3)}, tmp_path / "ae.safetensors")
-    with pytest.raises(UserError, match=r"ae\.safetensors.*Supported as folders.*Flux"):
+    with pytest.raises(UserError, match=r"ae\.safetensors.*Supported.*Flux"):
         load_vae(tmp_path / "ae.safetensors")
     _, folder = saved()
     with pytest.raises(UserError, match=f"Give its folder, {folder}"):

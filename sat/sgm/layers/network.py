@@ -96,7 +96,10 @@ class Chain(Stage):
 
 def total_zoom(stages: Sequence[Stage]) -> tuple[float, float]:
     """The `zoom` of stages that run in turn."""
-    return math.prod(stage.zoom[0] for stage in stages), math.prod(stage.zoom[1] for stage in stages)
+    time, space = 1.0, 1.0
+    for stage in stages:
+        time, space = time * stage.zoom[0], space * stage.zoom[1]
+    return time, space
 
 
 def spill_size(stage: Stage, channels: int, scale: Scale) -> int:
