@@ -102,7 +102,7 @@ def test_other_launchers_tasks_join_up_or_are_warned(given, added, warns, monkey
 
 def test_sampling_imports_nothing_that_windows_lacks():
     program = """
-import os, signal, sys, zoneinfo, torch, av
+import os, signal, sys, zoneinfo, torch, av, psutil
 sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios"]))
 del os.sched_getaffinity, signal.SIGKILL, signal.SIGALRM, signal.sigwaitinfo, torch.distributed.HashStore
 from vae_modules.commands import environment, sample_tasks, train

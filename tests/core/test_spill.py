@@ -101,11 +101,11 @@ def wide():
     return cogvideox(ch=32, ch_mult=[1, 1], temporal_compress_times=2, norm_window=4).float()
 
 
-@pytest.mark.parametrize("task", ["decode", *full("encode")])
+@pytest.mark.parametrize("task", ["encode", *full("decode")])
 @torch.no_grad()
 def test_a_budget_that_only_spilling_meets_holds_on_the_device_and_on_disk(task, tmp_path, files):
-    vae, x = wide(), noise(1, 3, 9, 256, 256).float()
-    z = noise(1, 2, 5, 128, 128).float()
+    vae, x = wide(), noise(1, 3, 9, 192, 192).float()
+    z = noise(1, 2, 5, 96, 96).float()
     run = (lambda: vae.decode(z)) if task == "decode" else (lambda: vae.encode(x, seeds=[0]))
     expected, on_device_alone = run(), least_budget(vae, run)
     least = least_budget(vae, run, offload=tmp_path)
@@ -115,7 +115,7 @@ def test_a_budget_that_only_spilling_meets_holds_on_the_device_and_on_disk(task,
     with Watch() as watch:
         assert_same(run(), expected, 1e-5)
     assert watch.peak <= least
-    estimated = stated(vae.describe_plan(task, 9, 256, 256), "Disk")
+    estimated = stated(vae.describe_plan(task, 9, 192, 192), "Disk")
     assert 0.4 * estimated <= file_bytes(files) <= estimated
     assert not list(tmp_path.iterdir())
 
@@ -178,12 +178,12 @@ def test_the_cpu_spills_only_to_a_folder_and_the_refusal_says_so():
     vae = wide()
     vae.plan = Plan(memory="40MiB")
     with pytest.raises(UserError, match=r"With a folder to spill to \(plan.offload\), \S+ would do"):
-        vae.decode(noise(1, 2, 5, 128, 128))
+        vae.decode(noise(1, 2, 5, 96, 96))
 
 
 @torch.no_grad()
 def test_too_little_disk_is_refused_before_any_work_but_can_be_described(tmp_path, monkeypatch):
-    vae, z = wide(), noise(1, 2, 5, 128, 128).float()
+    vae, z = wide(), noise(1, 2, 5, 96, 96).float()
     vae.plan = Plan(memory=least_budget(vae, lambda: vae.decode(z), offload=tmp_path), offload=tmp_path)
     usage = shutil.disk_usage(tmp_path)._replace(free=2**20)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
@@ -193,7 +193,7 @@ def test_too_little_disk_is_refused_before_any_work_but_can_be_described(tmp_pat
     ):
         vae.decode(z)
     assert watch.peak == 0
-    assert stated(vae.describe_plan("decode", 9, 256, 256), "Disk") > usage.free
+    assert stated(vae.describe_plan("decode", 9, 192, 192), "Disk") > usage.free
 
 
 @torch.no_grad()

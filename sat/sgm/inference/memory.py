@@ -89,9 +89,8 @@ def estimate(work: Workload, schedule: Schedule, plan: Plan) -> Usage:
         # An activation and its modulation, or an enlarged input, kept whole.
         activations += 4 * piece.largest_bytes(steps)
     tensors = int(_SLACK * (kept + activations + piece.workspace_bytes(steps)))
-    # Small models use few kernels. A graph, or spilling, can leave as much again in the CPU heap's holes.
-    holes = tensors if (work.gradients or schedule.spills) and work.device.type == "cpu" else 0
-    device = tensors + min(_RUNTIME_BYTES, 4 * sum(weights) + holes)
+    holes = int(_hole_share(work, schedule) * tensors)
+    device = tensors + min(_RUNTIME_BYTES, 4 * sum(weights) + holes)  # small models use few kernels
 
     for_each_latent = work.batch / schedule.micro_batch / (schedule.chunk or piece.chunk_latents)
     computed = for_each_latent * sum(piece.bytes(step.output) for step in steps)
@@ -110,8 +109,15 @@ def history_within(spare: int, work: Workload, schedule: Schedule, plan: Plan) -
     histories = len(work.networks) * (piece.micro_batches if work.latents is None else 1)
     halo = max((size for step in itertools.chain(*work.steps) for size in piece.halos(step)), default=0)
     # One layer's old history is alive while its new one is made.
-    room = max(0, spare / _SLACK - 2)
+    room = max(0, spare / _SLACK / (1 + _hole_share(work, schedule)) - 2)
     return int(max(room / (histories + 1), (room - halo) / histories))
+
+
+def _hole_share(work: Workload, schedule: Schedule) -> float:
+    """The holes that a graph, or spilling, can leave in the CPU's heap, as a share of the tensors."""
+    if work.device.type != "cpu":
+        return 0.0
+    return 1.0 if work.gradients else 0.5 * schedule.spills
 
 
 @dataclass(frozen=True)
