@@ -73,9 +73,10 @@ def group_affine(
     scale = (variance + norm.eps).rsqrt()[..., None].expand(-1, -1, *by_group)
     if norm.weight is not None:
         scale = scale * norm.weight.view(by_group)
-    shift = -mean[..., None] * scale
-    if norm.bias is not None:
-        shift = shift + norm.bias.view(by_group)
+    if norm.bias is None:
+        shift = -mean[..., None] * scale
+    else:
+        shift = torch.addcmul(norm.bias.view(by_group), mean[..., None], scale, value=-1)
     return scale.flatten(2).mT[..., None, None], shift.flatten(2).mT[..., None, None]
 
 
