@@ -86,8 +86,9 @@ def test_the_least_budget_holds(name, tmp_path):
         expected = run()
         vae.plan = Plan(memory=least_budget(vae, run, offload=tmp_path), offload=tmp_path)
         with Watch() as watch:
-            assert_same(run(), expected, 1e-4)
+            result = run()
         assert watch.peak <= vae.plan.memory
+        assert_same(result, expected, 1e-4)
 
 
 def test_a_stream_whose_keys_outgrow_its_budget_stops_before_they_do():
