@@ -83,11 +83,13 @@ def test_the_least_budget_holds(name, tmp_path):
     z = vae.encode(x, seeds=[0])
     for run in (lambda: vae.encode(x, seeds=[0]), lambda: vae.decode(z, noise=False)):
         vae.plan = None
-        expected = run()
+        with Watch() as free:
+            expected = run()
         vae.plan = Plan(memory=least_budget(vae, run, offload=tmp_path), offload=tmp_path)
         with Watch() as watch:
             result = run()
         assert watch.peak <= vae.plan.memory
+        assert watch.peak < free.peak  # a model this small would fit even if the budget were ignored
         assert_same(result, expected, 1e-4)
 
 
