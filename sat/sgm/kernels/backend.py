@@ -16,6 +16,7 @@ from sgm.kernels.norms import Modulate, UnitLength
 from sgm.kernels.refine import Phases, Refine
 from sgm.kernels.transforms import IDENTITY, Transform, minimal_filtering
 from sgm.parallel.boxes import Box, Shape
+from sgm.parallel.exchange import Fill
 from sgm.parallel.volume import TensorVolume, Volume
 
 Layout = TypeVar("Layout", Tensor, Algorithm)
@@ -31,6 +32,13 @@ class Method:
 
     dtype: torch.dtype
     tile: int | Shape | None = None
+    first_frame: Fill | None = None  # set to compute frame 0 alone, which has this before it
+
+    def taps_of(self, weight: Tensor) -> Tensor:
+        """The kernel to apply. Frame 0's taps see one picture or zeros, so a 2-D one does for them all."""
+        if self.first_frame is None:
+            return weight
+        return weight.sum(2, keepdim=True) if self.first_frame == "first" else weight[:, :, -1:]
 
 
 class Backend:
@@ -99,6 +107,13 @@ class Backend:
         """How to multiply in a convolution of stride 1. Only the weight's shape and device count."""
         return self.direct(weight, dtype)
 
+    def backward_method(
+        self, weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape, slice_bytes: int
+    ) -> Method:
+        """The same for the weight's gradient. It sums over every pixel, which float16 cannot hold."""
+        method = self.method(weight, dtype, batch, outputs, slice_bytes)
+        return self.direct(weight, dtype) if isinstance(method.tile, int) else method
+
     def block(self, weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape, slice_bytes: int) -> int:
         """How many output channels of such a convolution to compute at a time."""
         return len(weight)
@@ -109,6 +124,7 @@ class Backend:
 
     def lay_out(self, weight: Tensor, stepping: Stepping, method: Method) -> Algorithm:
         """The algorithm that `method` names, with `weight` converted and transformed for it."""
+        weight = method.taps_of(weight)
         if method.tile is None:
             return Direct(weight, stepping, method.dtype)
         if isinstance(method.tile, tuple):

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -59,30 +58,18 @@ class Convolution:
                 and taps[0] > 1
                 and not outputs.is_empty
             ):
-                # Frame 0's taps see the same picture or zeros, so one 2-D kernel does for them all.
-                first, last_tap = outputs._replace(time=range(1)), weight[:, :, -1:]
+                first = outputs._replace(time=range(1))
+                method = self._method(self.backend.method, weight[:, :, -1:], x.shape[0], first)
                 flat = self._algorithm(
-                    "first frame",
-                    self._method(last_tap, x.shape[0], first),
-                    lambda: weight.sum(2, keepdim=True) if self.first_frame_fill == "first" else last_tap,
+                    "first frame", replace(method, first_frame=self.first_frame_fill), weight
                 )
-                run(
-                    flat,
-                    (1, *taps[1:]),
-                    first,
-                    slice(0, len(weight)),
-                    (taps[0] - 1) * self.stepping.dilation[0],
-                )
+                skipped = (taps[0] - 1) * self.stepping.dilation[0]
+                run(flat, (1, *taps[1:]), first, slice(0, len(weight)), skipped)
                 outputs = outputs._replace(time=outputs.time[1:])
             for channels in self._blocks(weight, x.shape[0], outputs, isinstance(out, Tensor)):
-                method = self._method(weight[channels], x.shape[0], outputs)
+                method = self._method(self.backend.method, weight[channels], x.shape[0], outputs)
                 role = f"channels {channels.start} to {channels.stop}"
-                run(
-                    self._algorithm(role, method, partial(weight.__getitem__, channels)),
-                    taps,
-                    outputs,
-                    channels,
-                )
+                run(self._algorithm(role, method, weight[channels]), taps, outputs, channels)
         return out
 
     def _blocks(self, weight: Tensor, batch: int, outputs: Box, may_divide: bool) -> list[slice]:
@@ -99,18 +86,16 @@ class Convolution:
     ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """The gradients of `x`, the weight and the bias, as asked. The first is the caller's to overwrite."""
         outputs, x_total = Box.of(self.outputs), None
-        method = self._method(weight, len(gradient), outputs)
-        if isinstance(method.tile, int):
-            # The weight's gradient sums over every pixel, which float16 cannot hold, so it stays direct.
-            method = self.backend.direct(weight, self.dtype)
-            if for_x:
-                x_total, for_x = self._transposed(x, weight, gradient), False
+        method = self._method(self.backend.backward_method, weight, len(gradient), outputs)
+        if for_x and method != self._method(self.backend.method, weight, len(gradient), outputs):
+            # The forward pass has a faster method, with no adjoint of its own.
+            x_total, for_x = self._transposed(x, weight, gradient), False
         bias_total = weight.new_zeros(len(weight), dtype=wide_dtype(self.dtype)) if for_bias else None
         if not (for_x or for_weight or for_bias):
             return x_total, None, None
 
         with _no_autocast(x.device):
-            algorithm = self._algorithm(f"channels 0 to {len(weight)}", method, lambda: weight)
+            algorithm = self._algorithm(f"channels 0 to {len(weight)}", method, weight)
             assert isinstance(algorithm, Differentiable)
             total = algorithm.zero_total() if for_weight else None
             parts = self._slices(x, algorithm, (len(weight), *weight.shape[2:]), outputs)
@@ -147,14 +132,14 @@ class Convolution:
             padded, weight.transpose(0, 1).flip(2, 3, 4), out=allocate(x.shape, x.dtype, x.device)
         )
 
-    def _method(self, weight: Tensor, batch: int, outputs: Box) -> Method:
+    def _method(self, rule: Callable[..., Method], weight: Tensor, batch: int, outputs: Box) -> Method:
         if self.stepping != Stepping() or outputs.is_empty or batch == 0:
             return self.backend.direct(weight, self.dtype)
-        return self.backend.method(weight, self.dtype, batch, outputs.shape, self.slice_bytes)
+        return rule(weight, self.dtype, batch, outputs.shape, self.slice_bytes)
 
-    def _algorithm(self, role: str, method: Method, weight: Callable[[], Tensor]) -> Algorithm:
+    def _algorithm(self, role: str, method: Method, weight: Tensor) -> Algorithm:
         def lay_out() -> Algorithm:
-            return self.backend.lay_out(weight(), self.stepping, method)
+            return self.backend.lay_out(weight, self.stepping, method)
 
         return lay_out() if self.key is None else self.backend.cached((self.key, role, method), lay_out)
 
