@@ -9,6 +9,8 @@ import sys
 
 import torch
 import triton
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 
 from sgm.kernels.backend import Method
@@ -34,6 +36,16 @@ class AbsentGPU:
 
     def get_current_target(self):
         return GPUTarget("cuda", self.capability, 32)
+
+
+class CudnnLayout(TorchDispatchMode):
+    """cuDNN's results are channels-last, as our weights are. A CPU's are only where oneDNN has the type."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        if operator.overloadpacket not in (torch.ops.aten.convolution, torch.ops.aten.convolution_backward):
+            return result
+        return tree_map_only(torch.Tensor, lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1), result)
 
 
 class InTime(TritonBackend):
@@ -64,9 +76,10 @@ def compile_for(capability):
 
     launch, triton.JITFunction.run = triton.JITFunction.run, compile_only
     triton.runtime.driver.set_active(AbsentGPU(capability))
-    run_layers(8, 16, 32)
-    first = dict(compiled)
-    run_layers(7, 23, 9)
+    with CudnnLayout():
+        run_layers(8, 16, 32)
+        first = dict(compiled)
+        run_layers(7, 23, 9)
     triton.JITFunction.run = launch
     return {
         "again": [binary.name for key, binary in compiled.items() if key not in first],
