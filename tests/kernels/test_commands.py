@@ -14,9 +14,9 @@ pytestmark = [pytest.mark.triton, pytest.mark.full]
 
 @pytest.fixture
 def launched(monkeypatch):
-    names, launch = set(), operators._launch
+    names, launch = set(), operators.launch
     monkeypatch.setattr(
-        operators, "_launch", lambda name, *args, **kwargs: names.add(name) or launch(name, *args, **kwargs)
+        operators, "launch", lambda name, *args, **kwargs: names.add(name) or launch(name, *args, **kwargs)
     )
     return names
 

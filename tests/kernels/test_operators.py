@@ -11,7 +11,7 @@ from sgm.kernels.algorithms import Stepping
 from sgm.kernels.backend import Method
 from sgm.kernels.deferred import Deferred, wide_dtype
 from sgm.kernels.transforms import IDENTITY, minimal_filtering
-from sgm.kernels.triton import operators
+from sgm.kernels.triton import launch
 from sgm.kernels.triton.backend import TritonBackend
 from sgm.parallel import Grid
 from sgm.parallel.boxes import Box
@@ -39,7 +39,7 @@ cases = pytest.mark.parametrize(("shape", "layout", "dtype"), CASES)
 
 @pytest.fixture(autouse=True)
 def _gpu_blocks(monkeypatch):
-    monkeypatch.setattr(operators, "INTERPRETED_BLOCK", operators.BLOCK)
+    monkeypatch.setattr(launch, "INTERPRETED_BLOCK", launch.BLOCK)
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
 

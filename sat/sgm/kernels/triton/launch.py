@@ -1,0 +1,88 @@
+"""How a Triton kernel becomes a `torch.library` operator, and how it is launched."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sgm.parallel.boxes import ceil_div
+
+# The values in a program's block. Each of 128 threads then moves 16 bytes at a time, of a 16-bit type.
+BLOCK = 1024
+INTERPRETED_BLOCK = 2**16  # the interpreter's time goes by programs, not by values
+_THREADS = 128
+
+_LIBRARY = torch.library.Library("halo", "FRAGMENT")
+
+
+def operator(*written: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """As `torch.library.custom_op`, whose checks in Python take the host longer than a kernel takes a GPU.
+
+    The function must do nothing but `launch` kernels on its arguments, and write only those in `written`.
+    """
+
+    def register(function: Callable[..., None]) -> Callable[..., None]:
+        name = function.__name__
+        _LIBRARY.define(torch.library.infer_schema(function, mutates_args=written, op_name=name))
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, lambda *args: None, "Meta")
+        return getattr(torch.ops.halo, name).default
+
+    return register
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blocks:
+    """A kernel's work, which its programs take in blocks of [voxels, all channels].
+
+    Attributes:
+        like: Gives the device and the precision.
+        loads: How many blocks a program has in flight at once.
+        programs: How many programs run. By default, one for each block.
+    """
+
+    like: Tensor
+    channels: int
+    voxels: int
+    loads: int = 1
+    programs: int | None = None
+
+
+def launch(name: str, blocks: Blocks, /, **arguments: Any) -> None:
+    """Run the kernel `name` of `programs`. Its `VOXELS`, `CHANNELS` and `WIDE` follow from `blocks`."""
+    import triton.language as tl
+
+    from sgm.kernels.triton import programs
+
+    if blocks.voxels == 0 or blocks.programs == 0:
+        return
+    width = _power_of_two(blocks.channels)
+    size = BLOCK if blocks.loads > 2 else 2 * BLOCK
+    voxels = min(max(1, size // width), _THREADS)  # more voxels than threads would only take registers
+    if programs.INTERPRETED:
+        voxels = min(max(1, INTERPRETED_BLOCK // width), _power_of_two(blocks.voxels))
+    grid = (blocks.programs or ceil_div(blocks.voxels, voxels),)
+    with torch.cuda.device_of(blocks.like):
+        getattr(programs, name)[grid](
+            **arguments,
+            VOXELS=voxels,
+            CHANNELS=width,
+            WIDE=tl.float64 if blocks.like.dtype == torch.float64 else tl.float32,
+            num_warps=min(16, 4 * ceil_div(width, size)),
+        )
+
+
+def view(x: Tensor | None) -> tuple[Any, ...] | None:
+    """A tensor as a kernel takes it: itself, then its strides.
+
+    An axis of length 1 broadcasts, which also hides its arbitrary stride from Triton's specialisation.
+    """
+    if x is None:
+        return None
+    return x, *(stride if length > 1 else 0 for length, stride in zip(x.shape, x.stride(), strict=True))
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
