@@ -17,17 +17,18 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from sgm.inference.backward import run_with_backward_by_chunks
 from sgm.inference.conditions import checked_conditions, takes_timestep
 from sgm.inference.contract import check_structure, foreign_stages
-from sgm.inference.replay import run_with_replay
 from sgm.inference.streams import Stream, backend_for
 from sgm.inference.workload import Schedule, Shape
 from sgm.layers.network import Chain, Network, Stage
 from sgm.parallel.boxes import Box
 from sgm.parallel.distributed import Message
+from sgm.parallel.execution import Conditions, Execution
 from sgm.parallel.grid import Grid
 from sgm.parallel.plan import Plan
-from sgm.parallel.region import Conditions, Region
+from sgm.parallel.region import Region
 from sgm.parallel.volume import default_slice_bytes
 
 __all__ = ["check_network"]
@@ -82,7 +83,7 @@ def check_network(network: Network, latents: Sequence[int] | None = None, tolera
         "split in height and width": ((1, 2, 2), whole),
         "in chunks that run again, split in time": (
             (2, 1, 1),
-            replace(whole, chunk=chunk, checkpoint=True, replay=True),
+            replace(whole, chunk=chunk, checkpoint=True, backward_by_chunks=True),
         ),
     }
     for way, (ranks, schedule) in ways.items():
@@ -126,9 +127,8 @@ def _check_scratch(network: Network, stage: Stage, x: Shape) -> None:
     region = Region.balanced(
         Grid(),
         Box.of((2, 16, 16)),
-        slice_bytes=0,
+        Execution(slice_bytes=0, conditions=Conditions(torch.zeros(1, device="cpu"))),
         scale=x.scale,
-        conditions=Conditions(torch.zeros(1, device="cpu")),
     )
     size = 8 * stage.out_channels * math.prod(stage.output_region(region).box.shape)
     shapes = [
@@ -139,7 +139,7 @@ def _check_scratch(network: Network, stage: Stage, x: Shape) -> None:
         torch.randn(1, channels, *at.box.shape, dtype=torch.float64, device="cpu") for channels, at in shapes
     )
     with LiveBytes() as live:
-        stage(piece, replace(region, slice_bytes=size // 8), *condition)
+        stage(piece, region.with_execution(slice_bytes=size // 8), *condition)
     needed = (live.peak - 3 * sum(weight.nbytes for weight in stage.parameters())) / size
     if needed > stage.scratch + 1:
         raise AssertionError(
@@ -160,7 +160,11 @@ def _run(
         results = {"the output": replace(unused).feed(x.clone(), last=True)}
     with torch.enable_grad():
         x, stream = x.clone().requires_grad_(), replace(unused)
-        y = run_with_replay(stream, x) if schedule.replay else stream.feed(x, last=True)
+        y = (
+            run_with_backward_by_chunks(stream, x)
+            if schedule.backward_by_chunks
+            else stream.feed(x, last=True)
+        )
     weights = dict(network.named_parameters())
     direction = torch.randn(y.shape, dtype=y.dtype, device="cpu", generator=torch.Generator().manual_seed(1))
     x_gradient, *shares = torch.autograd.grad(y, [x, *weights.values()], direction, materialize_grads=True)

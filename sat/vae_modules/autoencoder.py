@@ -23,6 +23,7 @@ from sgm.layers.network import Network
 from sgm.parallel import Grid, Plan
 from sgm.parallel.agreement import check_agreement, tensor_facts
 from sgm.parallel.boxes import Box, ceil_div
+from sgm.parallel.execution import Execution
 from sgm.parallel.region import Region, Scale
 from sgm.parallel.sharding import join, take
 from sgm.parallel.volume import default_slice_bytes
@@ -503,7 +504,7 @@ class VideoAutoencoder(nn.Module):
         time = range(start, scale.latents(scale.frames(start) + x.shape[2]))
         latents = Box(time, *(range(length // scale.space) for length in x.shape[3:]))
         return take(
-            x, Region.balanced(self.grid, latents, slice_bytes=default_slice_bytes(x.device), scale=scale)
+            x, Region.balanced(self.grid, latents, Execution(default_slice_bytes(x.device)), scale=scale)
         )
 
 

@@ -72,7 +72,7 @@ class SpatialNorm(Norm):
 
     def deferred(self, x: Activation, region: Region, *condition: Tensor, silu: bool) -> Deferred:
         time, space = region.scale
-        coarse = replace(region, scale=Scale(), store=None)
+        coarse = replace(region, scale=Scale()).with_execution(store=None)
         zoom = (time, 1 if backend_of(region, x).rewrites else space)
         z = repeat(condition[0], coarse, *zoom)
         gain, offset = (conv(z, coarse.zoomed(zoom)) for conv in (self.conv_y, self.conv_b))

@@ -63,7 +63,7 @@ def model(name, plan=None):
 
 SPILL_HISTORY = {"resident_history": 0}
 SPILL_ALL = {"resident_history": 0, "min_stage_size": 1, "slice_bytes": 2**17}
-REPLAY = {"replay": True}
+BY_CHUNKS = {"backward_by_chunks": True}
 
 
 @contextmanager
@@ -73,7 +73,7 @@ def scheduled(**choices):
 
     def choose(work, *args):
         chosen = replace(first_that_fits(work, *args), **choices)
-        return replace(chosen, replay=chosen.replay and work.gradients)
+        return replace(chosen, backward_by_chunks=chosen.backward_by_chunks and work.gradients)
 
     with mock.patch.object(schedule, "_first_that_fits", choose):
         yield

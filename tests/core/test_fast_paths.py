@@ -9,6 +9,7 @@ from sgm.kernels.backend import Backend, Method, TorchBackend
 from sgm.kernels.cost import cheapest_block, cpu_rates
 from sgm.layers import Conv
 from sgm.parallel import Grid, Region
+from sgm.parallel.execution import Execution
 from tests.core.models import (
     always_in_time,
     assert_same,
@@ -197,7 +198,7 @@ def test_a_wide_layer_goes_in_blocks_of_channels_and_strips_of_rows(monkeypatch)
     monkeypatch.setattr("sgm.kernels.cost._WIDE", 64)
     monkeypatch.setattr("sgm.kernels.algorithms._STRIP_BYTES", 2**17)
     conv, x, residual = Conv(96, 250, 3), torch.randn(1, 96, 9, 30, 16), torch.randn(1, 250, 9, 30, 16)
-    region = Region(Grid(), tuple((0, length) for length in x.shape[2:]), 2**20)
-    assert cheapest_block(tuple(conv.weight.shape), 1, (8, 30, 16), region.slice_bytes) < 250
+    region = Region(Grid(), tuple((0, length) for length in x.shape[2:]), Execution(2**20))
+    assert cheapest_block(tuple(conv.weight.shape), 1, (8, 30, 16), region.execution.slice_bytes) < 250
     expected = torch.conv3d(torch.nn.functional.pad(x, (1, 1, 1, 1, 2, 0)), conv.weight, conv.bias) + residual
     assert_same(conv(x, region, add_to=residual), expected, 1e-5)

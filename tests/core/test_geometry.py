@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from sgm.parallel import Grid, Region
 from sgm.parallel.boxes import Box, ReceptiveField, balanced_cuts, slices
+from sgm.parallel.execution import Execution
 from sgm.parallel.region import Scale
 
 
@@ -35,7 +36,7 @@ def test_cuts_are_balanced(start, length, parts):
 
 @given(triples(1, 9), triples(1, 4), st.sampled_from([1, 2, 4]), st.sampled_from([1, 2, 8]))
 def test_ranks_cover_the_video_once_at_every_depth(latents, ranks, time, space):
-    region = Region.balanced(Grid(ranks), Box.of(latents), slice_bytes=1, scale=Scale(time, space))
+    region = Region.balanced(Grid(ranks), Box.of(latents), Execution(1), scale=Scale(time, space))
     assert_covers_once(region.boxes, (1 + (latents[0] - 1) * time, latents[1] * space, latents[2] * space))
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.core.models import (
-    REPLAY,
+    BY_CHUNKS,
     SPILL_ALL,
     SPILL_HISTORY,
     assert_same,
@@ -26,9 +26,9 @@ from vae_modules import Plan
 
 WAYS = {
     "": {},
-    "replay": REPLAY,
-    "history": REPLAY | SPILL_HISTORY,
-    "all": REPLAY | SPILL_ALL,
+    "by_chunks": BY_CHUNKS,
+    "history": BY_CHUNKS | SPILL_HISTORY,
+    "all": BY_CHUNKS | SPILL_ALL,
     "kept": SPILL_ALL,
 }
 
@@ -92,7 +92,7 @@ FULL_CASES = {
         Case("wan22", (3, 1, 1), Plan(chunk_frames=4, kernels="plain")),
         Case("wan22", (3, 1, 1), Plan(chunk_frames=4, kernels="plain"), way="all"),
         Case("cogvideox", (6, 1, 2), Plan(chunk_frames=8, kernels="plain"), checkpoint=True, way="all"),
-        Case("cogvideox", (6, 1, 1), Plan(chunk_frames=8, micro_batch=1), batch=2, way="replay"),
+        Case("cogvideox", (6, 1, 1), Plan(chunk_frames=8, micro_batch=1), batch=2, way="by_chunks"),
         Case("clip_norms", (3, 1, 2), Plan(micro_batch=1), checkpoint=True, batch=2, way="all"),
     ],
     2: [
@@ -106,7 +106,7 @@ FULL_CASES = {
         Case("wan21", (5, 1, 1), Plan(time=3, chunk_frames=4)),
         Case("wan21", (2, 1, 2), Plan(width=3), checkpoint=True),
         Case("patched", (5, 2, 2), Plan(time=3)),
-        Case("cogvideox", (6, 1, 1), Plan(time=3, chunk_frames=8), checkpoint=True, way="replay"),
+        Case("cogvideox", (6, 1, 1), Plan(time=3, chunk_frames=8), checkpoint=True, way="by_chunks"),
         Case("wan22", (3, 1, 2), Plan(width=3, chunk_frames=4), checkpoint=True, way="all"),
     ],
     4: [

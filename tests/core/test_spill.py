@@ -21,7 +21,7 @@ from sgm.parallel.boxes import Box
 from sgm.parallel.spill import Spilled, on_device
 from sgm.parallel.volume import TensorVolume
 from tests.core.models import (
-    REPLAY,
+    BY_CHUNKS,
     SPILL_ALL,
     assert_same,
     assert_same_gradients,
@@ -90,7 +90,7 @@ def test_pinned_memory_gives_the_result_and_gradients_of_the_device(name):
         return y, gradients(vae)
 
     expected, expected_gradients = step()
-    with scheduled(**REPLAY, **SPILL_ALL):
+    with scheduled(**BY_CHUNKS, **SPILL_ALL):
         y, ours = step()
     assert_same(y, expected)
     assert_same_gradients(ours, expected_gradients)

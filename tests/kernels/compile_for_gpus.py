@@ -19,6 +19,7 @@ from sgm.kernels.triton.backend import TritonBackend
 from sgm.layers import Conv, GroupNorm, ResidualBlock, RMSNorm
 from sgm.layers.blocks import Upsample
 from sgm.parallel import Grid, Region
+from sgm.parallel.execution import Execution
 from sgm.parallel.history import History
 
 
@@ -59,9 +60,7 @@ def run_layers(frames, rows, columns, channels=32):
     block = ResidualBlock(GroupNorm(2, channels), convs[0], RMSNorm(channels), convs[1], None).bfloat16()
     x = torch.zeros(1, frames, rows, columns, channels).bfloat16().permute(0, 4, 1, 2, 3).requires_grad_()
     history = History({conv: x.detach()[:, :, :2] for conv in convs}, {})
-    region = Region(
-        Grid(), ((5, 5 + frames), (0, rows), (0, columns)), 2**29, history=history, backend=InTime()
-    )
+    region = Region(Grid(), ((5, 5 + frames), (0, rows), (0, columns)), Execution(2**29, InTime(), history))
     Upsample(channels).bfloat16()(block(x, region), region).backward(
         torch.zeros(1, frames, 2 * rows, 2 * columns, channels).bfloat16().permute(0, 4, 1, 2, 3)
     )

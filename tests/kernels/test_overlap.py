@@ -12,6 +12,7 @@ from sgm.kernels.convolve import Convolution
 from sgm.parallel import Grid, Region
 from sgm.parallel.boxes import Box, ReceptiveField
 from sgm.parallel.exchange import HaloVolume
+from sgm.parallel.execution import Execution
 from sgm.parallel.volume import TensorVolume
 from tests.core.models import assert_same, noise
 
@@ -36,7 +37,7 @@ def test_the_interior_comes_first(ranks, rank, interior, monkeypatch):
     monkeypatch.setattr("sgm.kernels.convolve._OVERLAP_BYTES", 0)
     monkeypatch.setattr(Grid, "rank", rank)
     x, weight, backend = noise(1, 2, 8, 12, 12), noise(3, 2, 3, 3, 3), Recording()
-    region = Region.balanced(Grid(ranks), Box.of(x.shape), slice_bytes=2**24)
+    region = Region.balanced(Grid(ranks), Box.of(x.shape), Execution(2**24))
     routes = region.halo_routes(
         [ReceptiveField(3, 1, 2), ReceptiveField(3, 1, 1, 1), ReceptiveField(3, 1, 1, 1)], "zeros"
     )

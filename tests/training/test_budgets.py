@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.core.models import REPLAY, SPILL_ALL, scheduled
+from tests.core.models import BY_CHUNKS, SPILL_ALL, scheduled
 from tests.training.common import ADVERSARIAL, GAN, everything_saved, train
 
 
@@ -10,7 +10,7 @@ def test_a_gan_with_its_adaptive_weight_trains_as_it_does_from_the_whole_graph(t
     settings = [data, *GAN, f"{ADVERSARIAL}.adaptive=true", "args.train_iters=2", "data.params.num_frames=17"]
     settings += ["deepspeed.optimizer.params.eps=1e-3", "args.checkpoint_activations=true"]
     train(tmp_path / "whole", *settings)
-    with scheduled(**REPLAY, **SPILL_ALL):
+    with scheduled(**BY_CHUNKS, **SPILL_ALL):
         train(tmp_path / "chunks", *settings, "plan.chunk_frames=8", f"plan.offload={tmp_path / 'spill'}")
     assert (tmp_path / "spill").is_dir()
     torch.testing.assert_close(everything_saved(tmp_path / "chunks"), everything_saved(tmp_path / "whole"))

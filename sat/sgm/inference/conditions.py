@@ -10,8 +10,8 @@ from sgm.inference.workload import steps_of
 from sgm.layers.conditioning import NoiseInjection, TimestepEmbedding
 from sgm.layers.network import Network
 from sgm.parallel.boxes import ceil_div
+from sgm.parallel.execution import Conditions
 from sgm.parallel.grid import Grid
-from sgm.parallel.region import Conditions
 
 Timestep = Tensor | Sequence[float] | float | None
 """One value for all clips, or one for each."""

@@ -60,7 +60,7 @@ def estimate(work: Workload, schedule: Schedule, plan: Plan) -> Usage:
         return work.batch * x.channels * x.scale.frames(latents) * work.rows * work.columns * x.scale.space**2
 
     # The result exists twice while its chunks are joined or clamped, and so does its gradient.
-    kept = (4 if schedule.replay else 2) * whole(result, work.latents or 0) * itemsize
+    kept = (4 if schedule.backward_by_chunks else 2) * whole(result, work.latents or 0) * itemsize
     if plan.tile_side is None:
         piece = _Piece(
             work, schedule, plan.time, ceil_div(work.rows, plan.height), ceil_div(work.columns, plan.width)
@@ -80,9 +80,11 @@ def estimate(work: Workload, schedule: Schedule, plan: Plan) -> Usage:
     if schedule.keep_layouts:
         kept += sum(layout_bytes(count, work.device, work.dtype) for count in weights)
     if work.gradients:
-        kept += sum(weights) * itemsize + schedule.replay * max(weights) * (itemsize + max(4, itemsize))
-    if schedule.replay:
-        activations = piece.replay_bytes()
+        kept += sum(weights) * itemsize + schedule.backward_by_chunks * max(weights) * (
+            itemsize + max(4, itemsize)
+        )
+    if schedule.backward_by_chunks:
+        activations = piece.rerun_bytes()
     else:
         activations = graphs * piece.training_bytes(steps) if work.gradients else piece.sampling_bytes(steps)
     if not BACKENDS[plan.kernels].rewrites:
@@ -153,7 +155,7 @@ class _Piece:
 
     @property
     def head_input_bytes(self) -> int:
-        return self.schedule.replay * sum(map(self.bytes, self.work.head_inputs))
+        return self.schedule.backward_by_chunks * sum(map(self.bytes, self.work.head_inputs))
 
     def frame_bytes(self, x: Shape) -> int:
         """Of one frame of one micro-batch."""
@@ -234,7 +236,7 @@ class _Piece:
     def training_bytes(self, steps: Sequence[Step]) -> float:
         return self.graph_bytes(steps, self.chunks * self.micro_batches, 2 * self.history_bytes(steps))
 
-    def replay_bytes(self) -> float:
+    def rerun_bytes(self) -> float:
         histories = [*map(self.history_bytes, self.work.steps)]
         starts = (self.chunks - 1) * sum(histories) + self.chunks * self.head_input_bytes
         # One network's backward pass at a time, with the gradient of its history.
@@ -267,7 +269,7 @@ class _Piece:
         halos = [size for step in steps for size in self.halos(step) if history]
         if self.work.gradients:
             passes = int(self.chunks) * self.micro_batches
-            graphs = 1 if self.schedule.replay else passes
+            graphs = 1 if self.schedule.backward_by_chunks else passes
             inputs = graphs * sum(self.bytes(step.input) for step in spilled)
             # Each chunk's start but the first, and a gradient of the same size.
             size = passes * (history + self.head_input_bytes) + max(halos, default=0) + inputs

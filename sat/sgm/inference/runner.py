@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from sgm.errors import UserError
+from sgm.inference.backward import run_with_backward_by_chunks
 from sgm.inference.conditions import Noise, Timestep, checked_conditions, with_shared_noise
 from sgm.inference.contract import check_foreign_stages, check_structure
 from sgm.inference.eager import eager
 from sgm.inference.memory import SLICES_AHEAD, estimate
-from sgm.inference.replay import run_with_replay
 from sgm.inference.schedule import OverBudgetError, choose_schedule, choose_schedules, is_one_chunk
 from sgm.inference.streams import Stream, TiledStream, backend_for, in_micro_batches
 from sgm.inference.workload import Schedule, Workload
@@ -24,9 +24,9 @@ from sgm.layers.network import Network
 from sgm.parallel.agreement import check_agreement, shared_refusal
 from sgm.parallel.boxes import ceil_div
 from sgm.parallel.distributed import ranks_on_machine, ranks_per_gpu
+from sgm.parallel.execution import Conditions
 from sgm.parallel.grid import Grid
 from sgm.parallel.plan import Plan, format_bytes
-from sgm.parallel.region import Conditions
 from sgm.parallel.spill import Spill
 
 logger = logging.getLogger(__name__)
@@ -113,7 +113,9 @@ class Runner:
                 # Micro-batches share a backend and a store.
                 stream = replace(unused, conditions=unused.conditions.of_clips(clips))
                 return (
-                    run_with_replay(stream, part) if stream.schedule.replay else stream.feed(part, last=True)
+                    run_with_backward_by_chunks(stream, part)
+                    if stream.schedule.backward_by_chunks
+                    else stream.feed(part, last=True)
                 )
 
             with closing(unused.backend):

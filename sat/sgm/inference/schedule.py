@@ -101,7 +101,7 @@ def _fastest_first(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Sch
     """The schedules that stay on the device. Each gives up a little more speed for memory."""
     for schedule in _ever_smaller(work, plan, checkpoint):
         repeats = plan.tiles or schedule.micro_batch < work.batch or not is_one_chunk(work, schedule.chunk)
-        if repeats and (schedule.replay or not work.gradients):
+        if repeats and (schedule.backward_by_chunks or not work.gradients):
             yield replace(schedule, keep_layouts=True)
         yield schedule
 
@@ -125,11 +125,11 @@ def _ever_smaller(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Sche
     if work.gradients:
         # Long chunks keep less history and short ones less workspace, so the least may be at any length.
         kept = [replace(schedule, chunk=chunk) for chunk in _any_chunks(work, plan)]
-        replayed = [] if plan.tiles else [replace(each, replay=True) for each in kept]
-        # Either a replay or checkpointing adds a forward pass. Only then come both together.
+        by_chunks = [] if plan.tiles else [replace(each, backward_by_chunks=True) for each in kept]
+        # Going back by chunks adds a forward pass, as does checkpointing. Both together come last.
         by_cost = [
-            [*(replace(each, checkpoint=checkpoint) for each in replayed * (not checkpoint)), *kept],
-            replayed,
+            [*(replace(each, checkpoint=checkpoint) for each in by_chunks * (not checkpoint)), *kept],
+            by_chunks,
         ]
     else:
         if work.latents is not None and plan.chunk_frames is None:
@@ -156,9 +156,11 @@ def _spilling(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Schedule
             continue
         # With gradients, the activations that spill are the ones that checkpointing saves.
         if size == math.inf and not checkpoint:
-            yield replace(schedule, replay=True)
+            yield replace(schedule, backward_by_chunks=True)
         yield replace(
-            schedule, checkpoint=True, replay=micro_batch < work.batch or not is_one_chunk(work, chunk)
+            schedule,
+            checkpoint=True,
+            backward_by_chunks=micro_batch < work.batch or not is_one_chunk(work, chunk),
         )
 
 
@@ -222,7 +224,7 @@ def describe(work: Workload, plan: Plan, budget: int | None, latents: int, check
     if work.lag and not plan.tiles and not is_one_chunk(work, schedule.chunk):
         rows["Lag"] = f"{work.lag} latents, since the model looks ahead"
     if work.gradients:
-        again = ["each chunk"] * schedule.replay + ["each stage"] * schedule.checkpoint
+        again = ["each chunk"] * schedule.backward_by_chunks + ["each stage"] * schedule.checkpoint
         rows["Backward"] = f"runs {' and '.join(again)} again" if again else "from the whole graph"
     rows["Estimated peak"] = f"{format_bytes(usage.device)} a rank, above the weights"
     if schedule.spills:

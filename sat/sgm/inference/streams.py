@@ -19,10 +19,11 @@ from sgm.kernels import Backend, choose_backend
 from sgm.kernels.deferred import working_dtype
 from sgm.layers.network import Network
 from sgm.parallel.boxes import Box, ceil_div
+from sgm.parallel.execution import Conditions, Execution
 from sgm.parallel.grid import Grid
 from sgm.parallel.history import History
 from sgm.parallel.plan import Plan
-from sgm.parallel.region import Conditions, Region
+from sgm.parallel.region import Region
 from sgm.parallel.sharding import join, take
 from sgm.parallel.spill import Activation, Spill, on_device
 
@@ -125,13 +126,8 @@ class Stream:
         region = Region.balanced(
             self.grid,
             Box(chunk.latents, *(range(length // network.in_scale.space) for length in x.shape[3:])),
-            slice_bytes=self.schedule.slice_bytes,
+            Execution(self.schedule.slice_bytes, self.backend, history, conditions, self.schedule.checkpoint),
             scale=network.in_scale,
-            history=history,
-            kernels=self.plan.kernels,
-            checkpoint=self.schedule.checkpoint,
-            backend=self.backend,
-            conditions=conditions,
             lag=0 if is_late else None,
             end=self.end if is_late else None,
         )

@@ -24,7 +24,7 @@ class Schedule:
     slice_bytes: int
     checkpoint: bool = False
     keep_layouts: bool = False  # of the weights, from one chunk, micro-batch or tile to the next
-    replay: bool = False  # whether the backward pass runs each chunk again, so that no graph is kept
+    backward_by_chunks: bool = False  # whether that pass runs each chunk again, so that no graph is kept
     resident_history: int | None = None  # the bytes of history that stay on the device, if any is spilled
     min_stage_size: float = math.inf  # stages of this `spill_size` or more spill their activations
 

@@ -44,7 +44,11 @@ def choose_backend(kernels: str, device: torch.device, dtype: torch.dtype, cache
 
 def backend_of(region: Region, like: Tensor | Volume) -> Backend:
     """The backend of the region's stream. Outside a stream, a new one for tensors `like` this."""
-    return region.backend or choose_backend(region.kernels, like.device, working_dtype(like))
+    backend = region.execution.backend
+    if isinstance(backend, str):
+        return choose_backend(backend, like.device, working_dtype(like))
+    assert isinstance(backend, Backend)
+    return backend
 
 
 @functools.cache

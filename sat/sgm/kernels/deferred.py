@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sgm.io.stores import Store
 from sgm.parallel.boxes import Box
+from sgm.parallel.execution import Execution
 from sgm.parallel.spill import Activation, Spilled
 from sgm.parallel.volume import Volume, allocate, as_volume, pointwise_slices
 
@@ -72,13 +72,13 @@ class Deferred(Volume):
         return out
 
 
-def evaluate(x: Activation | Deferred, slice_bytes: int, store: Store | None = None) -> Any:
-    """The values of `x`: a tensor with gradients, or `Spilled` if there is a `store`."""
+def evaluate(x: Activation | Deferred, execution: Execution) -> Any:
+    """The values of `x`: a tensor with gradients, or `Spilled` if the execution has a store."""
     if not isinstance(x, Deferred):
         return x
-    if store is not None:
-        return Spilled.of(x, store, slice_bytes)
-    return _Evaluate.apply(x.op, x.shape, slice_bytes, *x.inputs)
+    if execution.store is not None:
+        return Spilled.of(x, execution.store, execution.slice_bytes)
+    return _Evaluate.apply(x.op, x.shape, execution.slice_bytes, *x.inputs)
 
 
 class _Evaluate(torch.autograd.Function):

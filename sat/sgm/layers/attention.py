@@ -24,7 +24,9 @@ def attend_frames(query: Tensor, key_value: Tensor, region: Region) -> Tensor:
         return _nothing(query, key_value)
     # Frames stand as heads.
     queries, key, value = (_tokens(x).contiguous() for x in (query, *key_value.chunk(2, dim=1)))
-    return channels_first(_attend(queries, key, value, region.slice_bytes).unflatten(2, query.shape[3:]))
+    return channels_first(
+        _attend(queries, key, value, region.execution.slice_bytes).unflatten(2, query.shape[3:])
+    )
 
 
 class CausalAttention(nn.Module):
@@ -42,13 +44,13 @@ class CausalAttention(nn.Module):
             region.chunk._replace(time=range(0 if box.is_empty else box.time.stop)) for box in region.boxes
         ]
         with region.exchanged(key_value, self, region.history_routes(seen, kept=None)) as frames:
-            key_value = frames if isinstance(frames, Tensor) else frames.whole(region.slice_bytes)
+            key_value = frames if isinstance(frames, Tensor) else frames.whole(region.execution.slice_bytes)
         if query.numel() == 0:
             return _nothing(query, key_value)
         earlier, answers = _tokens(key_value), []
         for frame, queries in zip(region.box.time, _tokens(query).contiguous().split(1, dim=1), strict=True):
             key, value = earlier[:, : frame + 1].flatten(1, 2)[:, None].chunk(2, dim=3)
-            answers.append(_attend(queries, key, value, region.slice_bytes))
+            answers.append(_attend(queries, key, value, region.execution.slice_bytes))
         return channels_first(torch.cat(answers, dim=1).unflatten(2, query.shape[3:]))
 
 

@@ -28,7 +28,7 @@ class TimestepEmbedding(nn.Module):
         self.linear_1, self.linear_2 = nn.Linear(2 * _FREQUENCIES, channels), nn.Linear(channels, channels)
 
     def forward(self, region: Region, multiplier: Tensor | float = 1) -> Tensor:
-        timestep, like = region.conditions.timestep, self.linear_1.weight
+        timestep, like = region.execution.conditions.timestep, self.linear_1.weight
         assert timestep is not None
         steps = torch.arange(_FREQUENCIES, dtype=wide_dtype(like.dtype), device=like.device)
         angles = (timestep.to(steps) * multiplier)[:, None] * _LONGEST_PERIOD ** (-steps / _FREQUENCIES)
@@ -49,11 +49,11 @@ class NoiseInjection(nn.Module):
         self.weight = nn.Parameter(torch.zeros(channels, 1, 1))
 
     def forward(self, x: Activation, region: Region) -> Activation:
-        if (picture := region.conditions.noise.get(self)) is None:
+        if (picture := region.execution.conditions.noise.get(self)) is None:
             return x
         own = region.box._replace(time=range(1)).crop(picture[None, None, None])
         noisy = Deferred(_AddNoise(), x.shape, x, own, self.weight[None, :, None])
-        return evaluate(noisy, region.slice_bytes, region.store)
+        return evaluate(noisy, region.execution)
 
 
 class _AddNoise(LocalOp):

@@ -114,9 +114,9 @@ class Delay(Stage):
         with region.exchanged(x, self, region.history_routes(late.boxes, self.lag)) as frames:
             if isinstance(frames, Tensor):
                 return frames
-            if region.store is None:
-                return frames.whole(region.slice_bytes)
-            return Spilled.of(frames, region.store, region.slice_bytes)
+            if region.execution.store is None:
+                return frames.whole(region.execution.slice_bytes)
+            return Spilled.of(frames, region.execution.store, region.execution.slice_bytes)
 
 
 def convolve_piece(
@@ -146,12 +146,18 @@ def convolve_piece(
     backend, dtype = backend_of(region, weight), working_dtype(weight)
     weight = weight if weight.ndim == 5 else weight[:, :, None]
     if not backend.rewrites:
-        x = evaluate(x, region.slice_bytes, region.store)
+        x = evaluate(x, region.execution)
     pointwise = all(reach == ReceptiveField() for reach in reaches)
-    if pointwise and add_to is None and isinstance(x, Tensor) and stepping.groups == 1 and not region.store:
+    if (
+        pointwise
+        and add_to is None
+        and isinstance(x, Tensor)
+        and stepping.groups == 1
+        and not region.execution.store
+    ):
         # One call that needs no slices or kernels of ours. CogVideoX has two in each norm.
         size = x.numel() // x.shape[1] * (x.shape[1] + len(weight)) * dtype.itemsize
-        if size <= region.slice_bytes and backend.direct(weight, dtype).dtype == dtype:
+        if size <= region.execution.slice_bytes and backend.direct(weight, dtype).dtype == dtype:
             return channels_first(F.linear(channels_last(x).to(dtype).contiguous(), weight.flatten(1), bias))
 
     # A folded kernel is smaller than the halo that it gets, so it gives extra outputs (`upsample_convolve`).
@@ -165,21 +171,21 @@ def convolve_piece(
     )
     has_first_frame = 0 in outputs.time and reaches[0].before == reaches[0].size - 1
     convolution = Convolution(
-        shape, dtype, stepping, backend, region.slice_bytes, fill if has_first_frame else None, key
+        shape, dtype, stepping, backend, region.execution.slice_bytes, fill if has_first_frame else None, key
     )
 
     def convolve(x: Tensor | Volume, routes: Routes | None = None) -> Activation:
-        if region.store is not None:
-            out = Spilled(region.store, (x.shape[0], len(weight), *shape), dtype)
+        if region.execution.store is not None:
+            out = Spilled(region.execution.store, (x.shape[0], len(weight), *shape), dtype)
             return convolution.forward(as_volume(x), weight, bias, add_to, out)
         if not torch.is_grad_enabled():
             total = None if add_to is None else on_device(add_to).to(dtype)
             return convolution.forward(as_volume(x), weight, bias, total, total)
         op, inputs = (x.op, x.inputs) if isinstance(x, Deferred) else (None, (x,))
-        past = None if routes is None else region.history.recall(key)
+        past = None if routes is None else region.execution.history.recall(key)
         y, tail = _Convolve.apply(convolution, routes, op, x.shape, weight, bias, add_to, past, *inputs)
         if routes is not None:
-            region.history.keep(key, tail)
+            region.execution.history.keep(key, tail)
         return y
 
     if pointwise:

@@ -82,8 +82,9 @@ class Chain(Stage):
         skip = _run(self.bypass, x, region, x)
         if isinstance(y, Tensor) and isinstance(skip, Tensor):
             return y.add_(skip)
-        assert region.history.spill is not None
-        return evaluate(Deferred(_Sum(), y.shape, y, skip), region.slice_bytes, region.history.spill.store)
+        spill = region.execution.history.spill
+        assert spill is not None
+        return evaluate(Deferred(_Sum(), y.shape, y, skip), replace(region.execution, store=spill.store))
 
     @property
     def is_plain(self) -> bool:
@@ -124,29 +125,31 @@ def _run(stage: Stage, x: Activation, region: Region, origin: Activation) -> Act
     if isinstance(stage, Chain):
         return stage(x if stage.is_plain else on_device(x), region)
     condition = [on_device(origin)] if stage.conditioned else []
-    spill, store = region.history.spill, None
+    spill, store = region.execution.history.spill, None
     if spill is not None and spill_size(stage, x.shape[1], region.scale) >= spill.min_stage_size:
         store = spill.store
-    if torch.is_grad_enabled() and region.checkpoint:
-        with nullcontext() if store is None else _saving_in(store, x, region.slice_bytes):
+    if torch.is_grad_enabled() and region.execution.checkpoint:
+        with nullcontext() if store is None else _saving_in(store, x, region.execution.slice_bytes):
             return _checkpointed(stage, on_device(x), region, *condition)
     if torch.is_grad_enabled() or store is None:
         return stage(on_device(x), region, *condition)
-    return stage(x, replace(region, store=store), *condition)
+    return stage(x, region.with_execution(store=store), *condition)
 
 
 def _checkpointed(stage: Stage, x: Tensor, region: Region, *condition: Tensor) -> Tensor:
     # The graph keeps `run` alive. The new history refers to the graph, so `run` must not refer to that.
-    last, bare = region.history.future is None, replace(region, history=replace(region.history, future=None))
+    future = region.execution.history.future
+    is_last = future is None
+    bare = region.with_execution(history=replace(region.execution.history, future=None))
 
     def run(x: Tensor, *condition: Tensor) -> tuple[Tensor, dict[Hashable, Activation] | None]:
-        history = replace(bare.history, future=None if last else {})
-        return stage(x, replace(bare, history=history), *condition), history.future
+        history = replace(bare.execution.history, future=None if is_last else {})
+        return stage(x, bare.with_execution(history=history), *condition), history.future
 
     # Stopping early could skip an exchange that another rank waits in.
     y, tails = checkpoint(run, x, *condition, use_reentrant=False, early_stop=False)
-    if region.history.future is not None:
-        region.history.future.update(tails)
+    if future is not None:
+        future.update(tails)
     return y
 
 
@@ -161,8 +164,9 @@ def _saving_in(store: Store, x: Activation, slice_bytes: int) -> saved_tensors_h
 
 
 def _without_spilled_stages(region: Region) -> Region:
-    spill = region.history.spill and replace(region.history.spill, min_stage_size=math.inf)
-    return replace(region, history=replace(region.history, spill=spill))
+    history = region.execution.history
+    spill = history.spill and replace(history.spill, min_stage_size=math.inf)
+    return region.with_execution(history=replace(history, spill=spill))
 
 
 class _Sum(LocalOp):
@@ -263,7 +267,7 @@ class Network(Chain):
 
     def _run_stages(self, x: Activation, region: Region) -> Any:
         body, head = self.body_and_head()
-        hidden = region.history.head_input(lambda: _run_all(body, x, region, x))
+        hidden = region.execution.history.head_input(lambda: _run_all(body, x, region, x))
         return _run_all(
             head, hidden, functools.reduce(lambda at, stage: stage.output_region(at), body, region), x
         )

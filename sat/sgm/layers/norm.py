@@ -29,7 +29,7 @@ class Norm(nn.Module):
         raise NotImplementedError
 
     def forward(self, x: Activation, region: Region, *condition: Tensor) -> Activation:
-        return evaluate(self.deferred(x, region, *condition, silu=False), region.slice_bytes, region.store)
+        return evaluate(self.deferred(x, region, *condition, silu=False), region.execution)
 
     def activated(self, x: Activation, region: Region, *condition: Tensor) -> Deferred:
         """`silu(self(x))`, in the form that `Conv` takes without ever storing it."""
@@ -67,7 +67,7 @@ def group_affine(
 ) -> tuple[Tensor, Tensor]:
     """The [B, C, T, 1, 1] scale and shift that a group norm amounts to, in at least float32."""
     moments: Callable[..., Any] = _FrameMoments.apply if isinstance(x, Tensor) else _spilled_moments
-    mean, variance = moments(x, norm.num_groups, backend_of(region, x), region.slice_bytes)
+    mean, variance = moments(x, norm.num_groups, backend_of(region, x), region.execution.slice_bytes)
     mean, variance = pool_moments(mean, variance, region, window)
     by_group = (norm.num_groups, x.shape[1] // norm.num_groups)
     scale = (variance + norm.eps).rsqrt()[..., None].expand(-1, -1, *by_group)

@@ -36,9 +36,7 @@ class ToPatches(Stage):
         def flatten(cells: Tensor) -> Tensor:
             return _reordered(cells, _AXES, self.order).flatten(4)
 
-        return evaluate(
-            coarsen(x, region, *self.cell, self.out_channels, flatten), region.slice_bytes, region.store
-        )
+        return evaluate(coarsen(x, region, *self.cell, self.out_channels, flatten), region.execution)
 
 
 class FromPatches(Stage):
@@ -84,7 +82,7 @@ class AverageDown(Stage):
             )
 
         averaged = coarsen(x, region, *self.cell, self.out_channels, average, self.fill)
-        return evaluate(averaged, region.slice_bytes, region.store)
+        return evaluate(averaged, region.execution)
 
 
 class RepeatUp(Stage):

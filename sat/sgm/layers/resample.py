@@ -99,7 +99,7 @@ def refine(
         (time, space, space), ((time - 1) * region.first, 0, 0), split, split_first if region.first else None
     )
     shape = (x.shape[0], channels, *region.zoomed((time, space)).box.shape)
-    return evaluate(Deferred(op, shape, x), region.slice_bytes, region.store)
+    return evaluate(Deferred(op, shape, x), region.execution)
 
 
 def interleave(
@@ -112,7 +112,7 @@ def interleave(
     leads = ((time - 1) * region.first, overhang, overhang)
     op = backend_of(region, x).interleave((time, space, space), leads, phases)
     shape = (x.shape[0], x.shape[1] // math.prod(phases), *region.zoomed((time, space)).box.shape)
-    return evaluate(Deferred(op, shape, x), region.slice_bytes, region.store)
+    return evaluate(Deferred(op, shape, x), region.execution)
 
 
 def repeat(x: Activation, region: Region, time: int, space: int) -> Activation:
@@ -169,5 +169,7 @@ def copy_first_frame(source: Activation, target: Activation, region: Region) -> 
         first = Box.of((region.first, *target.shape[3:]))
         first.crop(target).copy_(as_volume(source).read(first))
     else:
-        for box in pointwise_slices((*target.shape[:2], region.first, *target.shape[3:]), region.slice_bytes):
+        for box in pointwise_slices(
+            (*target.shape[:2], region.first, *target.shape[3:]), region.execution.slice_bytes
+        ):
             target.put(box, as_volume(source).read(box))

@@ -38,7 +38,7 @@ class SafeConv3d(nn.Conv3d):
         if outputs == 0 or (input.numel() + outputs) * input.element_size() <= self.max_bytes:
             return super().forward(input)
         x = input if input.ndim == 5 else input[None]
-        region = replace(Region.of_shards(x, Grid()), slice_bytes=self.max_bytes, kernels="plain")
+        region = Region.of_shards(x, Grid()).with_execution(slice_bytes=self.max_bytes, backend="plain")
         y = _convolve(self, x, region)
         return _in_layout_of(input, y if input.ndim == 5 else y[0])
 
@@ -84,7 +84,7 @@ class DistriGroupNorm(BandLayer):
         x = part.flatten(2)[:, :, None, :, None]  # only the count of voxels matters: one column
         region = Region.of_shards(x, self.grid_for(part))
         y = modulated(x, *group_affine(x, region, self.module, CLIP), region, silu=False)
-        return _in_layout_of(part, evaluate(y, region.slice_bytes).reshape(part.shape))
+        return _in_layout_of(part, evaluate(y, region.execution).reshape(part.shape))
 
 
 def _check_plain(wrapper: nn.Module, module: nn.Module, *kinds: type[nn.Module]) -> None:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from sgm.io.stores import Store
 from sgm.parallel.boxes import NOWHERE, Box, ReceptiveField, balanced_cuts, boxes_between, ceil_div
 from sgm.parallel.exchange import Border, Exchange, Fill, Routes, fetch
+from sgm.parallel.execution import Execution
 from sgm.parallel.grid import Grid
 from sgm.parallel.history import History
 from sgm.parallel.volume import Volume, as_volume, default_slice_bytes
@@ -44,25 +44,6 @@ class Scale(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Conditions:
-    """What a network takes beside its input. It is the same for every chunk and on every rank.
-
-    Attributes:
-        timestep: [B], for a network with a `TimestepEmbedding`.
-        noise: An [H, W] picture for each `NoiseInjection`. One that has none adds nothing.
-    """
-
-    timestep: Tensor | None = None
-    noise: Mapping[Hashable, Tensor] = field(default_factory=dict)
-
-    def of_clips(self, clips: range) -> Self:
-        """Those of one micro-batch."""
-        return (
-            self if self.timestep is None else replace(self, timestep=self.timestep[clips.start : clips.stop])
-        )
-
-
-@dataclass(frozen=True)
 class Region:
     """Which part of the whole video a tensor is: one rank's piece of one chunk, at one depth of a network.
 
@@ -71,14 +52,8 @@ class Region:
     Attributes:
         grid: The ranks that share the chunk.
         cuts: The boundaries between ranks along time, height and width, in latents.
-        slice_bytes: The most that one kernel call should read and write.
+        execution: How to compute the piece. All the other attributes are geometry.
         scale: The resolution at this depth.
-        history: What the last chunk left for this one, and where to leave the same for the next.
-        kernels: As in `Plan`.
-        checkpoint: Whether stages recompute their activations in the backward pass.
-        backend: The `sgm.kernels.Backend` that a stream chose for `kernels`.
-        store: Where the stage that is running keeps its activations, if not on the device.
-        conditions: The timestep and the noise.
         lag: The frames by which this depth is behind the cuts, since layers before it look ahead into chunks
             that are yet to come. None if the chunk is the whole video, or no layer looks ahead.
         end: With a lag, the video's length in latents once it is known. Cuts beyond it flush the layers.
@@ -89,24 +64,17 @@ class Region:
 
     grid: Grid
     cuts: tuple[tuple[int, ...], ...]
-    slice_bytes: int
+    execution: Execution
     scale: Scale = field(default_factory=Scale)
-    history: History = field(default_factory=History)
-    kernels: str = "auto"
-    checkpoint: bool = False
-    backend: Any = None
-    store: Store | None = None
-    conditions: Conditions = field(default_factory=Conditions)
     lag: int | None = None
     end: int | None = None
 
     @classmethod
-    def balanced(cls, grid: Grid, latents: Box, **settings: Any) -> Self:
+    def balanced(cls, grid: Grid, latents: Box, execution: Execution, **settings: Any) -> Self:
         """The box `latents`, divided evenly over `grid`. `settings` are the other attributes."""
         axes = zip(latents, grid.shape, strict=True)
-        return cls(
-            grid, tuple(balanced_cuts(span.start, span.stop, parts) for span, parts in axes), **settings
-        )
+        cuts = tuple(balanced_cuts(span.start, span.stop, parts) for span, parts in axes)
+        return cls(grid, cuts, execution, **settings)
 
     @classmethod
     def of_shards(cls, x: Tensor, grid: Grid) -> Self:
@@ -116,7 +84,7 @@ class Region:
             lengths = [length] if parts == 1 else grid.gather_counts(length, x.device)
             stride = math.prod(grid.shape[axis + 1 :])  # between neighbours along this axis
             cuts.append((0, *itertools.accumulate(lengths[::stride][:parts])))
-        return cls(grid, tuple(cuts), default_slice_bytes(x.device))
+        return cls(grid, tuple(cuts), Execution(default_slice_bytes(x.device)))
 
     def zoomed(self, zoom: tuple[float, float]) -> Self:
         """The same piece after a layer that resamples time and space by these factors."""
@@ -128,9 +96,13 @@ class Region:
         """This rank's piece after a layer that looks so many frames ahead."""
         return self if self.lag is None or frames == 0 else replace(self, lag=self.lag + frames)
 
+    def with_execution(self, **changes: Any) -> Self:
+        """The same piece, with these attributes of its `Execution` changed."""
+        return replace(self, execution=replace(self.execution, **changes))
+
     def bare(self) -> Self:
         """The geometry alone, for a graph node to keep without keeping the history alive."""
-        return replace(self, history=History())
+        return self.with_execution(history=History())
 
     @functools.cached_property
     def boxes(self) -> list[Box]:
@@ -160,7 +132,9 @@ class Region:
 
     def routes(self, wanted: Sequence[Sequence[Box]]) -> Routes:
         """Routes from the ranks' own boxes to `wanted`, which lists the boxes that each rank is to get."""
-        return Routes(self.grid, [[box] for box in self.boxes], wanted, self.chunk, self.slice_bytes)
+        return Routes(
+            self.grid, [[box] for box in self.boxes], wanted, self.chunk, self.execution.slice_bytes
+        )
 
     def output_box(self, reaches: Sequence[ReceptiveField], box: Box | None = None) -> Box:
         """The outputs of a kernel that this rank computes, or that the rank holding `box` does."""
@@ -191,7 +165,7 @@ class Region:
     @contextmanager
     def exchanged(self, x: Tensor | Volume, key: Hashable, routes: Routes) -> Iterator[Tensor | Volume]:
         """Yield what the `routes` of `history_routes` bring this rank, and leave the next history."""
-        history = self.history
+        history = self.execution.history
         if torch.is_grad_enabled():
             assert isinstance(x, Tensor)
             past = history.recall(key)
@@ -203,7 +177,7 @@ class Region:
             exchange = Exchange(routes, [*map(as_volume, held)])
             yield exchange.volume(0)
             exchange.wait()
-            history.store(key, exchange.volume(1), self.slice_bytes)
+            history.store(key, exchange.volume(1), self.execution.slice_bytes)
 
     def halo_routes(self, reaches: Sequence[ReceptiveField], fill: Fill, border: Border = "zeros") -> Routes:
         """The `history_routes` that bring each rank a kernel's inputs."""
@@ -228,11 +202,11 @@ class Region:
         holds, wants = [], []
         for rank, (box, inputs) in enumerate(zip(self.boxes, wanted, strict=True)):
             keeps_history = rank < self.grid.size // self.grid.shape[0]
-            keeps_future = keeps_history and self.history.future is not None
+            keeps_future = keeps_history and self.execution.history.future is not None
             holds.append((box, box._replace(time=past) if keeps_history else NOWHERE))
             wants.append((inputs, box._replace(time=future) if keeps_future else NOWHERE))
         bounds = self.chunk._replace(time=range(frames.stop))
-        return Routes(self.grid, holds, wants, bounds, self.slice_bytes, fill, border)
+        return Routes(self.grid, holds, wants, bounds, self.execution.slice_bytes, fill, border)
 
     def whole_frames(self, x: Tensor) -> Tensor:
         """This rank's frames of `x` at full height and width. The backward pass is a reduce-scatter."""

@@ -14,6 +14,7 @@ from sgm.parallel.agreement import check_agreement, tensor_facts
 from sgm.parallel.boxes import Box
 from sgm.parallel.distributed import ProcessGroup
 from sgm.parallel.exchange import fetch
+from sgm.parallel.execution import Execution
 from sgm.parallel.grid import Grid
 from sgm.parallel.region import Region
 from sgm.parallel.volume import default_slice_bytes
@@ -59,7 +60,7 @@ def shard(x: Tensor, dim: int, grid: Grid) -> Tensor:
     if grid.size == 1:
         return x
     line = _as_frames(x, dim)
-    region = Region.balanced(_in_line(grid), Box.of(line.shape), slice_bytes=default_slice_bytes(x.device))
+    region = Region.balanced(_in_line(grid), Box.of(line.shape), Execution(default_slice_bytes(x.device)))
     return _from_frames(take(line, region), x, dim)
 
 

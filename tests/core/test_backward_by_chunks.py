@@ -11,7 +11,7 @@ import torch
 
 from sgm.data import read_video, write_video
 from tests.core.models import (
-    REPLAY,
+    BY_CHUNKS,
     SPILL_ALL,
     SPILL_HISTORY,
     assert_same,
@@ -74,7 +74,7 @@ def test_it_costs_one_more_forward_pass_than_checkpointing_even_with_an_adaptive
         return adaptive_step(vae, noise(1, vae.latent_channels, 5, 2, 2))
 
     chunks, (expected, checkpointed_runs) = 2, step()
-    with scheduled(**REPLAY, **spilled):
+    with scheduled(**BY_CHUNKS, **spilled):
         ours, runs = step()
     assert_same_gradients(ours, expected)
     assert (checkpointed_runs, runs) == (2 * chunks, 3 * chunks)
@@ -89,7 +89,7 @@ def test_a_frozen_model_under_autocast_gives_the_latents_gradient():
         return torch.autograd.grad(weighted_sum(y), z)[0]
 
     expected = gradient()
-    with scheduled(**REPLAY):
+    with scheduled(**BY_CHUNKS):
         assert_same(gradient(), expected, 1e-2)
 
 
@@ -102,7 +102,7 @@ def test_an_accelerated_vae_gives_the_gradients_of_diffusers(family, tmp_path):
         return z.grad, gradients(vae.decoder)
 
     theirs, expected = tiny_diffusers_model(family).double(), backward(diffusers_in_float64(family))
-    with scheduled(**REPLAY, **SPILL_HISTORY):
+    with scheduled(**BY_CHUNKS, **SPILL_HISTORY):
         ours = backward(accelerate(theirs, Plan(chunk_frames=8, offload=tmp_path)))
     assert_same(ours[0], expected[0])
     assert_same_gradients(ours[1], expected[1])

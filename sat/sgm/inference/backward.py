@@ -26,11 +26,11 @@ from sgm.parallel.spill import Activation, Spilled, on_device
 from sgm.parallel.volume import TensorVolume, as_volume
 
 
-def run_with_replay(stream: Stream, x: Tensor) -> Tensor:
+def run_with_backward_by_chunks(stream: Stream, x: Tensor) -> Tensor:
     """The output of a new `stream` for the whole clip `x`, with gradients for `x` and the parameters."""
     # Views, since autograd does not say whether a backward pass needs the gradient of a leaf.
     inputs = (tensor.view_as(tensor) for tensor in (x, *stream.network.parameters()))
-    return _Replay.apply(stream, *inputs)
+    return _BackwardByChunks.apply(stream, *inputs)
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class _Start:
     frames: int  # of its output
 
 
-class _Replay(torch.autograd.Function):
+class _BackwardByChunks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, stream: Stream, x: Tensor, *weights: Tensor) -> Tensor:
         ctx.stream, ctx.autocast, ctx.starts = stream, _current_autocast(weights[0].device), []
@@ -56,7 +56,7 @@ class _Replay(torch.autograd.Function):
         for chunk in stream.cut(x.shape[2], last=True):
             random_state = _current_random_state(weights[0])
             kept: list[Activation] | None = [] if keeps_head_input(stream.network) else None
-            history = _RecordingHistory(dict(past), None if chunk.is_last else {}, spill, kept, slice_bytes)
+            history = _FirstRunHistory(dict(past), None if chunk.is_last else {}, spill, kept, slice_bytes)
             with ctx.autocast():
                 outputs.append(stream.run(x[:, :, chunk.frames], chunk, history, stream.conditions))
             ctx.starts.append(
@@ -89,7 +89,7 @@ class _Replay(torch.autograd.Function):
         def run_chunks() -> None:
             constant = frozenset() if for_x else _before_first_trained(stream.network)
             head_only = not for_x and _trains_head_alone(stream.network)
-            history = _ReplayedHistory(
+            history = _RerunHistory(
                 spill=stream.spill, constant=constant, slice_bytes=stream.schedule.slice_bytes
             )
             while starts:
@@ -110,7 +110,7 @@ class _Replay(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class _RecordingHistory(History):
+class _FirstRunHistory(History):
     """The history of a chunk's first run. It adds a copy of the head's input to `kept`, if that is a list."""
 
     kept: list[Activation] | None = None
@@ -128,7 +128,7 @@ class _RecordingHistory(History):
 
 
 @dataclass(frozen=True)
-class _ReplayedHistory(History):
+class _RerunHistory(History):
     """The history of a chunk that runs again. Frames and their gradients come to the device as needed.
 
     `future` gets no frames, only a scalar for each layer, from which the backward pass must start too.
@@ -140,7 +140,7 @@ class _ReplayedHistory(History):
     past_gradients: dict[Hashable, Activation] = field(default_factory=dict)
     kept: Activation | None = None  # the head's input, if the body need not run
 
-    def before(self, start: _Start, head_only: bool) -> "_ReplayedHistory":
+    def before(self, start: _Start, head_only: bool) -> "_RerunHistory":
         """The history of the chunk before this one."""
         future: dict[Hashable, Activation] | None = None if start.chunk.is_last else {}
         return replace(
