@@ -78,12 +78,6 @@ def test_a_finished_run_is_left_as_it_is(run, data, caplog):
     assert contents(run / "4") == before
 
 
-def test_a_resume_on_other_data_says_so(run, clips, caplog):
-    with caplog.at_level("INFO"):
-        train(run, f"args.train_data=[{next(clips.iterdir())}]", *RUN)
-    assert "other data: args.train_data was" in caplog.text and "Done" not in caplog.text
-
-
 def test_the_resume_point_is_chosen_under_the_lock(run, tmp_path, monkeypatch):
     with closing(CheckpointManager(tmp_path / "new")) as late:
         assert late.find_resume_point() is None
@@ -132,13 +126,13 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(filling, run, data):
     assert not list(run.glob(".partial*")) and not (run / "5").exists()
 
 
-def test_the_last_few_and_the_best_are_kept(tmp_path, data, monkeypatch):
+def test_the_last_few_the_best_and_each_finished_one_are_kept(tmp_path, data, monkeypatch):
     scores = iter([0.0, 10.0, 30.0, 20.0, float("nan"), 25.0, 15.0])
     monkeypatch.setattr("sgm.training.validation.mean_scores", lambda _: {"psnr": next(scores)})
     every_step = ["args.save_interval=1", "args.eval_interval=1", "args.keep_checkpoints=2"]
     train(tmp_path, data, "args.train_iters=4", *every_step)
     train(tmp_path, data, "args.train_iters=6", *every_step)
-    assert [checkpoint.folder.name for checkpoint in list_checkpoints(tmp_path)] == ["6", "5", "2"]
+    assert [checkpoint.folder.name for checkpoint in list_checkpoints(tmp_path)] == ["6", "5", "4", "2"]
     assert is_run(tmp_path / "best")
     assert_identical(read_model(tmp_path / "best").state_dict, read_model(tmp_path / "2").state_dict)
 
@@ -252,6 +246,66 @@ def test_a_users_numbered_folders_are_left_alone(run, data, caplog):
         train(run, data, *RUN, "args.train_iters=3000")
     assert [(run / name / "notes.txt").read_text() for name in ("1", "2024")] == ["1", "2024"]
     assert (run / "latest").read_text() == "5" and "damaged" not in caplog.text
+
+
+def steps(run):
+    return [int(checkpoint.folder.name) for checkpoint in list_checkpoints(run)]
+
+
+@pytest.mark.parametrize("iterations", [4, 6])
+@pytest.mark.parametrize("has_data", [True, False])
+def test_other_training_data_is_refused(iterations, has_data, run, clips):
+    before = contents(run)
+    other = [f"args.train_data=[{next(clips.iterdir())}]"] if has_data else []
+    with pytest.raises(UserError, match=r"args\.train_data was .*args\.save.*args\.allow_new_data=true"):
+        train(run, *RUN, *other, f"args.train_iters={iterations}")
+    assert contents(run) == before
+
+
+def test_going_on_with_other_data_keeps_the_old_models_and_starts_best_again(
+    tmp_path, data, clips, monkeypatch, caplog
+):
+    scores = iter([0.0, 30.0, 20.0, 20.0, 5.0, 4.0, 3.0])
+    monkeypatch.setattr("sgm.training.validation.mean_scores", lambda _: {"psnr": next(scores)})
+    every_step = ["args.save_interval=1", "args.eval_interval=1"]
+    train(tmp_path, data, *every_step, "args.train_iters=3")
+    shutil.rmtree(tmp_path / "3")  # so the first job never finished
+    other = [f"args.train_data=[{next(clips.iterdir())}]", *every_step, "args.keep_checkpoints=1"]
+    train(tmp_path, *other, "args.allow_new_data=true", "args.train_iters=5")
+    assert "other data: args.train_data was" in caplog.text
+    assert steps(tmp_path) == [5, 3, 2, 1] and (tmp_path / "best").read_text() == "3"
+    assert train(tmp_path, *other, "args.train_iters=5")  # the new data is now the run's own
+
+
+def test_data_is_known_by_where_it_is_and_not_by_its_spelling(tmp_path, clips, monkeypatch):
+    for project in ("first", "second"):
+        shutil.copytree(clips, tmp_path / project / "clips")
+    monkeypatch.chdir(tmp_path / "first")
+    train("run", "args.train_data=clips", "args.train_iters=0")
+    monkeypatch.chdir(tmp_path / "second")
+    with pytest.raises(UserError, match="in another working directory"):
+        train("../first/run", "args.train_data=clips", "args.train_iters=0")
+    assert train("../first/run", f"args.train_data=[{tmp_path}/first/clips/]", "args.train_iters=0")
+    (tmp_path / "first/run").rename("run")  # beside a copy of its clips
+    assert train("run", "args.train_data=[./clips]", "args.train_iters=0")
+
+
+def test_only_the_runs_own_files_are_deleted(run, data, tmp_path):
+    theirs = ["3/notes.txt", "3/diffusers/config.json", "1/mp_rank_00_model_states.pt"]
+    theirs += [".partial-0a/config.json", ".partial-0b.mp4", "latents/.partial-0c.safetensors"]  # other jobs'
+    ours = [".partial-1a/checkpoint.json", ".partial-1b", "validation/.partial-1c.mp4"]
+    for name in theirs + ours:
+        (run / name).parent.mkdir(exist_ok=True)
+        (run / name).write_text(name)
+    archived = shutil.copytree(run / "4", tmp_path / "archive")
+    (run / "2").symlink_to(archived)
+    before = contents(archived)
+
+    train(run, data, *RUN, "args.train_iters=5")
+    assert [(run / name).read_text() for name in theirs] == theirs
+    assert not any((run / name).exists() for name in ours)
+    assert {path.name for path in (run / "3").iterdir()} == {"notes.txt", "diffusers"}
+    assert contents(archived) == before
 
 
 @pytest.mark.parametrize("text", [b"", b"\n", b"../4", b"\xff\0"])

@@ -38,10 +38,11 @@ def test_it_resumes_and_takes_the_recorded_step(tmp_path, monkeypatch, caplog):
     run = shutil.copytree(RELEASED / "run", tmp_path / "run")
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(Checkpoint(run / "2").record()["config"]))
     with caplog.at_level("INFO", "sgm"):
-        assert train(run, "args.train_iters=3", files=["config.yaml"], shrink=[])
+        assert train(run, "args.train_iters=3", "args.keep_checkpoints=1", files=["config.yaml"], shrink=[])
     assert "Resuming from step 2" in caplog.text and "other data" not in caplog.text
 
     saved = Checkpoint(run / "3")
+    assert Checkpoint(run / "2").damage() is None and saved.record()["progress"]["kept_steps"] == [2, 3]
     assert saved.training_state()["discriminator_optimizer/conv_out.bias/step"] == 2  # it began after one
     if not torch.cuda.is_available():  # TF32 would exceed the tolerance
         torch.testing.assert_close(flat(saved.weights(ema=False)), EXPECTED["step3_weights"])

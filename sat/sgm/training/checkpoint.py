@@ -18,7 +18,8 @@ import logging
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -36,6 +37,8 @@ FORMAT_VERSION = 1
 
 RUN_MARKER = "run.json"
 LATEST, BEST, _LAST_GOOD = "latest", "best", "last_good"  # files that each hold a checkpoint's name
+VALIDATION_FOLDER = "validation"
+CLIPS_FOLDER = "clips"  # the synthetic clips of a run without data
 
 _RECORD = "checkpoint.json"
 _WEIGHTS = "mp_rank_00_model_states.pt"
@@ -90,6 +93,24 @@ class Checkpoint:
         except OSError as error:
             raise UserError(f"Cannot read {self.folder}: {error.strerror}. Check the path.") from error
         return None
+
+    def has_record(self) -> bool:
+        """Whether `record` is undamaged, whatever the state of the tensors."""
+        return self.damage([_RECORD]) is None
+
+    def delete(self) -> None:
+        """Delete the files that `write` made, and the folder if nothing else is in it.
+
+        A link to a folder elsewhere, or a folder without checksums, is the user's and stays whole.
+        """
+        checksums = self.folder / _CHECKSUMS
+        if self.folder.is_symlink() or not checksums.is_file():
+            return
+        for name in _ALL_FILES:
+            (self.folder / name).unlink(missing_ok=True)
+        checksums.unlink()  # last, so that the next job finishes what a kill cut short
+        with suppress(OSError):
+            self.folder.rmdir()
 
     def record(self) -> dict[str, Any]:
         """The contents of `checkpoint.json`."""
@@ -236,11 +257,7 @@ class CheckpointManager:
             self._take_lock()
             if list_checkpoints(self.path):
                 raise UserError(f"Another job has trained in {self.path} meanwhile. Run again to resume it.")
-        for leftover in list(self.path.rglob(f"{PARTIAL_PREFIX}*")):
-            if leftover.is_dir():
-                shutil.rmtree(leftover)
-            else:
-                leftover.unlink(missing_ok=True)
+        self._delete_partial_files()
         if resume is None:
             return
         for checkpoint in list_checkpoints(self.path):
@@ -274,15 +291,12 @@ class CheckpointManager:
         """The step that `mark_good` last recorded, or None."""
         return _read_pointer(self.path / _LAST_GOOD)
 
-    def mark_good(self, step: int, best: int | None, keep: int) -> None:
-        """Record that checkpoint `step` has not diverged, and delete all but `best` and the last `keep`."""
+    def mark_good(self, step: int, newest: int, kept: Collection[int | None]) -> None:
+        """Record that checkpoint `step` has not diverged, and delete all but the `newest` few and `kept`."""
         self._write(_LAST_GOOD, str(step))
-        for checkpoint in list_checkpoints(self.path)[keep:]:
-            if checkpoint.folder.name != str(best):
-                # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
-                shutil.rmtree(
-                    checkpoint.folder.rename(self.path / f"{PARTIAL_PREFIX}{checkpoint.folder.name}")
-                )
+        for checkpoint in list_checkpoints(self.path)[newest:]:
+            if int(checkpoint.folder.name) not in kept:
+                checkpoint.delete()
 
     def roll_back(self, first_bad: int) -> None:
         """Set aside the checkpoints from step `first_bad` on, and point `latest` and `best` before them."""
@@ -292,6 +306,17 @@ class CheckpointManager:
         good = newest_whole(self.path)
         progress = good.record()["progress"] if good else {}
         self.publish(progress.get("step"), progress.get("best_step"))
+
+    def _delete_partial_files(self) -> None:
+        """Delete what a killed job was writing. Other commands may be writing in the run's folder too."""
+        for path in list(self.path.glob(f"{PARTIAL_PREFIX}*")):
+            if (path / _RECORD).is_file():  # a checkpoint's first file
+                shutil.rmtree(path)
+            elif path.is_file() and path.suffix in ("", ".json"):  # a pointer, or the marker
+                path.unlink(missing_ok=True)
+        for folder in (VALIDATION_FOLDER, f"{CLIPS_FOLDER}/*"):
+            for video in list(self.path.glob(f"{folder}/{PARTIAL_PREFIX}*.mp4")):
+                video.unlink(missing_ok=True)
 
     def _write(self, name: str, text: str) -> None:
         with atomic_output(self.path / name) as partial:

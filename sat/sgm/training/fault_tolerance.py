@@ -16,7 +16,7 @@ import torch
 
 from sgm.errors import UserError
 from sgm.parallel.distributed import DistError, is_under_torchrun
-from sgm.training.checkpoint import Checkpoint, under
+from sgm.training.checkpoint import Checkpoint, list_checkpoints, under
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.model import Autoencoder
 from sgm.training.parts import discriminator_settings
@@ -42,6 +42,33 @@ class Progress:
     samples: int = 0  # clips taken so far; with the seed, it fixes the data order and all random state
     best_step: int | None = None
     best_psnr: float | None = None
+    kept_steps: list[int] = dataclasses.field(default_factory=list)  # checkpoints that are never deleted
+
+    def keep(self, step: int | None) -> None:
+        """Exempt the checkpoint of `step` from `args.keep_checkpoints`, for good."""
+        if step is not None and step not in self.kept_steps:
+            self.kept_steps.append(step)
+
+    def forget_best(self) -> None:
+        """Let the next validation be the best, whatever its score."""
+        self.best_step = None
+        self.best_psnr = None
+
+
+def read_progress(checkpoint: Checkpoint) -> Progress:
+    """The progress that `checkpoint` records."""
+    saved = checkpoint.record()["progress"]
+    progress = Progress(**saved)
+    if "kept_steps" not in saved:  # earlier releases did not note where a job had finished
+        for each in list_checkpoints(checkpoint.folder.parent):
+            if each.has_record() and _ended_its_job(each.record()):
+                progress.keep(int(each.folder.name))
+    return progress
+
+
+def _ended_its_job(record: dict[str, Any]) -> bool:
+    last = record["config"].get("args", {}).get("train_iters")
+    return record["progress"]["step"] >= float(TrainArgs.train_iters if last is None else last)
 
 
 def fixed_settings(
@@ -79,7 +106,7 @@ def check_unchanged(fixed: dict[str, Any], checkpoint: Checkpoint) -> None:
     saved.setdefault(_TEACHER_KEY, None)
     if _DISCRIMINATOR_KEY in saved:
         saved.setdefault(_OPTIMIZER_KEY, saved["deepspeed.optimizer.target"])
-    changes = [line for key in fixed if key in saved for line in _differences(key, saved[key], fixed[key])]
+    changes = [line for key in fixed if key in saved for line in differences(key, saved[key], fixed[key])]
     if changes:
         raise UserError(
             f"Cannot resume from {checkpoint.folder}, since the config changes the model:\n  "
@@ -97,28 +124,13 @@ def load_discriminator(loss: AutoencoderLoss, checkpoint: Checkpoint) -> None:
             f"args.load_discriminator is true, but {lacking} has no discriminator. Set it to false."
         )
     ours = json.loads(json.dumps(loss.adversarial.architecture))
-    if changes := list(_differences(_DISCRIMINATOR_KEY, saved, ours)):
+    if changes := list(differences(_DISCRIMINATOR_KEY, saved, ours)):
         raise UserError(
             f"Cannot load the discriminator of {checkpoint.folder}, since the config changes it:\n  "
             + "\n  ".join(changes)
             + "\nRestore these keys, or set args.load_discriminator to false."
         )
     loss.adversarial.load_state_dict(under("adversarial", checkpoint.training_state()))
-
-
-def warn_of_other_data(config: dict[str, Any], checkpoint: Checkpoint) -> None:
-    """Warn if `config` names other data than the checkpoint: a new run may have got an old run's folder."""
-    before, now = _data_settings(checkpoint.record()["config"]), _data_settings(config)
-    if changes := [line for key in now for line in _differences(key, before[key], now[key])]:
-        logger.warning(
-            "The run in %s goes on with other data: %s. To start a new run, set args.save to a new folder.",
-            *(checkpoint.folder.parent, "; ".join(changes)),
-        )
-
-
-def _data_settings(config: dict[str, Any]) -> dict[str, Any]:
-    sources = {f"args.{name}": config.get("args", {}).get(name) for name in ("train_data", "valid_data")}
-    return sources | {"data": config.get("data")}
 
 
 def batch_settings(settings: DeepSpeedSettings) -> list[int | None]:
@@ -145,13 +157,14 @@ def choose_batch(settings: DeepSpeedSettings, replicas: int, record: dict[str, A
     return settings.batch_shape(replicas)
 
 
-def _differences(key: str, old: Any, new: Any) -> Iterator[str]:
+def differences(key: str, old: Any, new: Any) -> Iterator[str]:
+    """A line for each value under the config's `key` that has changed."""
     if isinstance(old, dict) and isinstance(new, dict):
         if old.get("target") != new.get("target"):
-            yield from _differences(f"{key}.target", old.get("target"), new.get("target"))
+            yield from differences(f"{key}.target", old.get("target"), new.get("target"))
         else:
             for name in old | new:
-                yield from _differences(f"{key}.{name}", old.get(name), new.get(name))
+                yield from differences(f"{key}.{name}", old.get(name), new.get(name))
     elif old != new:
         yield f"{key} was {old} and is now {new}"
 

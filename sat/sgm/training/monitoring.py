@@ -13,6 +13,7 @@ import torch
 from tqdm import tqdm
 
 from sgm.data import write_video
+from sgm.training.checkpoint import VALIDATION_FOLDER
 from sgm.training.loggers import Logger
 from sgm.training.validation import ValidationResult
 
@@ -80,7 +81,7 @@ class MetricsProcessor:
             self._add_scalars(name, {f"{channel:02}": v for channel, v in enumerate(values.tolist())}, step)
         video = validation.side_by_side
         if video is not None and video.isfinite().all():
-            write_video(self._run / "validation" / f"{step}.mp4", video, _VIDEO_FPS)
+            write_video(self._run / VALIDATION_FOLDER / f"{step}.mp4", video, _VIDEO_FPS)
             for each in self._loggers:
                 each.add_video("validation/side_by_side", video, _VIDEO_FPS, step)
 

@@ -61,6 +61,7 @@ class TrainArgs:
 
     train_data: list[str] = field(default_factory=list)
     valid_data: list[str] = field(default_factory=list)
+    allow_new_data: bool = False
     num_workers: int = 1
 
     train_iters: int = 10_000

@@ -26,11 +26,13 @@ from sgm.training.fault_tolerance import (
     batch_settings,
     choose_batch,
     fixed_settings,
+    read_progress,
 )
 from sgm.training.loggers import Logger, TensorBoardLogger, WandbLogger
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.model import Autoencoder
 from sgm.training.monitoring import MetricsProcessor
+from sgm.training.run_data import compare_data, locate_sources
 from sgm.training.settings import DeepSpeedSettings, TrainArgs
 from sgm.training.state import Batch, TrainState
 from sgm.training.validation import MAX_MAGNITUDE, ValidationResult, measure_latents, validate
@@ -81,11 +83,8 @@ class Trainer:
         self._batch = choose_batch(deepspeed, model.grid.replicas, record)
         self._state = TrainState(model, loss, args, deepspeed, self._batch, resume, teacher)
         self._fit_latent_scale = fit_latent_scale if self._state.trained.changes_latents else None
-        self._progress = Progress(**record["progress"]) if record else Progress()
+        self._progress = on_first_rank(partial(self._resumed_progress, resume)) if resume else Progress()
         self._is_resumed = resume is not None
-        best = self._progress.best_step
-        if best is not None and not checkpoints.checkpoint(best).folder.is_dir():
-            self._progress.best_step = self._progress.best_psnr = None  # deleted since, or damaged
         self._watchdog = Watchdog(args.timeout)
         self._metrics: MetricsProcessor | None = None
         self._frames = self._bad_in_a_row = 0
@@ -138,6 +137,23 @@ class Trainer:
                 elif not self._unverified:  # otherwise every step since the last checkpoint was bad
                     self._validate_and_save()
         return True
+
+    def _resumed_progress(self, resume: Checkpoint) -> Progress:
+        progress = read_progress(resume)
+        best = progress.best_step
+        if best is not None and not self._checkpoints.checkpoint(best).has_record():
+            progress.forget_best()  # deleted since, or damaged
+        if progress.step >= self._args.train_iters:
+            return progress
+        change = compare_data(self._args, self._config, resume)
+        if change.training:  # the old data's models, which the new data will not give again
+            progress.keep(progress.step)
+            progress.keep(progress.best_step)
+        if change.validation and progress.best_step is not None:
+            logger.info("The validation clips have changed, so `best` starts again. Step %d is kept.", best)
+            progress.keep(best)
+            progress.forget_best()
+        return progress
 
     def _start_metrics(self) -> None:
         args, run, step = self._args, self._checkpoints.path, self._progress.step
@@ -200,6 +216,7 @@ class Trainer:
 
     def _finish(self, validation: ValidationResult) -> None:
         """Save the last checkpoint. No step follows it, so its validation decides whether it is good."""
+        self._progress.keep(self._progress.step)
         self._save()
         if validation.has_diverged:
             self._stop_diverged("The model's reconstructions are not finite or out of range")
@@ -208,8 +225,9 @@ class Trainer:
 
     def _mark_good(self) -> None:
         if self._unverified:
-            step, best, keep = self._unverified[-1], self._progress.best_step, self._args.keep_checkpoints
-            self._write(partial(self._checkpoints.mark_good, step, best, keep))
+            kept = {self._progress.best_step, *self._progress.kept_steps}
+            newest = self._args.keep_checkpoints
+            self._write(partial(self._checkpoints.mark_good, self._unverified[-1], newest, kept))
             self._unverified.clear()
 
     def _stop_diverged(self, symptom: str) -> NoReturn:
@@ -251,6 +269,7 @@ class Trainer:
             "batch_settings": batch_settings(self._deepspeed),
             "fixed_settings": self._fixed_settings,
             "config": self._config,
+            "source_places": locate_sources(self._args, self._checkpoints.path),
         }
         self._write(partial(self._checkpoints.checkpoint(step).write, record, *tensors))
         self._write(partial(self._checkpoints.publish, step, self._progress.best_step))

@@ -23,16 +23,12 @@ from sgm.io.files import user_path
 from sgm.metrics import LatentMeter
 from sgm.parallel import start_distributed
 from sgm.parallel.distributed import ensure_process_group, on_first_rank
-from sgm.training.checkpoint import Checkpoint, CheckpointManager, find_checkpoint, is_run
-from sgm.training.fault_tolerance import (
-    check_unchanged,
-    fixed_settings,
-    load_discriminator,
-    warn_of_other_data,
-)
+from sgm.training.checkpoint import CLIPS_FOLDER, Checkpoint, CheckpointManager, find_checkpoint, is_run
+from sgm.training.fault_tolerance import check_unchanged, fixed_settings, load_discriminator
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.optimizer import check_optimizer
 from sgm.training.parts import check_parts
+from sgm.training.run_data import check_data
 from sgm.training.settings import DEFAULT_OPTIMIZER, DEFAULT_RATE, DeepSpeedSettings, TrainArgs
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands import VERSION
@@ -142,7 +138,7 @@ def train(config: Config) -> bool:
             logger.warning("This model will not export to any format. %s", obstacle)
         if resume:
             check_unchanged(fixed_settings(vae, loss, args, deepspeed, teacher), resume)
-            warn_of_other_data(config.to_dict(), resume)
+            on_first_rank(partial(check_data, args, config.to_dict(), resume))
         elif args.load_discriminator:
             load_discriminator(loss, _loaded_checkpoint(args))
         # Mistakes in the data show before the run's folder is made; the drawn clips need that folder.
@@ -150,7 +146,7 @@ def train(config: Config) -> bool:
         on_first_rank(partial(run.claim, resume))
         if datasets is None:
             train_data, valid_data = on_first_rank(
-                partial(_draw_clips, run.path / "clips", load_partial_from_config(data).keywords)
+                partial(_draw_clips, run.path / CLIPS_FOLDER, load_partial_from_config(data).keywords)
             )
             datasets = _datasets(data, train_data, args.valid_data or valid_data, args.seed)
 
