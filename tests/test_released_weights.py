@@ -1,0 +1,109 @@
+"""Stable Diffusion's released VAEs on real footage, whose activations have outliers that noise lacks."""
+
+import functools
+from typing import NamedTuple
+
+import huggingface_hub.constants
+import pytest
+import torch
+
+from benchmarks import released_weights
+from sgm.data import write_video
+from sgm.kernels.cost import cpu_rates
+from tests.reference import relative_error
+from tests.released_weights import real_video, released_diffusers_model, released_folder
+from tests.sampling.helpers import assert_shows, frames_of, run
+from vae_modules import Plan, load_vae
+
+FULL = pytest.mark.full
+CASES = [
+    # On one frame this small, diffusers' own 16-bit error varies by a tenth with the batch that it is in.
+    pytest.param("stable_diffusion", 3, 64, "cpu"),
+    *(pytest.param(name, 2, 144, "cpu", marks=FULL) for name in released_weights.REPOSITORIES),
+    *(pytest.param(name, 2, 512, "cuda", marks=pytest.mark.gpu) for name in released_weights.REPOSITORIES),
+]
+
+
+class Reference(NamedTuple):
+    """What diffusers computes in float32, each as `[1, C, T, H, W]`."""
+
+    video: torch.Tensor
+    moments: torch.Tensor
+    latent: torch.Tensor
+    decoded: torch.Tensor
+
+
+@pytest.fixture(autouse=True)
+def _exact_float32_without_gradients():
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+def encode_frames(model, video):
+    frames = video[0].transpose(0, 1).to(model.dtype)
+    return model.encode(frames).latent_dist.parameters.transpose(0, 1)[None]
+
+
+def decode_frames(model, latent):
+    return model.decode(latent[0].transpose(0, 1).to(model.dtype)).sample.transpose(0, 1)[None]
+
+
+@functools.cache
+def reference(name, frames, side, device):
+    model = released_diffusers_model(name).to(device)
+    video = real_video(frames, side).to(device)
+    moments = encode_frames(model, video)
+    latent = moments.chunk(2, dim=1)[0]
+    return Reference(video, moments, latent, decode_frames(model, latent))
+
+
+@pytest.mark.parametrize(("name", "frames", "side", "device"), CASES)
+def test_float32_equals_diffusers(name, frames, side, device):
+    expected = reference(name, frames, side, device)
+    assert relative_error(expected.decoded, expected.video) < 0.3  # so these are trained weights
+    vae = load_vae(released_folder(name), device=device)
+    assert relative_error(vae.encode(expected.video, unregularized=True)[0], expected.moments) < 1e-4
+    assert relative_error(vae.decode(expected.latent), expected.decoded) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "frames", "side", "device"), CASES)
+def test_bfloat16_errs_at_most_a_fifth_more_than_diffusers(name, frames, side, device):
+    if device == "cpu" and not cpu_rates(torch.bfloat16):
+        pytest.skip("diffusers takes minutes where the CPU only emulates bfloat16")
+    expected = reference(name, frames, side, device)
+    ours = load_vae(released_folder(name), torch.bfloat16, device)
+    theirs = released_diffusers_model(name).bfloat16().to(device)
+
+    # The mean alone: the log variance is several times larger, and would hide its error.
+    our_error = relative_error(ours.encode(expected.video, sample=False), expected.latent)
+    their_error = relative_error(encode_frames(theirs, expected.video).chunk(2, dim=1)[0], expected.latent)
+    assert our_error <= 1.2 * their_error
+
+    our_error = relative_error(ours.decode(expected.latent), expected.decoded)
+    their_error = relative_error(decode_frames(theirs, expected.latent), expected.decoded)
+    assert our_error <= 1.2 * their_error
+
+
+@FULL
+def test_a_frame_at_a_time_equals_diffusers():
+    expected = reference("stable_diffusion", 2, 144, "cpu")
+    vae = load_vae(released_folder("stable_diffusion"), plan=Plan(chunk_frames=1))
+    assert relative_error(vae.decode(expected.latent), expected.decoded) < 1e-4
+
+
+@FULL
+def test_the_command_reconstructs_a_real_clip_as_diffusers_does(tmp_path):
+    write_video(tmp_path / "clip.mkv", real_video(3, 96)[0], 24, lossless=True)
+    flags = {"input": tmp_path / "clip.mkv", "output": tmp_path / "out.mkv", "device": "cpu"}
+    run(load=released_folder("stable_diffusion"), lossless=True, **flags)
+    model = released_diffusers_model("stable_diffusion")
+    latent = encode_frames(model, frames_of(tmp_path / "clip.mkv")[None]).chunk(2, dim=1)[0]
+    assert_shows(tmp_path / "out.mkv", decode_frames(model, latent)[0])
+
+
+def test_offline_and_without_a_cached_copy_these_tests_skip(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("tests.released_weights.fetch", released_weights.fetch.__wrapped__)
+    with pytest.raises(pytest.skip.Exception, match="is not cached"):
+        released_folder("sdxl")
