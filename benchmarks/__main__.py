@@ -1,12 +1,15 @@
-"""Speed and memory of the full-size models, beside diffusers. Run nothing else meanwhile."""
+"""Speed and memory of the full-size models, beside their peers. Run nothing else meanwhile."""
 
 import argparse
 import platform
+from collections.abc import Iterator
 
 import torch
 
 from benchmarks import data, least_budgets, limits, memory, ranks, roofline, speed
+from benchmarks.released_weights import REPOSITORIES, fetch
 from benchmarks.setting import PUBLISHED, Setting, parse_size
+from benchmarks.tables import TABLES, TASKS
 from sgm.parallel.plan import KERNELS
 
 # Each with its default size.
@@ -27,12 +30,39 @@ SECTIONS = {
 }
 
 
+def _settings(args: argparse.Namespace, model: str, default_size: str) -> list[Setting]:
+    if model in REPOSITORIES:
+        fetch(model)
+    size = parse_size(args.size or default_size)
+    dtypes = [getattr(torch, dtype) for dtype in args.dtype]
+    return [Setting(model, size, args.device, dtype, args.repeats, args.kernels) for dtype in dtypes]
+
+
+def _lines(name: str, args: argparse.Namespace) -> Iterator[str]:
+    if name == "scaling" and args.device == "cuda" and torch.cuda.device_count() < 2:
+        yield "scaling: skipped, since it needs two cards"
+    elif name in SECTIONS:
+        section, default_size = SECTIONS[name]
+        for model in args.model or ["cogvideox"]:
+            yield from section(_settings(args, model, default_size))
+    elif args.device == "cuda":
+        yield f"{name}: skipped, since it is a table for CPUs. On a GPU, run `make gpu-check`."
+    else:
+        table = TABLES[name]
+        yield f"\n{table.header}"
+        for model in args.model or table.models:
+            yield from table.rows(_settings(args, model, default_size=""), args.task)
+        if any(map(speed.peer_is_emulated, _settings(args, "cogvideox", default_size=""))):
+            yield "\nbfloat16 is left out: without its instructions, diffusers would take hours."
+        yield ""
+
+
 def main() -> None:
+    names = [*TABLES, *SECTIONS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; default: all"
-    )
-    parser.add_argument("--model", choices=PUBLISHED, default="cogvideox")
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(names)}; default: all")
+    parser.add_argument("--model", nargs="+", choices=PUBLISHED, help="default: each section's own")
+    parser.add_argument("--task", nargs="+", choices=TASKS, default=TASKS, help=f"for {' and '.join(TABLES)}")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument(
         "--size", help="frames x height x width, such as 49x480x720; default: each section's own"
@@ -43,21 +73,13 @@ def main() -> None:
     parser.add_argument("--kernels", choices=KERNELS, default="auto")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    if unknown := set(args.sections) - set(SECTIONS):
-        parser.error(f"unknown section {unknown.pop()}; choose from {', '.join(SECTIONS)}")
+    if unknown := set(args.sections) - set(names):
+        parser.error(f"unknown section {unknown.pop()}; choose from {', '.join(names)}")
 
     cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
     print(f"torch {torch.__version__} on {cpu if args.device == 'cpu' else torch.cuda.get_device_name()}")
-    for name in args.sections or SECTIONS:
-        if name == "scaling" and args.device == "cuda" and torch.cuda.device_count() < 2:
-            print("scaling: skipped, since it needs two cards")
-            continue
-        section, default_size = SECTIONS[name]
-        size = parse_size(args.size or default_size)
-        dtypes = [getattr(torch, dtype) for dtype in args.dtype]
-        for line in section(
-            [Setting(args.model, size, args.device, dtype, args.repeats, args.kernels) for dtype in dtypes]
-        ):
+    for name in args.sections or names:
+        for line in _lines(name, args):
             print(line, flush=True)
 
 

@@ -6,7 +6,7 @@ import re
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -21,11 +21,16 @@ Run = Callable[[], Any]
 
 def seconds(run: Run) -> float:
     """On several ranks, until the slowest is done."""
+    return timed_result(run)[0]
+
+
+def timed_result(run: Run) -> tuple[float, Any]:
+    """The `seconds` of a run, and what it returned."""
     _settle()
     start = time.perf_counter()
-    run()
+    result = run()
     _settle()
-    return time.perf_counter() - start
+    return time.perf_counter() - start, result
 
 
 def _settle() -> None:
@@ -137,3 +142,11 @@ def errors(result: torch.Tensor, reference: torch.Tensor) -> str:
 
 def gib(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
+
+
+def markdown_row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def markdown_header(titles: Sequence[str]) -> str:
+    return f"{markdown_row(titles)}\n{markdown_row(['---'] * len(titles))}"

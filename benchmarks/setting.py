@@ -1,11 +1,13 @@
-"""What is measured: a full-size model with seeded random weights, and its inputs."""
+"""What is measured: a full-size model with released or seeded random weights, and its inputs."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from benchmarks.released_weights import REPOSITORIES, cached
 from vae_modules import Plan, load_vae
 from vae_modules.autoencoder import VideoAutoencoder
 
@@ -16,9 +18,32 @@ _LTX_1024 = {  # the decoder from LTX-Video 0.9.1 on
     "upsample_factor": (2, 2, 2),
     "timestep_conditioning": True,
 }
+_STABLE_DIFFUSION = {
+    "block_out_channels": (128, 256, 512, 512),
+    "down_block_types": ("DownEncoderBlock2D",) * 4,
+    "up_block_types": ("UpDecoderBlock2D",) * 4,
+    "layers_per_block": 2,
+}
 PUBLISHED: dict[str, tuple[str, dict[str, Any]]] = {
     "cogvideox": ("AutoencoderKLCogVideoX", {}),
     "wan": ("AutoencoderKLWan", {}),
+    "wan2_2": (
+        "AutoencoderKLWan",
+        {
+            "base_dim": 160,
+            "decoder_base_dim": 256,
+            "z_dim": 48,
+            "is_residual": True,
+            "patch_size": 2,
+            "in_channels": 12,
+            "out_channels": 12,
+            "scale_factor_spatial": 16,
+            "latents_mean": [0.0] * 48,
+            "latents_std": [1.0] * 48,
+        },
+    ),
+    "stable_diffusion": ("AutoencoderKL", _STABLE_DIFFUSION),
+    "sdxl": ("AutoencoderKL", _STABLE_DIFFUSION),
     "qwen_image": ("AutoencoderKLQwenImage", {}),
     "flux2": ("AutoencoderKLFlux2", {}),
     "hunyuan_video1_5": ("AutoencoderKLHunyuanVideo15", {}),
@@ -64,7 +89,11 @@ PUBLISHED: dict[str, tuple[str, dict[str, Any]]] = {
 GPU_SIZES = {  # frames, height, width
     "cogvideox": {"decode": (49, 480, 720), "encode": (49, 480, 720), "train": (17, 256, 256)},
     "wan": {"decode": (81, 480, 832), "encode": (81, 480, 832), "train": (17, 256, 256)},
-    **{name: dict.fromkeys(["decode", "encode"], (1, 1024, 1024)) for name in ("qwen_image", "flux2")},
+    "wan2_2": dict.fromkeys(["decode", "encode"], (121, 704, 1280)),
+    **{
+        name: dict.fromkeys(["decode", "encode"], (1, 1024, 1024))
+        for name in ("qwen_image", "flux2", *REPOSITORIES)
+    },
     "hunyuan_video1_5": dict.fromkeys(["decode", "encode"], (33, 480, 832)),
     **{name: dict.fromkeys(["decode", "encode"], (121, 512, 768)) for name in PUBLISHED if "ltx" in name},
 }
@@ -86,11 +115,21 @@ class Setting:
     def __str__(self) -> str:
         return f"{self.family} {'x'.join(map(str, self.size))} {str(self.dtype).removeprefix('torch.')}"
 
+    @property
+    def weights(self) -> str:
+        return "released" if self._released_folder() else "random"
+
+    def _released_folder(self) -> Path | None:
+        return cached(self.family) if self.family in REPOSITORIES and self.device != "meta" else None
+
     def peer(self) -> Any:
-        """diffusers' model, at its published size."""
+        """diffusers' model at its published size, with the released weights if they are cached."""
         import diffusers
 
         class_name, options = PUBLISHED[self.family]
+        if folder := self._released_folder():
+            model = getattr(diffusers, class_name).from_pretrained(folder).eval()
+            return torch.nn.Module.to(model, self.device, self.dtype)
         torch.manual_seed(0)
         with torch.device(self.device):
             model = getattr(diffusers, class_name)(**options).eval()

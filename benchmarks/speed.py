@@ -20,32 +20,40 @@ PATIENCE = 5  # how many of our runs an emulated peer gets to finish one
 
 def peer_is_emulated(setting: Setting) -> bool:
     """Without bfloat16 instructions, PyTorch's convolution is hundreds of times slower than in float32."""
-    return setting.device == "cpu" and setting.dtype != torch.float32 and not cpu_rates(setting.dtype)
+    if setting.device != "cpu" or setting.dtype == torch.float32:
+        return False
+    return not (
+        cpu_rates(setting.dtype) and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )  # it may be held back
 
 
 def peer_run(setting: Setting, task: str, peer: Any) -> Run:
     if task == "train":
         return partial(_peer_step, peer.train(), setting.video())
-    x = setting.latent() if task == "decode" else setting.video()
+    return partial(call_peer, peer, task, task_input(setting, task))
+
+
+def task_input(setting: Setting, task: str) -> Tensor:
+    return setting.latent() if task == "decode" else setting.video()
+
+
+def call_peer(peer: Any, task: str, x: Tensor) -> Tensor:
+    """diffusers' frames or moments for `x`, both `[1, C, T, H, W]`."""
     is_image = next(peer.encoder.parameters()).ndim == 4
-    timestep = [x.new_zeros(1)] * peer.config.get("timestep_conditioning", False)
-
-    def run() -> Tensor:
-        given = x[0].transpose(0, 1) if is_image else x  # an image VAE takes the frames as its batch
-        y = (
-            peer.decode(given, *timestep).sample
-            if task == "decode"
-            else peer.encode(given).latent_dist.parameters
-        )
-        return y.transpose(0, 1)[None] if is_image else y
-
-    return run
+    given = x[0].transpose(0, 1) if is_image else x  # an image VAE takes the frames as its batch
+    if task == "encode":
+        y = peer.encode(given).latent_dist.parameters
+    elif peer.config.get("timestep_conditioning"):
+        y = peer.decode(given, x.new_zeros(1)).sample
+    else:
+        y = peer.decode(given).sample
+    return y.transpose(0, 1)[None] if is_image else y
 
 
 def our_run(setting: Setting, task: str, vae: VideoAutoencoder) -> Run:
     if task == "train":
         return partial(_our_step, vae.train(), setting.video())
-    x = setting.latent() if task == "decode" else setting.video()
+    x = task_input(setting, task)
     return lambda: vae.decode(x) if task == "decode" else vae.encode(x, unregularized=True)[0]
 
 

@@ -7,25 +7,8 @@ from tests.reference import random_diffusers_model
 from tests.weights.helpers import assert_same_result
 from vae_modules import load_vae
 
-STABLE_DIFFUSION = {
-    "block_out_channels": (128, 256, 512, 512),
-    "down_block_types": ("DownEncoderBlock2D",) * 4,
-    "up_block_types": ("UpDecoderBlock2D",) * 4,
-    "layers_per_block": 2,
-}
+STABLE_DIFFUSION = PUBLISHED["stable_diffusion"][1]
 FLUX = {**STABLE_DIFFUSION, "latent_channels": 16, "use_quant_conv": False, "use_post_quant_conv": False}
-WAN_2_2 = {
-    "base_dim": 160,
-    "decoder_base_dim": 256,
-    "z_dim": 48,
-    "is_residual": True,
-    "patch_size": 2,
-    "in_channels": 12,
-    "out_channels": 12,
-    "scale_factor_spatial": 16,
-    "latents_mean": [0.0] * 48,
-    "latents_std": [1.0] * 48,
-}
 
 
 @pytest.mark.full
@@ -34,7 +17,7 @@ WAN_2_2 = {
     [
         pytest.param("AutoencoderKLCogVideoX", {}, (1, 17), id="cogvideox"),
         pytest.param("AutoencoderKLWan", {}, (1, 9), id="wan21"),
-        pytest.param("AutoencoderKLWan", WAN_2_2, (1, 9), id="wan22"),
+        pytest.param(*PUBLISHED["wan2_2"], (1, 9), id="wan22"),
         pytest.param("AutoencoderKL", STABLE_DIFFUSION, (1,), id="sd-and-sdxl"),
         pytest.param("AutoencoderKL", FLUX, (1,), id="flux"),
         *(
