@@ -12,6 +12,7 @@ LAYERS = [
     "sgm.errors",
     "sgm.io",
     "sgm.config",
+    "sgm.recording",
     "sgm.parallel",
     "sgm.kernels",
     "sgm.layers",

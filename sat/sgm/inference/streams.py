@@ -13,6 +13,7 @@ from torch import Tensor
 from sgm.errors import UserError
 from sgm.inference.memory import TILE_OVERLAP, TILED_CONTEXT, TILED_LATENTS, layout_bytes
 from sgm.inference.microbatch import gather, scatter
+from sgm.inference.recordings import run_chunk
 from sgm.inference.tiling import ALONE, TileProcessor
 from sgm.inference.workload import Schedule, Workload, leading_latents
 from sgm.kernels import Backend, choose_backend
@@ -132,7 +133,13 @@ class Stream:
             end=self.end if is_late else None,
         )
         piece = take(x.to(like.device), region).to(like.dtype, memory_format=torch.channels_last_3d)
-        return join(on_device(network(piece, region)), network.output_region(region)).contiguous()
+        if piece.storage_offset():  # a view of the caller's clip, which would make each chunk a new kind
+            piece = piece.clone()
+        with torch.cuda.device_of(piece):
+            return run_chunk(network, self._through_layers, piece, region)
+
+    def _through_layers(self, piece: Tensor, region: Region) -> Tensor:
+        return join(on_device(self.network(piece, region)), self.network.output_region(region)).contiguous()
 
     def _step(self, x: Tensor, chunk: Chunk) -> Tensor:
         def run(clips: range, part: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from sgm.kernels.deferred import channels_first, channels_last, wide_dtype
 from sgm.kernels.transforms import Filtering, Transform, minimal_filtering
 from sgm.parallel.boxes import Shape, ceil_div
 from sgm.parallel.volume import allocate
+from sgm.recording import Composite
 
 Limits = tuple[float, float]
 """The range in which the largest magnitude of a tensor must lie. Outside it, the tensor is rescaled."""
@@ -33,7 +34,7 @@ class Planes(NamedTuple):
     scale: Tensor | None = None  # if set, the true values are `values` times this scalar
 
 
-class Algorithm(ABC):
+class Algorithm(Composite, ABC):
     """An unpadded convolution with one weight, laid out once and applied to slice after slice."""
 
     weight: Tensor

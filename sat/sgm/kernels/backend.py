@@ -55,29 +55,32 @@ class Backend:
 
     def __init__(self, cache_bytes: int = 0) -> None:
         self._cache_bytes, self._used = cache_bytes, 0
-        self._layouts: dict[Hashable, Any] = {}
+        self.layouts: dict[Hashable, Any] = {}
         self._stamps: list[tuple[int, int]] = []
 
     def cached(self, key: Hashable, make: Callable[[], Layout]) -> Layout:
         """`make()`, which must depend on weights alone. Kept under `key` if gradients are off and it fits."""
         if torch.is_grad_enabled():
             return make()
-        if (layout := self._layouts.get(key)) is None:
-            layout = make()
-            if self._used + layout.nbytes <= self._cache_bytes:
-                self._layouts[key] = layout
-                self._used += layout.nbytes
+        if (layout := self.layouts.get(key)) is None:
+            self.keep(key, layout := make())
         return layout
+
+    def keep(self, key: Hashable, layout: Tensor | Algorithm) -> None:
+        """Add to `layouts` if there is room. They are inputs and outputs of a chunk's recording."""
+        if self._used + layout.nbytes <= self._cache_bytes:
+            self.layouts[key] = layout
+            self._used += layout.nbytes
 
     def drop_stale(self, weights: Iterable[Tensor]) -> None:
         """Empty the cache if the weights were replaced or written to since the last call of this."""
         stamps = [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
         if stamps != self._stamps:
-            self._layouts, self._used, self._stamps = {}, 0, stamps
+            self.layouts, self._used, self._stamps = {}, 0, stamps
 
     def close(self) -> None:
         """Empty the cache for good. A graph keeps its backend alive for as long as anyone holds the loss."""
-        self._layouts, self._cache_bytes = {}, 0
+        self.layouts, self._cache_bytes = {}, 0
 
     def frame_moments(self, x: Tensor, groups: int, slice_bytes: int) -> tuple[Tensor, Tensor]:
         """The [B, T, groups] mean and variance of each frame of `x`."""

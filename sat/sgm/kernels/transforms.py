@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sgm.parallel.boxes import Shape, ceil_div
+from sgm.recording import cached_constant
 
 # The interpolation points as fractions, by the number of products; (1, 0) is infinity. Reciprocal pairs
 # near 1 round far less than the customary 0, ±1, ±2.
@@ -121,7 +122,7 @@ def _row_length(inner: int, channels: int) -> int:
     return max(row for row in range(channels, max(channels, _LONGEST_ROW) + 1, channels) if inner % row == 0)
 
 
-@functools.lru_cache(maxsize=256)
+@cached_constant(maxsize=256)
 def _sparse_matrix(
     transform: Transform,
     layout: tuple[int, int, int],

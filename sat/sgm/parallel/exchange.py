@@ -13,8 +13,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from sgm.parallel.boxes import Box
+from sgm.parallel.distributed import Message
 from sgm.parallel.grid import Grid
 from sgm.parallel.volume import Parts, TensorVolume, Volume, allocate
+from sgm.recording import Handle, call
 
 Fill = Literal["zeros", "first"]
 """What lies before frame 0 and after the last frame: zeros, or that frame again."""
@@ -78,6 +80,20 @@ class Routes:
                     yield Overlap(peer, held, wanted, box)
 
 
+class _Messages(Handle):
+    """Messages in flight, whose tensors it keeps alive."""
+
+    def __init__(
+        self, grid: Grid, sends: Sequence[Message], receives: Sequence[Message], device: torch.device
+    ) -> None:
+        self._tensors = (sends, receives)
+        self._requests = grid.post(sends, receives, device)
+
+    def wait(self) -> None:
+        while self._requests:
+            self._requests.pop().wait()
+
+
 class Exchange:
     """Starts the messages of `routes`. `sources` has the values of the boxes that this rank holds."""
 
@@ -90,18 +106,18 @@ class Exchange:
             for overlap in routes.incoming()
             if overlap.peer != grid.rank
         }
-        self._outbox = [
+        sends = [
             (peer, _packed(sources[index].read(box.within(held[index])).to(wire)))
             for peer, index, _, box in routes.outgoing()
         ]
         receives = [(overlap.peer, _packed(buffer)) for overlap, buffer in self.inbox.items()]
-        self._requests = grid.post(self._outbox, receives, like.device)
+        self._messages = None if grid.size == 1 else call(_Messages, grid, sends, receives, like.device)
 
     def wait(self) -> None:
         """Block until every message has been sent and received."""
-        while self._requests:
-            self._requests.pop().wait()
-        self._outbox.clear()
+        if self._messages is not None:
+            call(_Messages.wait, self._messages)
+            self._messages = None
 
     def volume(self, index: int) -> Volume:
         """This rank's wanted box number `index`. Reading a part waits only if that part is remote."""

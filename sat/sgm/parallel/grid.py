@@ -13,6 +13,7 @@ from sgm.errors import UserError
 from sgm.parallel import distributed, groups
 from sgm.parallel.distributed import Message, ProcessGroup, Work
 from sgm.parallel.plan import Plan
+from sgm.recording import Handle, call
 
 Shared = TypeVar("Shared")
 
@@ -20,7 +21,7 @@ _connected: weakref.WeakKeyDictionary[ProcessGroup, set[torch.device]] = weakref
 
 
 @dataclass(frozen=True)
-class Grid:
+class Grid(Handle):
     """The ranks that share a clip, as a [time, height, width] mesh. `Grid()` is this process alone.
 
     Width varies fastest among the ranks, and time slowest. The methods that communicate are collective: every
@@ -169,7 +170,7 @@ class _Sum(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, grid: Grid) -> Tensor:
         ctx.grid = grid
         total = x.to(grid.wire(x.device), memory_format=torch.contiguous_format, copy=True)
-        grid.sum_in_place(total)
+        call(type(grid).sum_in_place, grid, total)
         return total.to(x.device)
 
     @staticmethod

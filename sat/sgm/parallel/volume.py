@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sgm.parallel.boxes import Box, Shape, slices
+from sgm.recording import call
 
 _CPU_SLICE_BYTES = 2**24
 
@@ -26,10 +27,17 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
     layout = torch.channels_last_3d if len(shape) == 5 else torch.contiguous_format
     size = math.prod(shape) * dtype.itemsize
     if sys.platform == "linux" and device.type == "cpu" and size > _CPU_SLICE_BYTES:
-        strides = torch.empty(tuple(shape), device="meta", memory_format=layout).stride()
-        with contextlib.suppress(OSError):  # no huge pages, or no memory, which PyTorch reports below
-            return torch.empty(0, dtype=dtype, device=device).set_(_own_pages(size), 0, shape, strides)
+        return call(_allocate_mapped, tuple(shape), dtype, layout)
     return torch.empty(tuple(shape), dtype=dtype, device=device, memory_format=layout)
+
+
+def _allocate_mapped(shape: Shape, dtype: torch.dtype, layout: torch.memory_format) -> Tensor:
+    like = torch.empty(shape, dtype=dtype, device="meta", memory_format=layout)
+    with contextlib.suppress(OSError):  # no huge pages, or no memory, which PyTorch reports below
+        return torch.empty(0, dtype=dtype, device="cpu").set_(
+            _own_pages(like.nbytes), 0, shape, like.stride()
+        )
+    return torch.empty_like(like, device="cpu")
 
 
 def _own_pages(size: int) -> torch.UntypedStorage:

@@ -1,6 +1,5 @@
 """Norm windows: which frames share statistics, and pooling those statistics across ranks."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from sgm.errors import UserError
 from sgm.parallel.region import Region, Scale
+from sgm.recording import cached_constant
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,6 @@ def _windows(window: NormWindow, start: int, stop: int, scale: Scale) -> list[ra
     return [range(*frames) for frames in itertools.pairwise(map(scale.frames, edges))]
 
 
-@functools.lru_cache(maxsize=256)  # making a CUDA tensor from a list stalls the stream
-@torch.inference_mode(False)
+@cached_constant(maxsize=256)  # making a CUDA tensor from a list stalls the stream
 def _shares(areas: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.tensor([area / sum(areas) for area in areas], dtype=dtype, device=device).view(-1, 1, 1, 1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from sgm.parallel.boxes import ceil_div
+from sgm.recording import call, call_with_addresses, is_recording, open_operator
 
 # The values in a program's block. Each of 128 threads then moves 16 bytes at a time, of a 16-bit type.
 BLOCK = 1024
@@ -20,15 +21,17 @@ _LIBRARY = torch.library.Library("halo", "FRAGMENT")
 def operator(*written: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """As `torch.library.custom_op`, whose checks in Python take the host longer than a kernel takes a GPU.
 
-    The function must do nothing but `launch` kernels on its arguments, and write only those in `written`.
+    The function may write only the arguments in `written`. It also gets meta tensors, and then does nothing.
+    A recording holds the kernels that it launches, bound to their arguments.
     """
 
     def register(function: Callable[..., None]) -> Callable[..., None]:
         name = function.__name__
         _LIBRARY.define(torch.library.infer_schema(function, mutates_args=written, op_name=name))
         _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-        _LIBRARY.impl(name, lambda *args: None, "Meta")
-        return getattr(torch.ops.halo, name).default
+        registered = getattr(torch.ops.halo, name).default
+        open_operator(registered, function)
+        return registered
 
     return register
 
@@ -52,26 +55,37 @@ class Blocks:
 
 def launch(name: str, blocks: Blocks, /, **arguments: Any) -> None:
     """Run the kernel `name` of `programs`. Its `VOXELS`, `CHANNELS` and `WIDE` follow from `blocks`."""
+    if blocks.voxels == 0 or blocks.programs == 0 or not has_memory(blocks.like):
+        return
     import triton.language as tl
 
     from sgm.kernels.triton import programs
 
-    if blocks.voxels == 0 or blocks.programs == 0:
-        return
     width = _power_of_two(blocks.channels)
     size = BLOCK if blocks.loads > 2 else 2 * BLOCK
     voxels = min(max(1, size // width), _THREADS)  # more voxels than threads would only take registers
     if programs.INTERPRETED:
         voxels = min(max(1, INTERPRETED_BLOCK // width), _power_of_two(blocks.voxels))
-    grid = (blocks.programs or ceil_div(blocks.voxels, voxels),)
+    arguments["VOXELS"] = voxels
+    arguments["CHANNELS"] = width
+    arguments["WIDE"] = tl.float64 if blocks.like.dtype == torch.float64 else tl.float32
+    warps = min(16, 4 * ceil_div(width, size))
+    kernel = getattr(programs, name)
+    grid = (blocks.programs or ceil_div(blocks.voxels, voxels), 1, 1)
     with torch.cuda.device_of(blocks.like):
-        getattr(programs, name)[grid](
-            **arguments,
-            VOXELS=voxels,
-            CHANNELS=width,
-            WIDE=tl.float64 if blocks.like.dtype == torch.float64 else tl.float32,
-            num_warps=min(16, 4 * ceil_div(width, size)),
-        )
+        if programs.INTERPRETED or not is_recording():
+            call(kernel[grid], **arguments, num_warps=warps)
+            return
+        # Finding the variant for these arguments is most of a launch, and a replay's have the same one.
+        compiled = kernel.warmup(grid=grid, **arguments, num_warps=warps)
+        bound = kernel.signature.bind(**arguments)
+        bound.apply_defaults()
+        call_with_addresses(compiled[grid], *bound.args)
+
+
+def has_memory(x: Tensor) -> bool:
+    """Whether there is anything for a kernel to run on."""
+    return not x.is_meta
 
 
 def view(x: Tensor | None) -> tuple[Any, ...] | None:
