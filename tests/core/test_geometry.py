@@ -40,9 +40,11 @@ def test_ranks_cover_the_video_once_at_every_depth(latents, ranks, time, space):
     assert_covers_once(region.boxes, (1 + (latents[0] - 1) * time, latents[1] * space, latents[2] * space))
 
 
-@given(triples(1, 24), st.integers(20, 5000), triples(1, 4))
-def test_slices_cover_once_and_fit(shape, limit, multiples):
-    boxes = slices(shape, lambda size: math.prod(size) <= limit, multiples)
+@given(triples(1, 24), st.integers(20, 5000), triples(1, 4), st.booleans())
+def test_slices_cover_once_and_fit(shape, limit, multiples, whole_rows):
+    boxes = slices(shape, lambda size: math.prod(size) <= limit, multiples, whole_rows=whole_rows)
+    if whole_rows and multiples[0] * multiples[1] * shape[2] <= limit:
+        assert all(len(box.columns) == shape[2] for box in boxes)
     assert_covers_once(boxes, shape)
     assert all(math.prod(box.shape) <= max(limit, math.prod(multiples)) for box in boxes)
     assert all(

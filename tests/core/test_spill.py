@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.least_budgets import CASES, HISTORY_ONLY
+from benchmarks.least_budgets import CASES, HISTORY_ONLY, Case
 from benchmarks.least_budgets import least_budget as least_on_cuda
 from benchmarks.measure import in_fresh_processes, peak_bytes
 from sgm.errors import UserError
@@ -154,6 +154,22 @@ def test_large_decodes_keep_their_budgets_on_meta_tensors(case):
     with Watch() as watch:
         decode()
     assert 0.3 * vae.plan.memory < watch.peak <= vae.plan.memory
+
+
+@pytest.mark.parametrize("name", ["wan2_1", *full("wan2_2", "cogvideox", "flux")])
+def test_a_store_is_asked_for_whole_rows(name, monkeypatch):
+    """Each part of a cut row would be a copy of its own: millions, for a video."""
+    cut, runs = [], Spilled._runs
+
+    def watched(spilled, box):
+        cut.append(len(box.columns) < spilled.shape[-1])
+        return runs(spilled, box)
+
+    monkeypatch.setattr(Spilled, "_runs", watched)
+    _, decode = Case(name, (1 if name == "flux" else 9, 704, 1280), False, 0).build("meta")
+    with scheduled(**SPILL_ALL | {"slice_bytes": 2**27}):
+        decode()
+    assert cut and not any(cut)
 
 
 def test_the_planner_spills_no_more_than_it_must_and_says_what():

@@ -28,6 +28,7 @@ class Convolution:
     stepping: Stepping
     backend: Backend
     slice_bytes: int
+    spills: bool = False  # whether any of what it reads or writes may be in a store
     first_frame_fill: Fill | None = None  # set if output frame 0 reads only one frame and this padding
     key: Hashable = None  # names the weight, so that the backend can keep its layout
 
@@ -162,13 +163,15 @@ class Convolution:
             return batch * elements * algorithm.dtype.itemsize <= self.slice_bytes
 
         areas = [outputs]
-        if x.nbytes >= _OVERLAP_BYTES:
+        if x.nbytes >= _OVERLAP_BYTES and not self.spills:  # the borders beside the interior would cut rows
             inner = Box(*map(_inner_outputs, outputs, x.interior, reaches, algorithm.tile))
             areas = areas if inner.is_empty else [inner, *outputs.around(inner)]
         boxes = [
             box.placed_in(area)
             for area in areas
-            for box in slices(area.shape, fits, algorithm.tile, whole_frames=taps[0] == 1)
+            for box in slices(
+                area.shape, fits, algorithm.tile, whole_frames=taps[0] == 1, whole_rows=self.spills
+            )
         ]
         # The interior goes first, while the borders are still on their way.
         return sorted(((inputs_of(box), box) for box in boxes), key=lambda part: not x.is_ready(part[0]))

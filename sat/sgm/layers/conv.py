@@ -171,7 +171,14 @@ def convolve_piece(
     )
     has_first_frame = 0 in outputs.time and reaches[0].before == reaches[0].size - 1
     convolution = Convolution(
-        shape, dtype, stepping, backend, region.execution.slice_bytes, fill if has_first_frame else None, key
+        outputs=shape,
+        dtype=dtype,
+        stepping=stepping,
+        backend=backend,
+        slice_bytes=region.execution.slice_bytes,
+        spills=region.execution.history.spill is not None,
+        first_frame_fill=fill if has_first_frame else None,
+        key=key,
     )
 
     def convolve(x: Tensor | Volume, routes: Routes | None = None) -> Activation:

@@ -124,15 +124,21 @@ def slices(
     fits: Callable[[Shape], bool],
     multiples: Shape = (1, 1, 1),
     whole_frames: bool = False,
+    whole_rows: bool = True,
 ) -> list[Box]:
     """Cover `shape` with boxes of even size that `fits` accepts, or as small as `multiples` allows.
 
     `whole_frames` is for work with no halo in time: a frame is then cut only if it does not fit alone.
+    `whole_rows` says the same of a row, since a store moves each part of a cut row in a copy of its own.
+    Without it the boxes are nearer to cubes, which suits work with a halo.
     """
     if 0 in shape:
         return []
+    rounds: list[Shape] = [(1, *shape[1:])] if whole_frames else []
+    if whole_rows:
+        rounds += [(frames, rows, shape[2]) for frames, rows, _ in _FLOORS]
     size = list(shape)
-    for floors in ((1, *shape[1:]), *_FLOORS) if whole_frames else _FLOORS:
+    for floors in (*rounds, *_FLOORS):
         for axis, (length, floor, multiple) in enumerate(zip(shape, floors, multiples, strict=True)):
             steps = ceil_div(length, multiple)
             while size[axis] > max(floor, multiple) and not fits(tuple(size)):
