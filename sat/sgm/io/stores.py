@@ -4,7 +4,6 @@ A store hands out blocks of one size, so that a freed block fits any later reque
 allocator, which rounds up to a power of two, wastes nothing.
 """
 
-import functools
 import itertools
 import shutil
 import tempfile
@@ -15,19 +14,19 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-import psutil
 import torch
 from torch import Tensor
 
 from sgm.io.files import as_user_error
-from sgm.io.transfers import copy_stream, download, upload
+from sgm.io.pinned import pinnable_bytes, pinned_bytes, release_pinned
+from sgm.io.transfers import copy_stream
 
 Runs = Iterable[range]
 """Ranges of a buffer's bytes. In the tensor that is copied, they follow each other without gaps."""
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_LANDINGS = 8  # enough for the several reads of one slice to be under way together
 
 
 @dataclass(eq=False)
@@ -72,41 +71,58 @@ class Store(ABC):
                 position, done = position + length, done + length
 
 
+@dataclass
+class _Landing:
+    """Device memory at which uploads arrive."""
+
+    data: Tensor
+    emptied: torch.cuda.Event  # when it may be written again
+
+
 class PinnedStore(Store):
-    """Pinned host memory for a GPU.
+    """Pinned host memory for a GPU. It returns to the system when the store is dropped.
 
     Copies run on CUDA streams of their own. The host runs ahead of the GPU, so the next slices arrive while
-    this one is computed. It pauses once `ahead_bytes` are under way, since those take GPU memory.
+    this one is computed. Each direction takes at most half of `ahead_bytes` of the GPU's memory.
+
+    PyTorch's allocator keeps a pool for each stream, and one pool's free memory is of no use to another. So
+    the copying streams allocate nothing: uploads arrive in a few fixed landings, and are moved on from there.
     """
 
     def __init__(self, device: torch.device, block_bytes: int, ahead_bytes: int) -> None:
         super().__init__(device, block_bytes)
-        self._ahead_bytes = ahead_bytes
-        self._under_way: deque[tuple[torch.cuda.Event, int]] = deque()
+        self._download_bytes = ahead_bytes // 2
+        self._downloads: deque[tuple[torch.cuda.Event, int]] = deque()
+        self._landing_bytes = max(1, ahead_bytes // 2 // _LANDINGS)
+        self._landings: deque[_Landing] = deque()
+        self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        weakref.finalize(self, _unpin, device, self._buffers).atexit = False
 
     def free_bytes(self) -> int:
-        free = psutil.virtual_memory().available
-        with suppress(OSError, ValueError):  # no container, or a limit of "max"
-            free = min(free, int(_CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss)
-        pinned = torch.cuda.host_memory_stats()  # PyTorch keeps the blocks of earlier calls for reuse
-        return free + pinned.get("allocated_bytes.current", 0) - pinned.get("active_bytes.current", 0)
+        return pinnable_bytes()
 
     def allocate(self, size: int) -> Buffer:
-        block = functools.partial(torch.empty, self.block_bytes, dtype=torch.uint8, device="cpu")
-        return Buffer([block(pin_memory=True) for _ in range(0, size, self.block_bytes)])
+        buffer = Buffer([pinned_bytes(self.block_bytes) for _ in range(0, size, self.block_bytes)])
+        self._buffers.add(buffer)
+        return buffer
 
     def load(self, buffer: Buffer, runs: Runs, size: int) -> Tensor:
-        computing, copying = torch.cuda.current_stream(self.device), copy_stream(self.device, "up")
-        self._make_room(size)
+        computing = torch.cuda.current_stream(self.device)
+        copying = copy_stream(self.device, "up")
         if buffer.written is not None:
             copying.wait_event(buffer.written)
-        with torch.cuda.stream(copying):
-            data = torch.empty(size, dtype=torch.uint8, device=self.device)
-            for block, offset, part in self._pieces(buffer, runs, data):
-                part.copy_(block[offset : offset + len(part)], non_blocking=True)
-        computing.wait_stream(copying)
-        data.record_stream(computing)
-        self._under_way.append((computing.record_event(), size))
+        data = torch.empty(size, dtype=torch.uint8, device=self.device)
+        for batch, share in zip(
+            _batches(runs, self._landing_bytes), data.split(self._landing_bytes), strict=True
+        ):
+            landing = self._next_landing()
+            copying.wait_event(landing.emptied)
+            with torch.cuda.stream(copying):
+                for block, offset, part in self._pieces(buffer, batch, landing.data):
+                    part.copy_(block[offset : offset + len(part)], non_blocking=True)
+            computing.wait_stream(copying)
+            share.copy_(landing.data[: len(share)])
+            landing.emptied = computing.record_event()
         return data
 
     def save(self, buffer: Buffer, runs: Runs, data: Tensor) -> None:
@@ -118,18 +134,53 @@ class PinnedStore(Store):
                 block[offset : offset + len(part)].copy_(part, non_blocking=True)
         data.record_stream(copying)
         buffer.written = copying.record_event()
-        self._under_way.append((buffer.written, len(data)))
+        self._downloads.append((buffer.written, len(data)))
+
+    def _next_landing(self) -> _Landing:
+        """The one that was used longest ago."""
+        if len(self._landings) < _LANDINGS:
+            with torch.inference_mode(False):  # a stream's later chunks may run outside that mode
+                data = torch.empty(self._landing_bytes, dtype=torch.uint8, device=self.device)
+            # Queued work may still be using the memory that the allocator has just handed out.
+            self._landings.append(_Landing(data, torch.cuda.current_stream(self.device).record_event()))
+        else:
+            self._landings.rotate(-1)
+        return self._landings[-1]
 
     def _make_room(self, size: int) -> None:
-        while self._under_way and size + sum(each for _, each in self._under_way) > self._ahead_bytes:
-            self._under_way.popleft()[0].synchronize()
+        while self._downloads and size + sum(each for _, each in self._downloads) > self._download_bytes:
+            self._downloads.popleft()[0].synchronize()
+
+
+def _batches(runs: Runs, size: int) -> Iterator[list[range]]:
+    """`runs` in groups of exactly `size` bytes, but for the last."""
+    batch: list[range] = []
+    room = size
+    for run in runs:
+        while run:
+            batch.append(run[:room])
+            run = run[room:]
+            room -= len(batch[-1])
+            if not room:
+                yield batch
+                batch = []
+                room = size
+    if batch:
+        yield batch
+
+
+def _unpin(device: torch.device, buffers: Iterable[Buffer]) -> None:
+    for buffer in buffers:  # the last one may be dropped just after its store
+        buffer.blocks.clear()
+    torch.cuda.synchronize(device)  # a block stays pinned while a copy of it is queued
+    release_pinned()
 
 
 class FileStore(Store):
     """One file in `folder`. It has no name, so the system frees it however the process ends.
 
     It is read and written, not mapped: mapped pages count as the process's memory, and a full disk would
-    kill it with SIGBUS.
+    kill it with SIGBUS. The disk sets the pace, so its bytes cross to a GPU in plain copies.
     """
 
     def __init__(self, device: torch.device, block_bytes: int, folder: Path) -> None:
@@ -140,7 +191,7 @@ class FileStore(Store):
         with self._errors():
             folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, _discard, self._file)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self._folder).free
@@ -152,15 +203,15 @@ class FileStore(Store):
         return buffer
 
     def load(self, buffer: Buffer, runs: Runs, size: int) -> Tensor:
-        data = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self.device.type == "cuda")
+        data = torch.empty(size, dtype=torch.uint8, device="cpu")
         with self._errors():
             for block, offset, part in self._pieces(buffer, runs, data.numpy()):
                 self._file.seek(block + offset)
                 self._file.readinto(part)
-        return upload(data, self.device)
+        return data.to(self.device)
 
     def save(self, buffer: Buffer, runs: Runs, data: Tensor) -> None:
-        (data,) = download(data)()
+        data = data.cpu()
         with self._errors():
             for block, offset, part in self._pieces(buffer, runs, data.numpy()):
                 self._file.seek(block + offset)
@@ -169,6 +220,11 @@ class FileStore(Store):
 
     def _errors(self) -> AbstractContextManager[None]:
         return as_user_error(f"Cannot spill to {self._folder}", "Name another folder as plan.offload.")
+
+
+def _discard(file: BinaryIO) -> None:
+    with suppress(OSError):  # on a full disk, closing tries the failed write again
+        file.close()
 
 
 class MetaStore(Store):

@@ -14,6 +14,7 @@ import torch
 
 from sgm.data import ClipDataset, load_batches
 from sgm.errors import UserError
+from sgm.io.pinned import keeping_pinned
 from sgm.io.transfers import upload
 from sgm.metrics import LatentMeter
 from sgm.parallel.distributed import any_rank, is_first_rank, on_first_rank
@@ -108,6 +109,7 @@ class Trainer:
         on_first_rank(self._start_metrics)
         with (
             closing(self._metrics) if self._metrics else nullcontext(),  # an upload may outlast the timeout
+            keeping_pinned(),
             self._watchdog,
             SigtermHandler() as sigterm,
             self._writer,
