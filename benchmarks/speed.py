@@ -12,6 +12,7 @@ from torch import Tensor
 from benchmarks.measure import Run, errors, medians, seconds_within
 from benchmarks.setting import Setting
 from sgm.kernels.cost import cpu_rates
+from sgm.training.model import deterministic_cudnn
 from vae_modules.autoencoder import VideoAutoencoder
 
 EMULATED_SIZE = (1, 16, 16)
@@ -113,6 +114,7 @@ def _new_peer_run(setting: Setting, task: str) -> Run:
     return peer_run(setting, task, setting.peer())
 
 
+@deterministic_cudnn()  # as the training command runs it
 def _our_step(vae: VideoAutoencoder, x: Tensor) -> None:
     vae.zero_grad()
     _, reconstruction, terms = vae(x)

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 import sys
 import weakref
 from dataclasses import replace
@@ -49,6 +50,11 @@ def without_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "sgm.kernels.triton.programs", None)
 
 
+def with_an_old_triton(monkeypatch):
+    monkeypatch.delattr("triton.knobs")
+    monkeypatch.delitem(sys.modules, "sgm.kernels.triton.programs", raising=False)
+
+
 def with_a_wrong_kernel(monkeypatch):
     monkeypatch.setattr(operators, "merge_moments", lambda parts, mean, *_: mean.fill_(5))
     monkeypatch.setattr(
@@ -58,14 +64,18 @@ def with_a_wrong_kernel(monkeypatch):
 
 @pytest.mark.parametrize(
     ("damage", "cause"),
-    [(without_triton, "Triton cannot be imported"), (with_a_wrong_kernel, "moments is off by")],
+    [
+        (without_triton, "Triton cannot be imported"),
+        (with_an_old_triton, "does not suit.*knobs"),
+        (with_a_wrong_kernel, "moments is off by"),
+    ],
 )
 def test_auto_falls_back_and_says_so_once_while_triton_insists(damage, cause, monkeypatch, caplog):
     damage(monkeypatch)
     with caplog.at_level(logging.WARNING):
         assert {type(choose_backend("auto", CUDA, torch.float32)) for _ in range(2)} == {TorchBackend}
     (message,) = caplog.messages
-    assert cause in message
+    assert re.search(cause, message)
     with pytest.raises(UserError, match=cause):
         choose_backend("triton", CUDA, torch.float32)
 

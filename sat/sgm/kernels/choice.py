@@ -60,6 +60,8 @@ def why_no_triton(device: torch.device, dtype: torch.dtype) -> str | None:
         from sgm.kernels.triton.programs import INTERPRETED
     except ImportError as error:
         return f"Triton cannot be imported ({error}); it comes with PyTorch's CUDA builds for Linux"
+    except Exception as error:  # an older or newer one lacks names that the kernels use
+        return f"this Triton does not suit our kernels ({error}); install the version that PyTorch pins"
     if device.type != "cuda":
         return None if INTERPRETED else f"on the {device.type} it needs TRITON_INTERPRET=1 in the environment"
     try:

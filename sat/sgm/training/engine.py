@@ -188,8 +188,11 @@ def _initialize(
     module: nn.Module, optimizer: Optimizer, settings: DeepSpeedSettings, batch: BatchShape
 ) -> Any:
     os.environ.setdefault("LOCAL_RANK", "0")
-    # On the CPU, DeepSpeed would first spend minutes compiling its own collectives. gloo's suffice.
-    getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
+    device = next(module.parameters()).device
+    if device.type == "cpu":
+        # DeepSpeed would first spend minutes compiling its own collectives, and gloo's suffice. Reading this
+        # table probes every operator, which on a GPU without nvcc warns of each.
+        getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
     zero = dataclasses.asdict(settings.zero_optimization)
     config = {
         "train_micro_batch_size_per_gpu": batch.micro,
@@ -200,5 +203,5 @@ def _initialize(
         "zero_allow_untested_optimizer": True,
     }
     # DeepSpeed would take the GPU numbered LOCAL_RANK, which may not exist when ranks share a GPU.
-    gpu = Namespace(device_rank=next(module.parameters()).device.index or 0)
+    gpu = Namespace(device_rank=device.index or 0)
     return deepspeed.initialize(gpu, module, optimizer=optimizer, config=config)[0]

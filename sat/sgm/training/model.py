@@ -147,3 +147,14 @@ def teacher_pictures(
     frames, height, width = clips.shape[2:]
     with precision.autocast():
         return teacher.decode(latent.detach())[:, :, :frames, :height, :width].to(clips.dtype)
+
+
+@contextmanager
+def deterministic_cudnn() -> Iterator[None]:
+    """Convolve by algorithms that sum in a fixed order, or a resumed run would drift from an unbroken one."""
+    before = torch.backends.cudnn.deterministic
+    torch.backends.cudnn.deterministic = True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.deterministic = before

@@ -169,8 +169,8 @@ class TrainState:
         clips, samples = batch
         scale = self.precision.loss_scale.value
         # All randomness follows from the seed and the sample index, so no generator's state needs saving.
-        # The global generator is seeded for a user's own layers and losses.
-        _seed_global_generator(derive_seed(self._args.seed, samples[0], 1), clips.device)
+        # The global generators are seeded for a user's own layers and losses.
+        _seed_global_generators(derive_seed(self._args.seed, samples[0], 1), clips.device)
         with self.precision.autocast():
             latent, reconstruction, reg_log = self.model(
                 clips, seeds=[derive_seed(self._args.seed, i) for i in samples]
@@ -219,12 +219,11 @@ def derive_seed(*numbers: int) -> int:
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
 
 
-def _seed_global_generator(seed: int, device: torch.device) -> None:
+def _seed_global_generators(seed: int, device: torch.device) -> None:
     # `torch.manual_seed` visits every kind of device, which takes too long for each step.
-    generator = (
-        torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    )
-    generator.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
 def _saved_name(name: str) -> str:

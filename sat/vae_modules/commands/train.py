@@ -26,6 +26,7 @@ from sgm.parallel.distributed import ensure_process_group, on_first_rank
 from sgm.training.checkpoint import CLIPS_FOLDER, Checkpoint, CheckpointManager, find_checkpoint, is_run
 from sgm.training.fault_tolerance import check_unchanged, fixed_settings, load_discriminator
 from sgm.training.losses import AutoencoderLoss
+from sgm.training.model import deterministic_cudnn
 from sgm.training.optimizer import check_optimizer
 from sgm.training.parts import check_parts
 from sgm.training.run_data import check_data
@@ -115,12 +116,11 @@ def train(config: Config) -> bool:
     device = start_distributed(args.timeout)
     if deepspeed.fp16.enabled and device.type != "cuda":
         raise UserError("deepspeed.fp16.enabled needs a CUDA device. Use deepspeed.bf16.enabled instead.")
-    torch.backends.cudnn.deterministic = True  # or a resumed run would drift from an unbroken one
     if device.type == "cpu":
         keep_freed_memory()
     ensure_process_group(device)
     check_optimizer(deepspeed, device)
-    with closing(CheckpointManager(args.run_folder)) as run:
+    with closing(CheckpointManager(args.run_folder)) as run, deterministic_cudnn():
         resume = on_first_rank(run.find_resume_point)
         if resume and not resume.folder.is_dir():
             raise UserError(
