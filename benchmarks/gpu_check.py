@@ -6,6 +6,7 @@ on disk, so a second run gets further.
 
 import argparse
 import importlib.metadata
+import itertools
 import platform
 import subprocess
 import sys
@@ -20,8 +21,9 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import profile
 
-from benchmarks import least_budgets
-from benchmarks.measure import medians, peak_bytes, result_within
+from benchmarks import least_budgets, peers
+from benchmarks.measure import markdown_header, markdown_row, medians, peak_bytes, result_within
+from benchmarks.released_weights import REPOSITORIES, cached
 from benchmarks.setting import GPU_SIZES, Setting, parse_size
 from benchmarks.speed import our_run, peer_run, true_float32
 from sgm.kernels import choose_backend
@@ -33,15 +35,28 @@ TESTS = (
     "tests/core/test_spill.py",
     "tests/core/test_trained_weights.py",
     "tests/data/test_transfers.py",
+    "tests/test_released_weights.py",
     "tests/weights/test_accelerate.py",
     "tests/weights/test_folders.py",
 )
-SPEEDUPS = {"decode": 2.7, "encode": 2.3, "train": 1.5}  # the targets on an H100 or H200
+TASKS = ("decode", "encode", "train")
+MODELS = ("wan2_2", "wan", "cogvideox")  # and those whose released weights are cached
+RIVALS: dict[str, peers.Peer] = {
+    "fastvae": peers.fastvae,
+    "compiled": peers.compiled,
+}  # the slowest to start last
 _ERROR_SIZE = (17, 256, 256)  # at most, since float32 diffusers is the reference
-# The share of the time by when each part must end. torch.compile gets the rest.
-_SHARES = {"benchmarks": 0.3, "tests": 0.55, "budgets": 0.9}
+# Each part's share of the time, in the order in which they run. What one leaves over goes to the next.
+_SHARES = {"benchmarks": 0.35, "tests": 0.2, "budgets": 0.2, "rivals": 0.25}
 
 Figures = dict[str, Any]
+
+
+def target(family: str, task: str) -> float:
+    """The speed-up over plain diffusers to reach on an H100 or H200, at `GPU_SIZES`."""
+    if task == "train":
+        return 1.5
+    return {"decode": 4.0, "encode": 3.3}[task] if family == "wan2_2" else 3.0
 
 
 def _measure(setting: Setting, task: str) -> Figures:
@@ -81,15 +96,21 @@ def _error(setting: Setting, task: str, peer: Any) -> float:
     return float((ours - reference).norm() / (theirs - reference).norm())
 
 
-def _measure_compiled(setting: Setting, task: str) -> Figures:
-    peer = setting.peer()
-    peer.encoder.compile()
-    peer.decoder.compile()
-    run = peer_run(setting, task, peer)
+def _measure_rival(setting: Setting, task: str, name: str) -> Figures:
+    """The rival's seconds under its name, or else why it has none."""
+    model = setting.peer()
+    try:
+        run = RIVALS[name](setting, task, model)
+    except peers.UnavailableError as reason:
+        return {name: str(reason)}
     with torch.set_grad_enabled(task == "train"):
-        run()
-        run()  # shapes that varied in the first run are compiled again
-        return medians({"compiled": run}, setting.repeats)
+        result = run()  # which also compiles
+        if task != "train":
+            error = peers.difference(result, peer_run(setting, task, model)())
+            if not error <= peers.AGREEMENT[setting.dtype]:
+                return {name: f"disagrees, by {error:.1e}"}
+        del result
+        return medians({name: run}, setting.repeats)
 
 
 def _attempt(measure: Callable[..., Figures], arguments: tuple[Any, ...], until: float) -> Figures:
@@ -114,29 +135,41 @@ def _run_tests(until: float) -> str:
 
 
 def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    header = list(header)
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
+    return "\n".join([markdown_header(list(header)), *map(markdown_row, rows)])
 
 
-def report(results: dict[tuple[Setting, str], Figures]) -> str:
+def _cell(value: float | str | None, form: str) -> str:
+    if value is None:
+        return "-"
+    return value if isinstance(value, str) else format(value, form)
+
+
+def _row(setting: Setting, task: str, figures: Figures, on_hopper: bool) -> list[str]:
+    speedup = "-"
+    lead = "-"
+    if "ours" in figures:
+        ratio = figures["diffusers"] / figures["ours"]
+        speedup = f"{ratio:.2f}"
+        if on_hopper and setting.size == GPU_SIZES[setting.family][task]:
+            speedup += f" ({peers.verdict(ratio, target(setting.family, task))})"
+        if times := [figures[name] for name in RIVALS if isinstance(figures.get(name), float)]:
+            ratio = min(times) / figures["ours"]
+            lead = f"{ratio:.2f} ({peers.verdict(ratio, 1)})"
+    return [
+        f"{task} {setting}",
+        setting.weights,
+        *(_cell(figures.get(name), ".3f") for name in ("ours", "diffusers", *RIVALS)),
+        speedup,
+        lead,
+        _cell(figures.get("peak"), ".2f"),
+        _cell(figures.get("error"), ".2f"),
+        _cell(figures.get("busy"), ".0%"),
+    ]
+
+
+def report(results: dict[tuple[Setting, str], Figures], device_name: str) -> str:
     """Two Markdown tables: the figures, and the ten kernels in which our runs together spent the most."""
-
-    def row(setting: Setting, task: str, figures: Figures) -> list[str]:
-        if "ours" in figures:
-            figures = {**figures, "speedup": figures["diffusers"] / figures["ours"]}
-        columns = {
-            "ours": ".3f",
-            "diffusers": ".3f",
-            "compiled": ".3f",
-            "speedup": ".2f",
-            "peak": ".2f",
-            "error": ".2f",
-            "busy": ".0%",
-        }
-        cells = [format(figures[name], form) if name in figures else "-" for name, form in columns.items()]
-        cells[3] += f" ({SPEEDUPS[task]})"
-        return [f"{task} {setting}", *cells]
-
+    on_hopper = "H100" in device_name or "H200" in device_name
     spent: dict[str, float] = {}
     for figures in results.values():
         for name, seconds in figures.get("kernels", {}).items():
@@ -144,18 +177,19 @@ def report(results: dict[tuple[Setting, str], Figures]) -> str:
     costliest = sorted(spent, key=spent.__getitem__, reverse=True)[:10]
     header = (
         "",
-        "Ours, s",
-        "diffusers, s",
-        "Compiled diffusers, s",
-        "Speed-up (target)",
+        "Weights",
+        *(f"{name}, s" for name in ("Ours", "diffusers", *RIVALS)),
+        "Times diffusers",
+        "Times the faster rival",
         "Peak (0.5)",
         "Error (1.2)",
         "GPU busy",
     )
     return "\n\n".join(
         [
-            _table(header, (row(*key, figures) for key, figures in results.items())),
-            "Peak and error are ours over diffusers'. A dash: failed, out of time, or not measured.",
+            _table(header, (_row(*key, figures, on_hopper) for key, figures in results.items())),
+            "Compiled is torch.compile of diffusers with channels-last weights. Peak and error are ours over "
+            "diffusers'. A dash: failed, out of time, or not measured.",
             _table(
                 ("Kernel", "s", "Share"),
                 (
@@ -173,19 +207,47 @@ def report_budgets(results: dict[least_budgets.Case, Figures]) -> str:
     def row(case: least_budgets.Case, figures: Figures) -> list[str]:
         name = f"{case}{', history alone spilled (1.5)' * (case == least_budgets.HISTORY_ONLY)}"
         if not figures:
-            return [name, str(case.gibibytes), *"----"]
-        values = (figures["peak"], figures["within"], figures["free"], figures["within"] / figures["free"])
-        return [name, str(case.gibibytes), *(f"{value:.2f}" for value in values)]
+            return [name, str(case.gibibytes), *"-----"]
+        return [
+            name,
+            str(case.gibibytes),
+            *(
+                f"{figures[key]:.2f}{' OVER' if figures[key] > case.gibibytes else ''}"
+                for key in ("peak", "reserved")
+            ),
+            f"{figures['within']:.2f}",
+            f"{figures['free']:.2f}",
+            f"{figures['within'] / figures['free']:.2f}",
+        ]
 
-    header = ("Decode", "Budget, GiB", "Peak, GiB", "Within it, s", "On the whole GPU, s", "Slowdown")
+    header = (
+        "Decode",
+        "Budget, GiB",
+        "Allocated, GiB",
+        "Reserved, GiB",
+        "Within it, s",
+        "On the whole GPU, s",
+        "Slowdown",
+    )
     return _table(header, (row(*result) for result in results.items()))
+
+
+def _deadlines(parts: Iterable[str], start: float, allowed: float) -> dict[str, float]:
+    shares = {part: share for part, share in _SHARES.items() if part in parts}
+    ends = itertools.accumulate(shares.values())
+    return {
+        part: start + allowed * end / sum(shares.values()) for part, end in zip(shares, ends, strict=True)
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("--minutes", type=float, default=9.5, help="the limit for the whole run")
     parser.add_argument("--size", type=parse_size, help="frames x height x width, for a GPU with under 40 GB")
-    parser.add_argument("--model", nargs="+", choices=GPU_SIZES, default=["cogvideox", "wan"])
+    parser.add_argument(
+        "--model", nargs="+", choices=GPU_SIZES, default=[*MODELS, *filter(cached, REPOSITORIES)]
+    )
+    parser.add_argument("--part", nargs="+", choices=_SHARES, default=_SHARES, help="give the time to these")
     parser.add_argument(
         "--device", choices=("cuda", "cpu"), default="cuda", help="cpu only tries this script"
     )
@@ -206,18 +268,28 @@ def main() -> None:
 
     cases = [
         (Setting(family, args.size or GPU_SIZES[family][task], args.device, torch.bfloat16, 3), task)
-        for task in SPEEDUPS
+        for task in TASKS
         for family in args.model
         if task in GPU_SIZES[family]
     ]
-    deadlines = {part: start + allowed * share for part, share in _SHARES.items()}
-    results = {case: _attempt(_measure, case, deadlines["benchmarks"]) for case in cases}
-    tests = _run_tests(deadlines["tests"])
-    tight = (least_budgets.HISTORY_ONLY, *least_budgets.CASES) if args.device == "cuda" else ()
-    budgets = {case: _attempt(least_budgets.measure, (case,), deadlines["budgets"]) for case in tight}
-    for case in cases:
-        results[case] |= _attempt(_measure_compiled, case, start + allowed)
-    print(f"{report(results)}\n\n{report_budgets(budgets)}\n\n```\n{tests}\n```")
+    deadlines = _deadlines(args.part, start, allowed)
+    results: dict[tuple[Setting, str], Figures] = {case: {} for case in cases}
+    others = []
+    if "benchmarks" in deadlines:
+        results = {case: _attempt(_measure, case, deadlines["benchmarks"]) for case in cases}
+    if "tests" in deadlines:
+        others.append(f"```\n{_run_tests(deadlines['tests'])}\n```")
+    if "budgets" in deadlines and args.device == "cuda":
+        tight = (least_budgets.HISTORY_ONLY, *least_budgets.CASES)
+        budgets = {case: _attempt(least_budgets.measure, (case,), deadlines["budgets"]) for case in tight}
+        others.insert(0, report_budgets(budgets))
+    if "rivals" in deadlines:
+        for rival, case in itertools.product(RIVALS, cases):
+            if rival == "fastvae" and (reason := peers.why_no_fastvae(*case)):  # spares a process its start
+                results[case][rival] = reason
+            else:
+                results[case] |= _attempt(_measure_rival, (*case, rival), deadlines["rivals"])
+    print(report(results, name), *others, sep="\n\n")
 
 
 if __name__ == "__main__":

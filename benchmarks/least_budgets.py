@@ -71,11 +71,17 @@ def least_budgets(_: object) -> Iterator[str]:
 
 
 def measure(case: Case) -> dict[str, float]:
-    """On a GPU: the peak in GiB, and the seconds within the budget and within all that is free."""
+    """On a GPU: the peaks in GiB, and the seconds within the budget and within all that is free.
+
+    "peak" counts tensors, and "reserved" all that PyTorch's allocator took from the GPU for them.
+    """
     vae, decode = case.build("cuda")
     vae.plan = Plan(memory=case.gibibytes * 2**30)
-    # The first run also compiles the kernels and pins the host's memory.
-    figures = {"peak": peak_bytes(decode, "cuda") / 2**30, "within": seconds(decode)}
+    torch.cuda.empty_cache()
+    weights = torch.cuda.memory_reserved()
+    figures = {"peak": peak_bytes(decode, "cuda") / 2**30}  # this run also compiles the kernels
+    figures["reserved"] = (torch.cuda.max_memory_reserved() - weights) / 2**30
+    figures["within"] = seconds(decode)
     vae.plan = None
     decode()
     return figures | {"free": seconds(decode)}

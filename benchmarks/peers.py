@@ -12,17 +12,31 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.measure import Run
-from benchmarks.setting import Setting
+from benchmarks.setting import PUBLISHED, Setting
 from benchmarks.speed import call_peer, peer_run, task_input
 
 Peer = Callable[[Setting, str, Any], Run]
 """From a setting, a task, and diffusers' model in the setting's type, which it leaves as it is."""
+
+AGREEMENT = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+"""The most `difference` from diffusers. Rounding stays far below these, and another model far above."""
 
 _TRACED_SIDE = 32  # in pixels
 
 
 class UnavailableError(Exception):
     """The peer cannot run this case. The message says why, in a few words."""
+
+
+def difference(result: Tensor, reference: Tensor) -> float:
+    """Relative L2, or infinity for another shape."""
+    if result.shape != reference.shape:
+        return float("inf")
+    return float((result.float() - reference).norm() / reference.float().norm())
+
+
+def verdict(ratio: float, target: float | None) -> str:
+    return "-" if target is None else f"{target:.1f}: {'met' if ratio >= target else 'MISSED'}"
 
 
 def channels_last(setting: Setting, task: str, model: Any) -> Run:
@@ -73,15 +87,19 @@ def openvino(setting: Setting, task: str, model: Any) -> Run:
 
 def fastvae(setting: Setting, task: str, model: Any) -> Run:
     """The `fastvae` package: Triton kernels for Wan's decoders."""
-    if find_spec("fastvae") is None:
-        raise UnavailableError("not installed")
-    if task != "decode" or type(model).__name__ != "AutoencoderKLWan":
-        raise UnavailableError("decodes only Wan")
+    if reason := why_no_fastvae(setting, task):
+        raise UnavailableError(reason)
     from fastvae import FastVAEDecoder
 
     decoder = FastVAEDecoder.from_vae(copy.deepcopy(model)).to(setting.device)
     latent = setting.latent()
     return lambda: decoder.decode(latent)
+
+
+def why_no_fastvae(setting: Setting, task: str) -> str | None:
+    if task != "decode" or PUBLISHED[setting.family][0] != "AutoencoderKLWan":
+        return "decodes only Wan"
+    return None if find_spec("fastvae") else "not installed"
 
 
 CPU_PEERS: dict[str, Peer] = {

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.measure import Run, markdown_header, markdown_row, medians, timed_result
-from benchmarks.peers import CPU_PEERS, UnavailableError
+from benchmarks.peers import AGREEMENT, CPU_PEERS, UnavailableError, difference, verdict
 from benchmarks.setting import Setting
 from benchmarks.speed import our_run, peer_is_emulated, peer_run
 
@@ -27,8 +27,6 @@ TARGETS = {  # times the fastest peer, at `PEER_SIZES`
 SMALL_PICTURES = ((1, 32, 32), (1, 128, 128))
 SMALL_VIDEO = (9, 32, 32)
 
-# Relative L2 against diffusers in float32. Rounding stays far below these, and another model far above.
-_AGREEMENT = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 _STEADY_SECONDS = 2  # a first run that takes this long has no start-up to speak of, unless it compiles
 _PREPARED_IN_FIRST_RUN = ("compiled", "OpenVINO")
 _CONTENDER = 1.1  # a peer within this factor of the fastest is timed again
@@ -65,10 +63,8 @@ class Race:
     def enter(self, name: str, run: Run, first: tuple[float, Tensor] | None = None) -> None:
         """Check the first run's output, and note its time. `first` is that run, if it has been made."""
         seconds, result = first or timed_result(run)
-        error = float("inf")
-        if result.shape == self.reference.shape:
-            error = float((result.float() - self.reference).norm() / self.reference.norm())
-        if not error <= _AGREEMENT[self.setting.dtype]:  # NaN too
+        error = difference(result, self.reference)
+        if not error <= AGREEMENT[self.setting.dtype]:  # NaN too
             self.absent[name] = f"disagrees, by {error:.1e}"
             return
         self.runs[name] = run
@@ -107,10 +103,6 @@ def _races(settings: list[Setting], tasks: Sequence[str]) -> Iterator[tuple[str,
                 yield task, model, race
 
 
-def _verdict(ratio: float, target: float | None) -> str:
-    return "-" if target is None else f"{target:.1f}: {'met' if ratio >= target else 'MISSED'}"
-
-
 @torch.no_grad()
 def against_peers(settings: list[Setting], tasks: Sequence[str]) -> Iterator[str]:
     """Each peer is timed once. Those that are near the fastest then take turns with ours."""
@@ -136,7 +128,7 @@ def against_peers(settings: list[Setting], tasks: Sequence[str]) -> Iterator[str
             has_target = column is not None and setting.size == PEER_SIZES.get(setting.family)
             outcome = [
                 f"{ratio:.2f}",
-                _verdict(ratio, TARGETS[setting.family][str(column)] if has_target else None),
+                verdict(ratio, TARGETS[setting.family][str(column)] if has_target else None),
             ]
         cells = map(race.cell, ["ours", *CPU_PEERS])
         yield markdown_row([f"{task} {setting}", setting.weights, column or "other", *cells, *outcome])
@@ -166,7 +158,7 @@ def small_sizes(settings: list[Setting], tasks: Sequence[str]) -> Iterator[str]:
             first = race.seconds["diffusers"] / race.seconds["ours"]
             race.time(["ours", "diffusers"], race.setting.repeats)
             ratio = race.seconds["diffusers"] / race.seconds["ours"]
-            outcome = [f"{first:.2f}", f"{ratio:.2f}", _verdict(ratio, 1)]
+            outcome = [f"{first:.2f}", f"{ratio:.2f}", verdict(ratio, 1)]
         yield markdown_row([f"{task} {race.setting}", race.cell("ours"), race.cell("diffusers"), *outcome])
 
 

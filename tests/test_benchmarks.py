@@ -1,10 +1,13 @@
 """What the benchmarks conclude from their figures. Nothing here is timed."""
 
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from benchmarks import peers, tables
-from benchmarks.setting import Setting
+from benchmarks import gpu_check, least_budgets, peers, tables
+from benchmarks.setting import GPU_SIZES, Setting
 from tests.reference import tiny_diffusers_model
 
 ZEN_5 = {"avx512_f": True, "avx512_bf16": True}
@@ -46,3 +49,39 @@ def test_the_ratio_is_to_the_fastest_peer_that_agrees(monkeypatch):
 
     (row,) = tables.against_peers([Setting("wan", (), "cpu", torch.float32, 1)], ["encode"])
     assert row.endswith("| disagrees, by 1.0e-02 | not installed | 2.50 | 2.6: MISSED |")
+
+
+@pytest.mark.parametrize(("factor", "agrees"), [(1, True), (2, False)])
+def test_fastvae_is_timed_only_if_it_agrees(factor, agrees, monkeypatch):
+    class Decoder(torch.nn.Module):
+        @classmethod
+        def from_vae(cls, vae):
+            decoder = cls()
+            decoder.decode = lambda z: factor * vae.decode(z).sample
+            return decoder
+
+    monkeypatch.setitem(sys.modules, "fastvae", SimpleNamespace(FastVAEDecoder=Decoder))
+    monkeypatch.setattr(peers, "find_spec", lambda _: True)
+    monkeypatch.setattr(Setting, "peer", lambda _: tiny_diffusers_model("wan21"))
+    setting = Setting("wan", (1, 16, 16), "cpu", torch.float32, 1)
+    figure = gpu_check._measure_rival(setting, "decode", "fastvae")["fastvae"]
+    assert isinstance(figure, float) if agrees else figure == "disagrees, by 1.0e+00"
+    assert gpu_check._measure_rival(setting, "encode", "fastvae") == {"fastvae": "decodes only Wan"}
+
+
+def test_the_gpu_report_judges_speed_on_hopper_and_reserved_memory_anywhere():
+    def case(family):
+        return Setting(family, GPU_SIZES[family]["decode"], "cuda", torch.bfloat16, 1), "decode"
+
+    figures = {"ours": 1.0, "diffusers": 3.5, "compiled": 2.0}
+    results = {
+        case("wan2_2"): figures | {"fastvae": 0.9},
+        case("wan"): figures | {"fastvae": "not installed"},
+    }
+    report = gpu_check.report(results, "NVIDIA H200")
+    assert "| 3.50 (4.0: MISSED) | 0.90 (1.0: MISSED) |" in report
+    assert "| not installed | 2.000 | 3.50 (3.0: met) | 2.00 (1.0: met) |" in report
+    assert "3.50 (" not in gpu_check.report(results, "NVIDIA GeForce RTX 5090")
+
+    budgets = {least_budgets.HISTORY_ONLY: {"peak": 6.9, "reserved": 7.5, "within": 3.0, "free": 2.0}}
+    assert "| 7 | 6.90 | 7.50 OVER |" in gpu_check.report_budgets(budgets)
