@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from sgm.inference.backward import run_with_backward_by_chunks
+from sgm.inference.calls import Call
 from sgm.inference.conditions import checked_conditions, takes_timestep
 from sgm.inference.contract import check_structure, foreign_stages
-from sgm.inference.streams import Stream, backend_for
+from sgm.inference.sessions import Session
 from sgm.inference.workload import Schedule, Shape
 from sgm.layers.network import Chain, Network, Stage
 from sgm.parallel.boxes import Box
@@ -154,17 +154,12 @@ def _run(
     """One rank's output with and without gradients, and the gradients."""
     if grid.size > 1:  # a backward pass by chunks swaps the weights, so threads cannot share them
         network, conditions = copy.deepcopy((network, conditions))
-    backend = backend_for(network, Plan(), schedule)
-    unused = Stream(network, grid, Plan(), schedule, backend, conditions=conditions)
+    call = Call(network=network, plan=Plan(), grid=grid, shape=tuple(x.shape), conditions=conditions)
     with torch.no_grad():
-        results = {"the output": replace(unused).feed(x.clone(), last=True)}
+        results = {"the output": Session(call, replace(schedule, backward_by_chunks=False)).whole(x.clone())}
     with torch.enable_grad():
-        x, stream = x.clone().requires_grad_(), replace(unused)
-        y = (
-            run_with_backward_by_chunks(stream, x)
-            if schedule.backward_by_chunks
-            else stream.feed(x, last=True)
-        )
+        x = x.clone().requires_grad_()
+        y = Session(call, schedule).whole(x)
     weights = dict(network.named_parameters())
     direction = torch.randn(y.shape, dtype=y.dtype, device="cpu", generator=torch.Generator().manual_seed(1))
     x_gradient, *shares = torch.autograd.grad(y, [x, *weights.values()], direction, materialize_grads=True)

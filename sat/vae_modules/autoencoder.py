@@ -11,12 +11,15 @@ from torch import Tensor, nn
 
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
+from sgm.inference.budgets import free_memory
+from sgm.inference.calls import Options, check_layout
 from sgm.inference.conditions import Noise, Timestep
+from sgm.inference.contract import check_once
 from sgm.inference.eager import eager
 from sgm.inference.latent_scale import LatentScale
-from sgm.inference.runner import Options, Runner, check_layout, check_once, free_memory
+from sgm.inference.runner import Runner
 from sgm.inference.schedule import describe
-from sgm.inference.streams import Stream
+from sgm.inference.sessions import Session
 from sgm.inference.workload import Workload
 from sgm.io.files import PathLike
 from sgm.layers.network import Network
@@ -98,7 +101,7 @@ class VideoAutoencoder(nn.Module):
         self._has_scaling_factor = self.stated_scale is not None
         self.source_config: dict[str, Any] = {}
         self.checkpoint_activations = False
-        self._open_stream: Stream | None = None
+        self._session: Session | None = None
         if ckpt_path is not None:
             load_into(self, ckpt_path, ignore_keys)
 
@@ -109,7 +112,7 @@ class VideoAutoencoder(nn.Module):
 
     @plan.setter
     def plan(self, plan: Plan | None) -> None:
-        self.runner, self._open_stream = Runner(plan), None
+        self.runner, self._session = Runner(plan), None
 
     @property
     def grid(self) -> Grid:
@@ -209,7 +212,8 @@ class VideoAutoencoder(nn.Module):
             "output_cp": output_cp,
             **_sampling_options(unregularized, sample, seeds),
         }
-        z = self._run(self.encoder, self._from_shards(self.encoder, x) if input_cp else x, options)
+        x = self._from_shards(self.encoder, x) if input_cp else x
+        z = self.runner(self.encoder, x, **self._settings(options))
         terms: dict[str, Tensor] = {}
         if not unregularized:
             z, terms = self._regularize(z, self._seeds(len(z), seeds) if sample else None)
@@ -258,9 +262,9 @@ class VideoAutoencoder(nn.Module):
         """
         options = {"the method": "decode", "output_cp": output_cp}
         z = self._from_shards(self.decoder, z) if input_cp else z
-        start = 0 if self._open_stream is None else self._open_stream.position
+        start = 0 if self._session is None else self._session.position
         if start == 0 and clear_fake_cp_cache:
-            x = self._run(self.decoder, z, options, timestep=timestep, noise=noise)
+            x = self.runner(self.decoder, z, timestep=timestep, noise=noise, **self._settings(options))
         else:
             x = self._decode_next(z, clear_fake_cp_cache, options, timestep=timestep, noise=noise)
         x = self._clamped(x)
@@ -276,13 +280,11 @@ class VideoAutoencoder(nn.Module):
             The latent `[B, C, t, h, w]`, the reconstruction cropped to the shape of `x`, and the
             regulariser's loss terms, such as `kl_loss`.
         """
-        both, options = (
-            (self.encoder, self.decoder),
-            {"the method": "forward", **_sampling_options(False, True, seeds)},
-        )
-        moments = self._run(self.encoder, x, options, both)
+        options = {"the method": "forward", **_sampling_options(False, True, seeds)}
+        settings = self._settings(options, together=(self.encoder, self.decoder))
+        moments = self.runner(self.encoder, x, **settings)
         z, terms = self._regularize(moments, self._seeds(len(x), seeds))
-        reconstruction = self._clamped(self._run(self.decoder, z, options, both))
+        reconstruction = self._clamped(self.runner(self.decoder, z, **settings))
         return z, Box.of(x.shape).crop(reconstruction).contiguous(), terms
 
     def encode_stream(
@@ -306,11 +308,9 @@ class VideoAutoencoder(nn.Module):
             ...     chunks = (frames[None] for frames in reader.chunks(8))
             ...     z = torch.cat(list(vae.encode_stream(chunks)), dim=2)
         """
-        position, options = (
-            0,
-            {"the method": "encode_stream", **_sampling_options(unregularized, sample, seeds)},
-        )
-        for z in self._stream(self.encoder, chunks, options):
+        options = {"the method": "encode_stream", **_sampling_options(unregularized, sample, seeds)}
+        position = 0
+        for z in self.runner.stream(self.encoder, chunks, **self._settings(options)):
             if not unregularized:
                 seeds = self._seeds(len(z), seeds) if sample else None
                 z, _ = self._regularize(z, seeds, position)
@@ -329,8 +329,9 @@ class VideoAutoencoder(nn.Module):
             Frames `[B, 3, T_i, H, W]`. Joined in time, they equal `decode` of the whole latent. Those of a
             decoder that looks ahead are late by `decoder.lag_latents`.
         """
-        options = {"the method": "decode_stream"}
-        return map(self._clamped, self._stream(self.decoder, chunks, options, timestep=timestep, noise=noise))
+        settings = self._settings({"the method": "decode_stream"})
+        frames = self.runner.stream(self.decoder, chunks, timestep=timestep, noise=noise, **settings)
+        return map(self._clamped, frames)
 
     def reconstruct_stream(
         self, chunks: Iterable[Tensor], on_latent: Callable[[Tensor], None] | None = None
@@ -354,18 +355,18 @@ class VideoAutoencoder(nn.Module):
                 pending_frames, size = pending_frames + x.shape[2], (x.shape[3], x.shape[4])
                 yield x
 
-        both, options = (self.encoder, self.decoder), {"the method": "reconstruct_stream"}
+        settings = self._settings({"the method": "reconstruct_stream"}, together=(self.encoder, self.decoder))
 
         def latents() -> Iterator[Tensor]:
             position = 0
-            for moments in self._stream(self.encoder, counted(), options, both):
+            for moments in self.runner.stream(self.encoder, counted(), **settings):
                 z = self.regularize(moments, position)
                 position += z.shape[2]
                 if on_latent is not None:
                     on_latent(z)
                 yield z
 
-        for x in self._stream(self.decoder, latents(), options, both):
+        for x in self.runner.stream(self.decoder, latents(), **settings):
             x = self._clamped(Box.of((pending_frames, *size)).crop(x))
             pending_frames -= x.shape[2]
             yield x
@@ -414,39 +415,9 @@ class VideoAutoencoder(nn.Module):
         """
         export_model(self, folder)
 
-    def _run(
-        self,
-        network: Network,
-        x: Tensor,
-        options: Options,
-        together: Sequence[Network] = (),
-        **conditions: Any,
-    ) -> Tensor:
-        return self.runner(
-            network,
-            x,
-            checkpoint=self.checkpoint_activations,
-            together=together,
-            options=options,
-            **conditions,
-        )
-
-    def _stream(
-        self,
-        network: Network,
-        chunks: Iterable[Tensor],
-        options: Options,
-        together: Sequence[Network] = (),
-        **conditions: Any,
-    ) -> Iterator[Tensor]:
-        return self.runner.stream(
-            network,
-            chunks,
-            checkpoint=self.checkpoint_activations,
-            together=together,
-            options=options,
-            **conditions,
-        )
+    def _settings(self, options: Options, together: Sequence[Network] = ()) -> dict[str, Any]:
+        """What the runner takes beside a network and its input."""
+        return {"checkpoint": self.checkpoint_activations, "options": options, "together": together}
 
     def _decode_next(self, z: Tensor, last: bool, options: Options, **conditions: Any) -> Tensor:
         """Decode `z` as the continuation of the previous call, and keep the stream open unless `last`."""
@@ -457,10 +428,10 @@ class VideoAutoencoder(nn.Module):
                     "This decoder looks ahead, so a call cannot return its latents' frames before it has the "
                     "next ones. Use decode_stream in place of clear_fake_cp_cache=False."
                 )
-        stream = self._open_stream or self.runner.open(
+        session = self._session or self.runner.open(
             self.decoder, z, checkpoint=self.checkpoint_activations, **conditions
         )
-        stop = stream.position + z.shape[2]
+        stop = session.position + z.shape[2]
         with self.runner.shared_refusal(self.decoder):
             if not last and not self.decoder.window.starts_at(stop):
                 step = self.decoder.window.latents or 1
@@ -468,9 +439,9 @@ class VideoAutoencoder(nn.Module):
                     f"clear_fake_cp_cache=False after {stop} latents cuts a norm window in two. Pass "
                     f"{step + 1} latents and then {step} at a time, or any lengths to decode_stream."
                 )
-        self._open_stream = None  # a failure must not leave half a history behind
-        x = self.runner.feed(stream, z, last, options)
-        self._open_stream = None if last else stream
+        self._session = None  # a failure must not leave half a history behind
+        x = session.feed(z, last, options)
+        self._session = None if last else session
         return x
 
     def _regularize(

@@ -58,7 +58,7 @@ class _BackwardByChunks(torch.autograd.Function):
             kept: list[Activation] | None = [] if keeps_head_input(stream.network) else None
             history = _FirstRunHistory(dict(past), None if chunk.is_last else {}, spill, kept, slice_bytes)
             with ctx.autocast():
-                outputs.append(stream.run(x[:, :, chunk.frames], chunk, history, stream.conditions))
+                outputs.append(stream.run(x[:, :, chunk.frames], chunk, history))
             ctx.starts.append(
                 _Start(chunk, past, random_state, kept[0] if kept else None, outputs[-1].shape[2])
             )
@@ -98,7 +98,7 @@ class _BackwardByChunks(torch.autograd.Function):
                 history = history.before(start, head_only)
                 part = x[:, :, chunk.frames].detach().requires_grad_(for_x)
                 with torch.enable_grad(), ctx.autocast(), start.random_state():
-                    y = stream.run(part, chunk, history, stream.conditions)
+                    y = stream.run(part, chunk, history)
                 history.backward(y, gradient.narrow(2, sum(each.frames for each in starts), start.frames))
                 if x_gradient is not None and part.grad is not None:
                     x_gradient[:, :, chunk.frames] = part.grad

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -25,6 +26,23 @@ from sgm.parallel.windows import CLIP, FRAME, NormWindow
 
 _OWN_PACKAGES = ("sgm.", "vae_modules.", "torch.")
 _TOLERANCE = 0.01  # above TF32's rounding, and far below a missing halo on an input that is all edges
+
+# For each network whose structure has been checked, the ways of cutting that its stages have passed.
+_checked: weakref.WeakKeyDictionary[Network, set[tuple[object, ...]]] = weakref.WeakKeyDictionary()
+
+
+def check_once(network: Network) -> None:
+    """`check_structure`, unless this network has passed it."""
+    if network not in _checked:
+        check_structure(network)
+        _checked[network] = set()
+
+
+def check_cuts(network: Network, grid: Grid, in_chunks: bool) -> None:
+    """`check_foreign_stages`, unless this network has passed it for such cuts. `check_once` comes first."""
+    if (cuts := (grid.shape, in_chunks)) not in _checked[network]:
+        check_foreign_stages(network, grid, in_chunks)
+        _checked[network].add(cuts)
 
 
 def check_structure(network: Network) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from sgm.errors import UserError
+from sgm.inference.calls import Call
 from sgm.inference.memory import estimate, history_within
 from sgm.inference.workload import Schedule, Workload, leading_latents
 from sgm.parallel.boxes import ceil_div
@@ -27,6 +28,18 @@ class OverBudgetError(UserError):
     least: int  # the bytes that would do
 
 
+def schedule_of(call: Call, budget: int | None) -> Schedule:
+    """The schedule of a call. Where its networks run one at a time, an error covers them all."""
+    work, plan = call.work, call.plan
+    if not work.one_at_a_time or len(work.networks) == 1:
+        return choose_schedule(work, plan, budget, call.checkpoint and not work.one_at_a_time)
+    works = [replace(work, networks=[network]) for network in work.networks]
+    schedules = [schedule for each in works if (schedule := _first_that_fits(each, plan, budget, False))]
+    if len(schedules) < len(works):
+        raise _over_budget(works, plan, budget, False)
+    return schedules[call.place]
+
+
 def choose_schedule(work: Workload, plan: Plan, budget: int | None, checkpoint: bool = False) -> Schedule:
     """The fastest schedule within `budget` bytes, or `OverBudgetError`.
 
@@ -36,15 +49,6 @@ def choose_schedule(work: Workload, plan: Plan, budget: int | None, checkpoint: 
     if schedule is None:
         raise _over_budget([work], plan, budget, checkpoint)
     return schedule
-
-
-def choose_schedules(work: Workload, plan: Plan, budget: int | None) -> list[Schedule]:
-    """A schedule for each network, where one finishes before the next begins. An error covers them all."""
-    works = [replace(work, networks=[network]) for network in work.networks]
-    schedules = [schedule for each in works if (schedule := _first_that_fits(each, plan, budget, False))]
-    if len(schedules) < len(works):
-        raise _over_budget(works, plan, budget, False)
-    return schedules
 
 
 def _first_that_fits(work: Workload, plan: Plan, budget: int | None, checkpoint: bool) -> Schedule | None:

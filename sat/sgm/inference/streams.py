@@ -1,21 +1,17 @@
-"""One video on its way through a network, chunk after chunk."""
+"""One micro-batch on its way through a network, chunk after chunk."""
 
 import functools
-import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sgm.errors import UserError
 from sgm.inference.memory import TILE_OVERLAP, TILED_CONTEXT, TILED_LATENTS, layout_bytes
-from sgm.inference.microbatch import gather, scatter
 from sgm.inference.recordings import run_chunk
 from sgm.inference.tiling import ALONE, TileProcessor
-from sgm.inference.workload import Schedule, Workload, leading_latents
+from sgm.inference.workload import Schedule, leading_latents
 from sgm.kernels import Backend, choose_backend
 from sgm.kernels.deferred import working_dtype
 from sgm.layers.network import Network
@@ -24,7 +20,7 @@ from sgm.parallel.execution import Conditions, Execution
 from sgm.parallel.grid import Grid
 from sgm.parallel.history import History
 from sgm.parallel.plan import Plan
-from sgm.parallel.region import Region
+from sgm.parallel.region import Region, Scale
 from sgm.parallel.sharding import join, take
 from sgm.parallel.spill import Activation, Spill, on_device
 
@@ -39,7 +35,7 @@ class Chunk(NamedTuple):
 
 @dataclass
 class Stream:
-    """All the state of a video in progress. Networks hold none, so streams can be interleaved or dropped."""
+    """The state of clips in progress. Networks hold none, so streams can be interleaved or dropped."""
 
     network: Network
     grid: Grid
@@ -48,14 +44,9 @@ class Stream:
     backend: Backend
     spill: Spill | None = None
     conditions: Conditions = field(default_factory=Conditions)
-    work: Workload | None = None  # that the schedule was chosen for
     position: int = 0  # latents done
     end: int | None = None  # the video's length in latents, once its last frames have come
-    tracks_gradients: bool = False  # from the first chunk that needs them, since the history passes them on
-    _form: tuple[int, ...] | None = None  # of every chunk: [B, C, H, W]
-    _pasts: dict[range, dict[Hashable, Activation]] = field(
-        default_factory=dict, init=False
-    )  # by micro-batch
+    _past: dict[Hashable, Activation] = field(default_factory=dict, init=False)
 
     @property
     def chunk(self) -> int | None:
@@ -67,24 +58,18 @@ class Stream:
         """The latents by which the output is late."""
         return self.network.lag_latents
 
+    @functools.cached_property
+    def scale(self) -> Scale:
+        """The input's frames and pixels to a latent."""
+        return self.network.in_scale
+
     @property
     def next_frames(self) -> int | None:
         """How many frames of input the next chunk takes."""
         if self.chunk is None:
             return None
-        scale = self.network.in_scale
-        stop = self.position + self.chunk + (self.position == 0) * leading_latents(self.network)
-        return scale.frames(stop) - scale.frames(self.position)
-
-    def check_continues(self, x: Tensor) -> None:
-        """Raise `UserError` unless `x` differs from the earlier chunks in length alone."""
-        form = (*x.shape[:2], *x.shape[3:])
-        self._form = self._form or form
-        if form != self._form:
-            raise UserError(
-                f"A chunk whose [B, C, H, W] is {list(form)} follows one with {list(self._form)}. "
-                "The chunks of a video may differ only in length."
-            )
+        stop = self.position + self.chunk + (0 if self.position else leading_latents(self.network))
+        return self.scale.frames(stop) - self.scale.frames(self.position)
 
     def feed(self, x: Tensor, last: bool) -> Tensor:
         """The output for the next frames, `x`. Unless they are the `last`, they must end a norm window.
@@ -105,7 +90,7 @@ class Stream:
 
         After the `last` frames come chunks with none, until the layers that look ahead have given all theirs.
         """
-        scale, start, chunks = self.network.in_scale, 0, []
+        scale, start, chunks = self.scale, 0, []
         while start < frames:
             stop = min(frames, start + (self.next_frames or frames))
             latents = range(self.position, scale.latents(scale.frames(self.position) + stop - start))
@@ -120,15 +105,18 @@ class Stream:
                 chunks.append(Chunk(slice(frames, frames), range(first, first + length), False))
         return [*chunks[:-1], chunks[-1]._replace(is_last=True)]
 
-    def run(self, x: Tensor, chunk: Chunk, history: History, conditions: Conditions) -> Tensor:
-        """The whole output of one chunk of one micro-batch, from its whole input `x`."""
-        network, like = self.network, next(self.network.parameters())
-        x, is_late = self._padded(x, chunk), self.lag and not (chunk.is_last and chunk.latents.start == 0)
+    def run(self, x: Tensor, chunk: Chunk, history: History) -> Tensor:
+        """The whole output of one chunk, from its whole input `x`."""
+        like = next(self.network.parameters())
+        x = self._padded(x, chunk)
+        is_late = self.lag and not (chunk.is_last and chunk.latents.start == 0)
         region = Region.balanced(
             self.grid,
-            Box(chunk.latents, *(range(length // network.in_scale.space) for length in x.shape[3:])),
-            Execution(self.schedule.slice_bytes, self.backend, history, conditions, self.schedule.checkpoint),
-            scale=network.in_scale,
+            Box(chunk.latents, *(range(length // self.scale.space) for length in x.shape[3:])),
+            Execution(
+                self.schedule.slice_bytes, self.backend, history, self.conditions, self.schedule.checkpoint
+            ),
+            scale=self.scale,
             lag=0 if is_late else None,
             end=self.end if is_late else None,
         )
@@ -136,23 +124,19 @@ class Stream:
         if piece.storage_offset():  # a view of the caller's clip, which would make each chunk a new kind
             piece = piece.clone()
         with torch.cuda.device_of(piece):
-            return run_chunk(network, self._through_layers, piece, region)
+            return run_chunk(self.network, self._through_layers, piece, region)
 
     def _through_layers(self, piece: Tensor, region: Region) -> Tensor:
         return join(on_device(self.network(piece, region)), self.network.output_region(region)).contiguous()
 
     def _step(self, x: Tensor, chunk: Chunk) -> Tensor:
-        def run(clips: range, part: Tensor) -> Tensor:
-            history = History(self._pasts.pop(clips, {}), None if chunk.is_last else {}, self.spill)
-            if history.future is not None:
-                self._pasts[clips] = history.future
-            return self.run(part, chunk, history, self.conditions.of_clips(clips))
-
-        return in_micro_batches(run, x, self.schedule)
+        history = History(self._past, None if chunk.is_last else {}, self.spill)
+        self._past = {} if history.future is None else history.future
+        return self.run(x, chunk, history)
 
     def _padded(self, x: Tensor, chunk: Chunk) -> Tensor:
         """`x` with its last frame, row and column repeated until it is a whole number of latents."""
-        scale = self.network.in_scale
+        scale = self.scale
         frames = x.shape[2] and scale.frames(chunk.latents.stop) - scale.frames(chunk.latents.start)
         for dim, length in enumerate(
             (frames, *(side + -side % scale.space for side in x.shape[3:])), start=2
@@ -181,7 +165,7 @@ class TiledStream(Stream):
         return ceil_div(latents, window) * window
 
     def _step(self, x: Tensor, chunk: Chunk) -> Tensor:
-        in_scale, out_scale = self.network.in_scale, self.network.out_scale
+        in_scale, out_scale = self.scale, self.network.out_scale
         x, old = self._padded(x, chunk), 0
         if self._context is not None:
             old = in_scale.latents(self._context.shape[2])
@@ -218,14 +202,6 @@ def backend_for(network: Network, plan: Plan, schedule: Schedule) -> Backend:
     weights = sum(weight.numel() for weight in network.parameters())
     cache_bytes = layout_bytes(weights, like.device, like.dtype) if schedule.keep_layouts else 0
     return choose_backend(plan.kernels, like.device, working_dtype(like), cache_bytes)
-
-
-def in_micro_batches(run: Callable[[range, Tensor], Tensor], x: Tensor, schedule: Schedule) -> Tensor:
-    """`run(clips, part)` for each micro-batch, joined. `clips` says which of the batch they are."""
-    batches = scatter(x, chunks=ceil_div(len(x), schedule.micro_batch))
-    edges = itertools.pairwise(itertools.accumulate((len(batch.tensor) for batch in batches), initial=0))
-    results = [batch.call(partial(run, range(*clips))) for clips, batch in zip(edges, batches, strict=True)]
-    return results[0].tensor if len(results) == 1 else gather(results)
 
 
 def join_in_time(parts: list[Tensor]) -> Tensor:

@@ -1,0 +1,134 @@
+"""One call of a network, as a value: what is asked, and the checks that it passes before anything runs."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, field
+
+import torch
+from torch import Tensor
+
+from sgm.errors import UserError
+from sgm.inference.contract import check_once
+from sgm.inference.workload import Workload
+from sgm.layers.network import Network
+from sgm.parallel.agreement import check_agreement, shared_refusal
+from sgm.parallel.boxes import Shape, ceil_div
+from sgm.parallel.execution import Conditions
+from sgm.parallel.grid import Grid
+from sgm.parallel.plan import Plan
+
+Options = Mapping[str, object]
+
+HORIZON = 8
+"""The latents beyond its next chunk for which a stream budgets history that grows."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """A network, asked for its output on a clip or a stream. Its schedule follows from this and a budget.
+
+    Attributes:
+        shape: The input's [B, C, T, H, W]. A stream's T is that of its first piece, and counts for nothing.
+        is_stream: Whether the input comes in pieces, with no known end.
+        gradients: Whether the budget covers a backward pass. A stream's never does: its graph grows for as
+            long as the caller keeps it.
+        checkpoint: Recompute each stage's activations in the backward pass.
+        together: All the networks that the video passes through, so that one budget covers them.
+        options: The caller's own settings, on which the ranks must agree.
+        horizon: Of a stream: the latents for which history that grows is counted.
+    """
+
+    network: Network
+    plan: Plan
+    grid: Grid
+    shape: Shape
+    conditions: Conditions = field(default_factory=Conditions)
+    is_stream: bool = False
+    gradients: bool = False
+    checkpoint: bool = False
+    together: Sequence[Network] = ()
+    options: Options | None = None
+    horizon: int = HORIZON
+
+    @functools.cached_property
+    def work(self) -> Workload:
+        """What its memory depends on."""
+        like, scale = next(self.network.parameters()), self.network.in_scale
+        batch, _, frames, height, width = self.shape
+        return Workload(
+            networks=self.together or [self.network],
+            batch=batch,
+            latents=None if self.is_stream else scale.latents(frames),
+            rows=ceil_div(height, scale.space),
+            columns=ceil_div(width, scale.space),
+            dtype=like.dtype,
+            device=like.device,
+            gradients=self.gradients,
+            horizon=self.horizon,
+        )
+
+    @property
+    def place(self) -> int:
+        """How many of the networks `together` run before this one."""
+        return self.work.networks.index(self.network)
+
+    def shared_refusal(self) -> AbstractContextManager[None]:
+        """Wrap checks that one rank may fail alone, so that all ranks raise."""
+        return shared_refusal(self.grid, self.work.device)
+
+    def check_agreement(self, step: str, x: Tensor, options: Options | None = None) -> None:
+        """Compare among the ranks all that decides which messages they send for `x`, and what those mean."""
+        if self.grid.size == 1:
+            return
+        network, plan, timestep = self.network, self.plan, self.conditions.timestep
+        weights = list(network.parameters())
+        device = weights[0].device
+        autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
+        settings = asdict(plan) | {"memory": plan.memory_bytes, "tiles": plan.tile_side}
+        settings["offload"] = plan.may_spill(device)  # each machine may name a folder of its own
+        facts = {
+            "the call": step,
+            "the network": type(network).__name__,
+            **(options or {}),
+            **{f"plan.{name}": value for name, value in settings.items()},
+            "the weights' count": sum(map(torch.numel, weights)),
+            "the norm window": network.window,
+            "the weights' type": weights[0].dtype,
+            "the weights' device": device.type,
+            "autocast": torch.get_autocast_dtype(device.type) if autocast else "off",
+            "the input's shape": list(x.shape),
+            "whether gradients are on": torch.is_grad_enabled(),
+            "the timestep": None if timestep is None or timestep.is_meta else timestep.tolist(),
+            "the pictures of noise": len(self.conditions.noise),
+        }
+        if torch.is_grad_enabled():
+            facts |= {
+                "the input's gradient": x.dtype if x.requires_grad else "not required",
+                "the frozen weights": [index for index, p in enumerate(weights) if not p.requires_grad],
+                "activation checkpointing": self.checkpoint,
+            }
+        # A NaN spreads to every rank's loss, and a trainer skips that step rather than ending the run.
+        check_agreement(self.grid, device, facts, x, weights, allow_nan=network.training)
+
+
+def check_layout(network: Network, x: Tensor) -> None:
+    """Raise `UserError` unless `x` is a floating-point [B, C, T, H, W] with the network's channels."""
+    check_once(network)
+    if not isinstance(x, Tensor) or x.ndim != 5 or x.shape[1] != network.in_channels:
+        given = list(x.shape) if isinstance(x, Tensor) else type(x).__name__
+        raise UserError(f"{type(network).__name__} takes [B, {network.in_channels}, T, H, W], not {given}.")
+    if not x.is_floating_point():
+        raise UserError(f"The input's type is {x.dtype}. Give floating-point values; videos are in [-1, 1].")
+
+
+def check_input(network: Network, x: Tensor) -> None:
+    """The same, or if it is empty."""
+    check_layout(network, x)
+    if x.numel() == 0:
+        raise UserError(f"The input is empty: its shape is {list(x.shape)}.")
+
+
+def tracks_gradients(network: Network, x: Tensor) -> bool:
+    """A frozen network with a plain input takes the leaner path even outside `no_grad`."""
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *network.parameters()))

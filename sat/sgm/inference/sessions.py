@@ -1,0 +1,161 @@
+"""A call in progress: a stream for each micro-batch, with the backend and the store that they share."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sgm.errors import UserError
+from sgm.inference.backward import run_with_backward_by_chunks
+from sgm.inference.budgets import store_for
+from sgm.inference.calls import HORIZON, Call, Options, check_input, tracks_gradients
+from sgm.inference.eager import eager
+from sgm.inference.microbatch import Batch, gather, scatter
+from sgm.inference.schedule import schedule_of
+from sgm.inference.streams import Stream, TiledStream, backend_for, join_in_time
+from sgm.inference.workload import Schedule
+from sgm.parallel.boxes import ceil_div
+from sgm.parallel.spill import Spill
+
+
+class Session:
+    """Runs a call by a schedule: once on a `whole` clip, or on a stream's pieces. Every rank takes part.
+
+    Args:
+        budget: What the schedule was chosen within. A stream whose history grows chooses again.
+    """
+
+    def __init__(self, call: Call, schedule: Schedule, budget: int | None = None) -> None:
+        self.call = call
+        self._budget = budget
+        self._backend = backend_for(call.network, call.plan, schedule)
+        self._tracks_gradients = False  # from the first piece that needs them: the history passes them on
+        kind = TiledStream if call.plan.tiles else Stream
+        spill = _spill(call, schedule)
+        self._streams = [
+            kind(
+                call.network,
+                call.grid,
+                call.plan,
+                schedule,
+                self._backend,
+                spill,
+                call.conditions.of_clips(clips),
+            )
+            for clips in _micro_batches(call.shape[0], schedule.micro_batch)
+        ]
+
+    @property
+    def position(self) -> int:
+        """The latents that it has been given."""
+        return self._streams[0].position
+
+    @property
+    def next_frames(self) -> int | None:
+        """How many frames of input the next chunk takes. None for all of them."""
+        return self._streams[0].next_frames
+
+    @property
+    def owes_frames(self) -> bool:
+        """Whether its output is behind its input, as that of a network which looks ahead is."""
+        return self.position > 0 and self._streams[0].lag > 0
+
+    def whole(self, x: Tensor) -> Tensor:
+        """The output for a whole clip. Each micro-batch is finished before the next begins."""
+        outputs = []
+        with closing(self._backend):
+            for stream, part in self._split(x):
+                if stream.schedule.backward_by_chunks:
+                    outputs.append(run_with_backward_by_chunks(stream, part))
+                else:
+                    outputs.append(stream.feed(part, last=True))
+            return _joined(*outputs)
+
+    def feed(self, x: Tensor, last: bool, options: Options | None = None) -> Tensor:
+        """The output for a stream's next frames. Unless they are the `last`, they must end a norm window.
+
+        The ranks must agree on `options`.
+        """
+        with self.call.shared_refusal():
+            check_input(self.call.network, x)
+        return join_in_time(list(self.outputs(x, last, options)))
+
+    def outputs(self, x: Tensor, last: bool, options: Options | None = None) -> Iterator[Tensor]:
+        """The same a chunk at a time, so that a stream that is late catches up within its budget."""
+        chunks = self._start(x, last, options)
+        while (y := self._next(chunks)) is not None:
+            yield y
+        if last:
+            self._backend.close()
+
+    def check_continues(self, x: Tensor) -> None:
+        """Raise `UserError` unless `x` differs from the earlier pieces in length alone."""
+        form, expected = ([*shape[:2], *shape[3:]] for shape in (x.shape, self.call.shape))
+        if form != expected:
+            raise UserError(
+                f"A chunk whose [B, C, H, W] is {form} follows one with {expected}. "
+                "The chunks of a video may differ only in length."
+            )
+
+    @eager
+    def _start(self, x: Tensor, last: bool, options: Options | None) -> Iterator[Tensor]:
+        network = self.call.network
+        with self.call.shared_refusal():
+            if x.shape[2]:  # the end of a late stream has no frames
+                check_input(network, x)
+            self.check_continues(x)
+        self._tracks_gradients |= tracks_gradients(network, x)
+        with self._gradient_mode():
+            step = f"{'the last' if last else 'a'} chunk, after {self.position} latents"
+            self.call.check_agreement(step, x, options)
+            self._make_room(self.position + self._streams[0].scale.latents(x.shape[2]))
+            self._backend.drop_stale(network.parameters())  # the caller has run since the last piece
+            return map(_joined, *(stream.outputs(part, last) for stream, part in self._split(x)))
+
+    @eager
+    def _next(self, chunks: Iterator[Tensor]) -> Tensor | None:
+        with self._gradient_mode():
+            return next(chunks, None)
+
+    def _gradient_mode(self) -> AbstractContextManager[None]:
+        return torch.set_grad_enabled(torch.is_grad_enabled() and self._tracks_gradients)
+
+    def _split(self, x: Tensor) -> Iterator[tuple[Stream, Tensor]]:
+        parts = (batch.tensor for batch in scatter(x, chunks=len(self._streams)))
+        return zip(self._streams, parts, strict=True)
+
+    def _make_room(self, latents: int) -> None:
+        """Choose the schedule again, once the history would outgrow what it was chosen for."""
+        call, first = self.call, self._streams[0]
+        if latents <= call.horizon or call.plan.tiles or not call.work.grows:
+            return
+        call = replace(call, horizon=latents + HORIZON)
+        pinned = replace(call, plan=replace(call.plan, micro_batch=first.schedule.micro_batch))
+        schedule = schedule_of(pinned, self._budget)
+        spill = _spill(call, schedule, first.spill)
+        if not schedule.keep_layouts:
+            self._backend.close()
+        self.call = call
+        for stream in self._streams:
+            stream.schedule = schedule
+            stream.spill = spill
+
+
+def _spill(call: Call, schedule: Schedule, earlier: Spill | None = None) -> Spill | None:
+    if not schedule.spills:
+        return earlier
+    store = store_for(call, schedule) if earlier is None else earlier.store
+    return Spill(store, schedule.resident_history or 0, schedule.min_stage_size)
+
+
+def _micro_batches(batch: int, most: int) -> list[range]:
+    """The clips of each, as `scatter` cuts them."""
+    count = max(1, ceil_div(batch, most))
+    size = ceil_div(batch, count)
+    return [range(batch)[index * size : (index + 1) * size] for index in range(count)]
+
+
+def _joined(*parts: Tensor) -> Tensor:
+    return parts[0] if len(parts) == 1 else gather([*map(Batch, parts)])
