@@ -19,6 +19,7 @@ from sgm.parallel.boxes import Box, ceil_div
 from sgm.parallel.execution import Conditions, Execution
 from sgm.parallel.grid import Grid
 from sgm.parallel.history import History
+from sgm.parallel.pages import reusing_pages
 from sgm.parallel.plan import Plan
 from sgm.parallel.region import Region, Scale
 from sgm.parallel.sharding import join, take
@@ -123,7 +124,7 @@ class Stream:
         piece = take(x.to(like.device), region).to(like.dtype, memory_format=torch.channels_last_3d)
         if piece.storage_offset():  # a view of the caller's clip, which would make each chunk a new kind
             piece = piece.clone()
-        with torch.cuda.device_of(piece):
+        with torch.cuda.device_of(piece), reusing_pages():
             return run_chunk(self.network, self._through_layers, piece, region)
 
     def _through_layers(self, piece: Tensor, region: Region) -> Tensor:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import mmap
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sgm.parallel.boxes import Box, Shape, slices
+from sgm.parallel.pages import own_pages
 from sgm.recording import call
 
 _CPU_SLICE_BYTES = 2**24
@@ -34,17 +34,8 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
 def _allocate_mapped(shape: Shape, dtype: torch.dtype, layout: torch.memory_format) -> Tensor:
     like = torch.empty(shape, dtype=dtype, device="meta", memory_format=layout)
     with contextlib.suppress(OSError):  # no huge pages, or no memory, which PyTorch reports below
-        return torch.empty(0, dtype=dtype, device="cpu").set_(
-            _own_pages(like.nbytes), 0, shape, like.stride()
-        )
+        return torch.empty(0, dtype=dtype, device="cpu").set_(own_pages(like.nbytes), 0, shape, like.stride())
     return torch.empty_like(like, device="cpu")
-
-
-def _own_pages(size: int) -> torch.UntypedStorage:
-    """Memory that returns to the system with its tensor. In glibc's heap it would leave a resident hole."""
-    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-    pages.madvise(mmap.MADV_HUGEPAGE)  # faults of 4 KiB cost more than a norm and its activation together
-    return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
 
 
 def pointwise_slices(shape: Sequence[int], slice_bytes: int) -> list[Box]:
