@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+CSRC := $(wildcard sat/sgm/kernels/cpu/csrc/*)
 DEMO := runs/demo
 # A file stays on one worker, since its tests share launches.
 WORKERS ?= -n 2 --dist loadfile
@@ -10,7 +11,7 @@ WORKERS ?= -n 2 --dist loadfile
 
 install: $(INSTALLED)
 
-$(INSTALLED): requirements.txt pyproject.toml
+$(INSTALLED): requirements.txt pyproject.toml $(CSRC)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -r requirements.txt
 # The tests read LPIPS's reference code. Its dependency, torchvision, would replace PyTorch.
@@ -33,6 +34,7 @@ test-full: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CSRC)
 	$(BIN)/mypy
 
 bench: $(INSTALLED)

@@ -19,6 +19,12 @@ if importlib.util.find_spec("hypothesis"):  # `make gpu-check` runs without it
     settings.load_profile("seeded")
 
 
+@pytest.fixture
+def without_cpu_kernels(monkeypatch):
+    """As after an install without a compiler."""
+    monkeypatch.setattr("sgm.kernels.choice.has_cpu_kernels", lambda: False)
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

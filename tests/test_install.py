@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from zipfile import ZipFile
 
 import pytest
 import torch
@@ -66,14 +67,14 @@ def test_an_installed_copy_trains_and_samples(source, tmp_path):
 
 
 @pytest.mark.full
-def test_the_wheel_reconstructs_on_the_newest_python_with_the_newest_dependencies(tmp_path):
+def test_the_package_reconstructs_on_the_newest_python_with_the_newest_dependencies(tmp_path):
     python = os.environ.get("NEWEST_PYTHON", f"python{NEWEST_PYTHON}")
     command = ["env", f"PYENV_VERSION={NEWEST_PYTHON}", python, "-m", "venv", tmp_path / "environment"]
     if subprocess.run(command, capture_output=True).returncode:
         pytest.skip(f"needs python{NEWEST_PYTHON} on the PATH, or its path in NEWEST_PYTHON")
     programs = tmp_path / "environment" / "bin"
-    run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
-    run(programs / "pip", "install", next(tmp_path.glob("*.whl")))
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, ROOT)
+    run(programs / "pip", "install", next(tmp_path.glob("*.tar.gz")))
 
     tiny_diffusers_model("wan21").save_pretrained(tmp_path / "model")
     clip = ROOT / "tests" / "videos" / "clean.mp4"
@@ -85,6 +86,16 @@ def test_the_wheel_reconstructs_on_the_newest_python_with_the_newest_dependencie
         )
     assert (read_video(tmp_path / "out.mkv")[0] - expected).abs().max() < 2 / 127
     shutil.rmtree(tmp_path / "environment")  # several GB with PyTorch's CUDA build
+
+
+@pytest.mark.full
+def test_the_package_builds_without_a_compiler(tmp_path, monkeypatch):
+    for name in ("CC", "CXX"):
+        monkeypatch.setenv(name, str(tmp_path / "missing"))
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+    names = ZipFile(next(tmp_path.glob("*.whl"))).namelist()
+    assert "sgm/kernels/cpu/backend.py" in names
+    assert not [name for name in names if name.endswith(".so")]
 
 
 def test_triton_is_asked_for_only_on_linux():

@@ -1,4 +1,4 @@
-"""The fast paths against their plain forms."""
+"""The fast paths in PyTorch's operations, against their plain forms."""
 
 import pytest
 import torch
@@ -25,6 +25,8 @@ from tests.core.models import (
 from tests.ranks import launch
 from tests.reference import TINY, relative_error, tiny_diffusers_model
 from vae_modules import Plan, load_vae
+
+pytestmark = pytest.mark.usefixtures("without_cpu_kernels")
 
 
 @pytest.mark.parametrize(

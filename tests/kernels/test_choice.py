@@ -5,7 +5,6 @@ import logging
 import re
 import sys
 import weakref
-from dataclasses import replace
 
 import pytest
 import torch
@@ -34,7 +33,7 @@ def _first_use():
     choice._warn_once.cache_clear()
 
 
-def test_auto_takes_triton_on_gpus_only(monkeypatch):
+def test_auto_takes_triton_on_gpus_only(monkeypatch, without_cpu_kernels):
     monkeypatch.setattr(choice, "compare_with_plain", lambda *_: None)
     chosen = {
         (device.type, dtype): type(choose_backend("auto", device, dtype))
@@ -134,7 +133,9 @@ class WeightReads(TorchDispatchMode):
 @pytest.mark.parametrize("device", [CPU, META], ids=str)
 @pytest.mark.parametrize("name", ["cogvideox", "wan21"])
 @torch.no_grad()
-def test_weights_are_laid_out_once_however_many_chunks_and_micro_batches_follow(name, device):
+def test_weights_are_laid_out_once_however_many_chunks_and_micro_batches_follow(
+    name, device, without_cpu_kernels
+):
     vae, counts = model(name, Plan(chunk_frames=8, micro_batch=1)).to(device, torch.bfloat16), []
     for clips, latents in ((1, 5), (2, 7)):
         with WeightReads(vae) as reads:
@@ -198,6 +199,6 @@ def test_the_first_check_may_fall_inside_activation_checkpointing():
 def test_a_batch_may_be_empty(backend):
     x = torch.zeros(0, 4, 3, 5, 5, device=DEVICE, requires_grad=True)
     block = ResidualBlock(GroupNorm(2, 4), Conv(4, 4, 3), RMSNorm(4), Conv(4, 4, (3, 3)), None).to(DEVICE)
-    block(x, replace(Region.of_shards(x, Grid()), backend=backend())).sum().backward()
+    block(x, Region.of_shards(x, Grid()).with_execution(backend=backend())).sum().backward()
     assert x.grad.shape == x.shape
     assert not any(parameter.grad.any() for parameter in block.parameters())

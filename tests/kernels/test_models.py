@@ -178,7 +178,7 @@ def test_sixteen_bits_are_as_near_float32_as_diffusers_is(family, dtype, monkeyp
 
 
 @pytest.mark.parametrize("family", ["cogvideox", "wan21"])
-def test_winograd_in_bfloat16_on_a_cpu_is_nearly_as_near(family, monkeypatch):
+def test_winograd_in_bfloat16_on_a_cpu_is_nearly_as_near(family, monkeypatch, without_cpu_kernels):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True}, raising=False)
     monkeypatch.setattr("sgm.kernels.cost.cpu_rates", cpu_rates.__wrapped__)
     monkeypatch.setattr(TorchBackend, "method", in_tiles_of_four(torch.bfloat16))

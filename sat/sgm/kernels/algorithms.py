@@ -40,6 +40,7 @@ class Algorithm(Composite, ABC):
     weight: Tensor
     dtype: torch.dtype  # of the slices that it takes
     tile: Shape = (1, 1, 1)  # slices are best cut at multiples of this
+    slices: int = 1  # how many slices' worth it takes at once
     time: Filtering = Filtering()  # the transforms that the backend applies before and after
     limits: Limits | None = None  # of the input
     scale: Tensor | None = None  # of the weight, as in `Planes`

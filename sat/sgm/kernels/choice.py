@@ -11,6 +11,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from sgm.errors import UserError
 from sgm.kernels.algorithms import Stepping
 from sgm.kernels.backend import Backend, CompiledBackend, Method, TorchBackend
+from sgm.kernels.cpu import library
+from sgm.kernels.cpu.backend import CpuBackend
 from sgm.kernels.deferred import Deferred, wide_dtype, working_dtype
 from sgm.kernels.triton.backend import TritonBackend
 from sgm.parallel.boxes import Box
@@ -39,6 +41,8 @@ def choose_backend(kernels: str, device: torch.device, dtype: torch.dtype, cache
         if not (reason := why_no_triton(device, dtype)):
             return TritonBackend(cache_bytes)
         _warn_once(f"Running PyTorch's operations, which are slower than our GPU kernels: {reason}.")
+    if kernels == "auto" and device.type == "cpu" and dtype in library.TYPES and has_cpu_kernels():
+        return CpuBackend(cache_bytes)
     return BACKENDS[kernels](cache_bytes)
 
 
@@ -49,6 +53,22 @@ def backend_of(region: Region, like: Tensor | Volume) -> Backend:
         return choose_backend(backend, like.device, working_dtype(like))
     assert isinstance(backend, Backend)
     return backend
+
+
+@functools.cache
+def has_cpu_kernels() -> bool:
+    """Whether the compiled kernels can run. If they could have, a warning says how to get them."""
+    if library.build_for_this_cpu() is None:
+        return False
+    try:
+        library.library()
+    except OSError as error:
+        logger.warning(
+            f"Running PyTorch's operations, which are slower than our CPU kernels: {error}. "
+            "To build them, install the package again where GCC or Clang has OpenMP."
+        )
+        return False
+    return True
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from sgm.kernels.backend import Backend, Method
 from sgm.kernels.deferred import wide_dtype
 from sgm.parallel.boxes import Box, ReceptiveField, Shape, ceil_div, slices
 from sgm.parallel.exchange import Fill, zero_padded
+from sgm.parallel.pages import reusing_pages
 from sgm.parallel.spill import Activation, filling
 from sgm.parallel.volume import Volume, allocate, as_volume
 
@@ -52,7 +53,7 @@ class Convolution:
                     self.backend.convolve(algorithm, x, inputs, offset, added, target[:, channels])
 
         outputs, taps = Box.of(self.outputs), tuple(weight.shape[2:])
-        with _no_autocast(x.device):
+        with _no_autocast(x.device), reusing_pages():
             if (
                 self.first_frame_fill is not None
                 and self.backend.rewrites
@@ -160,7 +161,7 @@ class Convolution:
 
         def fits(size: Shape) -> bool:
             elements = in_channels * math.prod(inputs_of(Box.of(size)).shape) + out_channels * math.prod(size)
-            return batch * elements * algorithm.dtype.itemsize <= self.slice_bytes
+            return batch * elements * algorithm.dtype.itemsize <= algorithm.slices * self.slice_bytes
 
         areas = [outputs]
         if x.nbytes >= _OVERLAP_BYTES and not self.spills:  # the borders beside the interior would cut rows

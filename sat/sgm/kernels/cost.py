@@ -36,6 +36,12 @@ GPU = Rates(multiply_add=2 / 650e12, element=4 / 3.6e12, weight=4 / 3.6e12, call
 """About an H200's: 650 TFLOP/s and 3.6 TB/s. Other GPUs have less arithmetic to a byte, and gain more."""
 
 _AVX512_BF16 = Rates(multiply_add=2 / 380e9, element=1e-9, weight=2e-9, call=1e-4)  # two cores of Zen 4
+_AMX_BF16 = replace(_AVX512_BF16, multiply_add=_AVX512_BF16.multiply_add / 4)
+
+
+def has_matrix_units(dtype: torch.dtype) -> bool:
+    """Whether this CPU multiplies whole matrices of this type in one instruction."""
+    return cpu_rates(dtype) is _AMX_BF16
 
 
 @functools.cache
@@ -43,7 +49,7 @@ def cpu_rates(dtype: torch.dtype) -> Rates | None:
     """This CPU's rates in a 16-bit type, or None if it only emulates the type."""
     features: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
     if dtype == torch.bfloat16 and features.get("amx_bf16"):
-        return replace(_AVX512_BF16, multiply_add=_AVX512_BF16.multiply_add / 4)
+        return _AMX_BF16
     return _AVX512_BF16 if dtype == torch.bfloat16 and features.get("avx512_bf16") else None
 
 

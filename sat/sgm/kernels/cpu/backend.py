@@ -1,0 +1,213 @@
+"""The backend for CPUs: norm, convolution and residual in one compiled kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sgm.kernels import cost
+from sgm.kernels.algorithms import Algorithm, Limits, Planes, Stepping
+from sgm.kernels.backend import Method, TorchBackend
+from sgm.kernels.cpu import operators
+from sgm.kernels.cpu.cost import cheapest_tile
+from sgm.kernels.deferred import Deferred, LocalOp
+from sgm.kernels.norms import Modulate, UnitLength
+from sgm.kernels.refine import Phases, Refine
+from sgm.kernels.transforms import IDENTITY, Transform
+from sgm.parallel.boxes import Box, Shape
+from sgm.parallel.volume import Volume, allocate
+
+
+@dataclass(frozen=True)
+class InCache(Method):
+    """Winograd's filtering by the compiled kernel, which transforms the weight in the cache."""
+
+
+class CpuBackend(TorchBackend):
+    """Runs convolutions of stride 1, and everything between two convolutions, in our compiled kernels."""
+
+    def frame_moments(self, x: Tensor, groups: int, slice_bytes: int) -> tuple[Tensor, Tensor]:
+        mean, variance = x.new_zeros(2, len(x), x.shape[2], groups, dtype=torch.float32)
+        if x.numel():
+            operators.cpu_frame_moments(x, mean, variance)
+        return mean, variance
+
+    def modulate(self, cell: Shape, silu: bool) -> LocalOp:
+        return _Modulate(cell, silu)
+
+    def unit_length(self, silu: bool, eps: float = 0.0) -> LocalOp:
+        return _UnitLength(silu, eps)
+
+    def interleave(self, cell: Shape, leads: Shape, phases: Shape) -> LocalOp:
+        return _Interleave(cell, leads, Phases(phases))
+
+    def method(
+        self, weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape, slice_bytes: int
+    ) -> Method:
+        if tile := _tile(weight, dtype, batch, outputs):
+            return InCache(torch.float32, tile)
+        return super().method(weight, dtype, batch, outputs, slice_bytes)
+
+    def backward_method(
+        self, weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape, slice_bytes: int
+    ) -> Method:
+        return TorchBackend().backward_method(weight, dtype, batch, outputs, slice_bytes)
+
+    def block(self, weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape, slice_bytes: int) -> int:
+        if _tile(weight, dtype, batch, outputs):
+            return len(weight)
+        return super().block(weight, dtype, batch, outputs, slice_bytes)
+
+    def lay_out(self, weight: Tensor, stepping: Stepping, method: Method) -> Algorithm:
+        if isinstance(method, InCache):
+            return _Tiled(weight, method)
+        return super().lay_out(weight, stepping, method)
+
+    def convolve(
+        self,
+        algorithm: Algorithm,
+        x: Volume,
+        box: Box,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        if isinstance(algorithm, _Tiled):
+            algorithm.convolve(_source(x, box), bias, residual, out)
+        else:
+            super().convolve(algorithm, x, box, bias, residual, out)
+
+    def prepare(
+        self,
+        x: Volume,
+        box: Box,
+        dtype: torch.dtype,
+        transform: Transform = IDENTITY,
+        limits: Limits | None = None,
+    ) -> Planes:
+        assert limits is None  # only a GPU multiplies in scaled float16
+        source = _source(x, box)
+        if transform == IDENTITY and source.scale is None and source.x.shape[2:] == box.shape:
+            return Planes(source.x.to(dtype))
+        frames, *size = box.shape
+        shape = (transform.products * x.shape[0], x.shape[1], transform.tiles(frames), *size)
+        out = allocate(shape, dtype, x.device)
+        source.write(out, transform)
+        return Planes(out)
+
+    def finish(
+        self,
+        products: Sequence[Tensor],
+        transform: Transform,
+        scales: Sequence[Tensor],
+        bias: Tensor | None,
+        residual: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        operators.cpu_finish(products, sum(transform.matrix, ()), _as_voxel(bias), residual, out)
+        _mark_overwritten(residual, out)
+
+
+def _tile(weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape) -> Shape | None:
+    """None where oneDNN is to multiply. Matrix units outrun Winograd's filtering in float32."""
+    return None if cost.has_matrix_units(dtype) else cheapest_tile(tuple(weight.shape), batch, outputs)
+
+
+class _Source(NamedTuple):
+    """The first arguments of `cpu_prepare`: a tensor, any norm of it, and what surrounds it."""
+
+    x: Tensor
+    earlier: Tensor | None = None
+    scale: Tensor | None = None
+    shift: Tensor | None = None
+    corner: Shape = (0, 0, 0)
+    border: str = "zeros"
+    cell: Shape = (1, 1)
+    leads: Shape = (0, 0)
+    eps: float | None = None  # set for a norm to unit length
+    silu: bool = False
+
+    def write(self, out: Tensor, transform: Transform = IDENTITY) -> None:
+        operators.cpu_prepare(*self, sum(transform.matrix, ()), transform.step, out)
+
+
+def _source(x: Volume, box: Box) -> _Source:
+    parts = x.parts(box)
+    if isinstance(parts.source, Deferred) and isinstance(parts.source.op, _Norm):
+        source = parts.source.op.source(parts.box, *parts.source.read_inputs(parts.box))
+    else:
+        source = _Source(parts.source.read(parts.box))
+    return source._replace(earlier=parts.earlier, corner=parts.corner, border=parts.border)
+
+
+class _Tiled(Algorithm):
+    dtype = torch.float32
+    slices = 2  # it needs less scratch than PyTorch's operations, and each slice transforms the weight again
+
+    def __init__(self, weight: Tensor, method: InCache) -> None:
+        assert isinstance(method.tile, tuple)
+        self.weight = weight.contiguous()
+        self.is_copy = self.weight is not weight
+        self.tile = method.tile
+        self.first_frame = method.first_frame
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes if self.is_copy else 0
+
+    def convolve(self, source: _Source, bias: Tensor | None, residual: Tensor | None, out: Tensor) -> None:
+        filtering = (self.weight, self.tile, self.first_frame)
+        scratch = operators.scratch_for(*filtering, out)
+        operators.cpu_convolve(*source, *filtering, _as_voxel(bias), residual, out, scratch)
+        _mark_overwritten(residual, out)
+
+    def multiply(self, x: Tensor) -> list[Tensor]:
+        taps = (1 if self.first_frame else self.weight.shape[2], *self.weight.shape[3:])
+        size = (length - count + 1 for length, count in zip(x.shape[2:], taps, strict=True))
+        out = allocate((len(x), len(self.weight), *size), self.dtype, x.device)
+        self.convolve(_Source(x), None, None, out)
+        return [out]
+
+
+class _Norm(LocalOp):
+    """A norm that the kernels apply as they read."""
+
+    def source(self, box: Box, *parts: Tensor) -> _Source:
+        raise NotImplementedError
+
+    def write(self, out: Tensor, box: Box, *parts: Tensor) -> None:
+        self.source(box, *parts).write(out)
+
+
+class _Modulate(_Norm, Modulate):
+    def source(self, box: Box, *parts: Tensor) -> _Source:
+        x, scale, shift = parts
+        leads = tuple(span.start % cell for span, cell in zip(box[1:], self.cell, strict=True))
+        return _Source(x, scale=scale, shift=shift, cell=self.cell, leads=leads, silu=self.silu)
+
+
+class _UnitLength(_Norm, UnitLength):
+    def source(self, box: Box, *parts: Tensor) -> _Source:
+        x, gain, *shift = parts
+        return _Source(x, scale=gain, shift=shift[0] if shift else None, eps=self.eps, silu=self.silu)
+
+
+class _Interleave(Refine):
+    split: Phases
+
+    def write(self, out: Tensor, box: Box, *parts: Tensor) -> None:
+        axes = zip(box, self.leads, self.cell, strict=True)
+        leads = [(span.start + lead) % cell for span, lead, cell in axes]
+        operators.cpu_interleave(parts[0], self.cell, self.split, leads, out)
+
+
+def _as_voxel(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else bias.view(1, -1, 1, 1, 1)
+
+
+def _mark_overwritten(residual: Tensor | None, out: Tensor) -> None:
+    """`out` may be the residual, and a graph that saved that must notice."""
+    if residual is not None:
+        torch.autograd.graph.increment_version(out)
