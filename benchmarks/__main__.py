@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks import data, least_budgets, limits, memory, ranks, roofline, speed
+from benchmarks import data, host, least_budgets, limits, memory, ranks, roofline, speed
 from benchmarks.released_weights import REPOSITORIES, fetch
 from benchmarks.setting import PUBLISHED, Setting, parse_size
 from benchmarks.tables import TABLES, TASKS
@@ -23,6 +23,7 @@ SECTIONS = {
     "scaling": (ranks.scaling, "17x128x192"),
     "activations": (ranks.activations, "17x64x96"),
     "roofline": (roofline.roofline, ""),
+    "host": (host.host, ""),
     "limits": (limits.limits, "17x128x192"),
     "manifest": (data.manifest, ""),
     "rerun": (data.rerun, ""),

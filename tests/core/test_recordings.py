@@ -311,6 +311,15 @@ def test_a_replay_keeps_nothing_and_does_not_raise_the_peak():
     assert not replayed.alive
 
 
+@pytest.mark.parametrize(("latents", "is_recorded"), [(6, False), (12, True)])
+def test_a_first_call_records_only_what_it_will_replay_often(latents, is_recorded):
+    vae = random_model("vae_modules.wan.Wan{}", _WAN)
+    vae.plan = Plan(chunk_frames=2)
+    with mock.patch.object(recordings, "Recorder", wraps=recordings.Recorder) as recorder:
+        vae.decode(noise(1, 2, latents, 1, 1))
+    assert recorder.call_count == is_recorded
+
+
 def test_only_so_many_kinds_are_remembered(monkeypatch):
     monkeypatch.setattr(recordings, "MAX_KINDS", 2)
     vae, z = replaying_model()

@@ -1,8 +1,8 @@
 """Which chunks are recorded and replayed, and each network's recordings.
 
-A chunk of a new kind runs directly, the second of that kind is recorded as it runs, and later ones are
-replayed. Two chunks are of one kind if all that decides the layers' steps is the same: the network's modules,
-the geometry, PyTorch's settings, and the layouts of the inputs. The weights' values are only inputs.
+A chunk of a new kind runs directly. One that comes again is recorded as it runs, if more are likely to
+follow, and those are replayed. Two chunks are of one kind if all that decides the layers' steps is the same:
+the network's modules, the geometry, PyTorch's settings and the inputs' layouts. The weights are inputs.
 """
 
 import logging
@@ -10,9 +10,8 @@ import math
 import operator
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from enum import Enum, auto
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -39,16 +38,27 @@ MAX_KINDS = 24
 MAX_STEPS = 8192
 """Of one recording. Only a large chunk on the CPU has more, and there the layers' Python is a small part."""
 
+_REPLAYS_TO_PAY = 4  # for what recording a chunk costs more than running it
 _OWN_MODULES = ("sgm.", "vae_modules.", "torch.nn.modules.")
 _PLAIN_INPUTS = (Tensor, nn.Parameter)
 
 Run = Callable[[Tensor, Region], Tensor]
 
 
-class _Mark(Enum):
-    NEW = auto()
-    SEEN = auto()
-    REFUSED = auto()
+@dataclass
+class _Kind:
+    """What is known of one kind of chunk."""
+
+    first_call: "weakref.ref[Backend]"  # each call has a backend of its own
+    runs: int = 0
+    is_tried: bool = False
+    recording: Recording | None = None
+
+    def is_worth_recording(self, backend: Backend, to_come: float) -> bool:
+        """Whether enough replays are likely, so that a call which is never repeated loses nothing."""
+        if self.is_tried or self.runs == 0:
+            return False
+        return self.first_call() is not backend or max(to_come, self.runs - 1) >= _REPLAYS_TO_PAY
 
 
 # Beside the networks and not in them, so that copying or pickling a model takes none along.
@@ -57,8 +67,12 @@ _of_network: "weakref.WeakKeyDictionary[Network, Recordings]" = weakref.WeakKeyD
 _recording = threading.Lock()
 
 
-def run_chunk(network: Network, run: Run, x: Tensor, region: Region) -> Tensor:
-    """`run(x, region)`, which passes a piece through `network`, or a replay of it if that does the same."""
+def run_chunk(network: Network, run: Run, x: Tensor, region: Region, to_come: float) -> Tensor:
+    """`run(x, region)`, which passes a piece through `network`, or a replay of it if that does the same.
+
+    Args:
+        to_come: How many chunks follow in this video. Infinite if its end is not known.
+    """
     if not _may_replay(region):
         return run(x, region)
     attributes, weights, has_hooks = _survey(network)
@@ -67,7 +81,7 @@ def run_chunk(network: Network, run: Run, x: Tensor, region: Region) -> Tensor:
     recordings = _of_network.get(network)
     if recordings is None or not recordings.are_of(attributes):
         recordings = _of_network[network] = Recordings(network, attributes)
-    return recordings.run(run, x, region, weights) if recordings.is_own else run(x, region)
+    return recordings.run(run, x, region, weights, to_come) if recordings.is_own else run(x, region)
 
 
 class Recordings:
@@ -78,7 +92,7 @@ class Recordings:
         self._attributes = attributes
         self._window = network.window
         self._settled = network.lag_latents + max(map(_frames_kept, network.modules()))
-        self._kinds: OrderedDict[Hashable, Recording | _Mark] = OrderedDict()
+        self._kinds: dict[Hashable, _Kind] = {}  # the longest unused first
         self._lock = threading.Lock()
 
     def are_of(self, attributes: list[object]) -> bool:
@@ -86,7 +100,7 @@ class Recordings:
         old = self._attributes
         return len(attributes) == len(old) and all(map(operator.is_, attributes, old))
 
-    def run(self, run: Run, x: Tensor, region: Region, weights: list[Tensor]) -> Tensor:
+    def run(self, run: Run, x: Tensor, region: Region, weights: list[Tensor], to_come: float) -> Tensor:
         """Run, record or replay one chunk."""
         execution = region.execution
         history, backend, conditions = execution.history, execution.backend, execution.conditions
@@ -95,7 +109,7 @@ class Recordings:
         inputs = leaves([x, region.grid, conditions.timestep, weights, *tables])
         if not all(type(leaf) in _PLAIN_INPUTS or isinstance(leaf, Handle) for leaf in inputs):
             return run(x, region)
-        kind = (
+        key = (
             self._geometry(region),
             region.grid.wire(x.device),
             execution.slice_bytes,
@@ -104,53 +118,35 @@ class Recordings:
             tuple(map(tuple, tables)),
             signature(inputs),
         )
-        known = self._meet(kind)
-        if isinstance(known, Recording):
+        kind = self._kind(key, backend)
+        if kind.recording is not None:
             history.past.clear()
-            y, future, layouts = known.replay(inputs)
+            y, future, layouts = kind.recording.replay(inputs)
             if history.future is not None:
                 history.future.update(future)
-            for key, layout in layouts.items():
-                backend.keep(key, layout)
+            for name, layout in layouts.items():
+                backend.keep(name, layout)
             return y
-        if known is _Mark.SEEN and _recording.acquire(blocking=False):
+        if kind.is_worth_recording(backend, to_come) and _recording.acquire(blocking=False):
             try:
-                return self._record(kind, run, x, region, inputs)
+                return _record(kind, run, x, region, inputs)
             finally:
                 _recording.release()
+        kind.runs += 1
         inputs.clear()  # the layers free the history as they go
         return run(x, region)
 
-    def _record(self, kind: Hashable, run: Run, x: Tensor, region: Region, inputs: list[Leaf]) -> Tensor:
-        history, backend = region.execution.history, region.execution.backend
-        assert isinstance(backend, Backend)
-        earlier, recorder = set(backend.layouts), Recorder(inputs, MAX_STEPS)
-        inputs.clear()
-        with recorder.watching():
-            y = run(x, region)
-        layouts = {key: layout for key, layout in backend.layouts.items() if key not in earlier}
-        outcome: Recording | _Mark
-        try:
-            outcome = recorder.finish((y, dict(history.future or {}), layouts))
-        except NotRecordableError as error:
-            logger.debug("Chunks like this one run directly: %s.", error)
-            outcome = _Mark.REFUSED
-        with self._lock:
-            if kind in self._kinds:
-                self._kinds[kind] = outcome
-        return y
+    def _kind(self, key: Hashable, backend: Backend) -> _Kind:
+        """The kind with this key, which becomes the last to be forgotten.
 
-    def _meet(self, kind: Hashable) -> Recording | _Mark:
-        """What is known of a kind, which becomes the last to be forgotten.
-
-        Marks are forgotten like recordings, so a cycle of too many kinds never pays for recording any.
+        Those without a recording count too, so a cycle of too many kinds never pays to record any.
         """
         with self._lock:
-            known = self._kinds.pop(kind, _Mark.NEW)
-            self._kinds[kind] = _Mark.SEEN if known is _Mark.NEW else known
+            kind = self._kinds.pop(key, _Kind(weakref.ref(backend)))
+            self._kinds[key] = kind
             if len(self._kinds) > MAX_KINDS:
-                self._kinds.popitem(last=False)
-        return known
+                del self._kinds[next(iter(self._kinds))]
+        return kind
 
     def _geometry(self, region: Region) -> Hashable:
         """The region, moved back in time as far as it can be without any layer noticing."""
@@ -163,6 +159,24 @@ class Recordings:
             (region.lag, (stop if region.end is None else min(stop, region.end)) - start),
             region.execution.history.future is None,
         )
+
+
+def _record(kind: _Kind, run: Run, x: Tensor, region: Region, inputs: list[Leaf]) -> Tensor:
+    """Run a chunk and record it. The history and the weights' layouts that it leaves are outputs too."""
+    history, backend = region.execution.history, region.execution.backend
+    assert isinstance(backend, Backend)
+    earlier = set(backend.layouts)
+    recorder = Recorder(inputs, MAX_STEPS)
+    inputs.clear()
+    with recorder.watching():
+        y = run(x, region)
+    layouts = {name: layout for name, layout in backend.layouts.items() if name not in earlier}
+    kind.is_tried = True
+    try:
+        kind.recording = recorder.finish((y, dict(history.future or {}), layouts))
+    except NotRecordableError as error:
+        logger.debug("Chunks like this one run directly: %s.", error)
+    return y
 
 
 def _frames_kept(layer: nn.Module) -> float:

@@ -1,6 +1,7 @@
 """One micro-batch on its way through a network, chunk after chunk."""
 
 import functools
+import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -124,8 +125,9 @@ class Stream:
         piece = take(x.to(like.device), region).to(like.dtype, memory_format=torch.channels_last_3d)
         if piece.storage_offset():  # a view of the caller's clip, which would make each chunk a new kind
             piece = piece.clone()
+        to_come = math.inf if self.end is None else (self.end - chunk.latents.stop) / len(chunk.latents)
         with torch.cuda.device_of(piece), reusing_pages():
-            return run_chunk(self.network, self._through_layers, piece, region)
+            return run_chunk(self.network, self._through_layers, piece, region, to_come)
 
     def _through_layers(self, piece: Tensor, region: Region) -> Tensor:
         return join(on_device(self.network(piece, region)), self.network.output_region(region)).contiguous()

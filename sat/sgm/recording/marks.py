@@ -6,9 +6,10 @@ from contextlib import nullcontext
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
 
 from sgm.recording.recorder import CONSTANTS, OPEN_OPERATORS, this_thread
-from sgm.recording.trees import Leaf, builder, leaves
+from sgm.recording.trees import leaves
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -33,15 +34,16 @@ def call(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
 
 
 def call_with_addresses(function: Callable[..., object], /, *args: Any) -> None:
-    """Call compiled code, as one step. It gets each tensor among `args`, at any depth, as its address."""
-    function(*builder(args, _address_now)(None))
+    """Call compiled code, as one step. It gets each tensor in `args` or their tuples as its address."""
+    function(*_with_addresses(args))
     if (recorder := this_thread.recorder) is not None:
         recorder.add_call(function, args, {}, None, by_address=True)
 
 
-def _address_now(leaf: Leaf) -> Callable[[None], int]:
-    assert isinstance(leaf, torch.Tensor)
-    return lambda _: leaf.data_ptr()
+def _with_addresses(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_with_addresses, value))
+    return value.data_ptr() if isinstance(value, Tensor) else value
 
 
 def open_operator(operator: Any, implementation: Callable[..., None]) -> None:
@@ -61,7 +63,7 @@ def cached_constant(maxsize: int) -> Callable[[Callable[P, R]], Callable[P, R]]:
             recorder = this_thread.recorder
             with nullcontext() if recorder is None else recorder.paused(), torch.inference_mode(False):
                 result = function(*args, **kwargs)
-            CONSTANTS.update(x.untyped_storage() for x in leaves(result) if isinstance(x, torch.Tensor))
+            CONSTANTS.update(x.untyped_storage() for x in leaves(result) if isinstance(x, Tensor))
             return result
 
         return functools.lru_cache(maxsize)(make)  # type: ignore[return-value]

@@ -5,17 +5,19 @@ It knows no operator by name. What it cannot replay faithfully it refuses, and t
 
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporarily
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sgm.recording.steps import Buffer, Place, Recording, Step, has_storage
-from sgm.recording.trees import Getter, Leaf, builder, leaves
+from sgm.recording.steps import Recording, Step
+from sgm.recording.trees import ADDRESS, VIEW, VIEW_AS_TYPE, WHOLE, Leaf, Slot, leaves, template_of
 
 CONSTANTS: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 """The storages that nothing ever writes to, and which a recording may therefore keep."""
@@ -23,10 +25,20 @@ OPEN_OPERATORS: dict[Any, Callable[..., None]] = {}
 """The operators whose Python is recorded in their place."""
 
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_ONLY_ALLOCATE = {torch.ops.aten.empty.memory_format, torch.ops.aten.new_empty.default}
 
 
 class NotRecordableError(Exception):
     """The function did something that a replay would not repeat."""
+
+
+class _Buffer(NamedTuple):
+    """A numbered storage, and the tensor as which a replay holds it. A handle has only its number."""
+
+    number: int
+    dtype: torch.dtype | None = None
+    place: tuple[tuple[int, ...], tuple[int, ...], int] = ((), (), 0)  # shape, strides and offset
+    nbytes: int = 0
 
 
 class _Thread(threading.local):
@@ -54,9 +66,9 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self._max_steps = max_steps
         self._refusal: str | None = None
-        self._steps: list[Step] = []
+        self._steps: list[tuple[Any, Any, Any, Any]] = []  # all but what each drops
         self._calls = 0  # of the steps, those that are no operators
-        self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, Buffer]
+        self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, _Buffer]
         self._by_storage = weakref.WeakKeyDictionary()
         self._by_identity = WeakIdKeyDictionary()
         self._last_step: dict[int, int] = {}  # by buffer
@@ -97,15 +109,15 @@ class Recorder(TorchDispatchMode):
         """The recording whose replay returns `output` anew, or `NotRecordableError`."""
         if self._refusal is not None:
             raise NotRecordableError(self._refusal)
-        getter = builder(output, self._tensor)
-        kept = {number for number, step in self._last_step.items() if step == len(self._steps)}
-        alive = {buffer.number for buffer in self._by_storage.values() if buffer.number >= self._inputs}
-        if alive - kept - self._constants.keys():
-            raise NotRecordableError("it keeps a tensor that it does not return")
+        template = template_of([output], self._tensor)
+        dropped = defaultdict(list)
         for number, step in self._last_step.items():
-            if step < len(self._steps):
-                self._steps[step].dropped.append(number)
-        return Recording(self._steps, [*map(self._constants.get, range(self._inputs, self._count))], getter)
+            dropped[step].append(number)
+        alive = {buffer.number for buffer in self._by_storage.values() if buffer.number >= self._inputs}
+        if alive.difference(dropped[len(self._steps)], self._constants):
+            raise NotRecordableError("it keeps a tensor that it does not return")
+        steps = [Step(*step, tuple(dropped[index])) for index, step in enumerate(self._steps)]
+        return Recording(steps, [*map(self._constants.get, range(self._inputs, self._count))], template)
 
     def add_call(
         self,
@@ -145,6 +157,9 @@ class Recorder(TorchDispatchMode):
     def _add_operator(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
         if operator.is_view and isinstance(result, Tensor) and self._find(result) is not None:
             return  # by far the most common
+        if operator in _ONLY_ALLOCATE and not kwargs.get("pin_memory"):  # a third of the steps
+            allocate = partial(torch.empty_strided, dtype=result.dtype, device=result.device)
+            return self._add_step(allocate, _place(result)[:2], {}, result, self._tensor)
         if operator is torch.ops.aten.lift_fresh.default:  # `torch.tensor`, whose values are Python's
             constant = result.clone()
             CONSTANTS.add(constant.untyped_storage())
@@ -164,53 +179,76 @@ class Recorder(TorchDispatchMode):
             self._add_step(operator, args, kwargs, result, self._tensor)
 
     def _add_step(
-        self, function: Any, args: Any, kwargs: Any, result: Any, getter_of: Callable[[Leaf], Getter]
+        self, function: Any, args: Any, kwargs: Any, result: Any, slot_of: Callable[[Leaf], Slot]
     ) -> None:
         if len(self._steps) == self._max_steps:
             raise NotRecordableError(f"comes after {self._max_steps} steps")
-        arguments = builder(args, getter_of)
-        keywords = builder(kwargs, getter_of) if kwargs else None
+        arguments = template_of(args, slot_of)
+        keywords = template_of([kwargs], slot_of) if kwargs else None
+        if keywords is not None and not keywords[2]:
+            function, keywords = partial(function, **kwargs), None
         results = []
         for index, value in enumerate(result) if isinstance(result, (list, tuple)) else [(None, result)]:
             if isinstance(value, Leaf) and self._find(value) is None:
-                buffer = self._new_buffer(value)
-                if buffer.place is not None and buffer.place.offset:
+                number, dtype, (_, strides, offset), _ = self._new_buffer(value)
+                if offset:
                     raise NotRecordableError("returns a part of a tensor")
-                self._last_step[buffer.number] = len(self._steps)
-                results.append((index, buffer))
-        self._steps.append(Step(function, arguments, keywords, results or (), []))
+                self._last_step[number] = len(self._steps)
+                results.append((index, number, None if dtype is None else strides))
+        self._steps.append((function, arguments, keywords, tuple(results)))
 
-    def _new_buffer(self, leaf: Leaf) -> Buffer:
+    def _new_buffer(self, leaf: Any) -> _Buffer:
         """Number a leaf's storage. Inputs that share one are all views of the first."""
+        number = self._count
         self._count += 1
-        if not has_storage(leaf):
-            return self._by_identity.setdefault(leaf, Buffer(self._count - 1))
-        assert isinstance(leaf, Tensor)
+        if not _has_storage(leaf):
+            return self._by_identity.setdefault(leaf, _Buffer(number))
         storage = leaf.untyped_storage()
-        return self._by_storage.setdefault(storage, Buffer(self._count - 1, Place.of(leaf), storage.nbytes()))
+        return self._by_storage.setdefault(
+            storage, _Buffer(number, leaf.dtype, _place(leaf), storage.nbytes())
+        )
 
-    def _find(self, leaf: Any) -> Buffer | None:
-        if has_storage(leaf):
-            return self._by_storage.get(leaf.untyped_storage())
-        return self._by_identity.get(leaf)
+    def _find(self, leaf: Any) -> _Buffer | None:
+        return (
+            self._by_storage.get(leaf.untyped_storage())
+            if _has_storage(leaf)
+            else self._by_identity.get(leaf)
+        )
 
-    def _use(self, leaf: Any) -> Buffer:
+    def _use(self, leaf: Any) -> _Buffer:
         """The buffer of an argument of the next step."""
         if (buffer := self._find(leaf)) is None:
-            if not has_storage(leaf) or leaf.untyped_storage() not in CONSTANTS:
+            if not _has_storage(leaf) or leaf.untyped_storage() not in CONSTANTS:
                 raise NotRecordableError("reads what is no input, result or `cached_constant`")
             buffer = self._new_buffer(leaf)
             self._constants[buffer.number] = leaf
         self._last_step[buffer.number] = len(self._steps)
         return buffer
 
-    def _tensor(self, leaf: Any) -> Getter:
-        return self._use(leaf).tensor_at(Place.of(leaf) if has_storage(leaf) else None)
+    def _tensor(self, leaf: Any) -> Slot:
+        buffer = self._use(leaf)
+        if buffer.dtype is None:
+            return WHOLE, buffer.number, None
+        place = _place(leaf)
+        if leaf.dtype != buffer.dtype:
+            return VIEW_AS_TYPE, buffer.number, (*place, leaf.dtype)
+        return (WHOLE, buffer.number, None) if place == buffer.place else (VIEW, buffer.number, place)
 
-    def _address(self, leaf: Any) -> Getter:
-        return self._use(leaf).address_at(Place.of(leaf))
+    def _address(self, x: Any) -> Slot:
+        number, dtype, (_, _, offset), _ = self._use(x)
+        assert dtype is not None
+        return ADDRESS, number, x.storage_offset() * x.itemsize - offset * dtype.itemsize
 
 
-def _has_grown(pair: tuple[Any, Buffer]) -> bool:
+def _has_storage(leaf: Leaf) -> bool:
+    """Whether it is an ordinary tensor, as a handle or a weight that oneDNN has packed is not."""
+    return isinstance(leaf, Tensor) and leaf.layout is torch.strided
+
+
+def _place(x: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    return tuple(x.shape), x.stride(), int(x.storage_offset())
+
+
+def _has_grown(pair: tuple[Any, _Buffer]) -> bool:
     x, buffer = pair
-    return buffer.place is not None and x.untyped_storage().nbytes() != buffer.nbytes
+    return buffer.dtype is not None and x.untyped_storage().nbytes() != buffer.nbytes

@@ -1,9 +1,10 @@
 """Finding the tensors in nested values, and building the same values round other tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -16,11 +17,22 @@ class Composite:
 
 
 Leaf = Tensor | Handle
-Getter = Callable[[Any], Any]
-"""Makes a value from the buffers of a replay."""
+Buffers = list[Any]
+
+# A recording has thousands of these. As plain tuples they are quick, and the garbage collector skips them.
+Slot = tuple[int, int, Any]
+"""Where a leaf comes from: one of the ways below, a buffer's number, and what that way needs."""
+Template = tuple[Callable[[list[Any]], Any], tuple[Any, ...], tuple[tuple[int, int, int, Any], ...]]
+"""A container without its leaves: what makes it from its items, those items, and an index with each slot."""
+
+ADDRESS = 0  # so many bytes after the buffer's
+WHOLE = 1
+VIEW = 2  # with a shape, strides and an offset
+VIEW_AS_TYPE = 3  # with a type too
+_NESTED = 4  # a template
 
 _LEAVES = (Tensor, Handle)
-_PLAIN = frozenset({int, float, bool, str, type(None)})
+_PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
 
 
 def leaves(value: Any) -> list[Leaf]:
@@ -44,41 +56,63 @@ def _collect(items: Any, found: list[Leaf]) -> None:
             _collect(vars(item).values(), found)
 
 
-def builder(value: Any, getter_of: Callable[[Leaf], Getter]) -> Getter:
-    """What builds `value` again, with each leaf from its getter. It keeps no leaf alive."""
-    return _builder(value, getter_of) or (lambda _: value)
+def template_of(items: Iterable[Any], slot_of: Callable[[Any], Slot], kind: Any = tuple) -> Template:
+    """What `build` needs to make `kind(items)` again, with other leaves. It keeps none of these alive."""
+    fixed, slots = list(items), []
+    for index, item in enumerate(fixed):
+        if type(item) in _PLAIN:
+            continue
+        if isinstance(item, _LEAVES):
+            slots.append((index, *slot_of(item)))
+        elif (nested := _nested(item, slot_of)) is not None and nested[2]:
+            slots.append((index, _NESTED, 0, nested))
+        else:
+            continue
+        fixed[index] = None
+    return kind, tuple(fixed), tuple(slots)
 
 
-def _builder(value: Any, getter_of: Callable[[Leaf], Getter]) -> Getter | None:
-    """None for a value without leaves, which serves as it is."""
-    if isinstance(value, _LEAVES):
-        return getter_of(value)
+def _nested(value: Any, slot_of: Callable[[Any], Slot]) -> Template | None:
+    if isinstance(value, (list, tuple)):
+        return template_of(value, slot_of, getattr(type(value), "_make", type(value)))
+    if isinstance(value, dict):
+        return template_of(value.values(), slot_of, partial(_dict, tuple(value)))
     if isinstance(value, Composite):
-        attributes = _builder(vars(value), getter_of)
-        return attributes and partial(_composite, type(value), attributes)
-    if not isinstance(value, (list, tuple, dict)):
-        return None
-
-    is_dict = isinstance(value, dict)
-    template: Any = dict(value) if is_dict else list(value)
-    slots = []
-    for place, item in value.items() if isinstance(value, dict) else enumerate(value):
-        if type(item) not in _PLAIN and (getter := _builder(item, getter_of)) is not None:
-            slots.append((place, getter))
-            template[place] = None
-    if not slots:
-        return None
-    return partial(_filled, getattr(type(value), "_make", dict if is_dict else type(value)), template, slots)
+        return template_of(
+            vars(value).values(), slot_of, partial(_composite, type(value), tuple(vars(value)))
+        )
+    return None
 
 
-def _filled(kind: Callable[[Any], Any], template: Any, slots: list[tuple[Any, Getter]], buffers: Any) -> Any:
-    items = template.copy()
-    for place, getter in slots:
-        items[place] = getter(buffers)
+def build(template: Template, buffers: Buffers) -> Any:
+    """The container, with its leaves from `buffers`."""
+    kind, fixed, slots = template
+    items = [*fixed]
+    for index, way, number, detail in slots:
+        if way == ADDRESS:
+            items[index] = buffers[number].data_ptr() + detail
+        elif way == _NESTED:
+            items[index] = build(detail, buffers)
+        elif way == WHOLE:
+            items[index] = buffers[number]
+        elif way == VIEW:
+            items[index] = buffers[number].as_strided(*detail)
+        else:
+            items[index] = _view_as_type(buffers[number], *detail)
     return kind(items)
 
 
-def _composite(kind: type[Composite], attributes: Getter, buffers: Any) -> Composite:
+def _view_as_type(
+    base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: Any
+) -> Tensor:
+    return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), offset, shape, strides)
+
+
+def _dict(keys: Sequence[Any], values: Sequence[Any]) -> dict[Any, Any]:
+    return dict(zip(keys, values, strict=True))
+
+
+def _composite(kind: type[Composite], names: Sequence[str], values: Sequence[Any]) -> Composite:
     value = object.__new__(kind)
-    vars(value).update(attributes(buffers))
+    vars(value).update(_dict(names, values))
     return value

@@ -78,9 +78,8 @@ def launch(name: str, blocks: Blocks, /, **arguments: Any) -> None:
             return
         # Finding the variant for these arguments is most of a launch, and a replay's have the same one.
         compiled = kernel.warmup(grid=grid, **arguments, num_warps=warps)
-        bound = kernel.signature.bind(**arguments)
-        bound.apply_defaults()
-        call_with_addresses(compiled[grid], *bound.args)
+        in_order = (arguments.get(each.name, each.default) for each in kernel.params)
+        call_with_addresses(compiled[grid], *in_order)
 
 
 def has_memory(x: Tensor) -> bool:
