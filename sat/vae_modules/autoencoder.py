@@ -101,7 +101,7 @@ class VideoAutoencoder(nn.Module):
         self._has_scaling_factor = self.stated_scale is not None
         self.source_config: dict[str, Any] = {}
         self.checkpoint_activations = False
-        self._session: Session | None = None
+        self._open_stream: Session | None = None
         if ckpt_path is not None:
             load_into(self, ckpt_path, ignore_keys)
 
@@ -112,7 +112,7 @@ class VideoAutoencoder(nn.Module):
 
     @plan.setter
     def plan(self, plan: Plan | None) -> None:
-        self.runner, self._session = Runner(plan), None
+        self.runner, self._open_stream = Runner(plan), None
 
     @property
     def grid(self) -> Grid:
@@ -262,7 +262,7 @@ class VideoAutoencoder(nn.Module):
         """
         options = {"the method": "decode", "output_cp": output_cp}
         z = self._from_shards(self.decoder, z) if input_cp else z
-        start = 0 if self._session is None else self._session.position
+        start = 0 if self._open_stream is None else self._open_stream.position
         if start == 0 and clear_fake_cp_cache:
             x = self.runner(self.decoder, z, timestep=timestep, noise=noise, **self._settings(options))
         else:
@@ -428,7 +428,7 @@ class VideoAutoencoder(nn.Module):
                     "This decoder looks ahead, so a call cannot return its latents' frames before it has the "
                     "next ones. Use decode_stream in place of clear_fake_cp_cache=False."
                 )
-        session = self._session or self.runner.open(
+        session = self._open_stream or self.runner.open(
             self.decoder, z, checkpoint=self.checkpoint_activations, **conditions
         )
         stop = session.position + z.shape[2]
@@ -439,9 +439,9 @@ class VideoAutoencoder(nn.Module):
                     f"clear_fake_cp_cache=False after {stop} latents cuts a norm window in two. Pass "
                     f"{step + 1} latents and then {step} at a time, or any lengths to decode_stream."
                 )
-        self._session = None  # a failure must not leave half a history behind
+        self._open_stream = None  # a failure must not leave half a history behind
         x = session.feed(z, last, options)
-        self._session = None if last else session
+        self._open_stream = None if last else session
         return x
 
     def _regularize(

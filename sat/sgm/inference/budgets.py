@@ -14,24 +14,24 @@ from sgm.parallel.distributed import ranks_on_machine, ranks_per_gpu
 from sgm.parallel.plan import format_bytes
 
 
-class Budgets:
-    """Gives each call `plan.memory`, or else on CUDA the least that any rank has free as it starts."""
+def budget_of(call: Call, readings: dict[torch.device, int]) -> int | None:
+    """A rank's budget in bytes: `plan.memory`, or on CUDA the least that any rank has free.
 
-    def __init__(self) -> None:
-        self._free: dict[torch.device, int] = {}
+    Every rank calls it.
 
-    def of(self, call: Call) -> int | None:
-        """A rank's budget in bytes, or None for no limit. Every rank calls it."""
-        work, grid = call.work, call.grid
-        if call.plan.memory is not None or work.device.type != "cuda":
-            return call.plan.memory_bytes
-        # The estimate covers what the call's earlier networks still hold, so their figure serves.
-        continues = call.place > 0 and not work.one_at_a_time
-        if not (continues and work.device in self._free):
-            grid.connect(work.device)  # first, so that NCCL's buffers do not count as free
-            host = torch.device("cpu")  # where gloo compares the figures without waiting for the GPU
-            self._free[work.device] = min(grid.gather_counts(free_memory(work.device), host))
-        return self._free[work.device]
+    Args:
+        readings: The last reading of each device's free memory, which this updates.
+    """
+    work, grid = call.work, call.grid
+    if call.plan.memory is not None or work.device.type != "cuda":
+        return call.plan.memory_bytes
+    # The estimate covers what the call's earlier networks still hold, so the reading before them serves.
+    continues = call.place > 0 and not work.one_at_a_time
+    if not (continues and work.device in readings):
+        grid.connect(work.device)  # first, so that NCCL's buffers do not count as free
+        host = torch.device("cpu")  # where gloo compares the readings without waiting for the GPU
+        readings[work.device] = min(grid.gather_counts(free_memory(work.device), host))
+    return readings[work.device]
 
 
 def free_memory(device: torch.device) -> int:

@@ -193,6 +193,8 @@ def _may_replay(region: Region) -> bool:
     history = region.execution.history
     return not (
         torch.is_grad_enabled()
+        # In inference mode a recorder sees composite operators whole, which hides their parts from autocast.
+        or (torch.is_inference_mode_enabled() and torch._C._is_any_autocast_enabled())
         or type(history) is not History
         or history.spill is not None
         or isinstance(region.execution.backend, CompiledBackend)

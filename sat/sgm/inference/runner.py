@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sgm.errors import UserError
-from sgm.inference.budgets import Budgets
+from sgm.inference.budgets import budget_of
 from sgm.inference.calls import Call, check_input, check_layout, tracks_gradients
 from sgm.inference.conditions import Noise, Timestep, checked_conditions, with_shared_noise
 from sgm.inference.contract import check_cuts
@@ -46,7 +46,7 @@ class Runner:
         if not isinstance(plan, Plan | None):
             raise UserError(f"plan is {plan!r}. Give a Plan, such as Plan(time=2).")
         self.plan = plan
-        self._budgets = Budgets()
+        self._free_memory: dict[torch.device, int] = {}
         self._warned_of_gradients = False
         Grid.for_plan(plan)  # refuses a plan that does not fit the world, before any work
         if plan is not None and plan.memory is not None:
@@ -141,7 +141,7 @@ class Runner:
     def _session(self, call: Call) -> Session:
         if call.conditions.noise:
             call = replace(call, conditions=with_shared_noise(call.conditions, call.grid))
-        budget = self._budgets.of(call)
+        budget = budget_of(call, self._free_memory)
         schedule = schedule_of(call, budget)
         in_chunks = not is_one_chunk(call.work, schedule.chunk)
         check_cuts(call.network, Grid() if call.plan.tiles else call.grid, in_chunks)

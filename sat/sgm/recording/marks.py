@@ -40,10 +40,14 @@ def call_with_addresses(function: Callable[..., object], /, *args: Any) -> None:
         recorder.add_call(function, args, {}, None, by_address=True)
 
 
-def _with_addresses(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple(map(_with_addresses, value))
-    return value.data_ptr() if isinstance(value, Tensor) else value
+def _with_addresses(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    passed = list(items)
+    for index, item in enumerate(items):
+        if isinstance(item, tuple):
+            passed[index] = _with_addresses(item)
+        elif isinstance(item, Tensor):
+            passed[index] = item.data_ptr()
+    return tuple(passed)
 
 
 def open_operator(operator: Any, implementation: Callable[..., None]) -> None:

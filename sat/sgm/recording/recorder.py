@@ -3,6 +3,7 @@
 It knows no operator by name. What it cannot replay faithfully it refuses, and the function runs on unharmed.
 """
 
+import gc
 import threading
 import weakref
 from collections import defaultdict
@@ -113,11 +114,21 @@ class Recorder(TorchDispatchMode):
         dropped = defaultdict(list)
         for number, step in self._last_step.items():
             dropped[step].append(number)
-        alive = {buffer.number for buffer in self._by_storage.values() if buffer.number >= self._inputs}
-        if alive.difference(dropped[len(self._steps)], self._constants):
+        if self._is_alive_beside({*dropped[len(self._steps)], *self._constants}):
             raise NotRecordableError("it keeps a tensor that it does not return")
         steps = [Step(*step, tuple(dropped[index])) for index, step in enumerate(self._steps)]
         return Recording(steps, [*map(self._constants.get, range(self._inputs, self._count))], template)
+
+    def _is_alive_beside(self, expected: set[int]) -> bool:
+        """Whether something holds another result, such as a cache that a replay would not fill."""
+
+        def any_alive() -> bool:
+            numbers = (buffer.number for buffer in self._by_storage.values())
+            return any(number >= self._inputs and number not in expected for number in numbers)
+
+        if any_alive():
+            gc.collect()  # Triton's interpreter leaves its arguments in cycles
+        return any_alive()
 
     def add_call(
         self,
