@@ -249,6 +249,8 @@ def test_what_watches_the_layers_or_needs_a_graph_runs_directly(tmp_path):
                 vae.decode(z)
             with torch.enable_grad():
                 assert vae.decode(z).requires_grad
+            with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+                vae.decode(z)
             with scheduled(**SPILL_HISTORY):
                 vae.decode(z)
     assert not replays
