@@ -440,7 +440,7 @@ class VideoAutoencoder(nn.Module):
                     f"{step + 1} latents and then {step} at a time, or any lengths to decode_stream."
                 )
         self._open_stream = None  # a failure must not leave half a history behind
-        x = session.feed(z, last, options)
+        x = self.runner.feed(session, z, last, options)
         self._open_stream = None if last else session
         return x
 

@@ -2,7 +2,7 @@
 
 import importlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -12,12 +12,13 @@ from torch import Tensor
 
 from sgm.errors import UserError
 from sgm.inference.budgets import budget_of
-from sgm.inference.calls import Call, check_input, check_layout, tracks_gradients
+from sgm.inference.calls import Call, Options, check_input, check_layout, tracks_gradients
 from sgm.inference.conditions import Noise, Timestep, checked_conditions, with_shared_noise
 from sgm.inference.contract import check_cuts
 from sgm.inference.eager import eager
 from sgm.inference.schedule import is_one_chunk, schedule_of
 from sgm.inference.sessions import Session
+from sgm.inference.streams import join_in_time
 from sgm.layers.network import Network
 from sgm.parallel.agreement import check_agreement, shared_refusal
 from sgm.parallel.grid import Grid
@@ -66,30 +67,52 @@ class Runner:
         return self.plan or Plan(time=self.grid.size)
 
     @eager
-    def __call__(self, network: Network, x: Tensor, **settings: Any) -> Tensor:
+    def __call__(
+        self,
+        network: Network,
+        x: Tensor,
+        *,
+        checkpoint: bool = False,
+        together: Sequence[Network] = (),
+        **settings: Any,
+    ) -> Tensor:
         """Run `network` on a whole clip.
 
         Args:
             x: [B, C, T, H, W]. A size that is not a whole number of latents is padded by repeating the edge.
-            settings: `checkpoint`, `together` and `options`, as in `Call`. For a network that takes them,
-                `timestep` and `noise`, which by default is drawn from rank 0's global generator.
+            checkpoint, together: As in `Call`.
+            settings: Its `options`. For a network that takes them, `timestep` and `noise`, which by default
+                is drawn from rank 0's global generator.
 
         Returns:
             [B, C', T', H', W'], on the network's device.
         """
         with self.shared_refusal(network):
             check_input(network, x)
-            call = self._call(network, x, gradients=tracks_gradients(network, x), **settings)
+            gradients = tracks_gradients(network, x)
+            call = self._call(
+                network, x, gradients=gradients, checkpoint=checkpoint, together=together, **settings
+            )
         with torch.set_grad_enabled(call.gradients):
             call.check_agreement("a whole clip", x, call.options)
             return self._session(call).whole(x)
 
     @eager
-    def open(self, network: Network, x: Tensor, **settings: Any) -> Session:
-        """A session for a stream of pieces shaped like `x`. The settings are those of a whole clip."""
+    def open(
+        self,
+        network: Network,
+        x: Tensor,
+        *,
+        checkpoint: bool = False,
+        together: Sequence[Network] = (),
+        **settings: Any,
+    ) -> Session:
+        """A session for a stream of pieces shaped like `x`, for `feed`. The settings are those of a clip."""
         with self.shared_refusal(network):
             check_layout(network, x)
-            call = self._call(network, x, is_stream=True, **settings)
+            call = self._call(
+                network, x, is_stream=True, checkpoint=checkpoint, together=together, **settings
+            )
         with torch.no_grad():  # frames and gradients are compared later, once the pieces are cut alike
             call.check_agreement("the start of a stream", x[:, :, :0], call.options)
         unexpected = call.plan.memory is not None or not (network.training or x.requires_grad)
@@ -101,14 +124,28 @@ class Runner:
             )
         return self._session(call)
 
-    def stream(self, network: Network, chunks: Iterable[Tensor], **settings: Any) -> Iterator[Tensor]:
+    def feed(self, stream: Session, x: Tensor, last: bool, options: Options | None = None) -> Tensor:
+        """The output for an open stream's next frames. Unless they are the `last`, they end a norm window."""
+        with stream.call.shared_refusal():
+            check_input(stream.call.network, x)
+        return join_in_time(list(stream.outputs(x, last, options)))
+
+    def stream(
+        self,
+        network: Network,
+        chunks: Iterable[Tensor],
+        *,
+        checkpoint: bool = False,
+        together: Sequence[Network] = (),
+        **settings: Any,
+    ) -> Iterator[Tensor]:
         """Yield the output for [B, C, T, H, W] `chunks` of any lengths. The settings are those of a clip.
 
         The output of a network that looks ahead is late by its `lag_latents`, and catches up at the end.
         """
         session, waiting = None, None
         for x in chunks:
-            session = session or self.open(network, x, **settings)
+            session = session or self.open(network, x, checkpoint=checkpoint, together=together, **settings)
             with session.call.shared_refusal():
                 check_layout(network, x)
                 session.check_continues(x)

@@ -14,7 +14,7 @@ from sgm.inference.calls import HORIZON, Call, Options, check_input, tracks_grad
 from sgm.inference.eager import eager
 from sgm.inference.microbatch import Batch, gather, scatter
 from sgm.inference.schedule import schedule_of
-from sgm.inference.streams import Stream, TiledStream, backend_for, join_in_time
+from sgm.inference.streams import Stream, TiledStream, backend_for
 from sgm.inference.workload import Schedule
 from sgm.parallel.boxes import ceil_div
 from sgm.parallel.spill import Spill
@@ -73,17 +73,11 @@ class Session:
                     outputs.append(stream.feed(part, last=True))
             return _joined(*outputs)
 
-    def feed(self, x: Tensor, last: bool, options: Options | None = None) -> Tensor:
-        """The output for a stream's next frames. Unless they are the `last`, they must end a norm window.
-
-        The ranks must agree on `options`.
-        """
-        with self.call.shared_refusal():
-            check_input(self.call.network, x)
-        return join_in_time(list(self.outputs(x, last, options)))
-
     def outputs(self, x: Tensor, last: bool, options: Options | None = None) -> Iterator[Tensor]:
-        """The same a chunk at a time, so that a stream that is late catches up within its budget."""
+        """The output for a stream's next frames. The ranks must agree on `options`.
+
+        It comes a chunk at a time, so that a stream that is late catches up within its budget.
+        """
         chunks = self._start(x, last, options)
         while (y := self._next(chunks)) is not None:
             yield y
