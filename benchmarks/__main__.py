@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import torch
 
 from benchmarks import data, host, least_budgets, limits, memory, ranks, roofline, speed
+from benchmarks.peers import CPU_PEERS
 from benchmarks.released_weights import REPOSITORIES, fetch
 from benchmarks.setting import PUBLISHED, Setting, parse_size
-from benchmarks.tables import TABLES, TASKS
+from benchmarks.tables import TABLES, TASKS, Selection
 from sgm.parallel.plan import KERNELS
 
 # Each with its default size.
@@ -52,7 +53,7 @@ def _lines(name: str, args: argparse.Namespace) -> Iterator[str]:
         table = TABLES[name]
         yield f"\n{table.header}"
         for model in args.model or table.models:
-            yield from table.rows(_settings(args, model, default_size=""), args.task)
+            yield from table.rows(_settings(args, model, default_size=""), Selection(args.task, args.skip))
         if any(map(speed.peer_is_emulated, _settings(args, "cogvideox", default_size=""))):
             yield "\nbfloat16 is left out: without its instructions, diffusers would take hours."
         yield ""
@@ -64,6 +65,13 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(names)}; default: all")
     parser.add_argument("--model", nargs="+", choices=PUBLISHED, help="default: each section's own")
     parser.add_argument("--task", nargs="+", choices=TASKS, default=TASKS, help=f"for {' and '.join(TABLES)}")
+    parser.add_argument(
+        "--skip",
+        nargs="+",
+        choices=[name for name in CPU_PEERS if name != "diffusers"],
+        default=(),
+        help="peers to leave out; until it is cached, compiling a video model takes minutes",
+    )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument(
         "--size", help="frames x height x width, such as 49x480x720; default: each section's own"

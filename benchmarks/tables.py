@@ -32,6 +32,13 @@ _PREPARED_IN_FIRST_RUN = ("compiled", "OpenVINO")
 _CONTENDER = 1.1  # a peer within this factor of the fastest is timed again
 
 
+class Selection(NamedTuple):
+    """What to time of a table. Plain diffusers always runs, as the reference."""
+
+    tasks: Sequence[str] = TASKS
+    skipped_peers: Sequence[str] = ()
+
+
 def instruction_set(dtype: torch.dtype) -> str | None:
     """The column of `TARGETS` that this process runs in, if any.
 
@@ -104,15 +111,17 @@ def _races(settings: list[Setting], tasks: Sequence[str]) -> Iterator[tuple[str,
 
 
 @torch.no_grad()
-def against_peers(settings: list[Setting], tasks: Sequence[str]) -> Iterator[str]:
+def against_peers(settings: list[Setting], selection: Selection) -> Iterator[str]:
     """Each peer is timed once. Those that are near the fastest then take turns with ours."""
     settings = [
         replace(each, size=each.size or PEER_SIZES.get(each.family, (9, 96, 128))) for each in settings
     ]
-    for task, model, race in _races(settings, tasks):
+    for task, model, race in _races(settings, selection.tasks):
         setting = race.setting
         for name in CPU_PEERS:
-            if name != "diffusers":
+            if name in selection.skipped_peers:
+                race.absent[name] = "skipped"
+            elif name != "diffusers":
                 _enter_peer(race, name, task, model)
         rivals = [name for name in CPU_PEERS if name in race.runs]
         unsteady = [n for n in rivals if n in _PREPARED_IN_FIRST_RUN or race.seconds[n] < _STEADY_SECONDS]
@@ -145,14 +154,14 @@ def _enter_peer(race: Race, name: str, task: str, model: Any) -> None:
 
 
 @torch.no_grad()
-def small_sizes(settings: list[Setting], tasks: Sequence[str]) -> Iterator[str]:
+def small_sizes(settings: list[Setting], selection: Selection) -> Iterator[str]:
     """Where reading the weights takes most of the time. The first call also prepares them."""
     is_image = replace(settings[0], device="meta").ours().time_factor == 1
     sizes = SMALL_PICTURES if is_image else (*SMALL_PICTURES, SMALL_VIDEO)
     settings = [
         replace(each, size=size) for each in settings for size in ([each.size] if each.size else sizes)
     ]
-    for task, _, race in _races(settings, tasks):
+    for task, _, race in _races(settings, selection.tasks):
         outcome = ["-", "-", "-"]
         if not race.absent:
             first = race.seconds["diffusers"] / race.seconds["ours"]
@@ -163,7 +172,7 @@ def small_sizes(settings: list[Setting], tasks: Sequence[str]) -> Iterator[str]:
 
 
 class Table(NamedTuple):
-    rows: Callable[[list[Setting], Sequence[str]], Iterator[str]]  # of one model
+    rows: Callable[[list[Setting], Selection], Iterator[str]]  # of one model
     header: str
     models: tuple[str, ...]  # unless others are asked for
 

@@ -47,7 +47,7 @@ def test_the_ratio_is_to_the_fastest_peer_that_agrees(monkeypatch):
     monkeypatch.setattr(peers, "find_spec", lambda _: None)
     monkeypatch.setattr(Setting, "peer", lambda _: tiny_diffusers_model("wan21"))
 
-    (row,) = tables.against_peers([Setting("wan", (), "cpu", torch.float32, 1)], ["encode"])
+    (row,) = tables.against_peers([Setting("wan", (), "cpu", torch.float32, 1)], tables.Selection(["encode"]))
     assert row.endswith("| disagrees, by 1.0e-02 | not installed | 2.50 | 2.6: MISSED |")
 
 
