@@ -4,12 +4,15 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from benchmarks import stub_cuda
 from benchmarks.measure import in_fresh_processes
+from benchmarks.setting import GPU_SIZES, Setting
+from benchmarks.speed import our_run
 from sgm.inference import Runner
 from sgm.layers import Conv, GroupNorm, Head, Network
 from tests.core.test_recordings import assert_replays_exactly, counting
@@ -35,6 +38,23 @@ class Small(Network):
 def test_kernels_are_replayed_bit_for_bit():
     network, runner = Small().to(DEVICE), Runner(Plan(kernels="triton", chunk_frames=2))
     assert_replays_exactly(lambda x: runner(network, x), (1, 4, 4, 3, 2))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("family", ["cogvideox", "wan2_2", "flux2"])
+@torch.no_grad()
+def test_the_routes_of_full_size_models_can_be_recorded(family, dtype):
+    """A table that is cached without `cached_constant` would quietly make every chunk run directly."""
+    frames, *sides = GPU_SIZES[family]["decode"]
+    setting = Setting(family, (min(frames, 9), *sides), "meta", dtype, repeats=1)
+    vae = setting.ours()
+    for task in ("decode", "encode"):
+        run = our_run(setting, task, vae)
+        run()
+        run()
+        with mock.patch.object(Conv, "forward", side_effect=AssertionError("ran directly")):
+            run()
 
 
 def as_addresses(value):

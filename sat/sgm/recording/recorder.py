@@ -1,6 +1,6 @@
 """Watches the dispatcher while a function runs, and makes a `Recording` of it.
 
-It knows no operator by name. What it cannot replay faithfully it refuses, and the function runs on unharmed.
+A new operator needs nothing here. What cannot be replayed faithfully is refused, and the function runs on.
 """
 
 import gc
