@@ -61,12 +61,21 @@ class Counter(TorchDispatchMode):
             formula = flop_registry.get(func.overloadpacket)
             flops = formula(*args, **kwargs, out_val=result) if formula else 0
             moved = sum(map(_stored_bytes, tensors))
+            again = _idle_launches(func, args)
             for cost in (self.total, self.operators[name]):
-                cost.launches += 1
+                cost.launches += 1 + again
                 cost.bytes += moved
                 cost.flops += flops
-                cost.seconds += max(flops / FLOPS, moved / BYTES, LAUNCH)
+                cost.seconds += max(flops / FLOPS, moved / BYTES, LAUNCH) + again * LAUNCH
         return result
+
+
+def _idle_launches(func: Any, args: Any) -> int:
+    """`prepare` launches a second time where it may have to rescale. That leaves at once if it need not."""
+    if func is not torch.ops.halo.prepare.default:
+        return 0
+    named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False))
+    return int(named["state"] is not None)
 
 
 def _stored_bytes(x: Tensor) -> int:

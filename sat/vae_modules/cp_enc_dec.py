@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor, nn
 
 from sgm.errors import UserError
 from sgm.kernels import backend_of
 from sgm.kernels.deferred import Deferred
 from sgm.layers import Conv, GroupNorm, Head, Network, ResidualBlock, Series, Stage
-from sgm.layers.blocks import Downsample, Upsample
+from sgm.layers.blocks import Downsample, Upsample, announce_group_norms
 from sgm.layers.network import stages_in
 from sgm.layers.norm import Norm, group_affine, modulated
 from sgm.layers.patches import FromPatches, ToPatches
@@ -76,8 +75,8 @@ class SpatialNorm(Norm):
         zoom = (time, 1 if backend_of(region, x).rewrites else space)
         z = repeat(condition[0], coarse, *zoom)
         gain, offset = (conv(z, coarse.zoomed(zoom)) for conv in (self.conv_y, self.conv_b))
-        scale, shift = group_affine(x, region, self.norm_layer, self.norm_layer.window)
-        return modulated(x, gain * scale, torch.addcmul(offset, gain, shift), region, silu=silu)
+        scale, shift = group_affine(x, region, self.norm_layer, self.norm_layer.window, gain, offset)
+        return modulated(x, scale, shift, region, silu=silu)
 
 
 class Block(ResidualBlock):
@@ -160,6 +159,7 @@ class _CogVideoXNetwork(Network):
         self.patch = (patch_size[0], patch_size[1])
         self.cell = (temporal_compress_times, patch_size[1] * 2 ** (len(ch_mult) - 1))
         self.build()
+        announce_group_norms(self.stages())
 
     def build(self) -> None:
         raise NotImplementedError

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from sgm.errors import UserError
+from sgm.kernels.deferred import evaluate
+from sgm.kernels.refine import to_cells
 from sgm.layers import Conv, Head, Network, ResidualBlock, RMSNorm, Series, Stage
 from sgm.layers.attention import CausalAttention
 from sgm.layers.blocks import Middle
 from sgm.layers.network import stages_in
-from sgm.layers.patches import AverageDown, RepeatUp, ToPatches, to_cells
+from sgm.layers.patches import AverageDown, RepeatUp, ToPatches
 from sgm.layers.resample import interleave, refine
 from sgm.parallel import Region
 from sgm.parallel.spill import Activation
@@ -64,11 +66,16 @@ class Shuffle(Stage):
     def forward(self, x: Activation, region: Region) -> Activation:
         if self.time == 1 or not region.first:
             return interleave(x, region, self.time, 2, (self.time, 2, 2))
-        return refine(
-            *(x, region, self.time, 2, self.out_channels),
-            lambda voxels: to_cells(voxels, self.time, 2, _ORDER),
-            lambda voxels: to_cells(voxels, self.time, 2, "hwtc")[:, :, :, :, :1],
+        shuffled = refine(
+            x,
+            region,
+            self.time,
+            2,
+            self.out_channels,
+            split=lambda voxels: to_cells(voxels, self.time, 2, _ORDER),
+            split_first=lambda voxels: to_cells(voxels, self.time, 2, "hwtc")[:, :, :, :, :1],
         )
+        return evaluate(shuffled, region.execution)
 
 
 def _downsampler(in_channels: int, channels: int, time: int) -> Series:

@@ -12,7 +12,7 @@ from sgm.errors import UserError
 from sgm.kernels.deferred import channels_first, channels_last
 from sgm.layers import Conv, GroupNorm, Head, Network, ResidualBlock, Stage
 from sgm.layers.attention import attend_frames
-from sgm.layers.blocks import Downsample, Middle, Upsample
+from sgm.layers.blocks import Downsample, Middle, Upsample, announce_group_norms
 from sgm.layers.network import stages_in
 from sgm.parallel import Region
 
@@ -66,6 +66,7 @@ class _ImageNetwork(Network):
             raise UserError("block_out_channels, layers_per_block and latent_channels must be positive.")
         self.groups = norm_groups
         self.build(list(block_out_channels))
+        announce_group_norms(self.stages())
 
     def build(self, widths: list[int]) -> None:
         raise NotImplementedError

@@ -6,14 +6,22 @@ from typing import cast
 from torch import Tensor, nn
 
 from sgm.errors import UserError
+from sgm.kernels.deferred import Deferred, evaluate
 from sgm.layers import Chain, Conv, Head, Network, ResidualBlock, RMSNorm, Stage
 from sgm.layers.attention import attend_frames
 from sgm.layers.blocks import Middle
 from sgm.layers.network import stages_in
 from sgm.layers.patches import AverageDown, FromPatches, RepeatUp, ToPatches
-from sgm.layers.resample import copy_first_frame, interleave, upsample_convolve, without_first_frame
+from sgm.layers.resample import (
+    cells_for,
+    convolve_to_cells,
+    copy_first_frame,
+    upsample_convolve,
+    without_first_frame,
+)
 from sgm.parallel import Region
 from sgm.parallel.spill import Activation
+from sgm.parallel.volume import as_volume
 
 _PATCH_ORDER = "ctwh"  # columns before rows
 _SHORTCUT_ORDER = "cthw"
@@ -59,6 +67,7 @@ class Downsample(Stage):
 
     scratch = 3
     spills = True
+    adds_shortcut = True
 
     def __init__(self, channels: int, time: int) -> None:
         super().__init__()
@@ -68,12 +77,16 @@ class Downsample(Stage):
         )
         self.time_conv = Conv(channels, channels, (3, 1, 1), stride=(2, 1, 1)) if time == 2 else None
 
-    def forward(self, x: Activation, region: Region) -> Activation:
-        x = self.resample["1"](x, region)
+    def forward(self, x: Activation, region: Region, shortcut: Tensor | Deferred | None = None) -> Activation:
+        added = None if shortcut is None else evaluate(shortcut, region.execution)
         if self.time_conv is None:
-            return x
-        y = self.time_conv(x, region.zoomed((1, 1 / 2)))
-        copy_first_frame(x, y, region)
+            return self.resample["1"](x, region, add_to=added)
+        halved = self.resample["1"](x, region)
+        first = halved
+        if added is not None and region.first:  # before the sum overwrites it
+            first = halved[:, :, :1] + added[:, :, :1]
+        y = self.time_conv(halved, region.zoomed((1, 1 / 2)), add_to=added)
+        copy_first_frame(first, y, region)
         return y
 
 
@@ -81,6 +94,7 @@ class Upsample(Stage):
     """Doubles time if asked, then the height and width. The convolution in time never sees frame 0."""
 
     spills = True
+    adds_shortcut = True
 
     def __init__(self, in_channels: int, channels: int, time: int) -> None:
         super().__init__()
@@ -89,14 +103,16 @@ class Upsample(Stage):
         self.resample = nn.ModuleDict({"1": Conv(in_channels, channels, (3, 3))})
         self.time_conv = Conv(in_channels, 2 * in_channels, (3, 1, 1)) if time == 2 else None
 
-    def forward(self, x: Activation, region: Region) -> Activation:
+    def forward(self, x: Activation, region: Region, shortcut: Tensor | Deferred | None = None) -> Activation:
         if self.time_conv is not None:
             x, region = self._double_time(x, self.time_conv, region), region.zoomed((2, 1))
-        return upsample_convolve(x, cast(Conv, self.resample["1"]), region)
+        added = None if shortcut is None else as_volume(shortcut)
+        return upsample_convolve(x, cast(Conv, self.resample["1"]), region, shortcut=added)
 
     @staticmethod
     def _double_time(x: Activation, conv: Conv, region: Region) -> Activation:
-        y = interleave(conv(without_first_frame(x, region), region), region, 2, 1, (2, 1, 1))
+        pairs = cells_for(x, conv.out_channels, region, 2, 1, (2, 1, 1))
+        y = convolve_to_cells(without_first_frame(x, region), conv, conv.weight, conv.bias, region, pairs)
         copy_first_frame(x, y, region)
         return y
 

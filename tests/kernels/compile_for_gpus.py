@@ -6,6 +6,7 @@ python -m tests.kernels.compile_for_gpus 90
 import json
 import re
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -18,9 +19,11 @@ from sgm.kernels.triton import programs
 from sgm.kernels.triton.backend import TritonBackend
 from sgm.layers import Conv, GroupNorm, ResidualBlock, RMSNorm
 from sgm.layers.blocks import Upsample
+from sgm.layers.patches import AverageDown
 from sgm.parallel import Grid, Region
 from sgm.parallel.execution import Execution
 from sgm.parallel.history import History
+from sgm.parallel.region import Scale
 
 
 class AbsentGPU:
@@ -49,21 +52,33 @@ class CudnnLayout(TorchDispatchMode):
         return tree_map_only(torch.Tensor, lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1), result)
 
 
-class InTime(TritonBackend):
-    def method(self, weight, dtype, *_):
-        return Method(torch.float16, 4) if weight.shape[2] == 3 else Method(dtype)
+class InTiles(TritonBackend):
+    """In time, and in space too where the width changes."""
+
+    def method(self, weight, dtype, batch, outputs, slice_bytes):
+        if weight.shape[2] != 3:
+            return Method(dtype)
+        return Method(torch.float16, 4, space=4 if len(weight) != weight.shape[1] else None)
 
 
-def run_layers(frames, rows, columns, channels=32):
+def run_layers(frames, rows, columns, channels):
     """A later chunk of a stream, forward and backward. No kernel runs, so the values mean nothing."""
+
+    def zeros(*size):
+        return torch.zeros(1, *size, channels).bfloat16().permute(0, 4, 1, 2, 3)
+
     convs = [Conv(channels, channels, 3, border=border) for border in ("zeros", "reflect")]
+    widening = Conv(channels, 2 * channels, 3)
     block = ResidualBlock(GroupNorm(2, channels), convs[0], RMSNorm(channels), convs[1], None).bfloat16()
-    x = torch.zeros(1, frames, rows, columns, channels).bfloat16().permute(0, 4, 1, 2, 3).requires_grad_()
-    history = History({conv: x.detach()[:, :, :2] for conv in convs}, {})
-    region = Region(Grid(), ((5, 5 + frames), (0, rows), (0, columns)), Execution(2**29, InTime(), history))
-    Upsample(channels).bfloat16()(block(x, region), region).backward(
-        torch.zeros(1, frames, 2 * rows, 2 * columns, channels).bfloat16().permute(0, 4, 1, 2, 3)
-    )
+    convs[1].norm_groups = 2
+    x = zeros(frames, rows, columns).requires_grad_()
+    history = History({conv: x.detach()[:, :, :2] for conv in (*convs, widening)}, {})
+    region = Region(Grid(), ((5, 5 + frames), (0, rows), (0, columns)), Execution(2**29, InTiles(), history))
+    Upsample(channels).bfloat16()(block(x, region), region).backward(zeros(frames, 2 * rows, 2 * columns))
+    with torch.no_grad():
+        widening.bfloat16()(block.norm1.activated(x, region), region)
+        pairs = replace(region, scale=Scale(time=2))
+        AverageDown(channels, 2, 1, "cthw", "first")(zeros(2 * frames, rows, columns), pairs)
 
 
 def compile_for(capability):
@@ -76,18 +91,22 @@ def compile_for(capability):
     launch, triton.JITFunction.run = triton.JITFunction.run, compile_only
     triton.runtime.driver.set_active(AbsentGPU(capability))
     with CudnnLayout():
-        run_layers(8, 16, 32)
+        run_layers(8, 16, 32, channels=32)
         first = dict(compiled)
-        run_layers(7, 23, 9)
+        run_layers(7, 23, 9, channels=32)
+        again = dict(compiled)
+        run_layers(4, 8, 8, channels=96)
     triton.JITFunction.run = launch
     return {
-        "again": [binary.name for key, binary in compiled.items() if key not in first],
+        "again": [binary.name for key, binary in again.items() if key not in first],
+        "wider": [binary.name for key, binary in compiled.items() if key not in again],
         "kernels": [
             {
                 "name": binary.name,
                 "bytes": len(binary.asm["cubin"]),
                 "shared": binary.metadata.shared,
                 "wide_loads": len(re.findall(r"ld\.global\S*\.v4", binary.asm["ptx"])),
+                "narrow_loads": len(re.findall(r"ld\.global\S*\.b16", binary.asm["ptx"])),
                 "atomics": sorted(
                     set(re.findall(r"(?:atom|red)\.global\S*\.(\w+)\.\w+ ", binary.asm["ptx"]))
                 ),

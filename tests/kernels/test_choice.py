@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from sgm.errors import UserError
-from sgm.kernels import Backend, choice, choose_backend
+from sgm.kernels import Backend, choice, choose_backend, cost
 from sgm.kernels.backend import Method, TorchBackend
-from sgm.kernels.choice import compare_with_plain
+from sgm.kernels.check import compare_with_plain
 from sgm.kernels.triton import operators
 from sgm.kernels.triton.backend import TritonBackend
 from sgm.layers import Conv, GroupNorm, ResidualBlock, RMSNorm
@@ -55,7 +55,7 @@ def with_an_old_triton(monkeypatch):
 
 
 def with_a_wrong_kernel(monkeypatch):
-    monkeypatch.setattr(operators, "merge_moments", lambda parts, mean, *_: mean.fill_(5))
+    monkeypatch.setattr(operators, "merge_moments", lambda mean, **_: mean.fill_(5))
     monkeypatch.setattr(
         choice, "compare_with_plain", lambda backend, _, dtype: compare_with_plain(backend, DEVICE, dtype)
     )
@@ -94,22 +94,61 @@ def test_the_kernels_pass_their_first_check_and_draw_none_of_the_users_noise(dty
     assert torch.equal(state, torch.get_rng_state())
 
 
+def method_for(channels, outputs, dtype=torch.bfloat16, taps=(3, 3, 3), slice_bytes=2**29):
+    weight = torch.empty(channels, channels, *taps, device=META)
+    return TritonBackend().method(weight, dtype, 1, outputs, slice_bytes)
+
+
 @pytest.mark.parametrize(
-    ("channels", "frames", "side", "dtype", "tile"),
+    ("channels", "outputs", "time", "space"),
     [
-        (128, 8, 480, torch.bfloat16, 4),
-        (512, 2, 90, torch.bfloat16, 2),
-        (3, 8, 480, torch.bfloat16, None),  # its bytes cost more than its arithmetic
-        (128, 1, 480, torch.bfloat16, None),
-        (128, 8, 8, torch.bfloat16, None),  # six launches cost more than they save
-        (128, 8, 480, torch.float16, None),
-        (128, 8, 480, torch.float32, None),
+        # WinoVAE's published routes for Wan 2.2.
+        (1024, (2, 44, 80), 2, 4),
+        (512, (8, 176, 320), 4, 4),
+        (256, (8, 352, 640), 4, None),
+        (128, (8, 480, 480), 4, None),
+        (3, (8, 480, 480), None, None),  # its bytes cost more than its arithmetic
+        (128, (1, 480, 480), None, None),
+        (128, (8, 8, 8), None, None),  # six launches cost more than they save
     ],
 )
-def test_a_gpu_takes_winograd_only_where_it_clearly_wins(channels, frames, side, dtype, tile):
-    weight = torch.empty(channels, channels, 3, 3, 3, device=META)
-    expected = Method(dtype) if tile is None else Method(torch.float16, tile)
-    assert TritonBackend().method(weight, dtype, 1, (frames, side, side), 2**29) == expected
+def test_a_gpu_takes_winograd_only_where_it_clearly_wins(channels, outputs, time, space):
+    expected = Method(torch.bfloat16) if time is None else Method(torch.float16, time, space=space)
+    assert method_for(channels, outputs) == expected
+
+
+@pytest.mark.parametrize(("channels", "time", "least", "most"), [(1024, 2, 1.8, 2.4), (512, 4, 1.3, 1.7)])
+def test_on_large_frames_the_rule_expects_winovaes_gains_of_tiles_in_space(channels, time, least, most):
+    outputs = (time, 512, 512)
+    without, tiled = (
+        cost.seconds(cost.Route(time, space), (channels, channels, 3, 3, 3), 1, outputs, cost.GPU)
+        for space in (None, 4)
+    )
+    assert least <= without / tiled <= most
+
+
+def test_tiles_in_space_are_given_up_with_small_slices_float16_sums_and_for_gradients():
+    weight, outputs = torch.empty(1024, 1024, 3, 3, 3, device=META), (4, 88, 160)
+    in_time = Method(torch.float16, 4)
+    assert method_for(1024, outputs).space == 4
+    assert method_for(1024, outputs, slice_bytes=2**26) == in_time
+    assert TritonBackend().adjoint_method(weight, torch.bfloat16, 1, outputs, 2**29) == in_time
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        assert method_for(1024, outputs) == in_time
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
+def test_types_of_ten_bits_take_only_the_shortest_tiles_and_exact_float32_none():
+    outputs = (8, 176, 320)
+    assert method_for(512, outputs, torch.float16) == Method(torch.float16, 2)
+    assert method_for(512, outputs, torch.float16, taps=(1, 3, 3)) == Method(torch.float16)
+    assert method_for(512, outputs, torch.float32) == Method(torch.float16, 2)
+    assert method_for(512, outputs, torch.float32, taps=(1, 3, 3)) == Method(torch.float16, scaled=True)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for taps in ((3, 3, 3), (1, 3, 3), (1, 1, 1)):
+            assert method_for(512, outputs, torch.float32, taps) == Method(torch.float32)
 
 
 class WeightReads(TorchDispatchMode):

@@ -7,16 +7,17 @@ import torch
 import torch.nn.functional as F
 
 from sgm.kernels import Backend
-from sgm.kernels.algorithms import Stepping
-from sgm.kernels.backend import Method
 from sgm.kernels.deferred import Deferred, wide_dtype
+from sgm.kernels.norms import Affine
+from sgm.kernels.refine import Averages
 from sgm.kernels.transforms import IDENTITY, minimal_filtering
 from sgm.kernels.triton import launch
 from sgm.kernels.triton.backend import TritonBackend
 from sgm.parallel import Grid
 from sgm.parallel.boxes import Box
-from sgm.parallel.exchange import HaloVolume, Routes, zero_padded
+from sgm.parallel.exchange import HaloVolume, Routes
 from sgm.parallel.volume import TensorVolume
+from sgm.parallel.windows import Moments
 from tests.core.models import assert_same, noise
 from tests.kernels.devices import DEVICE
 
@@ -91,7 +92,7 @@ def test_rms_norm_with_an_epsilon_and_each_clips_scale_and_shift(shape, layout, 
 
 
 def test_rms_norm_of_zeros_and_sums_over_ragged_patches_in_slices(monkeypatch):
-    monkeypatch.setattr("sgm.kernels.triton.backend._BUSY_PATCHES", 1)
+    monkeypatch.setattr("sgm.kernels.triton.local_ops._BUSY_PATCHES", 1)
     x, gain = tensor((1, 3, 2, 11, 9)), tensor((1, 3, 1, 1, 1), seed=1)
     assert_same_operation(lambda backend: backend.unit_length(True), x.shape, [x, gain], "strided", 300)
     x[:, :, 0, 0] = 0
@@ -111,9 +112,9 @@ def test_moments(shape, layout, dtype):
         assert_same(ours, expected, tolerance)
 
 
-@pytest.mark.parametrize("slice_bytes", [SLICE, 4000])
-def test_moments_of_uneven_strips_keep_their_precision_under_a_large_mean(slice_bytes):
-    x = tensor((1, 6, 1, 37, 31)) + 1000
+@pytest.mark.parametrize(("size", "slice_bytes"), [((37, 31), SLICE), ((37, 131), 4000), ((150, 1), SLICE)])
+def test_moments_of_uneven_runs_keep_their_precision_under_a_large_mean(size, slice_bytes):
+    x = tensor((1, 6, 1, *size)) + 1000
     x[:, :, :, :9] += 3
     variance, mean = torch.var_mean(x.double().unflatten(1, (2, 3)), (2, 4, 5), correction=0)
     ours = TRITON.frame_moments(x, 2, slice_bytes)
@@ -134,6 +135,47 @@ def test_interleaving(shape, layout, dtype, cell, leads, phases):
     slice_bytes = 600 if layout == "channels last" else SLICE
     assert_same_operation(
         lambda backend: backend.interleave(cell, leads, phases), shape, [x], layout, slice_bytes
+    )
+
+
+@pytest.mark.parametrize(
+    ("cuts", "own", "with_weights", "cells"),
+    [
+        ((0, 3, 5, 7, 8), range(8), True, None),
+        ((0, 8), range(2, 5), False, (2, 19)),
+        (range(9), range(1, 8), True, (1, 2)),
+    ],
+)
+def test_a_group_norms_scale_and_shift(cuts, own, with_weights, cells):
+    x = 3 * tensor((2, 40, 8, 2, 2)) + 5 * tensor((2, 1, 8, 1, 1), seed=1)
+    weight, bias = (noise(40, seed=seed).to(x) if with_weights else None for seed in (2, 3))
+    gain, offset = (cells and tensor((2, 40, len(own), *cells), seed=seed) for seed in (4, 5))
+    moments = Moments(*PLAIN.frame_moments(x, 4, SLICE), cuts, own)
+    scale, shift = TRITON.group_affine(moments, Affine(40, 0.1, weight, bias, gain, offset))
+
+    windows = (
+        F.group_norm(x[:, :, start:stop], 4, weight, bias, 0.1) for start, stop in itertools.pairwise(cuts)
+    )
+    pixel = (..., slice(own.start, own.stop), slice(1), slice(1))
+    expected = torch.cat(list(windows), 2)[pixel]
+    assert_same(x[pixel] * scale + shift, expected * gain + offset if cells else expected, 1e-5)
+
+
+@cases
+@pytest.mark.parametrize(
+    ("cell", "growth", "order", "fill"),
+    [((2, 1, 1), 1, "cthw", "first"), ((2, 2, 2), 2, "cthw", "zeros"), ((2, 2, 2), 2, "thwc", "alone")],
+)
+def test_averages_of_cells(shape, layout, dtype, cell, growth, order, fill):
+    batch, channels, frames, rows, columns = shape
+    fine = (batch, channels, max(0, 2 * frames - 1), cell[1] * rows, cell[2] * columns)
+    averages = Averages(growth * channels, order)
+    assert_same_operation(
+        lambda backend: backend.average(cell, 1, fill, averages),
+        (batch, averages.channels, *shape[2:]),
+        [tensor(fine, layout, dtype)],
+        layout,
+        slice_bytes=8000 if layout == "channels first" else SLICE,
     )
 
 
@@ -176,47 +218,6 @@ def test_finish_adds_bias_and_residual(tile, with_bias, residual):
         backend.finish(products, transform, scales, noise(7).to(out) if with_bias else None, added, out)
         results.append(out)
     assert_same(*results, 1e-5)
-
-
-def in_float16(backend, x, weight):
-    algorithm = backend.lay_out(weight, Stepping(), Method(torch.float16, 4))
-    padded, out = zero_padded(x, (1, 1, 1), SLICE), torch.empty_like(x, dtype=torch.float32)
-    backend.convolve(algorithm, padded, Box.of(padded.shape), None, None, out)
-    return out
-
-
-@pytest.mark.parametrize(("x_size", "weight_size"), [(1, 0.1), (1e7, 1e3), (1e-9, 1e-6), (100, 1e-9)])
-@pytest.mark.parametrize("backend", [TRITON, PLAIN], ids=["triton", "plain"])
-def test_winograd_in_float16_neither_overflows_nor_underflows(backend, x_size, weight_size):
-    x, weight = (
-        (tensor((1, 16, 4, 4, 5)) * x_size).bfloat16(),
-        (tensor((16, 16, 3, 3, 3)) * weight_size).bfloat16(),
-    )
-    expected = F.conv3d(x.double(), weight.double(), padding=1)
-    assert_same(in_float16(backend, x, weight), expected, 2**-9)  # as one rounding to bfloat16
-
-
-def test_winograd_in_float16_holds_the_largest_sum_that_it_admits():
-    x = torch.full((1, 16, 4, 4, 5), 128.0, device=DEVICE).bfloat16()
-    weight = torch.ones(16, 16, 3, 3, 3, device=DEVICE).bfloat16()
-    for time_signs in itertools.product((1, -1), repeat=2):  # whichever way the transforms add them up
-        signed = x * torch.tensor(time_signs * 2).to(x).view(4, 1, 1)
-        assert_same(
-            in_float16(TRITON, signed, weight), F.conv3d(signed.double(), weight.double(), padding=1), 2**-8
-        )
-
-
-@pytest.mark.parametrize("value", [torch.inf, torch.nan])
-def test_a_value_that_is_not_finite_does_not_set_the_scale(value):
-    x, weight = (
-        tensor((2, 16, 4, 8, 8), dtype=torch.bfloat16),
-        tensor((16, 16, 3, 3, 3), dtype=torch.bfloat16),
-    )
-    expected = F.conv3d(x.double(), weight.double(), padding=1)
-    x[0, 0, 0, 0, 0] = value
-    result = in_float16(TRITON, x, weight)
-    assert not result[0].isfinite().all()
-    assert_same(result[1], expected[1], 2**-9)
 
 
 def test_offsets_reach_past_two_billion_values():

@@ -28,7 +28,8 @@ _SLACK = 1.05  # for the allocator
 _RUNTIME_BYTES = 2**27  # kernels' code, their plans and index tables, and the heap's fragments
 _CHUNKS_IN_FLIGHT = 8  # of video: queued, converted, gathered and handed on
 _LAYOUT_GROWTH = 2.5  # six planes for three taps in time, a seventh for frame 0, and folded upsamplers
-_CPU_LAYOUT_GROWTH = 10  # the same for Winograd's filtering along all three axes
+_TILED_WEIGHT_BYTES = 16  # for each weight, of a GPU's tiles in space: 216 float16 planes for 27 taps
+_CPU_LAYOUT_GROWTH = 10  # for Winograd's filtering along all three axes
 _CPU_LAYOUT_BYTES = 2**28  # a cap on those, which for a whole model would outweigh the activations
 _BLOCKS_IN_TENSOR = 16  # on average, which bounds the share of a store that last blocks leave unused
 
@@ -257,7 +258,9 @@ class _Piece:
         if self.schedule.spills:
             common += (2 + SLICES_AHEAD) * slice_bytes
         if self.work.device.type != "cpu":
-            return 3 * slice_bytes + common
+            # One layer's at a time. A layer gives them up if they would outgrow a slice.
+            tiled = min(_TILED_WEIGHT_BYTES * largest_weight, self.schedule.slice_bytes)
+            return 3 * slice_bytes + common + tiled
         if self.work.dtype == torch.float64:
             return 28 * slice_bytes + common  # the CPU unfolds its input, 27 taps a voxel
         transformed = min(WEIGHT_SLICES * self.schedule.slice_bytes, 32 * largest_weight)

@@ -257,6 +257,7 @@ def _torch_settings(device: torch.device) -> Hashable:
         backends.cudnn.enabled,
         backends.cudnn.conv.fp32_precision,
         backends.cuda.matmul.fp32_precision,
+        backends.cuda.matmul.allow_fp16_accumulation,
         backends.cuda.flash_sdp_enabled(),
         backends.cuda.mem_efficient_sdp_enabled(),
         backends.cuda.cudnn_sdp_enabled(),

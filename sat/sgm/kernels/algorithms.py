@@ -1,5 +1,6 @@
 """The middle step of a convolution: the multiplications, done directly or by Winograd's minimal filtering."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -40,8 +41,9 @@ class Algorithm(Composite, ABC):
     weight: Tensor
     dtype: torch.dtype  # of the slices that it takes
     tile: Shape = (1, 1, 1)  # slices are best cut at multiples of this
-    slices: int = 1  # how many slices' worth it takes at once
+    slices: float = 1  # how many slices' worth it takes at once
     time: Filtering = Filtering()  # the transforms that the backend applies before and after
+    space: Filtering | None = None  # and those between them, along both height and width
     limits: Limits | None = None  # of the input
     scale: Tensor | None = None  # of the weight, as in `Planes`
 
@@ -83,9 +85,22 @@ class Direct(Differentiable):
         weight, stepping = self.weight, self.stepping
         if weight.shape[2:] == (1, 1, 1) and stepping == Stepping():
             return [channels_first(F.linear(channels_last(x).contiguous(), weight.flatten(1)))]
-        if weight.shape[2] == stepping.stride[0] == 1:
-            return [_convolve_frames(x, weight, stepping)]
-        return [F.conv3d(x, weight, None, stepping.stride, 0, stepping.dilation, stepping.groups)]
+        return [_convolve(x, weight, stepping)]
+
+    def multiply_padded(self, x: Tensor, before: Shape, size: Shape) -> list[Tensor]:
+        """With one tap in time: `multiply` of `x` among zeros, which make it `size` rows and columns.
+
+        PyTorch pads both ends alike, with no copy. The few outputs that this adds are dropped.
+        """
+        padding, kept = [], []
+        for axis, (lead, length) in enumerate(zip(before, size, strict=True), start=1):
+            stride = self.stepping.stride[axis]
+            reach = (self.weight.shape[axis + 2] - 1) * self.stepping.dilation[axis] + 1
+            trail = length - lead - x.shape[axis + 2]
+            extra = ceil_div(max(0, trail - lead), stride)
+            padding.append(lead + extra * stride)
+            kept.append(slice(extra, extra + (length - reach) // stride + 1))
+        return [_convolve_frames(x, self.weight, self.stepping, tuple(padding))[..., kept[0], kept[1]]]
 
     def backward(self, x: Tensor, gradient: Tensor, for_input: bool, total: Tensor | None) -> Tensor | None:
         stride, dilation, groups = self.stepping.stride, self.stepping.dilation, self.stepping.groups
@@ -96,6 +111,19 @@ class Direct(Differentiable):
         if total is not None:
             total += share
         return x_gradient
+
+
+class Scaled(Algorithm):
+    """PyTorch's convolution in float16, of wider values that are scaled to fit it."""
+
+    def __init__(self, weight: Planes, stepping: Stepping, limits: Limits | None) -> None:
+        self.weight, self.scale = weight
+        self.dtype = self.weight.dtype
+        self.stepping = stepping
+        self.limits = limits
+
+    def multiply(self, x: Tensor) -> list[Tensor]:
+        return [_convolve(x, self.weight, self.stepping)]
 
 
 class TimeWinograd(Algorithm):
@@ -115,11 +143,47 @@ class TimeWinograd(Algorithm):
         return [_convolve_frames(plane, weight, Stepping()) for plane, weight in pairs]
 
 
-def _convolve_frames(x: Tensor, weight: Tensor, stepping: Stepping) -> Tensor:
+class SpaceWinograd(Algorithm):
+    """Winograd's minimal filtering along height and width, and maybe time: one batched matrix product.
+
+    It multiplies tiles, [space products * time products * B, C, frames or tiles, down, across]. Its weight
+    is laid out and kept as `TimeWinograd`'s. It multiplies once `Backend.load` has spread that into tiles.
+    """
+
+    space: Filtering
+
+    def __init__(self, weight: Planes, time: Filtering, space: Filtering, limits: Limits | None) -> None:
+        side = space.outputs.step
+        self.weight, self.scale = weight
+        self.dtype = self.weight.dtype
+        self.tile = (time.outputs.step, side, side)
+        self.time = time
+        self.space = space
+        self.limits = limits
+        self.products = time.inputs.products * space.inputs.products**2
+        self.slices = min(
+            1, 2 * math.prod(self.tile) / self.products
+        )  # its tiles then take two slices' bytes
+
+    def multiply(self, x: Tensor) -> list[Tensor]:
+        assert self.weight.shape[2:] == (1, 1, 1)
+        tiles = channels_last(x)
+        matrices = self.weight.flatten(1).unflatten(0, (self.products, -1))  # [products, out, in]
+        mixed = torch.bmm(tiles.reshape(self.products, -1, x.shape[1]), matrices.mT)
+        return [channels_first(mixed.view(*tiles.shape[:-1], -1))]
+
+
+def _convolve(x: Tensor, weight: Tensor, stepping: Stepping) -> Tensor:
+    if weight.shape[2] == stepping.stride[0] == 1:
+        return _convolve_frames(x, weight, stepping)
+    return F.conv3d(x, weight, None, stepping.stride, 0, stepping.dilation, stepping.groups)
+
+
+def _convolve_frames(x: Tensor, weight: Tensor, stepping: Stepping, padding: Shape = (0, 0)) -> Tensor:
     """A convolution with one tap in time, as a 2-D one over a batch of frames."""
     frames = channels_last(x).contiguous().flatten(0, 1).permute(0, 3, 1, 2)
     y = F.conv2d(
-        frames, weight[:, :, 0], None, stepping.stride[1:], 0, stepping.dilation[1:], stepping.groups
+        frames, weight[:, :, 0], None, stepping.stride[1:], padding, stepping.dilation[1:], stepping.groups
     )
     return y.unflatten(0, (len(x), x.shape[2])).transpose(1, 2)
 

@@ -1,8 +1,10 @@
 """Backends: everything that the layers ask of a device. The plain one defines the results."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,14 +12,26 @@ import torch
 from torch import Tensor
 
 from sgm.kernels import cost, norms
-from sgm.kernels.algorithms import Algorithm, Direct, Limits, Planes, Stepping, TimeWinograd, Winograd
+from sgm.kernels.algorithms import (
+    Algorithm,
+    Direct,
+    Limits,
+    Planes,
+    Scaled,
+    SpaceWinograd,
+    Stepping,
+    TimeWinograd,
+    Winograd,
+)
 from sgm.kernels.deferred import LocalOp, channels_first, channels_last, wide_dtype
-from sgm.kernels.norms import Modulate, UnitLength
-from sgm.kernels.refine import Phases, Refine
-from sgm.kernels.transforms import IDENTITY, Transform, minimal_filtering
+from sgm.kernels.norms import Affine, Modulate, UnitLength
+from sgm.kernels.output import Output, RunMoments
+from sgm.kernels.refine import Averages, Coarsen, FirstCell, Phases, Refine
+from sgm.kernels.transforms import IDENTITY, Filtering, Transform, minimal_filtering, space_filtering
 from sgm.parallel.boxes import Box, Shape
 from sgm.parallel.exchange import Fill
-from sgm.parallel.volume import TensorVolume, Volume
+from sgm.parallel.volume import TensorVolume, Volume, allocate
+from sgm.parallel.windows import Moments
 
 Layout = TypeVar("Layout", Tensor, Algorithm)
 
@@ -33,6 +47,8 @@ class Method:
     dtype: torch.dtype
     tile: int | Shape | None = None
     first_frame: Fill | None = None  # set to compute frame 0 alone, which has this before it
+    space: int | None = None  # the side of `SpaceWinograd`'s tiles, with or without tiles of frames
+    scaled: bool = False  # without tiles: whether `dtype` is too narrow to hold the values as they are
 
     def taps_of(self, weight: Tensor) -> Tensor:
         """The kernel to apply. Frame 0's taps see one picture or zeros, so a 2-D one does for them all."""
@@ -52,6 +68,8 @@ class Backend:
 
     rewrites = False
     """Whether layers may use exact rewrites, such as folding an enlargement into its convolution."""
+    fuses = False
+    """Whether a convolution should be handed the depth-to-space and the shortcut that follow it."""
 
     def __init__(self, cache_bytes: int = 0) -> None:
         self._cache_bytes, self._used = cache_bytes, 0
@@ -92,6 +110,14 @@ class Backend:
         """The gradient of `x`, from those of its moments."""
         return norms.frame_moments_backward(x, mean, mean_gradient, variance_gradient, slice_bytes)
 
+    def measuring(self, out: Tensor, groups: int) -> AbstractContextManager[RunMoments | None]:
+        """Round the slices that write `out`, whose `frame_moments` will probably be asked for next."""
+        return nullcontext()
+
+    def group_affine(self, moments: Moments, affine: Affine) -> tuple[Tensor, Tensor]:
+        """The scale and shift that a group norm amounts to, in at least float32."""
+        return norms.group_affine(moments, affine)
+
     def modulate(self, cell: Shape, silu: bool) -> LocalOp:
         """The operation `x * scale + shift`, with one value to each `cell` of pixels."""
         return Modulate(cell, silu)
@@ -100,9 +126,13 @@ class Backend:
         """The operation of an RMS norm. `eps` is added to each voxel's squared length."""
         return UnitLength(silu, eps)
 
-    def interleave(self, cell: Shape, leads: Shape, phases: Shape) -> LocalOp:
+    def interleave(self, cell: Shape, leads: Shape, phases: Shape) -> Refine:
         """The operation of depth-to-space. See `Refine` and `Phases`."""
         return Refine(cell, leads, Phases(phases))
+
+    def average(self, cell: Shape, lead: int, fill: FirstCell, averages: Averages) -> LocalOp:
+        """The operation of pooling, and of a shortcut round a downsampling. See `Coarsen`."""
+        return Coarsen(cell, lead, fill, averages)
 
     def method(
         self, weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape, slice_bytes: int
@@ -110,12 +140,23 @@ class Backend:
         """How to multiply in a convolution of stride 1. Only the weight's shape and device count."""
         return self.direct(weight, dtype)
 
+    def strided_method(self, weight: Tensor, dtype: torch.dtype) -> Method:
+        """The same for a convolution with a stride, a dilation or groups."""
+        return self.direct(weight, dtype)
+
+    def adjoint_method(
+        self, weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape, slice_bytes: int
+    ) -> Method:
+        """The same for a convolution that gives another's input gradient."""
+        return self.method(weight, dtype, batch, outputs, slice_bytes)
+
     def backward_method(
         self, weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape, slice_bytes: int
     ) -> Method:
         """The same for the weight's gradient. It sums over every pixel, which float16 cannot hold."""
         method = self.method(weight, dtype, batch, outputs, slice_bytes)
-        return self.direct(weight, dtype) if isinstance(method.tile, int) else method
+        has_adjoint = not (isinstance(method.tile, int) or method.space or method.scaled)
+        return method if has_adjoint else self.direct(weight, dtype)
 
     def block(self, weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape, slice_bytes: int) -> int:
         """How many output channels of such a convolution to compute at a time."""
@@ -128,20 +169,56 @@ class Backend:
     def lay_out(self, weight: Tensor, stepping: Stepping, method: Method) -> Algorithm:
         """The algorithm that `method` names, with `weight` converted and transformed for it."""
         weight = method.taps_of(weight)
-        if method.tile is None:
-            return Direct(weight, stepping, method.dtype)
         if isinstance(method.tile, tuple):
             return Winograd(weight, method.tile, method.dtype)
-        time, limits, weight_limits = minimal_filtering(method.tile, weight.shape[2]), None, None
+        if not (method.tile or method.space or method.scaled):
+            return Direct(weight, stepping, method.dtype)
+        time = minimal_filtering(method.tile, weight.shape[2]) if method.tile else Filtering()
+        limits = weight_limits = None
         if method.dtype == torch.float16:
             # No product can overflow, even if all its terms are as large as they may be.
-            terms = weight.shape[1] * math.prod(weight.shape[3:])
+            terms = weight.shape[1] * math.prod(weight.shape[3:] if method.tile else weight.shape[2:])
             limits = _FLOAT16_INPUTS
             weight_limits = (_FLOAT16_PRODUCTS / (terms * limits[1]),) * 2
         planes = self.prepare(
             TensorVolume(weight), Box.of(weight.shape), method.dtype, time.weights, weight_limits
         )
-        return TimeWinograd(planes, time, limits)
+        if method.space:
+            return SpaceWinograd(planes, time, space_filtering(method.space, weight.shape[3]), limits)
+        return TimeWinograd(planes, time, limits) if method.tile else Scaled(planes, stepping, limits)
+
+    def load(self, algorithm: Algorithm) -> Algorithm:
+        """A laid-out algorithm, ready to multiply. Tiles in space make its weight too large to keep."""
+        if algorithm.space is None:
+            return algorithm
+        loaded = copy.copy(algorithm)
+        loaded.weight = self.spread(algorithm.weight, algorithm.space.weights)
+        return loaded
+
+    def convolve_to(
+        self, algorithm: Algorithm, x: Volume, box: Box, bias: Tensor | None, output: Output
+    ) -> None:
+        """`convolve`, and then all that `output` asks for."""
+        if output.cells is None:
+            self.convolve(algorithm, x, box, bias, output.residual, output.values)
+            return
+        op, _, shortcut = output.cells
+        coarse = self.convolve_coarse(algorithm, x, box, bias, output)
+        op.write(output.values, output.box, coarse)
+        if shortcut is not None:
+            output.values.add_(shortcut.read(output.box))
+
+    def convolve_coarse(
+        self, algorithm: Algorithm, x: Volume, box: Box, bias: Tensor | None, output: Output
+    ) -> Tensor:
+        """`convolve`, into the coarse voxels of the output's cells."""
+        assert output.cells is not None
+        op, (batch, channels, *_), _ = output.cells
+        assert isinstance(op.split, Phases)
+        shape = (batch, channels * math.prod(op.split), *op.locate(output.box)[0].shape)
+        coarse = allocate(shape, output.values.dtype, x.device)
+        self.convolve(algorithm, x, box, bias, None, coarse)
+        return coarse
 
     def convolve(
         self,
@@ -153,9 +230,41 @@ class Backend:
         out: Tensor,
     ) -> None:
         """Convolve a box of `x` into `out`, in three steps: prepare, multiply, finish."""
-        planes = self.prepare(x, box, algorithm.dtype, algorithm.time.inputs, algorithm.limits)
-        scales = [scale for scale in (planes.scale, algorithm.scale) if scale is not None]
-        self.finish(algorithm.multiply(planes.values), algorithm.time.outputs, scales, bias, residual, out)
+        products, scales = self.products(algorithm, x, box)
+        if algorithm.space is None:
+            self.finish(products, algorithm.time.outputs, scales, bias, residual, out)
+        else:
+            transforms = (algorithm.time.outputs, algorithm.space.outputs)
+            self.collect(products[0], transforms, scales, bias, residual, out)
+
+    def products(self, algorithm: Algorithm, x: Volume, box: Box) -> tuple[Sequence[Tensor], list[Tensor]]:
+        """The first two steps: the products, and the scalars by which they are too small."""
+        values, scale = self.prepare(x, box, algorithm.dtype, algorithm.time.inputs, algorithm.limits)
+        if algorithm.space is not None:
+            values = self.spread(values, algorithm.space.inputs)
+        return algorithm.multiply(values), [each for each in (scale, algorithm.scale) if each is not None]
+
+    def spread(self, planes: Tensor, transform: Transform) -> Tensor:
+        """[B, C, T, H, W] transformed along height and width: [products² * B, C, T, down, across]."""
+        pixels = channels_last(planes).to(wide_dtype(planes.dtype))
+        tiles = transform.spread(transform.spread(pixels, 3), 3)
+        return channels_first(tiles.flatten(0, 2)).to(planes.dtype)
+
+    def collect(
+        self,
+        tiles: Tensor,
+        transforms: tuple[Transform, Transform],
+        scales: Sequence[Tensor],
+        bias: Tensor | None,
+        residual: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        """`finish` for products that are tiles in space. `transforms` are those in time and in space."""
+        time, space = transforms
+        products = channels_last(tiles).to(wide_dtype(tiles.dtype))
+        products = products.unflatten(0, (space.products, space.products, -1))
+        planes = channels_first(space.collect(space.collect(products, 3, out.shape[3]), 3, out.shape[4]))
+        self.finish(planes.chunk(time.products), time, scales, bias, residual, out)
 
     def prepare(
         self,
@@ -189,7 +298,7 @@ class Backend:
             planes = torch.stack([channels_last(product) for product in products])
             y = channels_first(transform.collect(planes.float() if scales else planes, 1, out.shape[2]))
         for scale in scales:
-            y = y * scale
+            y = y.float() * scale
         offset = y.new_zeros(()) if bias is None else bias.view(-1, 1, 1, 1)
         if residual is None:
             torch.add(y, offset, out=out)

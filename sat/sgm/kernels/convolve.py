@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from sgm.kernels.algorithms import Algorithm, Differentiable, Stepping
 from sgm.kernels.backend import Backend, Method
 from sgm.kernels.deferred import wide_dtype
+from sgm.kernels.output import Cells, Output, RunMoments
 from sgm.parallel.boxes import Box, ReceptiveField, Shape, ceil_div, slices
 from sgm.parallel.exchange import Fill, zero_padded
 from sgm.parallel.pages import reusing_pages
@@ -32,6 +34,8 @@ class Convolution:
     spills: bool = False  # whether any of what it reads or writes may be in a store
     first_frame_fill: Fill | None = None  # set if output frame 0 reads only one frame and this padding
     key: Hashable = None  # names the weight, so that the backend can keep its layout
+    norm_groups: int | None = None  # of a group norm that is expected to read the result next
+    is_adjoint: bool = False  # whether the result is another convolution's input gradient
 
     def forward(
         self,
@@ -45,14 +49,48 @@ class Convolution:
         if out is None:
             out = allocate((x.shape[0], len(weight), *self.outputs), self.dtype, x.device)
 
-        def run(algorithm: Algorithm, taps: Shape, outputs: Box, channels: slice, skipped: int = 0) -> None:
-            kernel, offset = (channels.stop - channels.start, *taps), None if bias is None else bias[channels]
-            for inputs, box in self._slices(x, algorithm, kernel, outputs, skipped):
+        with self._measuring(out) as moments:
+
+            def run(algorithm: Algorithm, inputs: Box, box: Box, channels: slice) -> None:
+                offset = None if bias is None else bias[channels]
                 added = None if residual is None else as_volume(residual).read(box)[:, channels]
                 with filling(out, box) as target:
-                    self.backend.convolve(algorithm, x, inputs, offset, added, target[:, channels])
+                    output = Output(target[:, channels], box, residual=added, moments=moments)
+                    self.backend.convolve_to(algorithm, x, inputs, offset, output)
 
-        outputs, taps = Box.of(self.outputs), tuple(weight.shape[2:])
+            self._for_each_slice(run, x, weight, may_divide=isinstance(out, Tensor))
+        return out
+
+    def forward_to_cells(self, x: Volume, weight: Tensor, bias: Tensor | None, cells: Cells) -> Tensor:
+        """The convolution spread over `cells`, plus their shortcut. The coarse result never exists whole."""
+        out = allocate(cells.shape, self.dtype, x.device)
+        with self._measuring(out) as moments:
+
+            def run(algorithm: Algorithm, inputs: Box, box: Box, channels: slice) -> None:
+                fine = cells.op.cells_of(box) & Box.of(out.shape)
+                output = Output(fine.crop(out), fine, cells=cells, moments=moments)
+                self.backend.convolve_to(algorithm, x, inputs, bias, output)
+
+            self._for_each_slice(run, x, weight, may_divide=False)
+        return out
+
+    def _measuring(self, out: Activation) -> AbstractContextManager[RunMoments | None]:
+        if self.norm_groups is None or not isinstance(out, Tensor):
+            return nullcontext()
+        return self.backend.measuring(out, self.norm_groups)
+
+    def _for_each_slice(
+        self, run: Callable[[Algorithm, Box, Box, slice], None], x: Volume, weight: Tensor, may_divide: bool
+    ) -> None:
+        """Call `run` with each slice's algorithm, its input and output boxes, and its output channels."""
+
+        def cover(algorithm: Algorithm, taps: Shape, outputs: Box, channels: slice, skipped: int = 0) -> None:
+            kernel = (channels.stop - channels.start, *taps)
+            for inputs, box in self._slices(x, algorithm, kernel, outputs, skipped):
+                run(algorithm, inputs, box, channels)
+
+        outputs = Box.of(self.outputs)
+        taps = tuple(weight.shape[2:])
         with _no_autocast(x.device), reusing_pages():
             if (
                 self.first_frame_fill is not None
@@ -61,18 +99,16 @@ class Convolution:
                 and not outputs.is_empty
             ):
                 first = outputs._replace(time=range(1))
-                method = self._method(self.backend.method, weight[:, :, -1:], x.shape[0], first)
-                flat = self._algorithm(
-                    "first frame", replace(method, first_frame=self.first_frame_fill), weight
-                )
+                method = self._forward_method(weight[:, :, -1:], x.shape[0], first)
+                method = replace(method, first_frame=self.first_frame_fill)
                 skipped = (taps[0] - 1) * self.stepping.dilation[0]
-                run(flat, (1, *taps[1:]), first, slice(0, len(weight)), skipped)
+                every = slice(0, len(weight))
+                cover(self._algorithm("first frame", method, weight), (1, *taps[1:]), first, every, skipped)
                 outputs = outputs._replace(time=outputs.time[1:])
-            for channels in self._blocks(weight, x.shape[0], outputs, isinstance(out, Tensor)):
-                method = self._method(self.backend.method, weight[channels], x.shape[0], outputs)
+            for channels in self._blocks(weight, x.shape[0], outputs, may_divide):
+                method = self._forward_method(weight[channels], x.shape[0], outputs)
                 role = f"channels {channels.start} to {channels.stop}"
-                run(self._algorithm(role, method, weight[channels]), taps, outputs, channels)
-        return out
+                cover(self._algorithm(role, method, weight[channels]), taps, outputs, channels)
 
     def _blocks(self, weight: Tensor, batch: int, outputs: Box, may_divide: bool) -> list[slice]:
         """The output channels that are computed together. A store takes all of a voxel's at once."""
@@ -89,7 +125,7 @@ class Convolution:
         """The gradients of `x`, the weight and the bias, as asked. The first is the caller's to overwrite."""
         outputs, x_total = Box.of(self.outputs), None
         method = self._method(self.backend.backward_method, weight, len(gradient), outputs)
-        if for_x and method != self._method(self.backend.method, weight, len(gradient), outputs):
+        if for_x and method != self._method(self.backend.adjoint_method, weight, len(gradient), outputs):
             # The forward pass has a faster method, with no adjoint of its own.
             x_total, for_x = self._transposed(x, weight, gradient), False
         bias_total = weight.new_zeros(len(weight), dtype=wide_dtype(self.dtype)) if for_bias else None
@@ -129,10 +165,19 @@ class Convolution:
     def _transposed(self, x: Volume, weight: Tensor, gradient: Tensor) -> Tensor:
         """The gradient of `x` at stride 1: the padded gradient, convolved with the mirrored weight."""
         padded = zero_padded(gradient, [taps - 1 for taps in weight.shape[2:]], self.slice_bytes)
-        adjoint = replace(self, outputs=tuple(x.shape[2:]), first_frame_fill=None, key=None)
+        outputs = tuple(x.shape[2:])
+        adjoint = replace(
+            self, outputs=outputs, first_frame_fill=None, key=None, norm_groups=None, is_adjoint=True
+        )
         return adjoint.forward(
             padded, weight.transpose(0, 1).flip(2, 3, 4), out=allocate(x.shape, x.dtype, x.device)
         )
+
+    def _forward_method(self, weight: Tensor, batch: int, outputs: Box) -> Method:
+        if self.stepping != Stepping() and batch:
+            return self.backend.strided_method(weight, self.dtype)
+        rule = self.backend.adjoint_method if self.is_adjoint else self.backend.method
+        return self._method(rule, weight, batch, outputs)
 
     def _method(self, rule: Callable[..., Method], weight: Tensor, batch: int, outputs: Box) -> Method:
         if self.stepping != Stepping() or outputs.is_empty or batch == 0:
@@ -143,7 +188,8 @@ class Convolution:
         def lay_out() -> Algorithm:
             return self.backend.lay_out(weight, self.stepping, method)
 
-        return lay_out() if self.key is None else self.backend.cached((self.key, role, method), lay_out)
+        kept = lay_out() if self.key is None else self.backend.cached((self.key, role, method), lay_out)
+        return self.backend.load(kept)
 
     def _slices(
         self, x: Volume, algorithm: Algorithm, kernel: Shape, outputs: Box, skipped_frames: int = 0

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -20,6 +21,11 @@ _CALL_COST = 3e7  # launching the transforms
 _WIDE, _NARROWEST_BLOCK = 512, 64  # channels
 
 _CLEAR_WIN = 0.85  # of the direct convolution's time: a smaller gain is not worth the rounding
+
+# How much longer than their count the tiles in space take. With it, the rule gives the gains that WinoVAE
+# publishes for Hopper: 1.8 at 1,024 channels, 1.45 at 512 and none at 256.
+_SPACE_SLOWDOWN = 1.5
+_SPACE_PRODUCTS = (4, 6)  # along each axis
 
 
 @dataclass(frozen=True)
@@ -53,28 +59,68 @@ def cpu_rates(dtype: torch.dtype) -> Rates | None:
     return _AVX512_BF16 if dtype == torch.bfloat16 and features.get("avx512_bf16") else None
 
 
+class Route(NamedTuple):
+    """The frames and the side of Winograd's tiles. None convolves directly along those axes."""
+
+    time: int | None = None
+    space: int | None = None
+
+
+def seconds(route: Route, weight: Shape, batch: int, outputs: Shape, rates: Rates) -> float:
+    """What a 16-bit convolution should take by this route, but for what all routes have in common."""
+    out_channels, in_channels, taps, *area = weight
+    frames, rows, columns = outputs
+    pairs = out_channels * in_channels
+    if route.time is None:
+        products = taps
+        multiplied = taps * frames
+        moved = (frames + taps - 1) * in_channels + frames * out_channels
+    else:
+        products = route.time + taps - 1
+        multiplied = products * ceil_div(frames, route.time)
+        moved = multiplied * (in_channels + out_channels)
+    pixels = batch * rows * columns
+    traffic = pixels * moved * rates.element
+    if route.space is None:
+        arithmetic = multiplied * pixels * math.prod(area) * pairs * rates.multiply_add
+        weights = products * math.prod(area) * pairs * rates.weight
+        return traffic + arithmetic + weights + (products if route.time else 1) * rates.call
+    space_products = (route.space + area[0] - 1) ** 2
+    vectors = (
+        multiplied * space_products * batch * ceil_div(rows, route.space) * ceil_div(columns, route.space)
+    )
+    one_way = (in_channels + out_channels) * rates.element / 2  # the transforms move it, and the product too
+    tiles = _SPACE_SLOWDOWN * vectors * (one_way + max(one_way, pairs * rates.multiply_add))
+    return traffic + tiles + products * space_products * pairs * rates.weight + 3 * rates.call
+
+
+def gpu_routes(weight: Shape, weight_bytes: int) -> list[Route]:
+    """The routes other than the direct one that a GPU has, if tiles in space may take `weight_bytes`."""
+    out_channels, in_channels, taps, *area = weight
+    times: list[int | None] = [2, 4] if taps == 3 else []
+    routes = [Route(time) for time in times]
+    if taps in (1, 3) and area in ([2, 2], [3, 3]):
+        for time, products in itertools.product(times or [None], _SPACE_PRODUCTS):
+            planes = products**2 * ((time or 1) + taps - 1)
+            if 2 * planes * out_channels * in_channels <= weight_bytes:
+                routes.append(Route(time, products - area[0] + 1))
+    return routes
+
+
 @functools.lru_cache(maxsize=1024)
+def cheapest_route(
+    routes: tuple[Route, ...], weight: Shape, batch: int, outputs: Shape, rates: Rates
+) -> Route:
+    """The direct route, unless one of `routes` clearly beats it."""
+    times = {route: seconds(route, weight, batch, outputs, rates) for route in routes}
+    direct = {Route(): _CLEAR_WIN * seconds(Route(), weight, batch, outputs, rates)}
+    return min((direct | times).items(), key=lambda item: item[1])[0]
+
+
 def cheapest_time_tile(weight: Shape, batch: int, outputs: Shape, rates: Rates) -> int | None:
     """The frames in a tile of `TimeWinograd`, or None unless it clearly beats the direct convolution."""
-    out_channels, in_channels, taps, *area = weight
-    if taps != 3:
-        return None
-    frames, pixels = outputs[0], batch * math.prod(outputs[1:])
-    plane_weights = out_channels * in_channels * math.prod(area)
-
-    def seconds(multiplied: int, read: int, written: int, weight_planes: int, calls: int) -> float:
-        """From counts of frames."""
-        arithmetic = multiplied * pixels * plane_weights * rates.multiply_add
-        traffic = pixels * (read * in_channels + written * out_channels) * rates.element
-        return arithmetic + traffic + weight_planes * plane_weights * rates.weight + calls * rates.call
-
-    best, least = None, _CLEAR_WIN * seconds(taps * frames, frames + taps - 1, frames, taps, 1)
-    for tile in (2, 3, 4):
-        products = tile + taps - 1
-        planes = products * ceil_div(frames, tile)
-        if (cost := seconds(planes, planes, planes, products, products)) < least:
-            best, least = tile, cost
-    return best
+    routes = (Route(2), Route(3), Route(4)) if weight[2] == 3 else ()
+    return cheapest_route(routes, weight, batch, outputs, rates).time
 
 
 def cheapest_tile(weight: Shape, batch: int, outputs: Shape, slice_bytes: int) -> Shape | None:

@@ -1,9 +1,11 @@
 """The norms in PyTorch operations: their statistics, and their per-voxel part fused with SiLU."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,7 @@ from torch import Tensor
 from sgm.kernels.deferred import LocalOp, channels_first, channels_last, wide_dtype
 from sgm.parallel.boxes import Box, Shape, boxes_between, ceil_div
 from sgm.parallel.volume import allocate, pointwise_slices
+from sgm.parallel.windows import Moments, pool
 
 
 def frame_moments(x: Tensor, groups: int, slice_bytes: int) -> tuple[Tensor, Tensor]:
@@ -59,6 +62,48 @@ def frame_moments_backward(
         centred = box.crop(x) - centre[:, :, time]
         torch.addcmul(offset[:, :, time], centred, slope[:, :, time], out=box.crop(gradient))
     return gradient
+
+
+class Affine(NamedTuple):
+    """A group norm's last step: `(normalised * weight + bias) * gain + offset`."""
+
+    channels: int
+    eps: float
+    weight: Tensor | None  # [C], as is the next
+    bias: Tensor | None
+    gain: Tensor | None = None  # [B, C, T, h, w], as is the next. Both are set, or neither
+    offset: Tensor | None = None
+
+
+def group_affine(moments: Moments, affine: Affine) -> tuple[Tensor, Tensor]:
+    """The scale and shift that a group norm amounts to: [B, C, T, 1, 1], or shaped like the gain."""
+    mean, variance = _of_windows(moments)
+    by_group = (mean.shape[2], affine.channels // mean.shape[2])
+    scale = (variance + affine.eps).rsqrt()[..., None].expand(-1, -1, *by_group)
+    if affine.weight is not None:
+        scale = scale * affine.weight.view(by_group)
+    if affine.bias is None:
+        shift = -mean[..., None] * scale
+    else:
+        shift = torch.addcmul(affine.bias.view(by_group), mean[..., None], scale, value=-1)
+    scale, shift = (values.flatten(2).mT[..., None, None] for values in (scale, shift))
+    if affine.gain is None or affine.offset is None:
+        return scale, shift
+    return affine.gain * scale, torch.addcmul(affine.offset, affine.gain, shift)
+
+
+def _of_windows(moments: Moments) -> tuple[Tensor, Tensor]:
+    """For each of the piece's own frames, the [B, T, G] moments of its window."""
+    mean, variance, cuts, own = moments
+    if len(cuts) > mean.shape[1] or not own:  # every frame is a window
+        return mean[:, own.start : own.stop], variance[:, own.start : own.stop]
+    means, variances = [], []
+    for start, stop in itertools.pairwise(cuts):
+        if (count := min(stop, own.stop) - max(start, own.start)) > 0:
+            pooled = pool(mean[:, start:stop], variance[:, start:stop], 1 / (stop - start), dim=1)
+            means.append(pooled[0].expand(-1, count, -1))
+            variances.append(pooled[1].expand(-1, count, -1))
+    return torch.cat(means, 1), torch.cat(variances, 1)
 
 
 def group_size(x: Tensor, groups: int) -> int:

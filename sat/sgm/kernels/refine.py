@@ -1,7 +1,9 @@
-"""Splitting each voxel into a cell of finer ones, in PyTorch operations."""
+"""Between each voxel and a cell of finer ones, in PyTorch operations."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,6 +13,11 @@ from sgm.parallel.boxes import Box, Shape, ceil_div
 
 Regroup = Callable[[Tensor], Tensor]
 """Between coarse voxels [B, T, H, W, C] and their cells [B, T, H, W, frames, rows, columns, C']."""
+FirstCell = Literal["zeros", "first", "alone"]
+"""What completes frame 0's cell in time: zeros, copies of that frame, or nothing."""
+
+AXES = "thwc"
+"""A cell's frames, rows, columns and channels. An *order* has these letters, the slowest in memory first."""
 
 
 @dataclass(frozen=True)
@@ -29,14 +36,24 @@ class Refine(LocalOp):
         )
         return [Box(*spans)]
 
+    def cells_of(self, coarse: Box) -> Box:
+        """The fine voxels that a box of coarse ones gives. Some may lie outside the result."""
+        axes = zip(coarse, self.cell, self.leads, strict=True)
+        return Box(*(range(span.start * cell - lead, span.stop * cell - lead) for span, cell, lead in axes))
+
+    def leads_of(self, box: Box) -> Shape:
+        """How far into its first cell a box of the result begins."""
+        axes = zip(box, self.cell, self.leads, strict=True)
+        return tuple((span.start + lead) % cell for span, cell, lead in axes)
+
     def compute(self, box: Box, *parts: Tensor) -> Tensor:
         voxels, full = channels_last(parts[0]), (-1, -1, -1, -1, *self.cell, -1)
         cells = self.split(voxels).expand(full)
         if self.split_first is not None and box.time.start == 0:
             cells = torch.cat([self.split_first(voxels[:, :1]).expand(full), cells[:, 1:]], 1)
         x = cells.permute(0, 1, 4, 2, 5, 3, 6, 7).flatten(5, 6).flatten(3, 4).flatten(1, 2)
-        for dim, (span, cell, lead) in enumerate(zip(box, self.cell, self.leads, strict=True), start=1):
-            x = x.narrow(dim, (span.start + lead) % cell, len(span))
+        for dim, (span, lead) in enumerate(zip(box, self.leads_of(box), strict=True), start=1):
+            x = x.narrow(dim, lead, len(span))
         return channels_first(x)
 
 
@@ -45,3 +62,77 @@ class Phases(tuple[int, ...]):
 
     def __call__(self, voxels: Tensor) -> Tensor:
         return voxels.unflatten(4, (*self, -1))
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """The `Regroup` that repeats a voxel's channels until they fill a cell with `channels` in each voxel."""
+
+    cell: Shape
+    channels: int
+    order: str
+    tiled: bool = False  # repeat the channels as a whole (a b a b), and not each in turn (a a b b)
+
+    def __call__(self, voxels: Tensor) -> Tensor:
+        times = self.channels * math.prod(self.cell) // voxels.shape[4]
+        repeated = voxels.tile(times) if self.tiled else voxels.repeat_interleave(times, dim=4)
+        return to_cells(repeated, self.cell[0], self.cell[1], self.order)
+
+
+@dataclass(frozen=True)
+class Averages:
+    """The `Regroup` that flattens a cell, and averages consecutive values until `channels` are left."""
+
+    channels: int
+    order: str
+
+    def __call__(self, cells: Tensor) -> Tensor:
+        if self.order[0] == "c" and self.channels == cells.shape[7]:  # plain pooling, which needs no copy
+            return cells.mean((4, 5, 6))
+        return from_cells(cells, self.order).unflatten(4, (self.channels, -1)).mean(5)
+
+
+@dataclass(frozen=True)
+class Coarsen(LocalOp):
+    """`combine` gives each cell's voxel."""
+
+    cell: Shape
+    lead: int  # frames missing from the first cell
+    fill: FirstCell
+    combine: Regroup
+
+    def locate(self, box: Box) -> Sequence[Box]:
+        axes = zip(box, self.cell, (self.lead, 0, 0), strict=True)
+        spans = (
+            range(max(0, span.start * cell - lead), span.stop * cell - lead) for span, cell, lead in axes
+        )
+        return [Box(*spans)]
+
+    def compute(self, box: Box, *parts: Tensor) -> Tensor:
+        x = channels_last(parts[0])
+        has_first = self.lead and box.time.start == 0
+        if has_first:
+            filler = torch.zeros_like(x[:, :1]) if self.fill == "zeros" else x[:, :1]
+            x = torch.cat([filler] * self.lead + [x], 1)
+        for dim in (3, 2, 1):
+            x = x.unflatten(dim, (-1, self.cell[dim - 1]))
+        cells = x.permute(0, 1, 3, 5, 2, 4, 6, 7)
+        voxels = self.combine(cells)
+        if has_first and self.fill == "alone":
+            voxels = torch.cat([self.combine(cells[:, :1, :, :, :1]), voxels[:, 1:]], 1)
+        return channels_first(voxels)
+
+
+def to_cells(voxels: Tensor, time: int, space: int, order: str) -> Tensor:
+    """[B, T, H, W, channels in `order`] as [B, T, H, W, frames, rows, columns, C]."""
+    sizes = {"t": time, "h": space, "w": space, "c": voxels.shape[4] // (time * space**2)}
+    return _reordered(voxels.unflatten(4, [sizes[axis] for axis in order]), order, AXES)
+
+
+def from_cells(cells: Tensor, order: str) -> Tensor:
+    """The inverse of `to_cells`."""
+    return _reordered(cells, AXES, order).flatten(4)
+
+
+def _reordered(cells: Tensor, old: str, new: str) -> Tensor:
+    return cells.permute(0, 1, 2, 3, *(4 + old.index(axis) for axis in new))

@@ -43,6 +43,9 @@ class Transform:
     def products(self) -> int:
         return len(self.matrix)
 
+    def times(self, factor: float) -> "Transform":
+        return Transform(tuple(tuple(factor * value for value in row) for row in self.matrix), self.step)
+
     def tiles(self, length: int) -> int:
         """How many windows it takes to cover `length` positions."""
         return 1 + ceil_div(length - len(self.matrix[0]), self.step)
@@ -104,6 +107,14 @@ def minimal_filtering(tile: int, taps: int) -> Filtering:
         return Transform(tuple(tuple(row.tolist()) for row in rows), step)
 
     return Filtering(transform(inputs, tile), transform(weights, 1), transform(outputs, tile))
+
+
+@functools.cache
+def space_filtering(tile: int, taps: int) -> Filtering:
+    """The same, with a power of two moved from G to A, so that no product can exceed a direct sum's bound."""
+    inputs, weights, outputs = minimal_filtering(tile, taps)
+    factor = _power_of_two_above(np.abs(weights.matrix).sum(1).max() / taps)
+    return Filtering(inputs, weights.times(1 / factor), outputs.times(factor))
 
 
 def _powers(point: tuple[int, int], count: int) -> np.ndarray:

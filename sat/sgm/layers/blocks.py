@@ -1,13 +1,15 @@
 """The stages that the families share."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
+from sgm.kernels.refine import Averages
 from sgm.layers.conv import Conv, Delay
 from sgm.layers.network import Chain, Stage, stages_in
-from sgm.layers.norm import Norm
-from sgm.layers.resample import coarsen, upsample_convolve
+from sgm.layers.norm import GroupNorm, Norm
+from sgm.layers.resample import average, upsample_convolve
 from sgm.parallel.region import Region
 from sgm.parallel.spill import Activation
 
@@ -26,6 +28,7 @@ class ResidualBlock(Stage):
         self.lag = conv1.lag + conv2.lag
         self.delay = Delay(self.out_channels, self.lag) if self.lag else None
         self.scratch = 1 + (shortcut is not None) + (self.delay is not None)
+        self.keeps_input = shortcut is not None and shortcut.keeps_input
 
     def forward(self, x: Activation, region: Region, *condition: Tensor) -> Activation:
         hidden = self.conv1(self.norm1.activated(x, region, *condition), region)
@@ -66,7 +69,7 @@ class Downsample(Stage):
     def forward(self, x: Activation, region: Region) -> Activation:
         if self.time == 1:
             return self.conv(x, region)
-        pooled = coarsen(x, region, self.time, 1, self.out_channels, lambda cells: cells.mean((4, 5, 6)))
+        pooled = average(x, region, self.time, 1, Averages(self.out_channels, "cthw"))
         return self.conv(pooled, region.zoomed((1 / self.time, 1)))
 
 
@@ -96,3 +99,15 @@ class Middle(Chain):
 
     def stages(self) -> list[Stage]:
         return stages_in(self.resnets[0], self.attentions, self.resnets[1])
+
+
+def announce_group_norms(stages: Sequence[Stage]) -> None:
+    """Set the `norm_groups` of each convolution that a group norm follows. It only saves time."""
+    neighbours: list[tuple[nn.Module, nn.Module]] = [*itertools.pairwise(stages)]
+    neighbours += [(stage.conv1, stage.norm2) for stage in stages if isinstance(stage, ResidualBlock)]
+    for writer, reader in neighbours:
+        last = writer.conv2 if isinstance(writer, ResidualBlock) else writer
+        convs = [layer for layer in last.modules() if isinstance(layer, Conv)]
+        norms = [layer for layer in reader.modules() if isinstance(layer, GroupNorm)]
+        if convs and norms:
+            convs[-1].norm_groups = norms[0].num_groups

@@ -14,6 +14,7 @@ from sgm.kernels import backend_of
 from sgm.kernels.algorithms import Stepping
 from sgm.kernels.convolve import Convolution
 from sgm.kernels.deferred import Deferred, LocalOp, channels_first, channels_last, evaluate, working_dtype
+from sgm.kernels.output import Cells
 from sgm.layers.network import Stage
 from sgm.parallel.boxes import ReceptiveField, Shape
 from sgm.parallel.exchange import Border, Exchange, Fill, HaloVolume, Routes, return_gradients
@@ -42,6 +43,9 @@ class Conv(Stage):
     """
 
     spills = True
+    keeps_input = True
+    norm_groups: int | None = None
+    """Those of a group norm that reads the result next. A backend may then take its moments on the way."""
 
     def __init__(
         self,
@@ -92,6 +96,7 @@ class Conv(Stage):
             self,
             add_to,
             self.border,
+            self.norm_groups,
         )
 
     def extra_repr(self) -> str:
@@ -130,6 +135,8 @@ def convolve_piece(
     key: Hashable = None,
     add_to: Activation | None = None,
     border: Border = "zeros",
+    norm_groups: int | None = None,
+    cells: Cells | None = None,
 ) -> Any:
     """This rank's piece of the convolution of the whole video.
 
@@ -139,6 +146,8 @@ def convolve_piece(
         reaches: What the kernel reads along time, height and width.
         key: Names the layer, in the history and in the backend's cache of weights.
         add_to: A residual, shaped like the result.
+        norm_groups: As in `Conv`.
+        cells: What to spread the result over. Only without gradients, a store and `add_to`.
 
     Returns:
         A tensor, or `Spilled` if the region has a store.
@@ -151,13 +160,14 @@ def convolve_piece(
     if (
         pointwise
         and add_to is None
+        and cells is None
         and isinstance(x, Tensor)
         and stepping.groups == 1
         and not region.execution.store
     ):
         # One call that needs no slices or kernels of ours. CogVideoX has two in each norm.
         size = x.numel() // x.shape[1] * (x.shape[1] + len(weight)) * dtype.itemsize
-        if size <= region.execution.slice_bytes and backend.direct(weight, dtype).dtype == dtype:
+        if size <= region.execution.slice_bytes and backend.strided_method(weight, dtype).dtype == dtype:
             return channels_first(F.linear(channels_last(x).to(dtype).contiguous(), weight.flatten(1), bias))
 
     # A folded kernel is smaller than the halo that it gets, so it gives extra outputs (`upsample_convolve`).
@@ -179,9 +189,12 @@ def convolve_piece(
         spills=region.execution.history.spill is not None,
         first_frame_fill=fill if has_first_frame else None,
         key=key,
+        norm_groups=norm_groups,
     )
 
     def convolve(x: Tensor | Volume, routes: Routes | None = None) -> Activation:
+        if cells is not None:
+            return convolution.forward_to_cells(as_volume(x), weight, bias, cells)
         if region.execution.store is not None:
             out = Spilled(region.execution.store, (x.shape[0], len(weight), *shape), dtype)
             return convolution.forward(as_volume(x), weight, bias, add_to, out)

@@ -40,6 +40,10 @@ class Stage(nn.Module):
     """The memory that it needs beside its input, as a multiple of its output's. Budgets rely on it."""
     conditioned: bool = False
     """Whether `forward` takes the network's input as a third argument."""
+    keeps_input: bool = False
+    """Whether it neither overwrites its input nor returns it. A shortcut round it then needs no copy."""
+    adds_shortcut: bool = False
+    """Whether `forward` takes `shortcut`, the `addend` of its chain's, to add to its result."""
     spills: bool = False
     """Whether `forward` takes `Spilled` input, as it does if it only hands it to layers that do.
 
@@ -49,6 +53,10 @@ class Stage(nn.Module):
     def output_region(self, region: Region) -> Region:
         """The region of the output, for an input in `region`."""
         return region.zoomed(self.zoom).delayed(self.lag)
+
+    def addend(self, x: Activation, region: Region) -> Activation | Deferred:
+        """As a shortcut: its result, for another stage to add. A `Deferred` one still needs `x`."""
+        return _run(self, _expendable(x, self), region, x)
 
 
 class Chain(Stage):
@@ -78,7 +86,12 @@ class Chain(Stage):
             return self._run_stages(x, region)
         if torch.is_grad_enabled():
             return self._run_stages(x, region) + self.bypass(x, region)
-        y = self._run_stages(x.clone() if isinstance(x, Tensor) else x, region)
+        *body, last = stages = self.stages()
+        if last.adds_shortcut and region.execution.history.spill is None:
+            addend = self.bypass.addend(x, region)
+            start = _expendable(x, stages[0]) if isinstance(addend, Deferred) else x
+            return last(_run_all(body, start, region, x), _after(body, region), shortcut=addend)
+        y = self._run_stages(_expendable(x, stages[0]), region)
         skip = _run(self.bypass, x, region, x)
         if isinstance(y, Tensor) and isinstance(skip, Tensor):
             return y.add_(skip)
@@ -93,6 +106,15 @@ class Chain(Stage):
 
     def _run_stages(self, x: Activation, region: Region) -> Any:
         return _run_all(self.stages(), x, region, x)
+
+
+def _expendable(x: Activation, stage: Stage) -> Activation:
+    """`x`, or a copy if `stage` might overwrite it."""
+    return x.clone() if isinstance(x, Tensor) and not stage.keeps_input else x
+
+
+def _after(stages: Sequence[Stage], region: Region) -> Region:
+    return functools.reduce(lambda at, stage: stage.output_region(at), stages, region)
 
 
 def total_zoom(stages: Sequence[Stage]) -> tuple[float, float]:
@@ -268,6 +290,4 @@ class Network(Chain):
     def _run_stages(self, x: Activation, region: Region) -> Any:
         body, head = self.body_and_head()
         hidden = region.execution.history.head_input(lambda: _run_all(body, x, region, x))
-        return _run_all(
-            head, hidden, functools.reduce(lambda at, stage: stage.output_region(at), body, region), x
-        )
+        return _run_all(head, hidden, _after(body, region), x)

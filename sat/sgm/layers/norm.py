@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from sgm.errors import UserError
 from sgm.kernels import Backend, backend_of
 from sgm.kernels.deferred import Deferred, evaluate, wide_dtype
-from sgm.kernels.norms import Standardise
+from sgm.kernels.norms import Affine, Standardise
 from sgm.parallel.region import Region
 from sgm.parallel.spill import Activation
 from sgm.parallel.volume import Volume, pointwise_slices
@@ -63,21 +63,22 @@ class GroupNorm(Norm):
 
 
 def group_affine(
-    x: Activation, region: Region, norm: GroupNorm | nn.GroupNorm, window: NormWindow
+    x: Activation,
+    region: Region,
+    norm: GroupNorm | nn.GroupNorm,
+    window: NormWindow,
+    gain: Tensor | None = None,
+    offset: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The [B, C, T, 1, 1] scale and shift that a group norm amounts to, in at least float32."""
-    moments: Callable[..., Any] = _FrameMoments.apply if isinstance(x, Tensor) else _spilled_moments
-    mean, variance = moments(x, norm.num_groups, backend_of(region, x), region.execution.slice_bytes)
-    mean, variance = pool_moments(mean, variance, region, window)
-    by_group = (norm.num_groups, x.shape[1] // norm.num_groups)
-    scale = (variance + norm.eps).rsqrt()[..., None].expand(-1, -1, *by_group)
-    if norm.weight is not None:
-        scale = scale * norm.weight.view(by_group)
-    if norm.bias is None:
-        shift = -mean[..., None] * scale
-    else:
-        shift = torch.addcmul(norm.bias.view(by_group), mean[..., None], scale, value=-1)
-    return scale.flatten(2).mT[..., None, None], shift.flatten(2).mT[..., None, None]
+    """The [B, C, T, 1, 1] scale and shift that a group norm amounts to, in at least float32.
+
+    With a `gain` and an `offset`, [B, C, T, h, w], they are those of `norm(x) * gain + offset`.
+    """
+    backend = backend_of(region, x)
+    measure: Callable[..., Any] = _FrameMoments.apply if isinstance(x, Tensor) else _spilled_moments
+    mean, variance = measure(x, norm.num_groups, backend, region.execution.slice_bytes)
+    affine = Affine(x.shape[1], norm.eps, norm.weight, norm.bias, gain, offset)
+    return backend.group_affine(pool_moments(mean, variance, region, window), affine)
 
 
 class _FrameMoments(torch.autograd.Function):

@@ -1,17 +1,15 @@
 """Stages that move values between a cell of voxels and the channels of one."""
 
+from dataclasses import replace
 from functools import partial
 
-from torch import Tensor
-
-from sgm.kernels.deferred import evaluate
+from sgm.kernels.deferred import Deferred, evaluate
+from sgm.kernels.refine import AXES, Averages, FirstCell, Repeats, from_cells, to_cells
 from sgm.layers.conv import Delay
 from sgm.layers.network import Stage
-from sgm.layers.resample import FirstCell, coarsen, refine
+from sgm.layers.resample import average, coarsen, refine
 from sgm.parallel.region import Region
 from sgm.parallel.spill import Activation
-
-_AXES = "thwc"
 
 
 class ToPatches(Stage):
@@ -24,7 +22,7 @@ class ToPatches(Stage):
 
     spills = True
 
-    def __init__(self, channels: int, time: int, space: int, order: str = _AXES) -> None:
+    def __init__(self, channels: int, time: int, space: int, order: str = AXES) -> None:
         super().__init__()
         self.cell, self.zoom, self.order = (time, space), (1 / time, 1 / space), order
         self.out_channels = channels * time * space**2
@@ -32,10 +30,7 @@ class ToPatches(Stage):
     def forward(self, x: Activation, region: Region) -> Activation:
         if self.cell == (1, 1):
             return x
-
-        def flatten(cells: Tensor) -> Tensor:
-            return _reordered(cells, _AXES, self.order).flatten(4)
-
+        flatten = partial(from_cells, order=self.order)
         return evaluate(coarsen(x, region, *self.cell, self.out_channels, flatten), region.execution)
 
 
@@ -44,7 +39,7 @@ class FromPatches(Stage):
 
     spills = True
 
-    def __init__(self, channels: int, time: int, space: int, order: str = _AXES) -> None:
+    def __init__(self, channels: int, time: int, space: int, order: str = AXES) -> None:
         super().__init__()
         self.cell, self.zoom, self.order = (time, space), (time, space), order
         self.in_channels, self.out_channels = channels * time * space**2, channels
@@ -53,11 +48,8 @@ class FromPatches(Stage):
         if self.cell == (1, 1):
             return x
         time, space = self.cell
-
-        def split(voxels: Tensor) -> Tensor:
-            return to_cells(voxels, time, space, self.order)
-
-        return refine(x, region, time, space, self.out_channels, split)
+        split = partial(to_cells, time=time, space=space, order=self.order)
+        return evaluate(refine(x, region, time, space, self.out_channels, split), region.execution)
 
 
 class AverageDown(Stage):
@@ -69,6 +61,7 @@ class AverageDown(Stage):
     """
 
     spills = True
+    keeps_input = True
 
     def __init__(self, channels: int, time: int, space: int, order: str, fill: FirstCell) -> None:
         super().__init__()
@@ -76,12 +69,7 @@ class AverageDown(Stage):
         self.order, self.fill = order, fill
 
     def forward(self, x: Activation, region: Region) -> Activation:
-        def average(cells: Tensor) -> Tensor:
-            return (
-                _reordered(cells, _AXES, self.order).flatten(4).unflatten(4, (self.out_channels, -1)).mean(5)
-            )
-
-        averaged = coarsen(x, region, *self.cell, self.out_channels, average, self.fill)
+        averaged = average(x, region, *self.cell, Averages(self.out_channels, self.order), self.fill)
         return evaluate(averaged, region.execution)
 
 
@@ -115,24 +103,12 @@ class RepeatUp(Stage):
         self.delay, self.lag = Delay(in_channels, lag) if lag else None, lag * time
 
     def forward(self, x: Activation, region: Region) -> Activation:
-        time, space = self.cell
+        return evaluate(self.addend(x, region), region.execution)
 
-        def spread(voxels: Tensor, frames: int = time) -> Tensor:
-            times = self.out_channels * frames * space**2 // voxels.shape[4]
-            repeated = voxels.tile(times) if self.tiled else voxels.repeat_interleave(times, dim=4)
-            return to_cells(repeated, frames, space, self.order)
-
+    def addend(self, x: Activation, region: Region) -> Deferred:
         if self.delay is not None:
             x, region = self.delay(x, region), self.delay.output_region(region)
-        first = partial(spread, frames=1) if self.first_alone else None
-        return refine(x, region, time, space, self.out_channels, spread, first)
-
-
-def to_cells(voxels: Tensor, time: int, space: int, order: str) -> Tensor:
-    """[B, T, H, W, channels in `order`] as [B, T, H, W, frames, rows, columns, C]."""
-    sizes = {"t": time, "h": space, "w": space, "c": voxels.shape[4] // (time * space**2)}
-    return _reordered(voxels.unflatten(4, [sizes[axis] for axis in order]), order, _AXES)
-
-
-def _reordered(cells: Tensor, old: str, new: str) -> Tensor:
-    return cells.permute(0, 1, 2, 3, *(4 + old.index(axis) for axis in new))
+        time, space = self.cell
+        repeats = Repeats((time, space, space), self.out_channels, self.order, self.tiled)
+        first = replace(repeats, cell=(1, space, space)) if self.first_alone else None
+        return refine(x, region, time, space, self.out_channels, repeats, first)

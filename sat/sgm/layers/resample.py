@@ -5,57 +5,22 @@ A *cell* is the block of fine voxels that one coarse voxel stands for. Frame 0 i
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sgm.kernels import backend_of
-from sgm.kernels.deferred import Deferred, LocalOp, channels_first, channels_last, evaluate, wide_dtype
-from sgm.kernels.refine import Refine, Regroup
+from sgm.kernels.deferred import Deferred, LocalOp, evaluate, wide_dtype
+from sgm.kernels.output import Cells
+from sgm.kernels.refine import Averages, Coarsen, FirstCell, Refine, Regroup
 from sgm.layers.conv import Conv, convolve_piece
 from sgm.parallel.boxes import Box, Shape
 from sgm.parallel.region import Region
 from sgm.parallel.spill import Activation
-from sgm.parallel.volume import as_volume, pointwise_slices
-
-FirstCell = Literal["zeros", "first", "alone"]
-"""What completes frame 0's cell in time: zeros, copies of that frame, or nothing."""
-
-
-@dataclass(frozen=True)
-class _Coarsen(LocalOp):
-    cell: Shape
-    lead: int  # frames missing from the first cell
-    fill: FirstCell
-    combine: Regroup
-
-    def locate(self, box: Box) -> Sequence[Box]:
-        axes = zip(box, self.cell, (self.lead, 0, 0), strict=True)
-        return [
-            Box(
-                *(
-                    range(max(0, span.start * cell - lead), span.stop * cell - lead)
-                    for span, cell, lead in axes
-                )
-            )
-        ]
-
-    def compute(self, box: Box, *parts: Tensor) -> Tensor:
-        x = channels_last(parts[0])
-        has_first = self.lead and box.time.start == 0
-        if has_first:
-            filler = torch.zeros_like(x[:, :1]) if self.fill == "zeros" else x[:, :1]
-            x = torch.cat([filler] * self.lead + [x], 1)
-        for dim in (3, 2, 1):
-            x = x.unflatten(dim, (-1, self.cell[dim - 1]))
-        cells = x.permute(0, 1, 3, 5, 2, 4, 6, 7)
-        voxels = self.combine(cells)
-        if has_first and self.fill == "alone":
-            voxels = torch.cat([self.combine(cells[:, :1, :, :, :1]), voxels[:, 1:]], 1)
-        return channels_first(voxels)
+from sgm.parallel.volume import Volume, as_volume, pointwise_slices
 
 
 def coarsen(
@@ -75,7 +40,15 @@ def coarsen(
         fill: What completes frame 0's cell.
     """
     shape = (x.shape[0], channels, *region.zoomed((1 / time, 1 / space)).box.shape)
-    return Deferred(_Coarsen((time, space, space), (time - 1) * region.first, fill, combine), shape, x)
+    return Deferred(Coarsen((time, space, space), (time - 1) * region.first, fill, combine), shape, x)
+
+
+def average(
+    x: Activation, region: Region, time: int, space: int, averages: Averages, fill: FirstCell = "first"
+) -> Deferred:
+    """`coarsen` by taking means, for which a backend may have a kernel."""
+    op = backend_of(region, x).average((time, space, space), (time - 1) * region.first, fill, averages)
+    return Deferred(op, (x.shape[0], averages.channels, *region.zoomed((1 / time, 1 / space)).box.shape), x)
 
 
 def refine(
@@ -86,7 +59,7 @@ def refine(
     channels: int,
     split: Regroup,
     split_first: Regroup | None = None,
-) -> Activation:
+) -> Deferred:
     """Upsample `x` by `time` and `space`, as depth-to-space does. Frame 0 keeps the last frame of its cell.
 
     Args:
@@ -99,20 +72,53 @@ def refine(
         (time, space, space), ((time - 1) * region.first, 0, 0), split, split_first if region.first else None
     )
     shape = (x.shape[0], channels, *region.zoomed((time, space)).box.shape)
-    return evaluate(Deferred(op, shape, x), region.execution)
+    return Deferred(op, shape, x)
 
 
-def interleave(
-    x: Activation, region: Region, time: int, space: int, phases: Shape, overhang: int = 0
-) -> Activation:
-    """`refine` for channels that hold `phases` frames, rows and columns of each cell, in that order.
+def cells_for(
+    x: Activation, channels: int, region: Region, time: int, space: int, phases: Shape, overhang: int = 0
+) -> Cells:
+    """The depth-to-space of so many `channels`, which hold `phases` frames, rows and columns of each cell.
 
     `overhang` pixels of the first row and column of cells lie outside the piece.
     """
     leads = ((time - 1) * region.first, overhang, overhang)
     op = backend_of(region, x).interleave((time, space, space), leads, phases)
-    shape = (x.shape[0], x.shape[1] // math.prod(phases), *region.zoomed((time, space)).box.shape)
-    return evaluate(Deferred(op, shape, x), region.execution)
+    return Cells(op, (x.shape[0], channels // math.prod(phases), *region.zoomed((time, space)).box.shape))
+
+
+def interleave(x: Activation, region: Region, time: int, space: int, phases: Shape) -> Activation:
+    """`refine` for channels that hold `phases` frames, rows and columns of each cell, in that order."""
+    return _spread(x, cells_for(x, x.shape[1], region, time, space, phases), region)
+
+
+def _spread(x: Activation, cells: Cells, region: Region) -> Activation:
+    return _plus(evaluate(Deferred(cells.op, cells.shape, x), region.execution), cells.shortcut, region)
+
+
+def _plus(y: Any, shortcut: Volume | None, region: Region) -> Activation:
+    return y if shortcut is None else y.add_(shortcut.whole(region.execution.slice_bytes))
+
+
+def convolve_to_cells(
+    x: Activation | Deferred, conv: Conv, weight: Tensor, bias: Tensor | None, region: Region, cells: Cells
+) -> Activation:
+    """`conv` with this weight and bias, spread over `cells`: in one pass, where the backend can."""
+    convolve = partial(
+        convolve_piece,
+        x,
+        weight,
+        bias,
+        region,
+        conv.reaches,
+        conv.stepping,
+        conv.fill,
+        conv,
+        border=conv.border,
+    )
+    if backend_of(region, weight).fuses and not torch.is_grad_enabled() and region.execution.store is None:
+        return convolve(norm_groups=conv.norm_groups, cells=cells)
+    return _spread(convolve(), cells, region)
 
 
 def repeat(x: Activation, region: Region, time: int, space: int) -> Activation:
@@ -120,7 +126,9 @@ def repeat(x: Activation, region: Region, time: int, space: int) -> Activation:
     return x if time == space == 1 else interleave(x, region, time, space, (1, 1, 1))
 
 
-def upsample_convolve(x: Activation, conv: Conv, region: Region, time: int = 1) -> Activation:
+def upsample_convolve(
+    x: Activation, conv: Conv, region: Region, time: int = 1, shortcut: Volume | None = None
+) -> Activation:
     """Double the height and width, apply a 3x3 `conv` to each frame, and repeat frames `time` times.
 
     Three neighbours in an enlarged row are two of the original, so each of the four pixels around an
@@ -128,14 +136,16 @@ def upsample_convolve(x: Activation, conv: Conv, region: Region, time: int = 1) 
 
         x          a       b              left  = (w0 + w1) a + w2 b
         enlarged   a   a | b   b          right = w0 a + (w1 + w2) b
+
+    A `shortcut` is added to the result, which must not be spilled.
     """
     backend = backend_of(region, x)
     if not backend.rewrites:
-        return conv(repeat(x, region, time, 2), region.zoomed((time, 2)))
+        return _plus(conv(repeat(x, region, time, 2), region.zoomed((time, 2))), shortcut, region)
     weight = backend.cached((conv, "folded"), lambda: _folded(conv.weight))
     bias = None if conv.bias is None else conv.bias.repeat(4)
-    corners = convolve_piece(x, weight, bias, region, conv.reaches, conv.stepping, key=conv)
-    return interleave(corners, region, time, 2, (1, 2, 2), overhang=1)
+    corners = cells_for(x, len(weight), region, time, 2, (1, 2, 2), overhang=1)
+    return convolve_to_cells(x, conv, weight, bias, region, corners._replace(shortcut=shortcut))
 
 
 def _folded(weight: Tensor) -> Tensor:

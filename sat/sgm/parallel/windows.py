@@ -1,17 +1,16 @@
 """Norm windows: which frames share statistics, and pooling those statistics across ranks."""
 
-import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from sgm.errors import UserError
-from sgm.parallel.region import Region, Scale
+from sgm.parallel.region import Region
 from sgm.recording import cached_constant
 
 
@@ -49,8 +48,17 @@ class NormWindow:
 FRAME, CLIP = NormWindow(0), NormWindow(None)
 
 
-def pool_moments(mean: Tensor, variance: Tensor, region: Region, window: NormWindow) -> tuple[Tensor, Tensor]:
-    """From the [B, T, G] moments of this rank's part of each frame to those of each frame's window.
+class Moments(NamedTuple):
+    """The moments of whole frames, for all the windows that a piece touches."""
+
+    mean: Tensor  # [B, frames, G], as is the next
+    variance: Tensor
+    cuts: Sequence[int]  # the windows' edges among those frames
+    own: range  # the piece's frames among them
+
+
+def pool_moments(mean: Tensor, variance: Tensor, region: Region, window: NormWindow) -> Moments:
+    """From the [B, T, G] moments of this rank's part of each frame, those that its windows need.
 
     Only statistics travel, in one all-reduce, and only if a window spans ranks.
     """
@@ -68,31 +76,20 @@ def pool_moments(mean: Tensor, variance: Tensor, region: Region, window: NormWin
         place = (0, 0, own.start - frames.start, frames.stop - own.stop, 0, 0, band, bands - band - 1)
         table = grid.sum(F.pad(torch.stack([mean, variance])[:, None], place))  # [2, bands, B, T, G]
         areas = tuple(math.prod(box.shape[1:]) for box in region.boxes[:bands])
-        mean, variance = _pool(table[0], table[1], _shares(areas, mean.dtype, mean.device), dim=0)
+        mean, variance = pool(table[0], table[1], _shares(areas, mean.dtype, mean.device), dim=0)
         mean, variance = mean[0], variance[0]
+    among = range(own.start - frames.start, own.stop - frames.start)
     if window == FRAME or not own:
-        part = slice(own.start - frames.start, own.stop - frames.start)
-        return mean[:, part], variance[:, part]
-
-    means, variances = [], []
-    for span in _windows(window, latents[0], latents[-1], region.scale):
-        if (count := min(span.stop, own.stop) - max(span.start, own.start)) > 0:
-            part = slice(span.start - frames.start, span.stop - frames.start)
-            pooled = _pool(mean[:, part], variance[:, part], 1 / len(span), dim=1)
-            means.append(pooled[0].expand(-1, count, -1))
-            variances.append(pooled[1].expand(-1, count, -1))
-    return torch.cat(means, 1), torch.cat(variances, 1)
+        return Moments(mean, variance, range(len(frames) + 1), among)
+    starts = map(region.scale.frames, filter(window.starts_at, range(latents[0] + 1, latents[-1])))
+    inner = (start - frames.start for start in starts if frames.start < start < frames.stop)
+    return Moments(mean, variance, (0, *inner, len(frames)), among)
 
 
-def _pool(mean: Tensor, variance: Tensor, share: Tensor | float, dim: int) -> tuple[Tensor, Tensor]:
+def pool(mean: Tensor, variance: Tensor, share: Tensor | float, dim: int) -> tuple[Tensor, Tensor]:
     """The law of total variance, which never squares an uncentred value."""
     pooled = (mean * share).sum(dim, keepdim=True)
     return pooled, ((variance + (mean - pooled).square()) * share).sum(dim, keepdim=True)
-
-
-def _windows(window: NormWindow, start: int, stop: int, scale: Scale) -> list[range]:
-    edges = [start, *filter(window.starts_at, range(start + 1, stop)), stop]
-    return [range(*frames) for frames in itertools.pairwise(map(scale.frames, edges))]
 
 
 @cached_constant(maxsize=256)  # making a CUDA tensor from a list stalls the stream

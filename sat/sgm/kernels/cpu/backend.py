@@ -40,7 +40,7 @@ class CpuBackend(TorchBackend):
     def unit_length(self, silu: bool, eps: float = 0.0) -> LocalOp:
         return _UnitLength(silu, eps)
 
-    def interleave(self, cell: Shape, leads: Shape, phases: Shape) -> LocalOp:
+    def interleave(self, cell: Shape, leads: Shape, phases: Shape) -> Refine:
         return _Interleave(cell, leads, Phases(phases))
 
     def method(

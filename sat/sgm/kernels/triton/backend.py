@@ -1,45 +1,75 @@
 """The backend for GPUs: one kernel before each convolution's multiplications, and one after."""
 
-import itertools
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sgm.kernels import cost
-from sgm.kernels.algorithms import Limits, Planes
+from sgm.kernels.algorithms import Algorithm, Direct, Limits, Planes, Stepping
 from sgm.kernels.backend import Backend, Method
-from sgm.kernels.deferred import Deferred, LocalOp, wide_dtype
-from sgm.kernels.norms import Modulate, UnitLength, group_size, per_channel
-from sgm.kernels.refine import Phases, Refine
+from sgm.kernels.deferred import Deferred, LocalOp, channels_last
+from sgm.kernels.norms import Affine, group_size, per_channel
+from sgm.kernels.output import Cells, Output, RunMoments
+from sgm.kernels.refine import Averages, FirstCell, Phases, Refine, Repeats
 from sgm.kernels.transforms import IDENTITY, Transform
-from sgm.kernels.triton import operators
-from sgm.parallel.boxes import Box, Shape, ceil_div, slices
-from sgm.parallel.volume import Parts, Volume, allocate
+from sgm.kernels.triton import operators, routes
+from sgm.kernels.triton.local_ops import (
+    Average,
+    FusedModulate,
+    FusedNorm,
+    FusedUnitLength,
+    Inputs,
+    Interleave,
+    flat,
+    packing,
+)
+from sgm.kernels.triton.moments import empty_table, measure, merge, rows_of
+from sgm.parallel.boxes import Box, Shape
+from sgm.parallel.volume import TensorVolume, Volume, allocate
+from sgm.parallel.windows import Moments
 
-_STRIP_PIXELS = 512  # the least that a program of the moments sums over, in whole rows
-_BUSY_PATCHES = 2**19  # times channels: enough sums in progress to keep a GPU busy
+
+class _Measured(NamedTuple):
+    """The moments that a convolution took of its result. They hold until something writes to that."""
+
+    tensor: weakref.ref[Tensor]
+    version: int
+    moments: RunMoments
+
+    def describes(self, x: Tensor, groups: int) -> bool:
+        return self.tensor() is x and x._version == self.version and self.moments.groups == groups
 
 
 class TritonBackend(Backend):
-    """Runs everything between two convolutions in our Triton kernels, and Winograd's filtering along time."""
+    """Runs everything between two convolutions' multiplications in our Triton kernels."""
 
     rewrites = True
+    fuses = True
+
+    _measured: _Measured | None = None
+
+    @contextmanager
+    def measuring(self, out: Tensor, groups: int) -> Iterator[RunMoments | None]:
+        self._measured = None
+        if out.is_inference() or out.numel() == 0:  # an inference tensor does not count the writes to it
+            yield None
+            return
+        moments = empty_table(out, groups)
+        yield moments
+        if moments.is_complete:
+            self._measured = _Measured(weakref.ref(out), out._version, moments)
 
     def frame_moments(self, x: Tensor, groups: int, slice_bytes: int) -> tuple[Tensor, Tensor]:
-        batch, channels, frames, rows, columns = x.shape
-        make = x.new_empty if x.numel() else x.new_zeros
-        mean, variance = (make(batch, frames, groups, dtype=wide_dtype(x.dtype)) for _ in range(2))
-        if x.numel():
-            strip = ceil_div(_STRIP_PIXELS, columns)
-            parts = allocate((batch, channels, frames, ceil_div(rows, strip), 2), mean.dtype, x.device)
-            for box in _slices(x.shape, slice_bytes, (1, strip, columns)):
-                strips = _coarser(box, (strip, columns))._replace(columns=range(2))
-                operators.strip_moments(box.crop(x), strips.crop(parts), strip)
-            operators.merge_moments(parts, mean, variance, rows, strip, columns)
-        return mean, variance
+        measured = self._measured
+        self._measured = None
+        if x.numel() == 0:
+            return super().frame_moments(x, groups, slice_bytes)
+        if measured is not None and measured.describes(x, groups):
+            return merge(measured.moments, x.shape[1])
+        return merge(measure(x, groups, slice_bytes), x.shape[1])
 
     def frame_moments_backward(
         self, x: Tensor, mean: Tensor, mean_gradient: Tensor, variance_gradient: Tensor, slice_bytes: int
@@ -48,27 +78,84 @@ class TritonBackend(Backend):
         count = group_size(x, mean.shape[2])
         slope = variance_gradient * (2 / count)
         offset = torch.addcmul(mean_gradient / count, slope, mean, value=-1)
-        line = _Modulate(tuple(x.shape[3:]), silu=False)
+        line = FusedModulate(tuple(x.shape[3:]), silu=False)
         return Deferred(line, x.shape, x, per_channel(slope, x), per_channel(offset, x)).whole(slice_bytes)
 
+    def group_affine(self, moments: Moments, affine: Affine) -> tuple[Tensor, Tensor]:
+        mean, variance, cuts, own = moments
+        size = (1, 1) if affine.gain is None else affine.gain.shape[3:]
+        shape = (len(mean), affine.channels, len(own), *size)
+        if torch.is_grad_enabled() or 0 in shape:
+            return super().group_affine(moments, affine)
+        scale = allocate(shape, mean.dtype, mean.device)
+        shift = allocate(shape, mean.dtype, mean.device)
+        operators.group_affine(
+            mean=mean.mT[..., None, None],
+            variance=variance.mT[..., None, None],
+            weight=_by_channel(affine.weight),
+            bias=_by_channel(affine.bias),
+            gain=affine.gain,
+            offset=affine.offset,
+            scale=scale,
+            shift=shift,
+            cuts=list(cuts),
+            first_frame=own.start,
+            eps=affine.eps,
+        )
+        return scale, shift
+
     def modulate(self, cell: Shape, silu: bool) -> LocalOp:
-        return _Modulate(cell, silu)
+        return FusedModulate(cell, silu)
 
     def unit_length(self, silu: bool, eps: float = 0.0) -> LocalOp:
-        return _UnitLength(silu, eps)
+        return FusedUnitLength(silu, eps)
 
-    def interleave(self, cell: Shape, leads: Shape, phases: Shape) -> LocalOp:
-        return _Interleave(cell, leads, Phases(phases))
+    def interleave(self, cell: Shape, leads: Shape, phases: Shape) -> Refine:
+        return Interleave(cell, leads, Phases(phases))
+
+    def average(self, cell: Shape, lead: int, fill: FirstCell, averages: Averages) -> LocalOp:
+        return Average(cell, lead, fill, averages)
 
     def method(
         self, weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape, slice_bytes: int
     ) -> Method:
-        # The transforms need float16's three bits more than the model's own type has.
-        if dtype == torch.bfloat16 and (
-            tile := cost.cheapest_time_tile(tuple(weight.shape), batch, outputs, cost.GPU)
-        ):
-            return Method(torch.float16, tile)
-        return self.direct(weight, dtype)
+        # A tight budget cuts the slices, and so gives up the tiles in space, widest layers first.
+        return routes.cheapest_method(weight, dtype, batch, outputs, weight_bytes=slice_bytes)
+
+    def strided_method(self, weight: Tensor, dtype: torch.dtype) -> Method:
+        return routes.direct_method(weight, dtype)
+
+    def adjoint_method(
+        self, weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape, slice_bytes: int
+    ) -> Method:
+        # No tiles in space: a gradient's size varies so much that a pixel would drown its neighbours.
+        return self.method(weight, dtype, batch, outputs, 0)
+
+    def convolve_to(
+        self, algorithm: Algorithm, x: Volume, box: Box, bias: Tensor | None, output: Output
+    ) -> None:
+        if bias is not None and _is_one_product(algorithm, output):
+            voxels = channels_last(self.prepare(x, box, algorithm.dtype).values).flatten(0, 3)
+            results = channels_last(output.values).flatten(0, 3)
+            torch.addmm(bias.to(algorithm.dtype), voxels, algorithm.weight.flatten(1).T, out=results)
+        elif algorithm.space is None:
+            products, scales = self.products(algorithm, x, box)
+            _finish(products, algorithm.time.outputs, scales, bias, output)
+        elif output.cells is not None:
+            _finish([self.convolve_coarse(algorithm, x, box, bias, output)], IDENTITY, [], None, output)
+        else:
+            self.convolve(algorithm, x, box, bias, output.residual, output.values)
+            if output.moments is not None:  # `collect` has no registers left to take them
+                output.moments.is_complete = False
+
+    def products(self, algorithm: Algorithm, x: Volume, box: Box) -> tuple[Sequence[Tensor], list[Tensor]]:
+        if isinstance(algorithm, Direct) and _is_per_frame(algorithm):
+            source, inside, corner, _, border = x.parts(box)
+            if isinstance(source, TensorVolume) and border == "zeros" and inside.shape[0] == box.shape[0]:
+                frames = source.read(inside)
+                if frames.dtype == algorithm.dtype and channels_last(frames).is_contiguous():
+                    return algorithm.multiply_padded(frames, corner[1:], box.shape[1:]), []
+        return super().products(algorithm, x, box)
 
     def prepare(
         self,
@@ -80,18 +167,48 @@ class TritonBackend(Backend):
     ) -> Planes:
         parts = x.parts(box)
         source = parts.source
-        if isinstance(source, Deferred) and isinstance(source.op, _Norm):
+        only_copies = transform == IDENTITY and limits is None
+        if isinstance(source, Deferred) and isinstance(source.op, FusedNorm):
             inputs = source.op.inputs(parts.box, *source.read_inputs(parts.box))
+        elif only_copies and (isinstance(source, Deferred) or parts.box.shape == box.shape):
+            return Planes(x.read(box, dtype))  # a view, or computed in place among its borders
         else:
-            inputs = _Inputs(source.read(parts.box))
-            if transform == IDENTITY and limits is None and parts.box.shape == box.shape:
-                return Planes(inputs.x.to(dtype))
+            inputs = Inputs(source.read(parts.box))
         frames, *size = box.shape
         shape = (transform.products * x.shape[0], x.shape[1], transform.tiles(frames), *size)
         out = allocate(shape, dtype, x.device)
         state = None if limits is None else torch.zeros(2, dtype=torch.float32, device=x.device)
         inputs.prepare(out, parts, transform, state, limits)
         return Planes(out, None if state is None else state[1])
+
+    def spread(self, planes: Tensor, transform: Transform) -> Tensor:
+        batch, channels, frames, *size = planes.shape
+        shape = (transform.products**2 * batch, channels, frames, *map(transform.tiles, size))
+        tiles = allocate(shape, planes.dtype, planes.device)
+        operators.spread(planes=planes, tiles=tiles, matrix=flat(transform), step=transform.step)
+        return tiles
+
+    def collect(
+        self,
+        tiles: Tensor,
+        transforms: tuple[Transform, Transform],
+        scales: Sequence[Tensor],
+        bias: Tensor | None,
+        residual: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        time, space = transforms
+        operators.collect(
+            tiles=tiles,
+            out=out,
+            time=flat(time),
+            time_products=time.products,
+            space=flat(space),
+            scales=scales,
+            bias=_by_channel(bias),
+            residual=residual,
+        )
+        _note_overwritten(out, residual)
 
     def finish(
         self,
@@ -102,126 +219,71 @@ class TritonBackend(Backend):
         residual: Tensor | None,
         out: Tensor,
     ) -> None:
-        bias = None if bias is None else bias.view(1, -1, 1, 1, 1)
-        operators.finish(products, scales, bias, residual, out, _flat(transform))
-        if residual is not None:  # it may have been overwritten, which a graph that saved it must notice
-            torch.autograd.graph.increment_version(out)
+        _finish(products, transform, scales, bias, Output(out, Box.of(out.shape), residual))
 
 
-class _Inputs(NamedTuple):
-    """What the `prepare` operator reads: a tensor, and any norm of it."""
-
-    x: Tensor
-    scale: Tensor | None = None
-    shift: Tensor | None = None
-    silu: bool = False
-    cell: Shape = (1, 1)
-    leads: Shape = (0, 0)
-    eps: float | None = None  # set for a norm to unit length
-
-    def prepare(
-        self,
-        out: Tensor,
-        parts: Parts | None = None,
-        transform: Transform = IDENTITY,
-        state: Tensor | None = None,
-        limits: Limits | None = None,
-    ) -> None:
-        corner, earlier, border = ((0, 0, 0), None, "zeros") if parts is None else parts[2:]
-        operators.prepare(
-            *(self.x, earlier, self.scale, self.shift, out, state),
-            *(corner, border, self.cell, self.leads, self.eps, self.silu),
-            *(_flat(transform), transform.step, limits or (0.0, 0.0)),
-        )
+def _is_per_frame(algorithm: Direct) -> bool:
+    """Whether it is a 2-D convolution, and more than a matrix product."""
+    frames, *area = algorithm.weight.shape[2:]
+    return frames == algorithm.stepping.stride[0] == 1 and area != [1, 1]
 
 
-class _Norm(LocalOp):
-    """A norm that `prepare` applies as it reads. Its inputs are the activation, a scale and maybe a shift."""
-
-    silu: bool
-
-    def inputs(self, box: Box, *parts: Tensor) -> _Inputs:
-        raise NotImplementedError
-
-    def write(self, out: Tensor, box: Box, *parts: Tensor) -> None:
-        self.inputs(box, *parts).prepare(out)
-
-    def slices(self, shape: Sequence[int], slice_bytes: int) -> list[Box]:
-        return _slices(shape, slice_bytes)
-
-    def backward(self, gradient: Tensor, inputs: Sequence[Tensor], slice_bytes: int) -> list[Tensor]:
-        x, *affine = inputs
-        if x.numel() == 0:
-            return [torch.zeros_like(tensor) for tensor in inputs]
-        if affine[0].shape[3:] == (1, 1):  # one value serves the frame, so any patch will do
-            side = min(8, max(1, math.isqrt(x.numel() // _BUSY_PATCHES)))
-            patch = tuple(min(side, length) for length in x.shape[3:])
-        else:
-            patch = tuple(map(ceil_div, x.shape[3:], affine[0].shape[3:]))
-        patches = _coarser(Box.of(x.shape), patch).shape
-        x_gradient = allocate(x.shape, x.dtype, x.device)
-        sums = [allocate((*x.shape[:2], *patches), wide_dtype(x.dtype), x.device) for _ in affine]
-        for box in _slices(x.shape, slice_bytes, (1, *patch)):
-            part = self.inputs(box, *map(Box.crop, self.locate(box), inputs))
-            scale_sums, shift_sums, *_ = (*map(_coarser(box, patch).crop, sums), None)
-            operators.norm_backward(
-                *(box.crop(gradient), part.x, part.scale, part.shift),
-                *(box.crop(x_gradient), scale_sums, shift_sums, patch, part.eps, self.silu),
-            )
-        return [
-            x_gradient,
-            *(total.sum_to_size(like.shape) for total, like in zip(sums, affine, strict=True)),
-        ]
+def _is_one_product(algorithm: Algorithm, output: Output) -> bool:
+    """Whether a matrix product can write the output itself, so that nothing is left to finish."""
+    return (
+        isinstance(algorithm, Direct)
+        and algorithm.weight.shape[2:] == (1, 1, 1)
+        and algorithm.stepping == Stepping()
+        and all(extra is None for extra in (output.residual, output.cells, output.moments))
+        and output.values.dtype == algorithm.dtype
+        and channels_last(output.values).is_contiguous()
+    )
 
 
-class _Modulate(_Norm, Modulate):
-    def inputs(self, box: Box, *parts: Tensor) -> _Inputs:
-        x, scale, shift = parts
-        leads = tuple(span.start % cell for span, cell in zip(box[1:], self.cell, strict=True))
-        return _Inputs(x, scale, shift, self.silu, self.cell, leads)
+def _finish(
+    products: Sequence[Tensor],
+    transform: Transform,
+    scales: Sequence[Tensor],
+    bias: Tensor | None,
+    output: Output,
+) -> None:
+    out, box, residual, cells, moments = output
+    extras: dict[str, Any] = {"residual": residual} if cells is None else _cell_arguments(cells, box)
+    if moments is not None:
+        moments.is_complete &= len(box.columns) == moments.columns
+        if moments.is_complete:
+            extras |= {"table": rows_of(moments, box), "run": moments.run}
+    operators.finish(
+        products=products, out=out, matrix=flat(transform), scales=scales, bias=_by_channel(bias), **extras
+    )
+    _note_overwritten(out, residual)
 
 
-class _UnitLength(_Norm, UnitLength):
-    def inputs(self, box: Box, *parts: Tensor) -> _Inputs:
-        x, gain, *shift = parts
-        return _Inputs(x, gain, shift[0] if shift else None, self.silu, eps=self.eps)
+def _note_overwritten(out: Tensor, residual: Tensor | None) -> None:
+    """`out` may be the residual. Whatever saved or measured that must notice."""
+    if residual is not None:
+        torch.autograd.graph.increment_version(out)
 
 
-class _Interleave(Refine):
-    split: Phases
-
-    def write(self, out: Tensor, box: Box, *parts: Tensor) -> None:
-        axes = zip(box, self.leads, self.cell, strict=True)
-        leads = [(span.start + lead) % cell for span, lead, cell in axes]
-        operators.interleave(parts[0], out, self.cell, self.split, leads)
-
-    def slices(self, shape: Sequence[int], slice_bytes: int) -> list[Box]:
-        return _slices(shape, slice_bytes)
-
-    def backward(self, gradient: Tensor, inputs: Sequence[Tensor], slice_bytes: int) -> list[Tensor]:
-        (x,) = inputs
-        total = allocate(x.shape, x.dtype, x.device)
-        repeats = math.prod(self.cell) // math.prod(self.split)
-        for box in _slices(x.shape, slice_bytes // repeats):
-            axes = zip(box, self.cell, self.leads, strict=True)
-            cells = Box(*(range(span.start * n - lead, span.stop * n - lead) for span, n, lead in axes))
-            fine = cells & Box.of(gradient.shape)
-            leads = [span.start for span in fine.within(cells)]
-            operators.interleave_backward(fine.crop(gradient), box.crop(total), self.cell, self.split, leads)
-        return [total]
+def _cell_arguments(cells: Cells, box: Box) -> dict[str, Any]:
+    """Those of `operators.finish`, for a box of the result."""
+    op, shape, shortcut = cells
+    arguments = {"cell": op.cell, "phases": op.split, "leads": op.leads_of(box)}
+    if shortcut is None:
+        return arguments
+    if (
+        isinstance(shortcut, Deferred)
+        and isinstance(repeat := shortcut.op, Refine)
+        and isinstance(repeat.split, Repeats)
+        and not (repeat.split.tiled or repeat.split_first)
+    ):
+        return arguments | {
+            "shortcut": shortcut.read_inputs(box)[0],
+            "packing": packing(repeat.cell, shape[1], repeat.split.order),
+            "shortcut_leads": repeat.leads_of(box),
+        }
+    return arguments | {"residual": shortcut.read(box)}
 
 
-def _slices(shape: Sequence[int], slice_bytes: int, multiples: Shape = (1, 1, 1)) -> list[Box]:
-    """Our kernels make no temporaries, so a slice may hold as many values as others hold bytes."""
-    channels = shape[0] * shape[1]
-    return slices(shape[2:], lambda size: channels * math.prod(size) <= slice_bytes, multiples)
-
-
-def _coarser(box: Box, patch: Shape) -> Box:
-    """The patches of pixels that a box touches."""
-    spans = (range(span.start // n, ceil_div(span.stop, n)) for span, n in zip(box[1:], patch, strict=True))
-    return Box(box.time, *spans)
-
-
-def _flat(transform: Transform) -> list[float]:
-    return list(itertools.chain.from_iterable(transform.matrix))
+def _by_channel(values: Tensor | None) -> Tensor | None:
+    return None if values is None else values.view(1, -1, 1, 1, 1)

@@ -14,6 +14,7 @@ from sgm.recording import call, call_with_addresses, is_recording, open_operator
 BLOCK = 1024
 INTERPRETED_BLOCK = 2**16  # the interpreter's time goes by programs, not by values
 _THREADS = 128
+_SIZES = ((2, 2 * BLOCK), (8, BLOCK), (16, BLOCK // 2), (64, BLOCK // 4))  # by loads, to fit the registers
 
 _LIBRARY = torch.library.Library("halo", "FRAGMENT")
 
@@ -62,7 +63,7 @@ def launch(name: str, blocks: Blocks, /, **arguments: Any) -> None:
     from sgm.kernels.triton import programs
 
     width = _power_of_two(blocks.channels)
-    size = BLOCK if blocks.loads > 2 else 2 * BLOCK
+    size = next(size for loads, size in _SIZES if blocks.loads <= loads)
     voxels = min(max(1, size // width), _THREADS)  # more voxels than threads would only take registers
     if programs.INTERPRETED:
         voxels = min(max(1, INTERPRETED_BLOCK // width), _power_of_two(blocks.voxels))

@@ -1,9 +1,10 @@
 """The Triton kernels as `torch.library` operators, named `halo::*`.
 
 Each writes into tensors that its caller allocates, so its meta implementation has nothing to do. Tensors are
-[B, C, T, H, W] with any strides. None of them multiplies matrices: that is left to PyTorch's convolutions.
+[B, C, T, H, W] with any strides. None of them multiplies matrices: that is left to cuDNN and cuBLAS.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,11 +17,29 @@ from sgm.parallel.boxes import ceil_div
 
 # Enough to fill a GPU, and few enough to leave at once when there is nothing to do.
 _RESCALING_PROGRAMS = 1024
+_LANE_CHANNELS = 32  # every published width is a multiple, so no lane idles and one kernel serves them all
+_AFFINE_RUN = 16  # pixels that share the pooling of a window
+_NO_CELL = (1, 1, 1)
+
+
+def _blocks(like: Tensor, voxels: int, loads: int = 1, whole_voxels: bool = False) -> Blocks:
+    """The lanes for so many voxels with the channels of `like`. A sum over channels needs `whole_voxels`."""
+    channels = like.shape[1]
+    width = channels if whole_voxels else min(channels, _LANE_CHANNELS)
+    return Blocks(like=like, channels=width, voxels=voxels * ceil_div(channels, width), loads=loads)
+
+
+def _sizes(x: Tensor) -> dict[str, int]:
+    return dict(zip(("batch", "channels", "frames", "rows", "columns"), x.shape, strict=True))
 
 
 def _rows(values: Sequence[float], count: int) -> tuple[tuple[float, ...], ...]:
     width = len(values) // count
     return tuple(tuple(values[row * width : (row + 1) * width]) for row in range(count))
+
+
+def _columns(values: Sequence[float], rows: int) -> tuple[tuple[float, ...], ...]:
+    return tuple(zip(*_rows(values, rows), strict=True))
 
 
 @operator("out", "state")
@@ -51,12 +70,12 @@ def prepare(
         return
     batch, channels = x.shape[:2]
     rows = _rows(matrix, len(out) // batch)
-    blocks = Blocks(like=x, channels=channels, voxels=batch * math.prod(out.shape[2:]), loads=len(rows[0]))
+    blocks = _blocks(x, batch * math.prod(out.shape[2:]), loads=len(rows[0]), whole_voxels=eps is not None)
     run = partial(
         launch,
         "prepare",
         x=view(x),
-        earlier=view(earlier),
+        earlier=view(x if earlier is None else earlier),  # one kernel, with history or without
         scale=view(scale),
         shift=view(shift),
         out=view(out),
@@ -78,48 +97,128 @@ def prepare(
         cell_columns=cell[1],
         lead_rows=leads[0],
         lead_columns=leads[1],
-        BORDER=border,
+        has_earlier=int(earlier is not None),
+        copies=int(border != "zeros"),
+        reflects=int(border == "reflect"),
         EPS=eps,
         SILU=silu,
         MATRIX=rows,
         STEP=step,
-        EARLIER=0 if earlier is None else max(2, earlier.shape[2]),  # one kernel for one frame or two
+        EARLIER=2 if earlier is None else max(2, earlier.shape[2]),
     )
-    run(blocks, RESCALE=False)
+    run(blocks, rescale=0)
     if state is not None:
-        programs = min(_RESCALING_PROGRAMS, ceil_div(blocks.voxels * channels, 4 * BLOCK))
-        run(replace(blocks, programs=programs), RESCALE=True)
+        programs = min(_RESCALING_PROGRAMS, ceil_div(blocks.voxels * blocks.channels, 4 * BLOCK))
+        run(replace(blocks, programs=programs), rescale=1)
+
+
+@operator("tiles")
+def spread(planes: Tensor, tiles: Tensor, matrix: Sequence[float], step: int) -> None:
+    """Transform each window of pixels by `matrix`, [products, window], along both height and width."""
+    if planes.numel() == 0:
+        return
+    products = math.isqrt(len(tiles) // len(planes))
+    launch(
+        "spread",
+        _blocks(planes, len(planes) * math.prod(tiles.shape[2:]), loads=products**2),
+        planes=view(planes),
+        tiles=view(tiles),
+        **_sizes(planes),
+        down=tiles.shape[3],
+        across=tiles.shape[4],
+        step=step,
+        MATRIX=_rows(matrix, products),
+    )
 
 
 @operator("out")
-def finish(
-    products: Sequence[Tensor],
+def collect(
+    tiles: Tensor,
+    out: Tensor,
+    time: Sequence[float],
+    time_products: int,
+    space: Sequence[float],
     scales: Sequence[Tensor],
     bias: Tensor | None,
     residual: Tensor | None,
+) -> None:
+    """`finish` for tiles in space. `time` and `space` are matrices, [products, length of a tile]."""
+    if out.numel() == 0:
+        return
+    products = math.isqrt(len(tiles) // (time_products * len(out)))
+    launch(
+        "collect",
+        _blocks(out, len(out) * math.prod(tiles.shape[2:]), loads=products**2),
+        tiles=view(tiles),
+        scales=tuple(scales),
+        bias=view(bias),
+        residual=view(out if residual is None else residual),
+        out=view(out),
+        **_sizes(out),
+        has_residual=int(residual is not None),
+        TIME=_columns(time, time_products),
+        SPACE=_columns(space, products),
+    )
+
+
+@operator("out", "table")
+def finish(
+    products: Sequence[Tensor],
     out: Tensor,
     matrix: Sequence[float],
+    scales: Sequence[Tensor],
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    cell: Sequence[int] | None = None,
+    phases: Sequence[int] | None = None,
+    leads: Sequence[int] | None = None,
+    shortcut: Tensor | None = None,
+    packing: Sequence[int] | None = None,
+    shortcut_leads: Sequence[int] | None = None,
+    table: Tensor | None = None,
+    run: int = 1,
 ) -> None:
-    """Combine the products into frames by `matrix`, [products, frames of a tile], scale them and add."""
-    batch, channels, frames, rows, columns = out.shape
+    """Combine the products into frames by `matrix`, [products, frames of a tile], scale them and add.
+
+    With a `cell`, each voxel's channels are spread over one, and `out` begins `leads` into the first.
+    The channels of `shortcut` are repeated until they fill the cells of `packing`.
+    With a `table`, the moments of the result go there, as from `run_moments`.
+    """
+    batch, channels, _, rows, columns = out.shape
     tiles = products[0].shape[2]
+    cell = tuple(cell or _NO_CELL)
+    leads = leads or (0, 0, 0)
+    shortcut_leads = shortcut_leads or (0, 0, 0)
+    combinations = _columns(matrix, len(products))
+    loads = len(products) + (0 if table is None else 2 * len(combinations))
     assert len({product.stride() for product in products}) == 1
     launch(
         "finish",
-        Blocks(like=out, channels=channels, voxels=batch * tiles * rows * columns, loads=len(products)),
+        _blocks(out, batch * tiles * cell[0] * rows * ceil_div(columns, run), loads),
         products=tuple(products),
         layout=view(products[0]),
         scales=tuple(scales),
         bias=view(bias),
-        residual=view(residual),
+        residual=view(out if residual is None else residual),  # one kernel, with a residual or without
+        shortcut=view(shortcut),
         out=view(out),
-        channels=channels,
-        batch=batch,
+        table=view(table),
+        **_sizes(out),
         tiles=tiles,
-        frames=frames,
-        rows=rows,
-        columns=columns,
-        MATRIX=tuple(zip(*_rows(matrix, len(products)), strict=True)),
+        run=run,
+        has_residual=int(residual is not None),
+        lead_frames=leads[0],
+        lead_rows=leads[1],
+        lead_columns=leads[2],
+        shortcut_frames=shortcut_leads[0],
+        shortcut_rows=shortcut_leads[1],
+        shortcut_columns=shortcut_leads[2],
+        MATRIX=combinations,
+        CELL=cell,
+        PHASES=tuple(phases or _NO_CELL),
+        PACKING=None if packing is None else _rows(packing, 2),
+        TIMES=None if shortcut is None or packing is None else math.prod(packing[:4]) // shortcut.shape[1],
+        BUNDLE=None if table is None else channels // table.shape[1],
     )
 
 
@@ -137,10 +236,9 @@ def norm_backward(
     silu: bool,
 ) -> None:
     """The gradients of `prepare`'s norm. Those of `scale` and `shift` are summed over each patch."""
-    batch, channels, frames, rows, columns = x.shape
     launch(
         "norm_backward",
-        Blocks(like=x, channels=channels, voxels=batch * math.prod(scale_gradient.shape[2:]), loads=4),
+        _blocks(x, len(x) * math.prod(scale_gradient.shape[2:]), loads=4, whole_voxels=eps is not None),
         gradient=view(gradient),
         x=view(x),
         scale=view(scale),
@@ -148,80 +246,106 @@ def norm_backward(
         x_gradient=view(x_gradient),
         scale_gradient=view(scale_gradient),
         shift_gradient=view(shift_gradient),
-        channels=channels,
-        batch=batch,
-        frames=frames,
-        rows=rows,
-        columns=columns,
+        **_sizes(x),
         patch_rows=patch[0],
         patch_columns=patch[1],
+        silu=int(silu),
         EPS=eps,
-        SILU=silu,
     )
 
 
-@operator("out")
-def strip_moments(x: Tensor, out: Tensor, strip_rows: int) -> None:
-    """Each channel's mean and sum of squares about it, over strips of rows: [B, C, T, strips, 2]."""
-    batch, channels, frames, rows, columns = x.shape
+@operator("table")
+def run_moments(x: Tensor, table: Tensor, run: int) -> None:
+    """Of each run of pixels, the mean and the sum of squares about it: [B, bundles, T, H, 2 * runs]."""
     launch(
-        "strip_moments",
-        Blocks(
-            like=x, channels=channels, voxels=strip_rows * columns, programs=batch * frames * out.shape[3]
-        ),
+        "run_moments",
+        _blocks(x, len(x) * math.prod(table.shape[2:]) // 2, loads=3),
         x=view(x),
-        out=view(out),
-        channels=channels,
-        frames=frames,
-        rows=rows,
-        columns=columns,
-        strip_rows=strip_rows,
+        table=view(table),
+        **_sizes(x),
+        run=run,
+        BUNDLE=x.shape[1] // table.shape[1],
     )
 
 
 @operator("mean", "variance")
-def merge_moments(
-    parts: Tensor, mean: Tensor, variance: Tensor, rows: int, strip_rows: int, columns: int
-) -> None:
-    """From `strip_moments` of frames of this size, each group's mean and variance: contiguous [B, T, G]."""
+def merge_moments(table: Tensor, mean: Tensor, variance: Tensor, bundle: int, columns: int, run: int) -> None:
+    """From the `run_moments` of frames this wide, each group's mean and variance: contiguous [B, T, G]."""
     _, frames, groups = mean.shape
-    channels = parts.shape[1] // groups
+    bundles = table.shape[1] // groups
     launch(
         "merge_moments",
-        Blocks(like=parts, channels=channels, voxels=parts.shape[3], programs=mean.numel()),
-        parts=view(parts),
+        Blocks(like=table, channels=_LANE_CHANNELS, voxels=bundles * table.shape[3], programs=mean.numel()),
+        table=view(table),
         means=mean,
         variances=variance,
-        channels=channels,
         groups=groups,
+        bundles=bundles,
+        bundle=bundle,
         frames=frames,
-        rows=rows,
-        strip_rows=strip_rows,
+        rows=table.shape[3],
         columns=columns,
+        run=run,
     )
 
 
-@operator("fine")
-def interleave(
-    coarse: Tensor, fine: Tensor, cell: Sequence[int], phases: Sequence[int], leads: Sequence[int]
+@operator("scale", "shift")
+def group_affine(
+    mean: Tensor,
+    variance: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    gain: Tensor | None,
+    offset: Tensor | None,
+    scale: Tensor,
+    shift: Tensor,
+    cuts: Sequence[int],
+    first_frame: int,
+    eps: float,
 ) -> None:
-    """Spread each coarse voxel's channels over its cell. `fine` begins `leads` into the first cell."""
-    batch, channels, frames, rows, columns = fine.shape
+    """A group norm's scale and shift, from its frames' moments, [B, G, frames, 1, 1].
+
+    `cuts` are the edges of the windows. All but the first and the last are equally long.
+    """
+    batch, channels, frames, rows, columns = scale.shape
+    lengths = [stop - start for start, stop in itertools.pairwise(cuts)]
+    assert len(set(lengths[1:-1])) <= 1
+    run = min(columns, _AFFINE_RUN)
     launch(
-        "interleave",
-        Blocks(like=fine, channels=channels, voxels=fine.numel() // channels),
-        coarse=view(coarse),
+        "group_affine",
+        _blocks(scale, batch * frames * rows * ceil_div(columns, run), loads=4),
+        means=view(mean),
+        variances=view(variance),
+        weight=view(weight),
+        bias=view(bias),
+        gain=view(gain),
+        offset=view(offset),
+        scale=view(scale),
+        shift=view(shift),
+        **_sizes(scale),
+        group=channels // mean.shape[1],
+        run=run,
+        first_frame=first_frame,
+        first_window=lengths[0],
+        window=max(lengths[1:], default=1),
+        window_frames=cuts[-1],
+        EPS=eps,
+    )
+
+
+@operator("coarse")
+def average(fine: Tensor, coarse: Tensor, packing: Sequence[int], lead: int, copies: bool) -> None:
+    """The means of consecutive values of each flattened cell. The first lacks `lead` frames."""
+    launch(
+        "average",
+        _blocks(coarse, coarse.numel() // coarse.shape[1], loads=4),
         fine=view(fine),
-        channels=channels,
-        batch=batch,
-        frames=frames,
-        rows=rows,
-        columns=columns,
-        lead_frames=leads[0],
-        lead_rows=leads[1],
-        lead_columns=leads[2],
-        CELL=tuple(cell),
-        PHASES=tuple(phases),
+        coarse=view(coarse),
+        **_sizes(coarse),
+        lead_frames=lead,
+        copies=int(copies),
+        PACKING=_rows(packing, 2),
+        TERMS=math.prod(packing[:4]) // coarse.shape[1],
     )
 
 
@@ -229,18 +353,13 @@ def interleave(
 def interleave_backward(
     fine: Tensor, coarse: Tensor, cell: Sequence[int], phases: Sequence[int], leads: Sequence[int]
 ) -> None:
-    """The adjoint of `interleave`."""
-    batch, channels, frames, rows, columns = fine.shape
+    """The adjoint of spreading channels over cells, as `finish` does."""
     launch(
         "interleave_backward",
-        Blocks(like=fine, channels=channels, voxels=coarse.numel() // channels),
-        coarse=view(coarse),
+        _blocks(fine, coarse.numel() // fine.shape[1]),
         fine=view(fine),
-        channels=channels,
-        batch=batch,
-        frames=frames,
-        rows=rows,
-        columns=columns,
+        coarse=view(coarse),
+        **_sizes(fine),
         lead_frames=leads[0],
         lead_rows=leads[1],
         lead_columns=leads[2],
