@@ -33,7 +33,7 @@ def test_a_real_clip_is_reconstructed(tmp_path, launched):
     for kernels in ("plain", "triton"):
         assert not launched
         run(f"plan.kernels={kernels}", output=tmp_path / f"{kernels}.mkv", **flags)
-    assert launched == {"prepare", "finish", "interleave"}
+    assert launched == {"prepare", "finish"}
     assert_shows(tmp_path / "triton.mkv", frames_of(tmp_path / "plain.mkv"))
 
 
@@ -41,7 +41,7 @@ def test_training_takes_the_same_steps(tmp_path, launched):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for kernels in ("plain", "triton"):
             train(tmp_path / kernels, f"plan.kernels={kernels}", "args.train_iters=2", f"{ENCODER}.ch=4")
-    assert {"prepare", "finish", "norm_backward", "strip_moments"} < launched
+    assert {"prepare", "finish", "norm_backward", "merge_moments"} < launched
     ours, plain = (everything_saved(tmp_path / kernels) for kernels in ("triton", "plain"))
     # Adam's first moments are sums of the gradients. Its steps would magnify those that are only rounding.
     moments = [

@@ -1,10 +1,13 @@
 """What a GPU's convolution does beside its own work, against the layers on the plain backend."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from sgm.kernels import Backend
 from sgm.kernels.backend import Method
+from sgm.kernels.triton import operators
 from sgm.kernels.triton.backend import TritonBackend
 from sgm.layers import Conv, GroupNorm, Series
 from sgm.layers.blocks import Downsample, Upsample
@@ -44,9 +47,9 @@ def compare(layers, shape, backend=InTime, slice_bytes=2**24, scale=(1, 1), betw
         return y
 
     expected = run(Backend())
-    with Operators() as operators:
+    with Operators() as issued:
         assert_same(run(backend()), expected)
-    return operators.calls
+    return issued.calls
 
 
 def measured(stage, groups=2):
@@ -97,10 +100,10 @@ def test_a_write_in_inference_mode_is_not_missed():
 def test_an_upsampler_writes_its_cells_and_adds_its_shortcut(backend, time, width, slice_bytes, tiled):
     shortcut = RepeatUp(width, 4, time, 2, "cthw", tiled=tiled)
     level = Series(Conv(width, 4, 1), wan.Upsample(4, 4, time), shortcut=shortcut)
-    calls = compare([level], (1, width, 3, 5, 3), backend, slice_bytes)
+    with mock.patch.object(operators, "finish", wraps=operators.finish) as finish:
+        calls = compare([level], (1, width, 3, 5, 3), backend, slice_bytes)
     assert calls["add_"] == 0
-    # Frame 0 bypasses the convolution in time, and a tiled shortcut is computed apart.
-    assert calls["copy_"] == (1 if time == 2 or tiled else 0)
+    assert ("residual" if tiled else "shortcut") in finish.call_args.kwargs  # a tiled one is computed apart
 
 
 @pytest.mark.parametrize("time", [1, 2])
