@@ -152,6 +152,13 @@ def test_a_box_of_a_local_operation_equals_the_plain_one(build, channels, operat
     assert relative_error(ours, Deferred(make(Backend()), shape, *inputs).read(box)) < 5e-7
 
 
+@pytest.mark.parametrize("dtype", library.TYPES)
+@pytest.mark.parametrize("channels", [(1, 1), (5, 7), (16, 32)])
+def test_a_folded_weight_equals_the_plain_one(build, channels, dtype):
+    weight = noise(*channels, 3, 3).to(dtype)
+    assert torch.equal(CpuBackend().fold_enlargement(weight), Backend().fold_enlargement(weight))
+
+
 @pytest.mark.parametrize("shape", [(2, 12, 3, 1, 1), (1, 64, 2, 37, 50), (1, 20, 1, 3, 700)])
 @pytest.mark.parametrize("offset", [0, 1e4])
 def test_moments_survive_a_large_mean(build, shape, offset):

@@ -26,7 +26,7 @@ from sgm.kernels.algorithms import (
 from sgm.kernels.deferred import LocalOp, channels_first, channels_last, wide_dtype
 from sgm.kernels.norms import Affine, Modulate, UnitLength
 from sgm.kernels.output import Output, RunMoments
-from sgm.kernels.refine import Averages, Coarsen, FirstCell, Phases, Refine
+from sgm.kernels.refine import Averages, Coarsen, FirstCell, Phases, Refine, fold_enlargement
 from sgm.kernels.transforms import IDENTITY, Filtering, Transform, minimal_filtering, space_filtering
 from sgm.parallel.boxes import Box, Shape
 from sgm.parallel.exchange import Fill
@@ -133,6 +133,10 @@ class Backend:
     def average(self, cell: Shape, lead: int, fill: FirstCell, averages: Averages) -> LocalOp:
         """The operation of pooling, and of a shortcut round a downsampling. See `Coarsen`."""
         return Coarsen(cell, lead, fill, averages)
+
+    def fold_enlargement(self, weight: Tensor) -> Tensor:
+        """The four 2x2 kernels that a 3x3 one amounts to on a picture that is enlarged twice."""
+        return fold_enlargement(weight)
 
     def method(
         self, weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape, slice_bytes: int

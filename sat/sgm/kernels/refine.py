@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from sgm.kernels.deferred import LocalOp, channels_first, channels_last
+from sgm.kernels.deferred import LocalOp, channels_first, channels_last, wide_dtype
 from sgm.parallel.boxes import Box, Shape, ceil_div
 
 Regroup = Callable[[Tensor], Tensor]
@@ -136,3 +136,15 @@ def from_cells(cells: Tensor, order: str) -> Tensor:
 
 def _reordered(cells: Tensor, old: str, new: str) -> Tensor:
     return cells.permute(0, 1, 2, 3, *(4 + old.index(axis) for axis in new))
+
+
+def fold_enlargement(weight: Tensor) -> Tensor:
+    """The weight of `upsample_convolve`: [out, in, 3, 3] to [row phase * column phase * out, in, 2, 2]."""
+
+    def fold(taps: Tensor, dim: int) -> Tensor:
+        first, middle, last = taps.unbind(dim)
+        return torch.stack(
+            [torch.stack([first + middle, last], dim), torch.stack([first, middle + last], dim)]
+        )
+
+    return fold(fold(weight.to(wide_dtype(weight.dtype)), -1), -2).flatten(0, 2).to(weight.dtype)

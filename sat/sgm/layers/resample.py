@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sgm.kernels import backend_of
-from sgm.kernels.deferred import Deferred, LocalOp, evaluate, wide_dtype
+from sgm.kernels.deferred import Deferred, LocalOp, evaluate
 from sgm.kernels.output import Cells
 from sgm.kernels.refine import Averages, Coarsen, FirstCell, Refine, Regroup
 from sgm.layers.conv import Conv, convolve_piece
@@ -142,22 +142,10 @@ def upsample_convolve(
     backend = backend_of(region, x)
     if not backend.rewrites:
         return _plus(conv(repeat(x, region, time, 2), region.zoomed((time, 2))), shortcut, region)
-    weight = backend.cached((conv, "folded"), lambda: _folded(conv.weight))
+    weight = backend.cached((conv, "folded"), lambda: backend.fold_enlargement(conv.weight))
     bias = None if conv.bias is None else conv.bias.repeat(4)
     corners = cells_for(x, len(weight), region, time, 2, (1, 2, 2), overhang=1)
     return convolve_to_cells(x, conv, weight, bias, region, corners._replace(shortcut=shortcut))
-
-
-def _folded(weight: Tensor) -> Tensor:
-    """[out, in, 3, 3] to [row phase * column phase * out, in, 2, 2]."""
-
-    def fold(taps: Tensor, dim: int) -> Tensor:
-        first, middle, last = taps.unbind(dim)
-        return torch.stack(
-            [torch.stack([first + middle, last], dim), torch.stack([first, middle + last], dim)]
-        )
-
-    return fold(fold(weight.to(wide_dtype(weight.dtype)), -1), -2).flatten(0, 2).to(weight.dtype)
 
 
 class _ZeroFirstFrame(LocalOp):

@@ -28,6 +28,8 @@ class InCache(Method):
 class CpuBackend(TorchBackend):
     """Runs convolutions of stride 1, and everything between two convolutions, in our compiled kernels."""
 
+    fuses = True
+
     def frame_moments(self, x: Tensor, groups: int, slice_bytes: int) -> tuple[Tensor, Tensor]:
         mean, variance = x.new_zeros(2, len(x), x.shape[2], groups, dtype=torch.float32)
         if x.numel():
@@ -42,6 +44,13 @@ class CpuBackend(TorchBackend):
 
     def interleave(self, cell: Shape, leads: Shape, phases: Shape) -> Refine:
         return _Interleave(cell, leads, Phases(phases))
+
+    def fold_enlargement(self, weight: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and weight.requires_grad:
+            return super().fold_enlargement(weight)
+        out = allocate((4 * len(weight), weight.shape[1], 2, 2), weight.dtype, weight.device)
+        operators.cpu_fold_enlargement(weight.contiguous(), out)
+        return out
 
     def method(
         self, weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape, slice_bytes: int
@@ -198,9 +207,7 @@ class _Interleave(Refine):
     split: Phases
 
     def write(self, out: Tensor, box: Box, *parts: Tensor) -> None:
-        axes = zip(box, self.leads, self.cell, strict=True)
-        leads = [(span.start + lead) % cell for span, lead, cell in axes]
-        operators.cpu_interleave(parts[0], self.cell, self.split, leads, out)
+        operators.cpu_interleave(parts[0], self.cell, self.split, self.leads_of(box), out)
 
 
 def _as_voxel(bias: Tensor | None) -> Tensor | None:

@@ -123,6 +123,15 @@ def cpu_interleave(
     launch.run("interleave", launch.view(coarse), cells, launch.view(fine))
 
 
+@operator("out")
+def cpu_fold_enlargement(weight: Tensor, out: Tensor) -> None:
+    """`refine.fold_enlargement`, of and into contiguous tensors."""
+    launch = Launch()
+    launch.run(
+        "fold_enlargement", launch.view(weight.view(1, -1, 1, 1, 1)), launch.view(out.view(4, -1, 1, 1, 1))
+    )
+
+
 def _source(
     launch: Launch,
     x: Tensor,

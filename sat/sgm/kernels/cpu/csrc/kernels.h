@@ -6,6 +6,7 @@
 #include <new>
 
 #include "convolve.h"
+#include "fold.h"
 #include "interleave.h"
 #include "moments.h"
 
@@ -43,6 +44,12 @@ EXPORT Status halo_interleave(Addresses addresses, int threads, const View& coar
                               const View& fine) {
 #pragma omp parallel num_threads(threads)
   interleave(located(coarse, addresses), cells, located(fine, addresses));
+  return Status::done;
+}
+
+EXPORT Status halo_fold_enlargement(Addresses addresses, int threads, const View& weight, const View& out) {
+#pragma omp parallel num_threads(threads)
+  fold_enlargement(located(weight, addresses), located(out, addresses));
   return Status::done;
 }
 
