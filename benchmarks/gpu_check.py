@@ -1,4 +1,4 @@
-"""The GPU tests, the bfloat16 benchmarks, a profile and small budgets, as one report for the developers.
+"""The GPU tests, the bfloat16 benchmarks, a profile, the routes and small budgets, as one report.
 
 Run nothing else on the GPU meanwhile. What does not finish in time is marked so. Compiled kernels are cached
 on disk, so a second run gets further.
@@ -18,11 +18,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.autograd import DeviceType
-from torch.profiler import profile
 
-from benchmarks import least_budgets, peers
-from benchmarks.measure import markdown_header, markdown_row, medians, peak_bytes, result_within
+from benchmarks import least_budgets, peers, routes
+from benchmarks.measure import (
+    kernel_seconds,
+    markdown_header,
+    markdown_row,
+    medians,
+    peak_bytes,
+    result_within,
+)
 from benchmarks.released_weights import REPOSITORIES, cached
 from benchmarks.setting import GPU_SIZES, Setting, parse_size
 from benchmarks.speed import our_run, peer_run, true_float32
@@ -47,7 +52,8 @@ RIVALS: dict[str, peers.Peer] = {
 }  # the slowest to start last
 _ERROR_SIZE = (17, 256, 256)  # at most, since float32 diffusers is the reference
 # Each part's share of the time, in the order in which they run. What one leaves over goes to the next.
-_SHARES = {"benchmarks": 0.35, "tests": 0.2, "budgets": 0.2, "rivals": 0.25}
+_SHARES = {"benchmarks": 0.3, "routes": 0.15, "tests": 0.2, "budgets": 0.15, "rivals": 0.2}
+_LAST_LAYER = 30  # seconds that the routes leave for their process to start, and for a layer that was begun
 
 Figures = dict[str, Any]
 
@@ -67,14 +73,7 @@ def _measure(setting: Setting, task: str) -> Figures:
             run()
         figures: Figures = medians(runs, setting.repeats)
         ours, theirs = (peak_bytes(run, setting.device) for run in runs.values())
-        with profile() as recorded:
-            runs["ours"]()
-    on_gpu = setting.device == "cuda"
-    figures["kernels"] = {
-        event.key: (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e6
-        for event in recorded.key_averages()
-        if event.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU)
-    }
+        figures["kernels"] = kernel_seconds(runs["ours"], setting.device)
     figures["busy"] = (
         sum(figures["kernels"].values()) / figures["ours"]
     )  # well under 1 if the host is the limit
@@ -111,6 +110,10 @@ def _measure_rival(setting: Setting, task: str, name: str) -> Figures:
                 return {name: f"disagrees, by {error:.1e}"}
         del result
         return medians({name: run}, setting.repeats)
+
+
+def _measure_routes(cases: list[tuple[Setting, str]], seconds: float) -> Figures:
+    return {"timings": routes.time_layers(cases, "cuda", seconds)}
 
 
 def _attempt(measure: Callable[..., Figures], arguments: tuple[Any, ...], until: float) -> Figures:
@@ -277,6 +280,11 @@ def main() -> None:
     others = []
     if "benchmarks" in deadlines:
         results = {case: _attempt(_measure, case, deadlines["benchmarks"]) for case in cases}
+    if "routes" in deadlines and args.device == "cuda":
+        sampling = [(setting, task) for setting, task in cases if task != "train"]
+        seconds = deadlines["routes"] - time.monotonic() - _LAST_LAYER
+        timed = _attempt(_measure_routes, (sampling, seconds), deadlines["routes"])
+        others.append(routes.report(timed.get("timings", [])))
     if "tests" in deadlines:
         others.append(f"```\n{_run_tests(deadlines['tests'])}\n```")
     if "budgets" in deadlines and args.device == "cuda":

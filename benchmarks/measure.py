@@ -15,6 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
+from torch.autograd import DeviceType
+from torch.profiler import profile
 
 Run = Callable[[], Any]
 
@@ -48,6 +50,18 @@ def in_turns(runs: Mapping[str, Run], repeats: int) -> dict[str, list[float]]:
 
 def medians(runs: Mapping[str, Run], repeats: int) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in in_turns(runs, repeats).items()}
+
+
+def kernel_seconds(run: Run, device: str) -> dict[str, float]:
+    """The time in each kernel of a run, which leaves out a GPU's waiting for the host."""
+    with profile() as recorded:
+        seconds(run)
+    on_gpu = device == "cuda"
+    return {
+        event.key: (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e6
+        for event in recorded.key_averages()
+        if event.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU)
+    }
 
 
 def peak_bytes(run: Run, device: str) -> int:

@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks import routes as benchmark
+from benchmarks.setting import Setting
 from sgm.kernels import Backend
 from sgm.kernels.algorithms import Stepping
 from sgm.kernels.backend import Method
@@ -111,3 +113,20 @@ def test_every_route_of_float32_errs_at_most_twice_as_much_as_tf32(taps, size):
         method = routes.method_of(route, on_gpu, torch.float32)
         assert method.dtype == torch.float16
         assert_same(convolve(TRITON, method, x, weight), expected, allowed)
+
+
+def test_the_benchmark_finds_a_models_layers_and_times_each_route():
+    setting = Setting("wan", (21, 480, 832), "meta", torch.bfloat16, 1)
+    calls = benchmark.layers_of([(setting, "decode")])
+    # Six such layers, in two chunks of two latents after frame 0.
+    assert calls[benchmark.Layer((96, 96, 3, 3, 3), (8, 480, 832))] == 12
+
+    layer = benchmark.Layer((4, 4, 1, 2, 2), (1, 3, 3))
+    seconds = {
+        route: benchmark.time_route(layer, route, DEVICE.type)
+        for route in (routes.Route(), layer.routes()[0])
+    }
+    assert min(seconds.values()) > 0
+    table = benchmark.report([benchmark.Timing(layer, 7, dict(zip(seconds, (0.002, 0.001), strict=True)))])
+    assert "| 4 to 4, 1x2x2, on 1x3x3 | 7 | direct | s3 | direct 2.00 (0.01), s3 1.00 (0.03) |" in table
+    assert "0.014 s by the chosen routes, and 0.007 s by the fastest" in table
