@@ -5,10 +5,12 @@ import functools
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from sgm.kernels import convolve
 from sgm.kernels.backend import Method, TorchBackend
 from sgm.kernels.cost import cpu_rates
+from sgm.kernels.triton import routes
 from sgm.kernels.triton.backend import TritonBackend
 from tests.core.models import (
     always_in_time,
@@ -20,7 +22,8 @@ from tests.core.models import (
     restore,
     weighted_sum,
 )
-from tests.kernels.devices import DEVICE
+from tests.kernels.devices import DEVICE, to_tf32
+from tests.marks import full
 from tests.ranks import launch
 from tests.reference import relative_error, tiny_diffusers_model
 from vae_modules import Plan, load_vae
@@ -135,6 +138,35 @@ def test_a_model_split_over_ranks_equals_the_plain_backend(world, index):
     assert_same_gradients(summed, expected_gradients)
 
 
+@torch.no_grad()
+def sample(vae, shape):
+    return vae(noise(1, 3, *shape).to(vae.device, vae.dtype), seeds=[0])[1].cpu()
+
+
+def sample_on_triton(weights, shape, plan):
+    TritonBackend.method = always_in_time
+    return sample(restore(*weights, plan).to(DEVICE), shape)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("family", "shape", "plan"),
+    [
+        ("cogvideox", (11, 4, 6), {"time": 2, "chunk_frames": 8}),
+        ("cogvideox", (3, 6, 10), {"width": 2}),
+        ("wan22", (5, 12, 4), {"height": 2, "chunk_frames": 2}),
+        ("wan22", (3, 4, 4), {"time": 2}),
+        ("hunyuan", (3, 6, 4), {"height": 2}),
+    ],
+)
+def test_the_fusions_of_sampling_hold_over_ranks(family, shape, plan):
+    expected = sample(restore(*saved(family), Plan(kernels="plain")), shape)
+    for ours in launch(
+        sample_on_triton, 2, saved(family), shape, Plan(kernels="triton", **plan), timeout=900
+    ):
+        assert_same(ours, expected)
+
+
 def decode_and_gradient(decode, z, parameter):
     z = z.clone().requires_grad_()
     video = decode(z)
@@ -158,30 +190,62 @@ def errors_beside_diffusers(family, dtype, plan, device):
     return [relative_error(a, exact) / relative_error(b, exact) for a, b, exact in triples]
 
 
-def in_tiles_of_four(dtype):
-    return lambda backend, weight, given, *_: Method(dtype, 4) if weight.shape[2] == 3 else Method(given)
+def in_tiles(dtype, frames, space=None):
+    """A `Backend.method` for these narrow layers. As in the rule, small slices rule out tiles in space."""
+
+    def method(backend, weight, given, batch, outputs, slice_bytes):
+        if weight.shape[2] != 3:
+            return backend.strided_method(weight, given)
+        return Method(dtype, frames, space=space if slice_bytes and weight.shape[3] == 3 else None)
+
+    return method
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype"),
+    ("family", "dtype", "frames", "space"),
     [
-        ("cogvideox", torch.bfloat16),
-        pytest.param("wan21", torch.bfloat16, marks=pytest.mark.full),
-        pytest.param("cogvideox", torch.float16, marks=pytest.mark.full),
-        pytest.param("wan21", torch.float16, marks=pytest.mark.full),
+        ("cogvideox", torch.bfloat16, 4, None),
+        pytest.param("cogvideox", torch.bfloat16, 2, 4, marks=pytest.mark.full),
+        pytest.param("wan21", torch.bfloat16, 4, 4, marks=pytest.mark.full),
+        pytest.param("cogvideox", torch.float16, 2, None, marks=pytest.mark.full),
+        pytest.param("wan21", torch.float16, 2, None, marks=pytest.mark.full),
     ],
+    ids=str,
 )
-def test_sixteen_bits_are_as_near_float32_as_diffusers_is(family, dtype, monkeypatch):
-    if dtype == torch.bfloat16:  # as the rule has it for the real widths
-        monkeypatch.setattr(TritonBackend, "method", in_tiles_of_four(torch.float16))
+def test_sixteen_bits_are_as_near_float32_as_diffusers_is(family, dtype, frames, space, monkeypatch):
+    monkeypatch.setattr(
+        TritonBackend, "method", in_tiles(torch.float16, frames, space)
+    )  # as at the real widths
     assert max(errors_beside_diffusers(family, dtype, Plan(kernels="triton"), DEVICE)) <= 1.2
+
+
+class EmulatedTF32(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten.convolution.default:
+            args = (to_tf32(args[0]), to_tf32(args[1]), *args[2:])
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("family", full("cogvideox", "wan21"))
+@torch.no_grad()
+def test_float32_in_scaled_float16_errs_at_most_twice_as_much_as_tf32(family, monkeypatch):
+    monkeypatch.setattr(routes, "uses_tf32", lambda device: True)
+    monkeypatch.setattr(TritonBackend, "method", in_tiles(torch.float16, 2))
+    reference, z = shallow_diffusers_model(family, 16), noise(1, 4, 3, 6, 6).float()
+    exact = reference.decode(z).sample
+    with EmulatedTF32():
+        theirs = relative_error(reference.decode(z).sample, exact)
+    ours = relative_error(
+        load_vae(reference, device=DEVICE, plan=Plan(kernels="triton")).decode(z).cpu(), exact
+    )
+    assert theirs / 4 < ours <= 2 * theirs  # the first shows that float16 was used
 
 
 @pytest.mark.parametrize("family", ["cogvideox", "wan21"])
 def test_winograd_in_bfloat16_on_a_cpu_is_nearly_as_near(family, monkeypatch, without_cpu_kernels):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True}, raising=False)
     monkeypatch.setattr("sgm.kernels.cost.cpu_rates", cpu_rates.__wrapped__)
-    monkeypatch.setattr(TorchBackend, "method", in_tiles_of_four(torch.bfloat16))
+    monkeypatch.setattr(TorchBackend, "method", in_tiles(torch.bfloat16, 4))
     assert max(errors_beside_diffusers(family, torch.bfloat16, Plan(), "cpu")) <= 1.5
 
 
