@@ -5,6 +5,7 @@ tensor that it is handed counts once. The sum is a floor and not a timing: it se
 the copies inside cuDNN.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,8 +23,11 @@ from benchmarks.speed import our_run, peer_run
 
 FLOPS, BYTES, LAUNCH = 650e12, 3.6e12, 3e-6  # a second, a second, and seconds
 TARGETS = {  # seconds, at `GPU_SIZES`
-    "cogvideox": {"decode": 0.48, "encode": 0.26, "train": 0.20},
-    "wan": {"decode": 0.42, "encode": 0.28, "train": 0.11},
+    ("wan2_2", torch.bfloat16): {"decode": 1.3, "encode": 0.36},
+    ("wan", torch.bfloat16): {"decode": 0.32, "encode": 0.2, "train": 0.11},
+    ("wan", torch.float32): {"decode": 0.48},
+    ("cogvideox", torch.bfloat16): {"decode": 0.35, "encode": 0.19, "train": 0.2},
+    ("flux2", torch.bfloat16): {"decode": 0.019, "encode": 0.011},
 }
 
 _FREE = ("empty", "new_empty", "_unsafe_view", "detach")
@@ -39,7 +43,7 @@ class Cost:
 
     def __str__(self) -> str:
         work = f"{self.launches} launches, {self.bytes / 1e9:.0f} GB, {self.flops / 1e12:.0f} TFLOP"
-        return f"{self.seconds:.3f} s ({work})"
+        return f"{1e3 * self.seconds:.1f} ms ({work})"
 
 
 class Counter(TorchDispatchMode):
@@ -86,7 +90,7 @@ def _stored_bytes(x: Tensor) -> int:
 
 
 def count(setting: Setting, task: str, ours: bool = True) -> Counter:
-    setting = replace(setting, device="meta", dtype=torch.bfloat16)
+    setting = replace(setting, device="meta")
     run = our_run(setting, task, setting.ours()) if ours else peer_run(setting, task, setting.peer())
     with torch.set_grad_enabled(task == "train"), Counter() as counter:
         run()
@@ -94,12 +98,12 @@ def count(setting: Setting, task: str, ours: bool = True) -> Counter:
 
 
 def roofline(settings: list[Setting]) -> Iterator[str]:
-    """In bfloat16. Without a size, each task takes its own, for which it may have a target."""
-    family, size = settings[0].family, settings[0].size
-    for task in GPU_SIZES[family]:
-        setting = replace(settings[0], size=size or GPU_SIZES[family][task], dtype=torch.bfloat16)
+    """Without a size, each task takes its own, for which it may have a target."""
+    for given, task in itertools.product(settings, GPU_SIZES[settings[0].family]):
+        setting = replace(given, size=given.size or GPU_SIZES[given.family][task])
         ours, theirs = count(setting, task), count(setting, task, ours=False)
-        goal = "" if size or family not in TARGETS else f", target {TARGETS[family][task]:.2f} s"
+        target = None if given.size else TARGETS.get((given.family, given.dtype), {}).get(task)
+        goal = "" if target is None else f", target {1e3 * target:.0f} ms"
         yield f"{task} {setting}, counted: ours {ours.total}{goal}; diffusers {theirs.total}"
-        for name, cost in sorted(ours.operators.items(), key=lambda item: -item[1].seconds)[:5]:
+        for name, cost in sorted(ours.operators.items(), key=lambda item: -item[1].seconds)[:8]:
             yield f"  {name:<22}{cost}"
