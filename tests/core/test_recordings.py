@@ -298,6 +298,20 @@ def test_a_model_is_copied_pickled_and_freed_as_without_recordings():
     assert weight() is None
 
 
+@pytest.mark.parametrize("how", ["a hook", "a patch"])
+def test_a_model_that_refers_to_itself_is_freed(how):
+    vae, z = replaying_model()
+    if how == "a hook":
+        vae.decoder.conv_in.register_forward_hook(lambda *args, owner=vae: None)
+    else:
+        vae.decoder.forward = vae.decoder.forward
+    vae.decode(z)
+    weight = weakref.ref(vae.last_layer)
+    del vae
+    gc.collect()
+    assert weight() is None
+
+
 def test_a_replay_keeps_nothing_and_does_not_raise_the_peak():
     vae, _ = replaying_model(chunk_frames=2)
     z = noise(1, 2, 6, 8, 8).float()

@@ -61,8 +61,6 @@ class _Kind:
         return self.first_call() is not backend or max(to_come, self.runs - 1) >= _REPLAYS_TO_PAY
 
 
-# Beside the networks and not in them, so that copying or pickling a model takes none along.
-_of_network: "weakref.WeakKeyDictionary[Network, Recordings]" = weakref.WeakKeyDictionary()
 # Entering a dispatch mode saves and restores flags of the whole process, so one thread records at a time.
 _recording = threading.Lock()
 
@@ -78,9 +76,9 @@ def run_chunk(network: Network, run: Run, x: Tensor, region: Region, to_come: fl
     attributes, weights, has_hooks = _survey(network)
     if has_hooks:
         return run(x, region)
-    recordings = _of_network.get(network)
+    recordings = getattr(network, "recordings", None)
     if recordings is None or not recordings.are_of(attributes):
-        recordings = _of_network[network] = Recordings(network, attributes)
+        recordings = network.recordings = Recordings(network, attributes)
     return recordings.run(run, x, region, weights, to_come) if recordings.is_own else run(x, region)
 
 

@@ -242,6 +242,11 @@ class Network(Chain):
     is the latent, in whose units regions are cut. docs/families.md has the whole contract.
     """
 
+    # A slot is freed with the network, even in a cycle through a hook, and copies and pickles leave it out.
+    __slots__ = ("recordings",)
+    recordings: Any
+    """What `sgm.inference.recordings` keeps of its chunks. Unset until then."""
+
     in_channels: int
     clamps: bool = False
     """Whether a decoder's result is clamped to [-1, 1] outside training."""
