@@ -215,6 +215,12 @@ def test_a_tensor_that_does_not_suit_its_layer_is_refused(layer, x, cause):
         layer(x, Region.of_shards(x, Grid()))
 
 
+def test_a_tangent_is_refused_rather_than_dropped():
+    conv, x = Conv(2, 2, 3).requires_grad_(False), torch.ones(1, 2, 2, 4, 4)
+    with torch.no_grad(), pytest.raises(NotImplementedError, match="forward AD"):
+        torch.func.jvp(lambda x: conv(x, Region.of_shards(x, Grid())), (x,), (x,))
+
+
 def test_the_default_is_the_compiled_kernels_in_every_type_but_float64():
     chosen = [type(choose_backend("auto", CPU, dtype)) for dtype in (*library.TYPES, torch.float64)]
     assert chosen == [CpuBackend] * 3 + [TorchBackend]

@@ -33,6 +33,8 @@ def choose_backend(kernels: str, device: torch.device, dtype: torch.dtype, cache
     """
     if kernels == "triton" and (reason := why_no_triton(device, dtype)):
         raise UserError(f"plan.kernels=triton cannot run: {reason}. Fix that, or use plan.kernels=auto.")
+    if kernels == "auto" and torch.autograd.forward_ad._current_level >= 0:
+        return TorchBackend(cache_bytes)  # which refuses a tangent, where our kernels would drop it
     if kernels == "auto" and device.type in ("cuda", "meta") and dtype != torch.float64:
         if not (reason := why_no_triton(device, dtype)):
             return TritonBackend(cache_bytes)
