@@ -15,7 +15,6 @@ from sgm.inference.budgets import free_memory
 from sgm.inference.calls import Options, check_layout
 from sgm.inference.conditions import Noise, Timestep
 from sgm.inference.contract import check_once
-from sgm.inference.eager import eager
 from sgm.inference.latent_scale import LatentScale
 from sgm.inference.runner import Runner
 from sgm.inference.schedule import describe
@@ -26,6 +25,7 @@ from sgm.layers.network import Network
 from sgm.parallel import Grid, Plan
 from sgm.parallel.agreement import check_agreement, tensor_facts
 from sgm.parallel.boxes import Box, ceil_div
+from sgm.parallel.eager import eager
 from sgm.parallel.execution import Execution
 from sgm.parallel.region import Region, Scale
 from sgm.parallel.sharding import join, take

@@ -21,13 +21,13 @@ from torch import Tensor, nn
 
 from sgm.errors import UserError
 from sgm.inference.conditions import takes_timestep
-from sgm.inference.eager import eager
 from sgm.inference.schedule import OverBudgetError
 from sgm.layers import Network
 from sgm.parallel import Plan
 from sgm.parallel.agreement import shared_refusal
 from sgm.parallel.boxes import ceil_div
 from sgm.parallel.distributed import world_size
+from sgm.parallel.eager import eager
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.loading import load_vae
 from vae_modules.weights.matching import is_compiled_wrapper, match_weights, own_modules, own_weights

@@ -184,6 +184,14 @@ def test_half_precision_keeps_its_type(dtype):
         assert_same(y, module(x), 4 * torch.finfo(dtype).eps)
 
 
+def test_a_network_of_bands_can_be_compiled():
+    conv, norm, x = nn.Conv2d(4, 4, 3, padding=1), nn.GroupNorm(2, 4), noise(1, 4, 6, 6).float()
+    bands = nn.Sequential(PatchConv(conv), nn.SiLU(), DistriGroupNorm(norm))
+    compiled = torch.compile(lambda x: 2 * bands(x), backend="eager")
+    with torch.no_grad():
+        assert_same(compiled(x), 2 * norm(nn.functional.silu(conv(x))), 1e-5)
+
+
 @pytest.mark.full
 def test_the_example_runs():
     example = Path(__file__).parents[2] / "examples" / "own_network.py"

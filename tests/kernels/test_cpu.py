@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
 from sgm.kernels import choice, choose_backend, cost
 from sgm.kernels.backend import Backend, TorchBackend
@@ -207,12 +208,20 @@ def test_bfloat16_is_as_near_float32_as_diffusers_is(family, has_matrix_units, m
     [
         (Conv(8, 8, 3), torch.ones(1, 9, 2, 4, 4), "cannot convolve"),
         (Conv(8, 8, 3), torch.ones(1, 8, 2, 4, 4, dtype=torch.float64), "got torch.float64"),
+        (Conv(8, 8, 3), torch.ones(1, 8, 2, 4, 4, device="meta"), "on cpu and meta"),
         (RMSNorm(8), torch.ones(1, 9, 2, 4, 4), "size"),
     ],
 )
 def test_a_tensor_that_does_not_suit_its_layer_is_refused(layer, x, cause):
     with pytest.raises(RuntimeError, match=cause):
         layer(x, Region.of_shards(x, Grid()))
+
+
+def test_fake_tensors_give_the_shape():
+    conv = Conv(2, 5, 3)
+    with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):
+        x = torch.ones(1, 2, 2, 4, 4)
+        assert conv(x, Region.of_shards(x, Grid())).shape == (1, 5, 2, 4, 4)
 
 
 def test_a_tangent_is_refused_rather_than_dropped():

@@ -15,12 +15,12 @@ from sgm.inference.budgets import budget_of
 from sgm.inference.calls import Call, Options, check_input, check_layout, tracks_gradients
 from sgm.inference.conditions import Noise, Timestep, checked_conditions, with_shared_noise
 from sgm.inference.contract import check_cuts
-from sgm.inference.eager import eager
 from sgm.inference.schedule import is_one_chunk, schedule_of
 from sgm.inference.sessions import Session
 from sgm.inference.streams import join_in_time
 from sgm.layers.network import Network
 from sgm.parallel.agreement import check_agreement, shared_refusal
+from sgm.parallel.eager import eager
 from sgm.parallel.grid import Grid
 from sgm.parallel.plan import Plan
 

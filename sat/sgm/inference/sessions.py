@@ -11,12 +11,12 @@ from sgm.errors import UserError
 from sgm.inference.backward import run_with_backward_by_chunks
 from sgm.inference.budgets import store_for
 from sgm.inference.calls import HORIZON, Call, Options, check_input, tracks_gradients
-from sgm.inference.eager import eager
 from sgm.inference.microbatch import Batch, gather, scatter
 from sgm.inference.schedule import schedule_of
 from sgm.inference.streams import Stream, TiledStream, backend_for
 from sgm.inference.workload import Schedule
 from sgm.parallel.boxes import ceil_div
+from sgm.parallel.eager import eager
 from sgm.parallel.spill import Spill
 
 

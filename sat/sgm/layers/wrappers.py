@@ -16,6 +16,7 @@ from sgm.layers.conv import convolve_piece
 from sgm.layers.norm import group_affine, modulated
 from sgm.parallel.boxes import Box, ReceptiveField
 from sgm.parallel.distributed import ProcessGroup
+from sgm.parallel.eager import eager
 from sgm.parallel.exchange import fetch
 from sgm.parallel.grid import Grid
 from sgm.parallel.region import Region
@@ -58,6 +59,7 @@ class PatchConv(BandLayer):
         _check_plain(self, module, nn.Conv2d, nn.Conv3d, SafeConv3d)
         self.module = module
 
+    @eager
     def forward(self, band: Tensor) -> Tensor:
         grid = self.grid_for(band)
         x = band if band.ndim == 5 else band[:, :, None]
@@ -80,6 +82,7 @@ class DistriGroupNorm(BandLayer):
         _check_plain(self, module, nn.GroupNorm)
         self.module = module
 
+    @eager
     def forward(self, part: Tensor) -> Tensor:
         x = part.flatten(2)[:, :, None, :, None]  # only the count of voxels matters: one column
         region = Region.of_shards(x, self.grid_for(part))

@@ -114,8 +114,8 @@ class Launch:
     def view(self, x: Tensor | None) -> View:
         if x is None:
             return View()
-        if not x.is_cpu or x.dtype not in TYPES:
-            raise RuntimeError(f"A layer that runs on the CPU in float32 got {x.dtype} on {x.device}.")
+        if x.dtype not in TYPES:
+            raise RuntimeError(f"A layer that runs on the CPU in float32 got {x.dtype}.")
         size = x.element_size()
         steps = [step * size if length > 1 else 0 for length, step in zip(x.shape, x.stride(), strict=True)]
         return View(None, self.slot(x), TYPES.index(x.dtype), *x.shape, *steps)
@@ -125,7 +125,14 @@ class Launch:
         return library().halo_scratch_size(self._threads, *map(_passed, (weight, time, tile, out)))
 
     def run(self, name: str, *arguments: Any) -> None:
-        """Run a kernel of kernels.h on PyTorch's threads."""
+        """Run a kernel of kernels.h on PyTorch's threads. Fake tensors, which come as meta, need none."""
+        devices = {x.device.type for x in self._tensors if x is not None}
+        if devices == {"meta"}:
+            return
+        if devices != {"cpu"}:
+            raise RuntimeError(
+                f"A layer that runs on the CPU got tensors on {' and '.join(sorted(devices))}."
+            )
         kernel = functools.partial(_call, name, self._threads, tuple(map(_passed, arguments)))
         call_with_addresses(kernel, *self._tensors)
 
