@@ -83,6 +83,10 @@ class Recorder(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first operator imports Dynamo, which takes seconds
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or older PyTorch never compiles a function that another thread first calls meanwhile
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Record this thread's operators."""
