@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from sgm.inference.calls import Call
 from sgm.inference.conditions import checked_conditions, takes_timestep
 from sgm.inference.contract import check_structure, foreign_stages
-from sgm.inference.sessions import Session
+from sgm.inference.open_calls import OpenCall
 from sgm.inference.workload import Schedule, Shape
 from sgm.layers.network import Chain, Network, Stage
 from sgm.parallel.boxes import Box
@@ -156,10 +156,10 @@ def _run(
         network, conditions = copy.deepcopy((network, conditions))
     call = Call(network=network, plan=Plan(), grid=grid, shape=tuple(x.shape), conditions=conditions)
     with torch.no_grad():
-        results = {"the output": Session(call, replace(schedule, backward_by_chunks=False)).whole(x.clone())}
+        results = {"the output": OpenCall(call, replace(schedule, backward_by_chunks=False)).whole(x.clone())}
     with torch.enable_grad():
         x = x.clone().requires_grad_()
-        y = Session(call, schedule).whole(x)
+        y = OpenCall(call, schedule).whole(x)
     weights = dict(network.named_parameters())
     direction = torch.randn(y.shape, dtype=y.dtype, device="cpu", generator=torch.Generator().manual_seed(1))
     x_gradient, *shares = torch.autograd.grad(y, [x, *weights.values()], direction, materialize_grads=True)

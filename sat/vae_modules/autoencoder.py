@@ -16,9 +16,9 @@ from sgm.inference.calls import Options, check_layout
 from sgm.inference.conditions import Noise, Timestep
 from sgm.inference.contract import check_once
 from sgm.inference.latent_scale import LatentScale
+from sgm.inference.open_calls import OpenCall
 from sgm.inference.runner import Runner
 from sgm.inference.schedule import describe
-from sgm.inference.sessions import Session
 from sgm.inference.workload import Workload
 from sgm.io.files import PathLike
 from sgm.layers.network import Network
@@ -101,7 +101,7 @@ class VideoAutoencoder(nn.Module):
         self._has_scaling_factor = self.stated_scale is not None
         self.source_config: dict[str, Any] = {}
         self.checkpoint_activations = False
-        self._open_stream: Session | None = None
+        self._open_stream: OpenCall | None = None
         if ckpt_path is not None:
             load_into(self, ckpt_path, ignore_keys)
 
@@ -428,10 +428,10 @@ class VideoAutoencoder(nn.Module):
                     "This decoder looks ahead, so a call cannot return its latents' frames before it has the "
                     "next ones. Use decode_stream in place of clear_fake_cp_cache=False."
                 )
-        session = self._open_stream or self.runner.open(
+        opened = self._open_stream or self.runner.open(
             self.decoder, z, checkpoint=self.checkpoint_activations, **conditions
         )
-        stop = session.position + z.shape[2]
+        stop = opened.position + z.shape[2]
         with self.runner.shared_refusal(self.decoder):
             if not last and not self.decoder.window.starts_at(stop):
                 step = self.decoder.window.latents or 1
@@ -440,8 +440,8 @@ class VideoAutoencoder(nn.Module):
                     f"{step + 1} latents and then {step} at a time, or any lengths to decode_stream."
                 )
         self._open_stream = None  # a failure must not leave half a history behind
-        x = self.runner.feed(session, z, last, options)
-        self._open_stream = None if last else session
+        x = opened.feed(z, last, options)
+        self._open_stream = None if last else opened
         return x
 
     def _regularize(

@@ -19,7 +19,7 @@ def card(monkeypatch):
     """Its `free` is what the driver reports, and `planned` gets the estimate of each call's schedule."""
     card = mock.Mock(free=0, planned=[])
 
-    def session(call, schedule, budget):
+    def open_call(call, schedule, budget):
         card.planned.append(estimate(call.work, schedule, call.plan).device)
         card.free //= 2  # the graph or the history that this network leaves
         y = torch.empty(1, call.network.out_channels, 1, 1, 1, device="meta")
@@ -28,7 +28,7 @@ def card(monkeypatch):
     def on_cuda(**work):
         return Workload(**work | {"device": torch.device("cuda", 0)})
 
-    monkeypatch.setattr(runner, "Session", session)
+    monkeypatch.setattr(runner, "OpenCall", open_call)
     monkeypatch.setattr(calls, "Workload", on_cuda)
     monkeypatch.setattr(torch.cuda, "mem_get_info", card.mem_get_info)
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)

@@ -2,7 +2,7 @@
 
 import importlib
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -12,12 +12,11 @@ from torch import Tensor
 
 from sgm.errors import UserError
 from sgm.inference.budgets import budget_of
-from sgm.inference.calls import Call, Options, check_input, check_layout, tracks_gradients
+from sgm.inference.calls import Call, check_input, check_layout, tracks_gradients
 from sgm.inference.conditions import Noise, Timestep, checked_conditions, with_shared_noise
 from sgm.inference.contract import check_cuts
+from sgm.inference.open_calls import OpenCall
 from sgm.inference.schedule import is_one_chunk, schedule_of
-from sgm.inference.sessions import Session
-from sgm.inference.streams import join_in_time
 from sgm.layers.network import Network
 from sgm.parallel.agreement import check_agreement, shared_refusal
 from sgm.parallel.eager import eager
@@ -30,7 +29,7 @@ logger = logging.getLogger(__name__)
 class Runner:
     """Runs networks under a plan. Every rank passes the whole input and gets the whole output.
 
-    Each method makes a `Call`, has the ranks compare it, and opens a `Session` with the schedule that fits.
+    Each method makes a `Call`, has the ranks compare it, and opens it with the schedule that fits.
     Making a runner is collective, and so is each method.
 
     Args:
@@ -67,52 +66,30 @@ class Runner:
         return self.plan or Plan(time=self.grid.size)
 
     @eager
-    def __call__(
-        self,
-        network: Network,
-        x: Tensor,
-        *,
-        checkpoint: bool = False,
-        together: Sequence[Network] = (),
-        **settings: Any,
-    ) -> Tensor:
+    def __call__(self, network: Network, x: Tensor, **settings: Any) -> Tensor:
         """Run `network` on a whole clip.
 
         Args:
             x: [B, C, T, H, W]. A size that is not a whole number of latents is padded by repeating the edge.
-            checkpoint, together: As in `Call`.
-            settings: Its `options`. For a network that takes them, `timestep` and `noise`, which by default
-                is drawn from rank 0's global generator.
+            settings: `checkpoint`, `together` and `options`, as in `Call`. For a network that takes them,
+                `timestep` and `noise`, which by default is drawn from rank 0's global generator.
 
         Returns:
             [B, C', T', H', W'], on the network's device.
         """
         with self.shared_refusal(network):
             check_input(network, x)
-            gradients = tracks_gradients(network, x)
-            call = self._call(
-                network, x, gradients=gradients, checkpoint=checkpoint, together=together, **settings
-            )
+            call = self._call(network, x, gradients=tracks_gradients(network, x), **settings)
         with torch.set_grad_enabled(call.gradients):
             call.check_agreement("a whole clip", x, call.options)
-            return self._session(call).whole(x)
+            return self._start(call).whole(x)
 
     @eager
-    def open(
-        self,
-        network: Network,
-        x: Tensor,
-        *,
-        checkpoint: bool = False,
-        together: Sequence[Network] = (),
-        **settings: Any,
-    ) -> Session:
-        """A session for a stream of pieces shaped like `x`, for `feed`. The settings are those of a clip."""
+    def open(self, network: Network, x: Tensor, **settings: Any) -> OpenCall:
+        """Open a call for a stream of pieces shaped like `x`. The settings are those of a clip."""
         with self.shared_refusal(network):
             check_layout(network, x)
-            call = self._call(
-                network, x, is_stream=True, checkpoint=checkpoint, together=together, **settings
-            )
+            call = self._call(network, x, is_stream=True, **settings)
         with torch.no_grad():  # frames and gradients are compared later, once the pieces are cut alike
             call.check_agreement("the start of a stream", x[:, :, :0], call.options)
         unexpected = call.plan.memory is not None or not (network.training or x.requires_grad)
@@ -122,40 +99,26 @@ class Runner:
                 "Gradients are on, so this stream keeps all its activations, whatever plan.memory says. "
                 "To sample, run it under torch.no_grad()."
             )
-        return self._session(call)
+        return self._start(call)
 
-    def feed(self, stream: Session, x: Tensor, last: bool, options: Options | None = None) -> Tensor:
-        """The output for an open stream's next frames. Unless they are the `last`, they end a norm window."""
-        with stream.call.shared_refusal():
-            check_input(stream.call.network, x)
-        return join_in_time(list(stream.outputs(x, last, options)))
-
-    def stream(
-        self,
-        network: Network,
-        chunks: Iterable[Tensor],
-        *,
-        checkpoint: bool = False,
-        together: Sequence[Network] = (),
-        **settings: Any,
-    ) -> Iterator[Tensor]:
+    def stream(self, network: Network, chunks: Iterable[Tensor], **settings: Any) -> Iterator[Tensor]:
         """Yield the output for [B, C, T, H, W] `chunks` of any lengths. The settings are those of a clip.
 
         The output of a network that looks ahead is late by its `lag_latents`, and catches up at the end.
         """
-        session, waiting = None, None
+        opened = waiting = None
         for x in chunks:
-            session = session or self.open(network, x, checkpoint=checkpoint, together=together, **settings)
-            with session.call.shared_refusal():
+            opened = opened or self.open(network, x, **settings)
+            with opened.call.shared_refusal():
                 check_layout(network, x)
-                session.check_continues(x)
+                opened.check_continues(x)
             waiting = x if waiting is None else torch.cat([waiting, x], dim=2)
-            while (frames := session.next_frames) and waiting.shape[2] >= frames:
-                yield from filter(_has_frames, session.outputs(waiting[:, :, :frames], last=False))
+            while (frames := opened.next_frames) and waiting.shape[2] >= frames:
+                yield from filter(_has_frames, opened.outputs(waiting[:, :, :frames], last=False))
                 waiting = waiting[:, :, frames:]
             waiting = waiting.clone()  # the caller may reuse its buffer
-        if session is not None and waiting is not None and (_has_frames(waiting) or session.owes_frames):
-            yield from filter(_has_frames, session.outputs(waiting, last=True))
+        if opened is not None and waiting is not None and (_has_frames(waiting) or opened.owes_frames):
+            yield from filter(_has_frames, opened.outputs(waiting, last=True))
         else:
             self._end(network)
 
@@ -175,14 +138,14 @@ class Runner:
             **settings,
         )
 
-    def _session(self, call: Call) -> Session:
+    def _start(self, call: Call) -> OpenCall:
         if call.conditions.noise:
             call = replace(call, conditions=with_shared_noise(call.conditions, call.grid))
         budget = budget_of(call, self._free_memory)
         schedule = schedule_of(call, budget)
         in_chunks = not is_one_chunk(call.work, schedule.chunk)
         check_cuts(call.network, Grid() if call.plan.tiles else call.grid, in_chunks)
-        return Session(call, schedule, budget)
+        return OpenCall(call, schedule, budget)
 
     @eager
     def _end(self, network: Network) -> None:

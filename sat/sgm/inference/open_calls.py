@@ -13,14 +13,14 @@ from sgm.inference.budgets import store_for
 from sgm.inference.calls import HORIZON, Call, Options, check_input, tracks_gradients
 from sgm.inference.microbatch import Batch, gather, scatter
 from sgm.inference.schedule import schedule_of
-from sgm.inference.streams import Stream, TiledStream, backend_for
+from sgm.inference.streams import Stream, TiledStream, backend_for, join_in_time
 from sgm.inference.workload import Schedule
 from sgm.parallel.boxes import ceil_div
 from sgm.parallel.eager import eager
 from sgm.parallel.spill import Spill
 
 
-class Session:
+class OpenCall:
     """Runs a call by a schedule: once on a `whole` clip, or on a stream's pieces. Every rank takes part.
 
     Args:
@@ -73,11 +73,17 @@ class Session:
                     outputs.append(stream.feed(part, last=True))
             return _joined(*outputs)
 
-    def outputs(self, x: Tensor, last: bool, options: Options | None = None) -> Iterator[Tensor]:
-        """The output for a stream's next frames. The ranks must agree on `options`.
+    def feed(self, x: Tensor, last: bool, options: Options | None = None) -> Tensor:
+        """The output for a stream's next frames. Unless they are the `last`, they must end a norm window.
 
-        It comes a chunk at a time, so that a stream that is late catches up within its budget.
+        The ranks must agree on `options`.
         """
+        with self.call.shared_refusal():
+            check_input(self.call.network, x)
+        return join_in_time(list(self.outputs(x, last, options)))
+
+    def outputs(self, x: Tensor, last: bool, options: Options | None = None) -> Iterator[Tensor]:
+        """The same, a chunk at a time, so that a stream that is late catches up within its budget."""
         chunks = self._start(x, last, options)
         while (y := self._next(chunks)) is not None:
             yield y
