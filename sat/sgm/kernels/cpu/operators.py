@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from sgm.kernels.cpu.library import BORDERS, Cells, Launch, Source, Target, TimeFiltering, Transform, View
+from sgm.kernels.registration import operator
 from sgm.kernels.transforms import minimal_filtering
-from sgm.kernels.triton.launch import operator
 from sgm.parallel.boxes import ceil_div
 from sgm.parallel.volume import allocate
 

@@ -1,6 +1,5 @@
-"""How a Triton kernel becomes a `torch.library` operator, and how it is launched."""
+"""How a Triton kernel is launched."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,33 +7,13 @@ import torch
 from torch import Tensor
 
 from sgm.parallel.boxes import ceil_div
-from sgm.recording import call, call_with_addresses, is_recording, open_operator
+from sgm.recording import call, call_with_addresses, is_recording
 
 # The values in a program's block. Each of 128 threads then moves 16 bytes at a time, of a 16-bit type.
 BLOCK = 1024
 INTERPRETED_BLOCK = 2**16  # the interpreter's time goes by programs, not by values
 _THREADS = 128
 _SIZES = ((2, 2 * BLOCK), (8, BLOCK), (16, BLOCK // 2), (64, BLOCK // 4))  # by loads, to fit the registers
-
-_LIBRARY = torch.library.Library("halo", "FRAGMENT")
-
-
-def operator(*written: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """As `torch.library.custom_op`, whose checks in Python take the host longer than a kernel takes a GPU.
-
-    The function may write only the arguments in `written`. It also gets meta tensors, and then does nothing.
-    A recording holds the kernels that it launches, bound to their arguments.
-    """
-
-    def register(function: Callable[..., None]) -> Callable[..., None]:
-        name = function.__name__
-        _LIBRARY.define(torch.library.infer_schema(function, mutates_args=written, op_name=name))
-        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
-        registered = getattr(torch.ops.halo, name).default
-        open_operator(registered, function)
-        return registered
-
-    return register
 
 
 @dataclass(frozen=True, kw_only=True)

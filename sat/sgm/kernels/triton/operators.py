@@ -12,7 +12,8 @@ from functools import partial
 
 from torch import Tensor
 
-from sgm.kernels.triton.launch import BLOCK, Blocks, launch, operator, view
+from sgm.kernels.registration import operator
+from sgm.kernels.triton.launch import BLOCK, Blocks, launch, view
 from sgm.parallel.boxes import ceil_div
 
 # Enough to fill a GPU, and few enough to leave at once when there is nothing to do.
