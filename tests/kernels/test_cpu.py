@@ -217,6 +217,13 @@ def test_a_tensor_that_does_not_suit_its_layer_is_refused(layer, x, cause):
         layer(x, Region.of_shards(x, Grid()))
 
 
+@pytest.mark.parametrize(("fill", "mode"), [("zeros", "constant"), ("first", "replicate")])
+def test_frame_0_of_a_kernel_that_is_long_in_time(fill, mode):
+    conv, x = Conv(2, 3, (5, 3, 3), fill=fill), noise(1, 2, 3, 4, 4).float()
+    expected = F.conv3d(F.pad(x, (0, 0, 0, 0, 4, 0), mode), conv.weight, conv.bias, padding=(0, 1, 1))
+    assert relative_error(conv(x, Region.of_shards(x, Grid())), expected) < 5e-6
+
+
 def test_fake_tensors_give_the_shape():
     conv = Conv(2, 5, 3)
     with torch.no_grad(), FakeTensorMode(allow_non_fake_inputs=True):

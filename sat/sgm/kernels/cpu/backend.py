@@ -12,6 +12,7 @@ from sgm.kernels.algorithms import Algorithm, Limits, Planes, Stepping
 from sgm.kernels.backend import Method, TorchBackend
 from sgm.kernels.cpu import operators
 from sgm.kernels.cpu.cost import cheapest_tile
+from sgm.kernels.cpu.library import MOST_TIME_TAPS
 from sgm.kernels.deferred import Deferred, LocalOp
 from sgm.kernels.norms import Modulate, UnitLength
 from sgm.kernels.refine import Phases, Refine
@@ -157,10 +158,11 @@ class _Tiled(Algorithm):
 
     def __init__(self, weight: Tensor, method: InCache) -> None:
         assert isinstance(method.tile, tuple)
-        self.weight = weight.contiguous()
+        kernel_merges = weight.shape[2] <= MOST_TIME_TAPS  # frame 0's taps, which saves a copy
+        self.weight = (weight if kernel_merges else method.taps_of(weight)).contiguous()
         self.is_copy = self.weight is not weight
         self.tile = method.tile
-        self.first_frame = method.first_frame
+        self.first_frame = method.first_frame if kernel_merges else None
 
     @property
     def nbytes(self) -> int:

@@ -16,6 +16,7 @@ TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 BORDERS = ("zeros", "replicate", "reflect")
 MOST_PRODUCTS = 6
+MOST_TIME_TAPS = 3
 
 _BUILDS = {"AVX512": "sgm.kernels.cpu._avx512", "AVX2": "sgm.kernels.cpu._avx2"}
 _INTERFACE = 1  # as in kernels.h
