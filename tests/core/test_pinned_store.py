@@ -198,7 +198,7 @@ def test_a_call_leaves_nothing_pinned(cuda, monkeypatch, tmp_path):
         weakref.finalize(store, lambda: peaks.append(cuda.pinned()))  # runs before the store's own
         return store
 
-    monkeypatch.setattr("sgm.inference.runner.open_store", open_pinned)
+    monkeypatch.setattr("sgm.inference.budgets.open_store", open_pinned)
     gc.disable()  # the release must not wait for a collection
     try:
         with scheduled(**SPILL_ALL):
