@@ -13,10 +13,12 @@ from sgm.kernels.algorithms import Stepping
 from sgm.kernels.backend import Method
 from sgm.kernels.triton import routes
 from sgm.kernels.triton.backend import TritonBackend
+from sgm.layers import Conv
+from sgm.parallel import Grid, Region
 from sgm.parallel.boxes import Box
 from sgm.parallel.exchange import zero_padded
 from sgm.parallel.volume import TensorVolume
-from tests.core.models import assert_same, noise
+from tests.core.models import assert_same, noise, weighted_sum
 from tests.kernels.devices import DEVICE, to_tf32
 from tests.reference import relative_error
 
@@ -115,6 +117,21 @@ def test_every_route_of_float32_errs_at_most_twice_as_much_as_tf32(taps, size):
         assert_same(convolve(TRITON, method, x, weight), expected, allowed)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_layer_in_scaled_float16_has_float32s_gradients(stride, monkeypatch):
+    monkeypatch.setattr(routes, "uses_tf32", lambda device: True)
+    conv = Conv(4, 6, 3, stride, fill="first").to(DEVICE)
+    x = values(1, 4, 3, 4, 6, dtype=torch.float32).requires_grad_()
+    results = []
+    for backend in (TritonBackend(), Backend()):
+        y = conv(x, Region.of_shards(x, Grid()).with_execution(backend=backend))
+        results.append([y, *torch.autograd.grad(1e-9 * weighted_sum(y), (x, *conv.parameters()))])
+    assert not torch.equal(results[0][0], results[1][0])
+    for ours, expected in zip(*results, strict=True):
+        assert_same(ours, expected, 1e-3)
+
+
+@pytest.mark.full
 def test_the_benchmark_finds_a_models_layers_and_times_each_route():
     setting = Setting("wan", (21, 480, 832), "meta", torch.bfloat16, 1)
     calls = benchmark.layers_of([(setting, "decode")])
