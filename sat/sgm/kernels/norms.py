@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sgm.kernels.deferred import LocalOp, channels_first, channels_last, wide_dtype
+from sgm.kernels.source import FusableNorm, Source
 from sgm.parallel.boxes import Box, Shape, boxes_between, ceil_div
 from sgm.parallel.volume import allocate, pointwise_slices
 from sgm.parallel.windows import Moments, pool
@@ -121,7 +122,7 @@ _ONE_VOXEL = Box.of((1, 1, 1))
 
 
 @dataclass(frozen=True)
-class Modulate(LocalOp):
+class Modulate(FusableNorm):
     """`x * scale + shift`, where one value of `scale` and `shift` serves a cell of pixels."""
 
     cell: Shape  # rows and columns
@@ -135,6 +136,11 @@ class Modulate(LocalOp):
         )
         cells = Box(box.time, rows, columns)
         return box, cells, cells
+
+    def source(self, box: Box, *parts: Tensor) -> Source:
+        x, scale, shift = parts
+        leads = tuple(span.start % cell for span, cell in zip(box[1:], self.cell, strict=True))
+        return Source(x, scale=scale, shift=shift, cell=self.cell, leads=leads, silu=self.silu)
 
     def compute(self, box: Box, *parts: Tensor) -> Tensor:
         function = _compiled(_modulate) if self.compiled else _modulate
@@ -170,7 +176,7 @@ class Modulate(LocalOp):
 
 
 @dataclass(frozen=True)
-class UnitLength(LocalOp):
+class UnitLength(FusableNorm):
     """Each voxel's channels scaled to length 1, times a gain, plus any shift: [B or 1, C, 1, 1, 1]."""
 
     silu: bool
@@ -179,6 +185,10 @@ class UnitLength(LocalOp):
 
     def locate(self, box: Box) -> Sequence[Box]:
         return box, _ONE_VOXEL, _ONE_VOXEL
+
+    def source(self, box: Box, *parts: Tensor) -> Source:
+        x, gain, *shift = parts
+        return Source(x, scale=gain, shift=shift[0] if shift else None, eps=self.eps, silu=self.silu)
 
     def compute(self, box: Box, *parts: Tensor) -> Tensor:
         function = _compiled(_unit_length) if self.compiled else _unit_length

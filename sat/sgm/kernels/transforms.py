@@ -46,6 +46,11 @@ class Transform:
     def times(self, factor: float) -> "Transform":
         return Transform(tuple(tuple(factor * value for value in row) for row in self.matrix), self.step)
 
+    @property
+    def flat(self) -> tuple[float, ...]:
+        """The matrix as an operator takes it."""
+        return sum(self.matrix, ())
+
     def tiles(self, length: int) -> int:
         """How many windows it takes to cover `length` positions."""
         return 1 + ceil_div(length - len(self.matrix[0]), self.step)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +12,10 @@ from sgm.kernels.backend import Method, TorchBackend
 from sgm.kernels.cpu import operators
 from sgm.kernels.cpu.cost import cheapest_tile
 from sgm.kernels.cpu.library import MOST_TIME_TAPS
-from sgm.kernels.deferred import Deferred, LocalOp
+from sgm.kernels.deferred import LocalOp
 from sgm.kernels.norms import Modulate, UnitLength
 from sgm.kernels.refine import Phases, Refine
+from sgm.kernels.source import FusableNorm, Source, source_of
 from sgm.kernels.transforms import IDENTITY, Transform
 from sgm.parallel.boxes import Box, Shape
 from sgm.parallel.volume import Volume, allocate
@@ -85,7 +85,7 @@ class CpuBackend(TorchBackend):
         out: Tensor,
     ) -> None:
         if isinstance(algorithm, _Tiled):
-            algorithm.convolve(_source(x, box), bias, residual, out)
+            algorithm.convolve(source_of(x.parts(box)), bias, residual, out)
         else:
             super().convolve(algorithm, x, box, bias, residual, out)
 
@@ -98,13 +98,13 @@ class CpuBackend(TorchBackend):
         limits: Limits | None = None,
     ) -> Planes:
         assert limits is None  # only a GPU multiplies in scaled float16
-        source = _source(x, box)
+        source = source_of(x.parts(box))
         if transform == IDENTITY and source.scale is None and source.x.shape[2:] == box.shape:
             return Planes(source.x.to(dtype))
         frames, *size = box.shape
         shape = (transform.products * x.shape[0], x.shape[1], transform.tiles(frames), *size)
         out = allocate(shape, dtype, x.device)
-        source.write(out, transform)
+        operators.cpu_prepare(*source, transform.flat, transform.step, out)
         return Planes(out)
 
     def finish(
@@ -116,40 +116,13 @@ class CpuBackend(TorchBackend):
         residual: Tensor | None,
         out: Tensor,
     ) -> None:
-        operators.cpu_finish(products, sum(transform.matrix, ()), _as_voxel(bias), residual, out)
+        operators.cpu_finish(products, transform.flat, _as_voxel(bias), residual, out)
         _mark_overwritten(residual, out)
 
 
 def _tile(weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape) -> Shape | None:
     """None where oneDNN is to multiply. Matrix units outrun Winograd's filtering in float32."""
     return None if cost.has_matrix_units(dtype) else cheapest_tile(tuple(weight.shape), batch, outputs)
-
-
-class _Source(NamedTuple):
-    """The first arguments of `cpu_prepare`: a tensor, any norm of it, and what surrounds it."""
-
-    x: Tensor
-    earlier: Tensor | None = None
-    scale: Tensor | None = None
-    shift: Tensor | None = None
-    corner: Shape = (0, 0, 0)
-    border: str = "zeros"
-    cell: Shape = (1, 1)
-    leads: Shape = (0, 0)
-    eps: float | None = None  # set for a norm to unit length
-    silu: bool = False
-
-    def write(self, out: Tensor, transform: Transform = IDENTITY) -> None:
-        operators.cpu_prepare(*self, sum(transform.matrix, ()), transform.step, out)
-
-
-def _source(x: Volume, box: Box) -> _Source:
-    parts = x.parts(box)
-    if isinstance(parts.source, Deferred) and isinstance(parts.source.op, _Norm):
-        source = parts.source.op.source(parts.box, *parts.source.read_inputs(parts.box))
-    else:
-        source = _Source(parts.source.read(parts.box))
-    return source._replace(earlier=parts.earlier, corner=parts.corner, border=parts.border)
 
 
 class _Tiled(Algorithm):
@@ -168,7 +141,7 @@ class _Tiled(Algorithm):
     def nbytes(self) -> int:
         return self.weight.nbytes if self.is_copy else 0
 
-    def convolve(self, source: _Source, bias: Tensor | None, residual: Tensor | None, out: Tensor) -> None:
+    def convolve(self, source: Source, bias: Tensor | None, residual: Tensor | None, out: Tensor) -> None:
         filtering = (self.weight, self.tile, self.first_frame)
         scratch = operators.scratch_for(*filtering, out)
         operators.cpu_convolve(*source, *filtering, _as_voxel(bias), residual, out, scratch)
@@ -178,31 +151,21 @@ class _Tiled(Algorithm):
         taps = (1 if self.first_frame else self.weight.shape[2], *self.weight.shape[3:])
         size = (length - count + 1 for length, count in zip(x.shape[2:], taps, strict=True))
         out = allocate((len(x), len(self.weight), *size), self.dtype, x.device)
-        self.convolve(_Source(x), None, None, out)
+        self.convolve(Source(x), None, None, out)
         return [out]
 
 
-class _Norm(LocalOp):
-    """A norm that the kernels apply as they read."""
-
-    def source(self, box: Box, *parts: Tensor) -> _Source:
-        raise NotImplementedError
-
+class _Norm(FusableNorm):
     def write(self, out: Tensor, box: Box, *parts: Tensor) -> None:
-        self.source(box, *parts).write(out)
+        operators.cpu_prepare(*self.source(box, *parts), IDENTITY.flat, IDENTITY.step, out)
 
 
 class _Modulate(_Norm, Modulate):
-    def source(self, box: Box, *parts: Tensor) -> _Source:
-        x, scale, shift = parts
-        leads = tuple(span.start % cell for span, cell in zip(box[1:], self.cell, strict=True))
-        return _Source(x, scale=scale, shift=shift, cell=self.cell, leads=leads, silu=self.silu)
+    pass
 
 
 class _UnitLength(_Norm, UnitLength):
-    def source(self, box: Box, *parts: Tensor) -> _Source:
-        x, gain, *shift = parts
-        return _Source(x, scale=gain, shift=shift[0] if shift else None, eps=self.eps, silu=self.silu)
+    pass
 
 
 class _Interleave(Refine):

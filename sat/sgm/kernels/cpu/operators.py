@@ -178,6 +178,4 @@ def _time_filtering(tile: int, taps: int, first_frame: str | None) -> TimeFilter
         merged = Transform.of(_FIRST_FRAME_TAPS[first_frame][-taps:], products=1, step=1)
         return TimeFiltering(inputs=identity, weights=merged, outputs=identity)
     transforms = minimal_filtering(tile, taps)
-    return TimeFiltering(
-        *(Transform.of(sum(each.matrix, ()), each.products, each.step) for each in transforms)
-    )
+    return TimeFiltering(*(Transform.of(each.flat, each.products, each.step) for each in transforms))

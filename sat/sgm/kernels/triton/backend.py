@@ -14,17 +14,16 @@ from sgm.kernels.deferred import Deferred, LocalOp, channels_last
 from sgm.kernels.norms import Affine, group_size, per_channel
 from sgm.kernels.output import Cells, Output, RunMoments
 from sgm.kernels.refine import Averages, FirstCell, Phases, Refine, Repeats
+from sgm.kernels.source import is_fusable, source_of
 from sgm.kernels.transforms import IDENTITY, Transform
 from sgm.kernels.triton import operators, routes
 from sgm.kernels.triton.local_ops import (
     Average,
     FusedModulate,
-    FusedNorm,
     FusedUnitLength,
-    Inputs,
     Interleave,
-    flat,
     packing,
+    prepare,
 )
 from sgm.kernels.triton.moments import empty_table, measure, merge, rows_of
 from sgm.parallel.boxes import Box, Shape
@@ -166,26 +165,22 @@ class TritonBackend(Backend):
         limits: Limits | None = None,
     ) -> Planes:
         parts = x.parts(box)
-        source = parts.source
-        only_copies = transform == IDENTITY and limits is None
-        if isinstance(source, Deferred) and isinstance(source.op, FusedNorm):
-            inputs = source.op.inputs(parts.box, *source.read_inputs(parts.box))
-        elif only_copies and (isinstance(source, Deferred) or parts.box.shape == box.shape):
+        only_copies = transform == IDENTITY and limits is None and not is_fusable(parts)
+        if only_copies and (isinstance(parts.source, Deferred) or parts.box.shape == box.shape):
             return Planes(x.read(box, dtype))  # a view, or computed in place among its borders
-        else:
-            inputs = Inputs(source.read(parts.box))
+        source = source_of(parts)
         frames, *size = box.shape
         shape = (transform.products * x.shape[0], x.shape[1], transform.tiles(frames), *size)
         out = allocate(shape, dtype, x.device)
         state = None if limits is None else torch.zeros(2, dtype=torch.float32, device=x.device)
-        inputs.prepare(out, parts, transform, state, limits)
+        prepare(source, out, transform, state, limits)
         return Planes(out, None if state is None else state[1])
 
     def spread(self, planes: Tensor, transform: Transform) -> Tensor:
         batch, channels, frames, *size = planes.shape
         shape = (transform.products**2 * batch, channels, frames, *map(transform.tiles, size))
         tiles = allocate(shape, planes.dtype, planes.device)
-        operators.spread(planes=planes, tiles=tiles, matrix=flat(transform), step=transform.step)
+        operators.spread(planes=planes, tiles=tiles, matrix=transform.flat, step=transform.step)
         return tiles
 
     def collect(
@@ -201,9 +196,9 @@ class TritonBackend(Backend):
         operators.collect(
             tiles=tiles,
             out=out,
-            time=flat(time),
+            time=time.flat,
             time_products=time.products,
-            space=flat(space),
+            space=space.flat,
             scales=scales,
             bias=_by_channel(bias),
             residual=residual,
@@ -254,7 +249,7 @@ def _finish(
         if moments.is_complete:
             extras |= {"table": rows_of(moments, box), "run": moments.run}
     operators.finish(
-        products=products, out=out, matrix=flat(transform), scales=scales, bias=_by_channel(bias), **extras
+        products=products, out=out, matrix=transform.flat, scales=scales, bias=_by_channel(bias), **extras
     )
     _note_overwritten(out, residual)
 

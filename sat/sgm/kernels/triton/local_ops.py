@@ -1,74 +1,47 @@
 """The norms and the resampling of the Triton backend, as operations that a `Deferred` can hold."""
 
-import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from sgm.kernels.algorithms import Limits
-from sgm.kernels.deferred import LocalOp, wide_dtype
+from sgm.kernels.deferred import wide_dtype
 from sgm.kernels.norms import Modulate, UnitLength
 from sgm.kernels.refine import AXES, Averages, Coarsen, Phases, Refine
+from sgm.kernels.source import FusableNorm, Source
 from sgm.kernels.transforms import IDENTITY, Transform
 from sgm.kernels.triton import operators
 from sgm.parallel.boxes import Box, Shape, ceil_div, slices
-from sgm.parallel.volume import Parts, allocate
+from sgm.parallel.volume import allocate
 
 _BUSY_PATCHES = 2**19  # times channels: enough sums in progress to keep a GPU busy
 
 
-class Inputs(NamedTuple):
-    """What the `prepare` operator reads: a tensor, and any norm of it."""
-
-    x: Tensor
-    scale: Tensor | None = None
-    shift: Tensor | None = None
-    silu: bool = False
-    cell: Shape = (1, 1)
-    leads: Shape = (0, 0)
-    eps: float | None = None  # set for a norm to unit length
-
-    def prepare(
-        self,
-        out: Tensor,
-        parts: Parts | None = None,
-        transform: Transform = IDENTITY,
-        state: Tensor | None = None,
-        limits: Limits | None = None,
-    ) -> None:
-        corner, earlier, border = ((0, 0, 0), None, "zeros") if parts is None else parts[2:]
-        operators.prepare(
-            x=self.x,
-            earlier=earlier,
-            scale=self.scale,
-            shift=self.shift,
-            out=out,
-            state=state,
-            corner=corner,
-            border=border,
-            cell=self.cell,
-            leads=self.leads,
-            eps=self.eps,
-            silu=self.silu,
-            matrix=flat(transform),
-            step=transform.step,
-            limits=limits or (0.0, 0.0),
-        )
+def prepare(
+    source: Source,
+    out: Tensor,
+    transform: Transform = IDENTITY,
+    state: Tensor | None = None,
+    limits: Limits | None = None,
+) -> None:
+    """Launch the operator of this name."""
+    operators.prepare(
+        **source._asdict(),
+        out=out,
+        state=state,
+        matrix=transform.flat,
+        step=transform.step,
+        limits=limits or (0.0, 0.0),
+    )
 
 
-class FusedNorm(LocalOp):
-    """A norm that `prepare` applies as it reads. Its inputs are the activation, a scale and maybe a shift."""
-
-    silu: bool
-
-    def inputs(self, box: Box, *parts: Tensor) -> Inputs:
-        raise NotImplementedError
+class FusedNorm(FusableNorm):
+    """A norm that is computed, and differentiated, by our kernels."""
 
     def write(self, out: Tensor, box: Box, *parts: Tensor) -> None:
-        self.inputs(box, *parts).prepare(out)
+        prepare(self.source(box, *parts), out)
 
     def slices(self, shape: Sequence[int], slice_bytes: int) -> list[Box]:
         return kernel_slices(shape, slice_bytes)
@@ -86,7 +59,7 @@ class FusedNorm(LocalOp):
         x_gradient = allocate(x.shape, x.dtype, x.device)
         sums = [allocate((*x.shape[:2], *patches), wide_dtype(x.dtype), x.device) for _ in affine]
         for box in kernel_slices(x.shape, slice_bytes, (1, *patch)):
-            part = self.inputs(box, *map(Box.crop, self.locate(box), inputs))
+            part = self.source(box, *map(Box.crop, self.locate(box), inputs))
             scale_sums, *shift_sums = map(_coarser(box, patch).crop, sums)
             operators.norm_backward(
                 gradient=box.crop(gradient),
@@ -107,16 +80,11 @@ class FusedNorm(LocalOp):
 
 
 class FusedModulate(FusedNorm, Modulate):
-    def inputs(self, box: Box, *parts: Tensor) -> Inputs:
-        x, scale, shift = parts
-        leads = tuple(span.start % cell for span, cell in zip(box[1:], self.cell, strict=True))
-        return Inputs(x, scale, shift, self.silu, self.cell, leads)
+    pass
 
 
 class FusedUnitLength(FusedNorm, UnitLength):
-    def inputs(self, box: Box, *parts: Tensor) -> Inputs:
-        x, gain, *shift = parts
-        return Inputs(x, gain, shift[0] if shift else None, self.silu, eps=self.eps)
+    pass
 
 
 class Interleave(Refine):
@@ -126,7 +94,7 @@ class Interleave(Refine):
         operators.finish(
             products=parts,
             out=out,
-            matrix=flat(IDENTITY),
+            matrix=IDENTITY.flat,
             scales=[],
             cell=self.cell,
             phases=self.split,
@@ -174,11 +142,6 @@ def _coarser(box: Box, patch: Shape) -> Box:
     """The patches of pixels that a box touches."""
     spans = (range(span.start // n, ceil_div(span.stop, n)) for span, n in zip(box[1:], patch, strict=True))
     return Box(box.time, *spans)
-
-
-def flat(transform: Transform) -> list[float]:
-    """The matrix as an operator takes it."""
-    return list(itertools.chain.from_iterable(transform.matrix))
 
 
 def packing(cell: Shape, channels: int, order: str) -> list[int]:
