@@ -1,7 +1,9 @@
 """This machine's rates, a decode's work, and where its time goes."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,10 +13,23 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.measure import Run, medians
 from benchmarks.setting import Setting
 from benchmarks.speed import our_run, peer_run
+from sgm.kernels.source import Source
+from sgm.parallel.boxes import ceil_div
+
+
+def _tiled_operations(*arguments: Any, out_shape: None) -> int:
+    """Those of the matrix products in `halo::cpu_convolve`. Its tensors come as shapes."""
+    weight, tile, first_frame, _, _, out, _ = arguments[len(Source._fields) :]
+    taps = (1 if first_frame else weight[2], *weight[3:])
+    products = math.prod(length + count - 1 for length, count in zip(tile, taps, strict=True))
+    tiles = out[0] * math.prod(map(ceil_div, out[2:], tile))
+    return 2 * weight[0] * weight[1] * products * tiles
 
 
 def _operations(run: Run) -> int:
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(
+        display=False, custom_mapping={torch.ops.halo.cpu_convolve: _tiled_operations}
+    ) as counter:
         run()
     return counter.get_total_flops()
 
@@ -53,7 +68,7 @@ def limits(settings: list[Setting]) -> Iterator[str]:
     yield f"decode {setting}: ours {ours / 1e12:.2f} TFLOP; diffusers {theirs / 1e12:.2f} TFLOP"
     with profile() as recorded:
         decode()
-    events = [event for event in recorded.key_averages() if event.key.startswith("aten::")]
+    events = [event for event in recorded.key_averages() if event.key.startswith(("aten::", "halo::"))]
     spent = {
         event.key: event.self_cpu_time_total if on_cpu else event.self_device_time_total for event in events
     }
