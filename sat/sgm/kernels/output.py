@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from sgm.kernels.refine import Refine
@@ -37,3 +38,14 @@ class Output(NamedTuple):
     residual: Tensor | None = None  # the same box of what is added, which may be `values`
     cells: Cells | None = None  # in place of a residual
     moments: RunMoments | None = None
+
+
+def by_channel(values: Tensor | None) -> Tensor | None:
+    """[C] as the one voxel that a kernel broadcasts."""
+    return None if values is None else values.view(1, -1, 1, 1, 1)
+
+
+def note_overwritten(out: Tensor, residual: Tensor | None) -> None:
+    """After a kernel of ours has written `out`, which may be the residual. Whatever saved that must notice."""
+    if residual is not None:
+        torch.autograd.graph.increment_version(out)

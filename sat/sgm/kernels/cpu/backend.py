@@ -14,6 +14,7 @@ from sgm.kernels.cpu.cost import cheapest_tile
 from sgm.kernels.cpu.library import MOST_TIME_TAPS
 from sgm.kernels.deferred import LocalOp
 from sgm.kernels.norms import Modulate, UnitLength
+from sgm.kernels.output import by_channel, note_overwritten
 from sgm.kernels.refine import Phases, Refine
 from sgm.kernels.source import FusableNorm, Source, source_of
 from sgm.kernels.transforms import IDENTITY, Transform
@@ -116,8 +117,8 @@ class CpuBackend(TorchBackend):
         residual: Tensor | None,
         out: Tensor,
     ) -> None:
-        operators.cpu_finish(products, transform.flat, _as_voxel(bias), residual, out)
-        _mark_overwritten(residual, out)
+        operators.cpu_finish(products, transform.flat, by_channel(bias), residual, out)
+        note_overwritten(out, residual)
 
 
 def _tile(weight: Tensor, dtype: torch.dtype, batch: int, outputs: Shape) -> Shape | None:
@@ -144,8 +145,8 @@ class _Tiled(Algorithm):
     def convolve(self, source: Source, bias: Tensor | None, residual: Tensor | None, out: Tensor) -> None:
         filtering = (self.weight, self.tile, self.first_frame)
         scratch = operators.scratch_for(*filtering, out)
-        operators.cpu_convolve(*source, *filtering, _as_voxel(bias), residual, out, scratch)
-        _mark_overwritten(residual, out)
+        operators.cpu_convolve(*source, *filtering, by_channel(bias), residual, out, scratch)
+        note_overwritten(out, residual)
 
     def multiply(self, x: Tensor) -> list[Tensor]:
         taps = (1 if self.first_frame else self.weight.shape[2], *self.weight.shape[3:])
@@ -173,13 +174,3 @@ class _Interleave(Refine):
 
     def write(self, out: Tensor, box: Box, *parts: Tensor) -> None:
         operators.cpu_interleave(parts[0], self.cell, self.split, self.leads_of(box), out)
-
-
-def _as_voxel(bias: Tensor | None) -> Tensor | None:
-    return None if bias is None else bias.view(1, -1, 1, 1, 1)
-
-
-def _mark_overwritten(residual: Tensor | None, out: Tensor) -> None:
-    """`out` may be the residual, and a graph that saved that must notice."""
-    if residual is not None:
-        torch.autograd.graph.increment_version(out)

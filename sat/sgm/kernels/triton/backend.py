@@ -12,7 +12,7 @@ from sgm.kernels.algorithms import Algorithm, Direct, Limits, Planes, Stepping
 from sgm.kernels.backend import Backend, Method
 from sgm.kernels.deferred import Deferred, LocalOp, channels_last
 from sgm.kernels.norms import Affine, group_size, per_channel
-from sgm.kernels.output import Cells, Output, RunMoments
+from sgm.kernels.output import Cells, Output, RunMoments, by_channel, note_overwritten
 from sgm.kernels.refine import Averages, FirstCell, Phases, Refine, Repeats
 from sgm.kernels.source import is_fusable, source_of
 from sgm.kernels.transforms import IDENTITY, Transform
@@ -91,8 +91,8 @@ class TritonBackend(Backend):
         operators.group_affine(
             mean=mean.mT[..., None, None],
             variance=variance.mT[..., None, None],
-            weight=_by_channel(affine.weight),
-            bias=_by_channel(affine.bias),
+            weight=by_channel(affine.weight),
+            bias=by_channel(affine.bias),
             gain=affine.gain,
             offset=affine.offset,
             scale=scale,
@@ -200,10 +200,10 @@ class TritonBackend(Backend):
             time_products=time.products,
             space=space.flat,
             scales=scales,
-            bias=_by_channel(bias),
+            bias=by_channel(bias),
             residual=residual,
         )
-        _note_overwritten(out, residual)
+        note_overwritten(out, residual)
 
     def finish(
         self,
@@ -249,15 +249,9 @@ def _finish(
         if moments.is_complete:
             extras |= {"table": rows_of(moments, box), "run": moments.run}
     operators.finish(
-        products=products, out=out, matrix=transform.flat, scales=scales, bias=_by_channel(bias), **extras
+        products=products, out=out, matrix=transform.flat, scales=scales, bias=by_channel(bias), **extras
     )
-    _note_overwritten(out, residual)
-
-
-def _note_overwritten(out: Tensor, residual: Tensor | None) -> None:
-    """`out` may be the residual. Whatever saved or measured that must notice."""
-    if residual is not None:
-        torch.autograd.graph.increment_version(out)
+    note_overwritten(out, residual)
 
 
 def _cell_arguments(cells: Cells, box: Box) -> dict[str, Any]:
@@ -278,7 +272,3 @@ def _cell_arguments(cells: Cells, box: Box) -> dict[str, Any]:
             "shortcut_leads": repeat.leads_of(box),
         }
     return arguments | {"residual": shortcut.read(box)}
-
-
-def _by_channel(values: Tensor | None) -> Tensor | None:
-    return None if values is None else values.view(1, -1, 1, 1, 1)
