@@ -46,6 +46,6 @@ def by_channel(values: Tensor | None) -> Tensor | None:
 
 
 def note_overwritten(out: Tensor, residual: Tensor | None) -> None:
-    """After a kernel of ours has written `out`, which may be the residual. Whatever saved that must notice."""
+    """After our kernel has written `out`, which may be the residual. Whatever saved that must notice."""
     if residual is not None:
         torch.autograd.graph.increment_version(out)
