@@ -151,6 +151,12 @@ def test_types_of_ten_bits_take_only_the_shortest_tiles_and_exact_float32_none()
             assert method_for(512, outputs, torch.float32, taps) == Method(torch.float32)
 
 
+def test_float32_stays_exact_where_the_environment_turns_tf32_off(monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    for taps in ((3, 3, 3), (1, 3, 3)):
+        assert method_for(512, (8, 176, 320), torch.float32, taps) == Method(torch.float32)
+
+
 class WeightReads(TorchDispatchMode):
     """Counts the operators that compute on a convolution's or an RMS norm's weight."""
 

@@ -5,6 +5,7 @@ error grows 1.7 times with four products and 4.8 times with six. bfloat16 rounds
 variance, which leaves room for all three axes. float16 and TF32 have none to spare but for the first.
 """
 
+import os
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ def uses_tf32(device: torch.device) -> bool:
     """Whether PyTorch would round a float32 convolution's operands to 10 bits here."""
     cudnn: Any = torch.backends.cudnn
     if not cudnn.enabled or cudnn.conv.fp32_precision != "tf32":
+        return False
+    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # cuDNN obeys it, and PyTorch's flags do not show it
         return False
     if device.type == "cuda":
         return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
