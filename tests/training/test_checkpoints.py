@@ -1,6 +1,7 @@
 """Nothing lost: saving, resuming, damage and full disks."""
 
 import errno
+import itertools
 import os
 import resource
 import shutil
@@ -288,6 +289,20 @@ def test_data_is_known_by_where_it_is_and_not_by_its_spelling(tmp_path, clips, m
     assert train("../first/run", f"args.train_data=[{tmp_path}/first/clips/]", "args.train_iters=0")
     (tmp_path / "first/run").rename("run")  # beside a copy of its clips
     assert train("run", "args.train_data=[./clips]", "args.train_iters=0")
+
+
+@pytest.mark.parametrize("source", ["clips::2", "clips/{a,b}.mp4"])
+def test_data_with_a_weight_or_a_pattern_is_known_by_where_it_is(source, tmp_path, clips, monkeypatch):
+    for project, name in itertools.product(("first", "second"), "ab"):
+        (tmp_path / project / "clips").mkdir(parents=True, exist_ok=True)
+        shutil.copy(next(clips.glob("*.mp4")), tmp_path / project / "clips" / f"{name}.mp4")
+    monkeypatch.chdir(tmp_path / "first")
+    train("run", f"args.train_data={source}", "args.train_iters=0")
+    monkeypatch.chdir(tmp_path / "second")
+    with pytest.raises(UserError, match="in another working directory"):
+        train("../first/run", f"args.train_data={source}", "args.train_iters=0")
+    reweighted = source.replace("::2", "::3")
+    assert train("../first/run", f"args.train_data=../first/{reweighted}", "args.train_iters=0")
 
 
 def test_only_the_runs_own_files_are_deleted(run, data, tmp_path):

@@ -127,6 +127,18 @@ class _Pool:
         yield from (other for other in others.tolist() if other != first)
 
 
+def without_weight(source: str) -> str:
+    """`clips.csv` for `clips.csv::3`. Any other source stays as it is."""
+    name, mark, number = source.rpartition(_WEIGHT_MARK)
+    if not mark or os.path.lexists(source):
+        return source
+    try:
+        float(number)
+    except ValueError:  # a data set of the user's own may give the mark another meaning
+        return source
+    return name.strip()
+
+
 def _weighted_groups(sources: list[PathLike]) -> list[tuple[list[PathLike], float]]:
     """Each source with its weight. Sources without weights form one group."""
     marked = [source for source in sources if _WEIGHT_MARK in str(source) and not os.path.lexists(source)]

@@ -79,7 +79,7 @@ def as_list(sources: Sources) -> list[PathLike]:
 
 
 def _read_pattern(pattern: Path, frame_folders: bool, captions: bool) -> Iterator[Entry]:
-    paths = _expand(pattern)
+    paths = expand_pattern(pattern)
     for path in paths:  # all of them first, since reading the others may take long
         if not os.path.lexists(path):
             raise UserError(f"{path} does not exist. Name {_KINDS}.")
@@ -88,7 +88,8 @@ def _read_pattern(pattern: Path, frame_folders: bool, captions: bool) -> Iterato
         yield from (_read_list if is_list else _read_source)(path, frame_folders, captions)
 
 
-def _expand(pattern: Path) -> list[Path]:
+def expand_pattern(pattern: Path) -> list[Path]:
+    """The paths that a brace pattern stands for, whether or not they exist."""
     if os.path.lexists(pattern):
         return [pattern]
     try:
@@ -142,7 +143,7 @@ def _read_list(path: Path, frame_folders: bool, captions: bool) -> Iterator[Entr
         if suffix_of(file) in MEDIA_SUFFIXES:
             yield _loose_file(file, captions)  # if it is missing, whoever reads it says so
             continue
-        for each in _expand(Path(file)):
+        for each in expand_pattern(Path(file)):
             if not os.path.lexists(each):
                 raise UserError(
                     f"{path}, line {line_number}: {line[:200]!r} does not exist. "

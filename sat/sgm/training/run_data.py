@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sgm.data.catalog import without_weight
+from sgm.data.sources import expand_pattern
 from sgm.errors import UserError
 from sgm.io.files import real_path, user_path
 from sgm.training.checkpoint import Checkpoint
@@ -30,11 +32,11 @@ def locate_sources(args: TrainArgs, run: Path) -> dict[str, str]:
     videos move together.
     """
     relative = [name for name in (*args.train_data, *args.valid_data) if not user_path(name).is_absolute()]
-    return {name: os.path.relpath(name, real_path(run)) for name in relative}
+    return {name: os.path.relpath(without_weight(name), real_path(run)) for name in relative}
 
 
 def compare_data(args: TrainArgs, config: dict[str, Any], checkpoint: Checkpoint) -> DataChange:
-    """Compare this job's data with the checkpoint's. Another spelling of the same paths is no change."""
+    """Compare this job's data with the checkpoint's. Other weights, or respelt paths, are no change."""
     record = checkpoint.record()
     before = record["config"]
     places = record.get("source_places", {})
@@ -43,7 +45,7 @@ def compare_data(args: TrainArgs, config: dict[str, Any], checkpoint: Checkpoint
 
     def differ(old: list[str], new: list[str]) -> bool:
         found = {_find(name, places.get(name), checkpoint.folder.parent) for name in old}
-        return found != {real_path(user_path(name)) for name in new}
+        return found != set(map(_resolve, new))
 
     return DataChange(
         training=differ(trained, args.train_data),
@@ -81,9 +83,13 @@ def check_data(args: TrainArgs, config: dict[str, Any], checkpoint: Checkpoint) 
 
 def _find(name: str, place: str | None, run: Path) -> Path:
     """Where a checkpoint's source is today. If the run has moved away from it, only its name is left."""
-    if place is not None and os.path.lexists(run / place):
+    if place is not None and any(map(os.path.lexists, expand_pattern(run / place))):
         return real_path(run / place)
-    return real_path(user_path(name))
+    return _resolve(name)
+
+
+def _resolve(name: str) -> Path:
+    return real_path(user_path(without_weight(name)))
 
 
 def _argument(config: dict[str, Any], key: str) -> Any:
