@@ -44,13 +44,16 @@ inline void turn_filters(const View& weight, Index filter, Span values, Vector* 
   flat.channels = values.start + values.count;
   flat.channel_step = size_of(flat.type);
   const Index filters = std::min<Index>(LANES, flat.batch - filter);
+  const Index ahead = values.count * flat.channel_step;  // the next channels' values
   const char* first = flat.voxel(filter, 0, 0, 0);
   for (Index value = values.start; value < flat.channels; value += LANES, turned += LANES) {
     Vector rows[LANES];
     if (filters == LANES && value + LANES <= flat.channels) {
       const char* address = first + value * flat.channel_step;
-      UNROLL for (int lane = 0; lane < LANES; ++lane) rows[lane] =
-          load_vector(address + lane * flat.batch_step, flat.type);
+      UNROLL for (int lane = 0; lane < LANES; ++lane, address += flat.batch_step) {
+        prefetch(address + ahead);
+        rows[lane] = load_vector(address, flat.type);
+      }
     } else {
       UNROLL for (int lane = 0; lane < LANES; ++lane) {
         rows[lane] = lane < filters ? flat.load(first + lane * flat.batch_step, value) : Vector{};
