@@ -17,7 +17,8 @@ from benchmarks.setting import Setting
 from benchmarks.speed import our_run, peer_is_emulated, peer_run
 
 TASKS = ("decode", "encode")
-PEER_SIZES = {"wan": (13, 96, 128), "cogvideox": (13, 96, 128), "stable_diffusion": (1, 384, 384)}
+# diffusers' CogVideoX computes what ours does only at 8k+1 frames: it decodes 13 frames' latents to 16.
+PEER_SIZES = {"wan": (13, 96, 128), "cogvideox": (9, 96, 128), "stable_diffusion": (1, 384, 384)}
 _VIDEO_TARGETS = {"AVX2": 2.6, "AVX-512": 2.2, "bfloat16 instructions": 1.3}
 TARGETS = {  # times the fastest peer, at `PEER_SIZES`
     "wan": _VIDEO_TARGETS,
