@@ -1,6 +1,5 @@
 """load_vae on diffusers folders, the Hub and diffusers models in memory."""
 
-import fnmatch
 import inspect
 import json
 import shutil
@@ -226,14 +225,14 @@ def test_only_the_vaes_own_files_are_downloaded(saved, tmp_path, monkeypatch):
     remote = [file.relative_to(folder.parent).as_posix() for file in folder.parent.glob("*/*")]
     downloaded = set()
 
-    def snapshot_download(repo_id, revision, allow_patterns):
-        downloaded.update(name for pattern in allow_patterns for name in fnmatch.filter(remote, pattern))
+    def hf_hub_download(repo_id, name, revision):
+        if name not in remote:
+            raise huggingface_hub.errors.EntryNotFoundError(name)
+        downloaded.add(name)
         (tmp_path / "local/vae").mkdir(parents=True, exist_ok=True)
-        for name in downloaded:
-            shutil.copy(folder.parent / name, tmp_path / "local" / name)
-        return str(tmp_path / "local")
+        return shutil.copy(folder.parent / name, tmp_path / "local" / name)
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
     load_vae("someone/tiny-pipeline", device="meta")
     assert downloaded == {"vae/config.json"}
     assert_same_weights(load_vae("someone/tiny-pipeline"), load_vae(reference))

@@ -1,6 +1,5 @@
 """A folder that holds a VAE, on disk or on the Hugging Face Hub."""
 
-import glob
 import json
 import logging
 import re
@@ -20,6 +19,7 @@ MAX_JSON_BYTES = 16 * 2**20
 
 # A pipeline keeps its VAE in vae/, and may have another model's config at its top.
 _PLACES = ("vae", ".")
+_NOT_FETCHED = "does not exist as a file or folder, and could not be fetched from the Hugging Face Hub"
 _VARIANT_FILE = rf"{WEIGHTS_STEM}\.(?:(\w+)\.(?:safetensors|bin)|(?:safetensors|bin)\.index\.(\w+)\.json)"
 
 
@@ -46,11 +46,7 @@ class Folder:
         if len(files) > 1:
             raise UserError(f"{source} holds both {files[0]} and {files[1]}. Give the path of one.")
         if not (configs or files):
-            raise UserError(
-                f"{Path(source, subfolder).as_posix()} holds no model: it is not a run, and has none of "
-                f"{', '.join([CONFIG_NAME, *names])} at its top or in vae/. "
-                f"Give a run's folder, a diffusers folder, or a file of weights.{self._missing_hint}"
-            )
+            raise self._no_model(subfolder, names)
         self.published_file = self._root / files[0] if files else None
 
     def read_weights(self, variant: str | None) -> Tensors:
@@ -69,6 +65,13 @@ class Folder:
             )
             raise UserError(f"{self.source} has no {wanted}, nor its shards. {fix}.{self._missing_hint}")
         return {name: tensor for file in files for name, tensor in read_tensors(file).items()}
+
+    def _no_model(self, subfolder: str, names: list[str]) -> UserError:
+        return UserError(
+            f"{Path(self.source, subfolder).as_posix()} holds no model: it is not a run, and has none of "
+            f"{', '.join([CONFIG_NAME, *names])} at its top or in vae/. "
+            "Give a run's folder, a diffusers folder, or a file of weights."
+        )
 
     def _fetch(self, files: list[Path]) -> Path:
         """Make those of `files` that exist available locally, and return their root folder."""
@@ -108,24 +111,38 @@ class HubFolder(Folder):
 
     def __init__(self, source: str, subfolder: str = "", revision: str | None = None) -> None:
         self._revision = revision
+        self._snapshot: Path | None = None  # the commit's folder in the cache, once a file has shown it
+        self._is_unreachable = False
         super().__init__(source, subfolder)
 
     def _fetch(self, files: list[Path]) -> Path:
-        # Slow to import, and a local model never needs it.
-        from huggingface_hub import errors, snapshot_download
+        """Files are asked for by name, since some mirrors cannot list a repository."""
+        for file in files:
+            if path := self._download(file):
+                self._snapshot = path.parents[len(file.parts) - 1]
+        return self._snapshot or Path(self.source)
 
-        patterns = [glob.escape(file.as_posix()) for file in files]
-        failure = (
-            f"{self.source} does not exist as a file or folder, "
-            "and could not be fetched from the Hugging Face Hub"
+    def _no_model(self, subfolder: str, names: list[str]) -> UserError:
+        if not self._is_unreachable:
+            return super()._no_model(subfolder, names)
+        return UserError(
+            f"{self.source} {_NOT_FETCHED}: you are offline or the Hub is down, and the cache lacks the "
+            "files. Check the path, or your connection and HF_HUB_OFFLINE."
         )
+
+    def _download(self, file: Path) -> Path | None:
+        # Slow to import, and a local model never needs it.
+        from huggingface_hub import errors, hf_hub_download
+
+        # A branch may move between two files.
+        revision = self._snapshot.name if self._snapshot else self._revision
         try:
-            return Path(snapshot_download(self.source, revision=self._revision, allow_patterns=patterns))
-        except errors.LocalEntryNotFoundError as error:
-            raise UserError(
-                f"{failure}: you are offline or the Hub is down, and the cache lacks the files. "
-                "Check the path, or your connection and HF_HUB_OFFLINE."
-            ) from error
+            return Path(hf_hub_download(self.source, file.as_posix(), revision=revision))
+        except errors.LocalEntryNotFoundError:
+            self._is_unreachable = True
+            return None
+        except errors.EntryNotFoundError:
+            return None
         except errors.RevisionNotFoundError as error:
             raise UserError(
                 f"{self.source} has no branch, tag or commit {self._revision}. Check the revision."
@@ -133,7 +150,7 @@ class HubFolder(Folder):
         except Exception as error:  # the Hub's errors and its HTTP client's share no narrower base
             reason = str(error).strip().partition("\n")[0]
             raise UserError(
-                f"{failure} either ({type(error).__name__}: {reason}). "
+                f"{self.source} {_NOT_FETCHED} either ({type(error).__name__}: {reason}). "
                 "Check the path, or the id and your access to it."
             ) from error
 
