@@ -203,7 +203,7 @@ def test_a_revision_and_a_subfolder_choose_the_model(saved, hub_cache):
     shutil.copytree(folder, snapshot(hub_cache, "v2") / "vae_1_0")
     assert_same_weights(load_vae("someone/tiny-vae", revision="v2", subfolder="vae_1_0"), load_vae(reference))
     assert_same_weights(load_vae(snapshot(hub_cache, "v2"), subfolder="vae_1_0"), load_vae(reference))
-    with pytest.raises(UserError, match="someone/tiny-vae/vae_1_0 holds no model"):
+    with pytest.raises(UserError, match=r"offline.*the cache lacks the files"):
         load_vae("someone/tiny-vae", subfolder="vae_1_0")
     with pytest.raises(UserError, match=r"A revision \(v2\) is for a Hugging Face id"):
         load_vae(folder, revision="v2")
