@@ -56,6 +56,8 @@ class VideoInfo:
         frames: The header's frame count, which may be wrong, or None if it has none.
         pixel_aspect: A pixel's width over its height.
         has_audio: Whether the file has an audio track.
+        conversions: The sorted names of what reading does to this file beyond plain decoding, such as
+            "alpha" or "hdr". Most files have none. A stored latent is stale if its record of them differs.
     """
 
     height: int
@@ -64,6 +66,7 @@ class VideoInfo:
     frames: int | None
     pixel_aspect: Fraction = Fraction(1)
     has_audio: bool = False
+    conversions: tuple[str, ...] = ()
 
 
 class Timed(NamedTuple, Generic[T]):
