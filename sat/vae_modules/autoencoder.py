@@ -64,8 +64,9 @@ class VideoAutoencoder(nn.Module):
         latent_scale: The fields of a `LatentScale`, for weights whose source states none.
 
     Attributes:
-        latent_scale: The `LatentScale` that the model's diffusion model expects.
+        latent_scale: The `LatentScale` that the model's diffusion model expects. It may be unknown.
         source_config: The diffusers config that the model was loaded from, kept for export.
+        is_loaded: Whether its weights came from a saved model, and not from its config alone.
         checkpoint_activations: Whether the backward pass recomputes activations to save memory.
 
     Example:
@@ -97,9 +98,9 @@ class VideoAutoencoder(nn.Module):
         _check_parts(self.encoder, self.regularizer, self.decoder)
         self.loss_config = None if loss_config is None else _plain(loss_config)
         self.stated_scale = None if latent_scale is None else _read_scale(latent_scale)
-        self.latent_scale = self.stated_scale or LatentScale()
-        self._has_scaling_factor = self.stated_scale is not None
+        self.latent_scale = self.stated_scale or LatentScale.unknown()
         self.source_config: dict[str, Any] = {}
+        self.is_loaded = False
         self.checkpoint_activations = False
         self._open_stream: OpenCall | None = None
         if ckpt_path is not None:
@@ -155,12 +156,11 @@ class VideoAutoencoder(nn.Module):
     @property
     def has_latent_scale(self) -> bool:
         """Whether the model's source or the user gave a latent scale, even of 1. A 3d-vae.pt has none."""
-        return self._has_scaling_factor or bool(self.source_config) or self.latent_scale != LatentScale()
+        return self.latent_scale.is_known
 
     def set_scaling_factor(self, factor: float) -> None:
         """Replace the `scaling_factor` of `latent_scale`, as a config's `model.scale_factor` does."""
-        self.latent_scale = replace(self.latent_scale, scaling_factor=factor)
-        self._has_scaling_factor = True
+        self.latent_scale = replace(self.latent_scale, scaling_factor=factor, is_measured=False)
 
     @property
     def samples_gaussian(self) -> bool:

@@ -82,7 +82,7 @@ def load_vae(
             for key, tensor in weights.items()
         }
         vae.load_state_dict(state, assign=True)
-    vae.latent_scale, vae.source_config = saved.scale_for(vae, tensors), saved.diffusers_config
+    saved.describe(vae, tensors)
     return vae.eval()
 
 

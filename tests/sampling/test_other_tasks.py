@@ -77,7 +77,7 @@ def test_export_writes_what_diffusers_loads(model, reference, tmp_path):
 
 def test_a_run_gives_its_averaged_weights_unless_the_raw_ones_are_asked_for(model, tmp_path):
     vae, key = load_vae(model), "decoder.conv_out.conv.bias"
-    record = {"architecture": vae.architecture, "latent_scale": {}, "source_config": {}}
+    record = {"architecture": vae.architecture, "latent_scale": {"scaling_factor": 2}, "source_config": {}}
     Checkpoint(tmp_path / "10").write(record, vae.state_dict(), {key: torch.ones(3)}, {})
     for ema, expected in ((True, vae.state_dict()[key]), (False, torch.ones(3))):
         run(task="export", load=tmp_path / "10", output=tmp_path / "out", ema=ema, overwrite=True)

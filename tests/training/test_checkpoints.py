@@ -157,9 +157,9 @@ def test_a_config_that_changes_the_model_is_refused(change, named, run, data):
 
 def test_a_newer_format_is_refused(tmp_path, data, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("sgm.training.checkpoint.FORMAT_VERSION", 2)
+        patch.setattr("sgm.training.checkpoint.FORMAT_VERSION", 3)
         train(tmp_path, data, "args.train_iters=0")
-    with pytest.raises(UserError, match="has checkpoint format 2"):
+    with pytest.raises(UserError, match="has checkpoint format 3"):
         read_model(tmp_path)
 
 

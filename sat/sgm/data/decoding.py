@@ -86,7 +86,7 @@ def decode_latents(
             latents = _unscale(vae, stored, _scale_of_other_tool(vae, latent, scaled))
         else:
             recipe = latent.info.recipe
-            scale = LatentScale(**recipe.scale) if recipe.scaled else LatentScale()
+            scale = LatentScale.from_record(recipe.scale, is_stated=True) if recipe.scaled else LatentScale()
             latents = (_regularize if recipe.kind == "moments" else _unscale)(vae, stored, scale)
         with outputs.lock_video(file) as path:
             return _write(replica, file, latents, decoded_spec(vae, latent, fps), path, lossless, progress)
@@ -208,7 +208,7 @@ def _scale_of_other_tool(vae: StreamingVAE, latent: LatentReader, scaled: bool |
         if isinstance(latent.convention.scale, LatentScale):
             return latent.convention.scale
         scaled = latent.convention.scale
-    if scaled is None and vae.latent_scale != LatentScale():
+    if scaled is None and vae.has_latent_scale and vae.latent_scale != LatentScale():
         raise UserError(
             f"{path} is a bare tensor and does not say whether the model's latent scale is applied. "
             "Pass --scaled if it comes from a diffusion model, or --no-scaled if straight from the encoder."

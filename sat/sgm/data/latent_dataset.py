@@ -75,7 +75,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
 def _draw(stored: Tensor, recipe: Recipe) -> Tensor:
     if recipe.kind == "tokens":
         return stored[:, 0].long()
-    scale, values = LatentScale(**recipe.scale), stored.float()
+    scale, values = LatentScale.from_record(recipe.scale, is_stated=True), stored.float()
     if recipe.kind != "moments":
         return values if recipe.scaled else scale.apply(values)
     mean, log_variance = (scale.remove_from_moments(values) if recipe.scaled else values).chunk(2, dim=1)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import zlib
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -91,7 +91,9 @@ def make_recipe(
     }
     options |= {name: value for name, value in later.items() if value}  # so that older recipes stay equal
     # Through JSON, so that it compares equal to a recipe read from a file.
-    scale, options = json.loads(json.dumps([asdict(vae.latent_scale), options]))
+    scale, options = json.loads(
+        json.dumps([replace(vae.latent_scale, is_measured=False).to_record(), options])
+    )
     return Recipe(store, fingerprint or encoder_fingerprint(vae), vae.norm_window, scale, scaled, options)
 
 

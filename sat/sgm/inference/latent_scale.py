@@ -1,19 +1,28 @@
 """The normalisation that a diffusion model expects of its latents."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from sgm.errors import UserError
 
-@dataclass(frozen=True)
+_MAP_FIELDS = ("scaling_factor", "shift_factor", "mean", "std")
+
+
+@dataclass(frozen=True, eq=False)
 class LatentScale:
     """The map `((z - mean) / std - shift_factor) * scaling_factor`, with `mean` and `std` by channel.
 
     Statistics with 4C entries are by channel and by place in a 2x2 patch, as Flux.2's are.
     `encode` and `decode` never apply it. It is recorded for the code that consumes the latents.
+
+    Attributes:
+        is_measured: Whether training measured it, as opposed to a publisher or the user stating it. Scales
+            that are the same map are equal, whatever their origin.
 
     Example:
         >>> scaled = vae.latent_scale.apply(vae.encode(video))
@@ -24,11 +33,65 @@ class LatentScale:
     shift_factor: float = 0.0
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    is_measured: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("mean", "std"):  # JSON gives lists
             if (values := getattr(self, name)) is not None:
                 object.__setattr__(self, name, tuple(values))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LatentScale) and self._map() == other._map()
+
+    def __hash__(self) -> int:
+        return hash(self._map())
+
+    @classmethod
+    def unknown(cls) -> "LatentScale":
+        """The scale of a model whose source states none. Every use of it raises `UserError`."""
+        return cls(math.nan)  # so that code which reads the factor itself cannot take it for 1
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any], is_stated: bool = False) -> "LatentScale":
+        """Read what `to_record` wrote.
+
+        Args:
+            record: Without an `origin`, a scale that changes nothing stands for an unknown one, as it does
+                in the first formats of checkpoints and latents.
+            is_stated: The file shows in another way that such a scale is meant.
+        """
+        origin = record.get("origin")
+        values = {name: record[name] for name in _MAP_FIELDS if name in record}
+        scale = cls(**values, is_measured=origin == "measured")
+        is_placeholder = origin is None and scale == cls() and not is_stated
+        return cls.unknown() if origin == "unknown" or is_placeholder else scale
+
+    def to_record(self) -> dict[str, Any]:
+        """The JSON form. It has an `origin` unless its numbers alone tell `from_record` that it is stated."""
+        if not self.is_known:
+            return {"origin": "unknown"}
+        record: dict[str, Any] = {
+            "scaling_factor": self.scaling_factor,
+            "shift_factor": self.shift_factor,
+            "mean": None if self.mean is None else list(self.mean),
+            "std": None if self.std is None else list(self.std),
+        }
+        if self.is_measured or self == LatentScale():
+            record["origin"] = "measured" if self.is_measured else "stated"
+        return record
+
+    @property
+    def is_known(self) -> bool:
+        return not math.isnan(self.scaling_factor)
+
+    def require_known(self, use: str = "Scaling a latent") -> None:
+        """Raise `UserError` if the scale is unknown. `use` is what needs it, to begin a sentence."""
+        if not self.is_known:
+            raise UserError(
+                f"{use} needs the model's latent scale, which is unknown: its source does not state one. "
+                "Give the one that its diffusion model expects: the model's config from configs/models/ as "
+                "`--base`, or model.scale_factor=..., or `vae.set_scaling_factor(...)` in Python."
+            )
 
     def apply(self, z: Tensor) -> Tensor:
         """Scale latents `[B, C, ...]` for the diffusion model."""
@@ -50,6 +113,7 @@ class LatentScale:
 
     def as_statistics(self, count: int) -> tuple[list[float], list[float]]:
         """The same map as `count` means and deviations alone: by channel, or by place in a patch."""
+        self.require_known()
         means, stds = (
             [value for value in values for _ in range(count // len(values))]
             for values in (self.mean or (0.0,), self.std or (1.0,))
@@ -66,11 +130,16 @@ class LatentScale:
         if not (std.isfinite().all() and std.min() > 0):
             return self
         if self.std is not None:
-            return LatentScale(mean=tuple(mean.tolist()), std=tuple(std.tolist()))
+            return LatentScale(mean=tuple(mean.tolist()), std=tuple(std.tolist()), is_measured=True)
         variance = std.square().mean() + mean.var(correction=0)  # within the channels, and between them
-        return LatentScale(variance.rsqrt().item(), mean.mean().item() if self.shift_factor else 0.0)
+        shift = mean.mean().item() if self.shift_factor else 0.0
+        return LatentScale(variance.rsqrt().item(), shift, is_measured=True)
+
+    def _map(self) -> tuple[Any, ...]:
+        return tuple(getattr(self, name) for name in _MAP_FIELDS) if self.is_known else ()
 
     def _statistics(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        self.require_known()
         return _spread(self.mean or (0,), z), _spread(self.std or (1,), z)
 
 

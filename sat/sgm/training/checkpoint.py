@@ -20,7 +20,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,12 +28,13 @@ import torch
 from safetensors.torch import load_file
 
 from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PARTIAL_PREFIX, PathLike, atomic_output
 from sgm.io.tensor_files import write_safetensors, write_torch
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in 1, a latent scale is never unknown and has no origin
 
 RUN_MARKER = "run.json"
 LATEST, BEST, _LAST_GOOD = "latest", "best", "last_good"  # files that each hold a checkpoint's name
@@ -115,11 +116,13 @@ class Checkpoint:
     def record(self) -> dict[str, Any]:
         """The contents of `checkpoint.json`."""
         record = json.loads((self.folder / _RECORD).read_text(encoding="utf-8"))
-        if record["format_version"] != FORMAT_VERSION:
+        if record["format_version"] not in range(1, FORMAT_VERSION + 1):
             raise UserError(
                 f"{self.folder} has checkpoint format {record['format_version']}, and this version reads "
-                f"format {FORMAT_VERSION}. Upgrade halo-vae."
+                f"formats up to {FORMAT_VERSION}. Upgrade halo-vae."
             )
+        if record["format_version"] == 1:
+            record["latent_scale"] = _scale_of_format_1(record).to_record()
         return record
 
     def weights(self, ema: bool) -> Tensors:
@@ -130,6 +133,14 @@ class Checkpoint:
     def training_state(self) -> Tensors:
         """The state of the optimizers, the discriminator and the loss."""
         return load_file(self.folder / _TRAINING)
+
+
+def _scale_of_format_1(record: dict[str, Any]) -> LatentScale:
+    """A run of format 1 measured its scale, unless it was given a factor or left the encoder as it was."""
+    scale = LatentScale.from_record(record["latent_scale"], is_stated=bool(record["source_config"]))
+    args, model = (record.get("config", {}).get(section) or {} for section in ("args", "model"))
+    was_kept = args.get("decoder_only") or args.get("teacher") or model.get("scale_factor") is not None
+    return replace(scale, is_measured=not was_kept)
 
 
 def under(prefix: str, tensors: Tensors) -> Tensors:

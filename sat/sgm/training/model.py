@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from sgm.inference import Runner
+from sgm.inference.latent_scale import LatentScale
 from sgm.parallel import Grid
 from sgm.training.settings import DeepSpeedSettings
 
@@ -24,7 +25,7 @@ class Autoencoder(Protocol):
     encoder: Any
     decoder: Any
     regularizer: Any
-    latent_scale: Any  # a dataclass
+    latent_scale: LatentScale
     source_config: dict[str, Any]
     checkpoint_activations: bool
 

@@ -158,7 +158,7 @@ class TrainState:
         weights = _copied(self.model.state_dict())
         record: dict[str, object] = {
             "architecture": self.model.architecture,
-            "latent_scale": dataclasses.asdict(self.model.latent_scale),
+            "latent_scale": self.model.latent_scale.to_record(),
             "source_config": self.model.source_config,
             "loss_scale": dataclasses.asdict(self.precision.loss_scale),
         }

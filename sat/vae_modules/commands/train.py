@@ -227,7 +227,8 @@ def _build_model(
 
     if resume:
         record = resume.record()
-        vae.latent_scale, vae.source_config = LatentScale(**record["latent_scale"]), record["source_config"]
+        vae.latent_scale = LatentScale.from_record(record["latent_scale"])
+        vae.source_config = record["source_config"]
     if settings.model.scale_factor is not None:
         vae.set_scaling_factor(settings.model.scale_factor)
     return vae

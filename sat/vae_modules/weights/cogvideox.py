@@ -136,7 +136,7 @@ class CogVideoX(Family):
             "in_channels": infer_size(tensors, r"encoder\.conv_in\.conv\.weight", axis=1),
             "out_ch": infer_size(tensors, r"decoder\.conv_out\."),
         }
-        return params, dict(params), LatentScale()
+        return params, dict(params), LatentScale.unknown()
 
 
 def _fixed_options(levels: int) -> Params:

@@ -115,7 +115,7 @@ def save_sat(vae: Autoencoder, path: PathLike) -> None:
     for name, assumed in (("norm_groups", SAT_NORM_GROUPS), ("temporal_compress_times", 4)):
         if (value := vae.decoder.params[name]) != assumed:
             logger.warning("%s does not record `%s: %s`. Load it with the model's config.", path, name, value)
-    if (factor := vae.latent_scale.scaling_factor) != 1:
+    if vae.latent_scale.is_known and (factor := vae.latent_scale.scaling_factor) != 1:
         logger.info("%s holds no latent scale. Its config needs `scale_factor: %s`.", path, factor)
     with atomic_output(path) as partial:
         write_torch({"state_dict": _weights(vae)}, partial)
@@ -142,7 +142,8 @@ def save_wan(vae: Autoencoder, path: PathLike) -> None:
     tensors = {names[key]: tensor for key, tensor in _weights(vae).items()}
     inferred = family.infer(tensors)
     assert inferred is not None
-    ours, assumed = (family.write_scale(scale, options["z_dim"]) for scale in (vae.latent_scale, inferred[2]))
+    scales = (scale if scale.is_known else LatentScale() for scale in (vae.latent_scale, inferred[2]))
+    ours, assumed = (family.write_scale(scale, options["z_dim"]) for scale in scales)
     if not torch.allclose(torch.tensor([*ours.values()]), torch.tensor([*assumed.values()])):
         logger.warning(
             "%s holds no latent scale, and its readers will apply Wan's published one, which is not this "
@@ -215,16 +216,21 @@ def _diffusers_config(vae: Autoencoder, family: Family, architecture: Params, ea
     # Options that mean nothing to us, such as force_upcast, still steer diffusers' pipelines.
     config = family.diffusers_defaults | earlier | vae.source_config | architecture
     scale = vae.latent_scale
-    if not vae.source_config and scale == LatentScale():
-        scale = family.read_scale(config) if earlier else scale
-        logger.warning(
-            "The model records no latent scale, so the folder %s. If its diffusion model "
-            "expects another, set `model.scale_factor`, or `vae.latent_scale` in Python.",
-            "keeps the one that it had" if earlier else "states a factor of 1",
-        )
-    if family.read_scale(config) != scale or (not vae.source_config and scale == LatentScale()):
-        config |= family.write_scale(scale, vae.decoder.in_channels)
+    if not scale.is_known and earlier:
+        scale = family.read_scale(config)
+    if family.read_scale(config) != scale:
+        config |= _scale_options(vae, family, scale)
     return config | {"_class_name": family.diffusers_class}
+
+
+def _scale_options(vae: Autoencoder, family: Family, scale: LatentScale) -> Params:
+    """A model that was built from a config has no diffusion model yet, so its folder may state no scale."""
+    channels = vae.decoder.in_channels
+    nulls = dict.fromkeys(family.write_scale(LatentScale(), channels))
+    if not (scale.is_known or vae.is_loaded) and nulls:
+        return nulls
+    scale.require_known("A diffusers folder")
+    return family.write_scale(scale, channels)
 
 
 def _weights(vae: Autoencoder) -> Tensors:

@@ -1,11 +1,11 @@
 """The interface of a family's weight adapter, and the helpers that adapters share."""
 
-import logging
 import math
 import re
 import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -14,8 +14,6 @@ from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.tensor_files import Tensors
 from sgm.layers import Network
-
-logger = logging.getLogger(__name__)
 
 Params = dict[str, Any]
 # Maps one of our state-dict keys, given its network's params, to the key in another format.
@@ -37,6 +35,7 @@ class Autoencoder(Protocol):
     latent_scale: LatentScale
     stated_scale: LatentScale | None
     source_config: Params
+    is_loaded: bool
 
     @property
     def dtype(self) -> torch.dtype: ...
@@ -88,9 +87,11 @@ class Family(ABC):
     def read_scale(self, config: Params) -> LatentScale:
         """Return the latent scale that a diffusers config states."""
         config = self.diffusers_defaults | config
-        mean, std = channel_statistics(config, config["latent_channels"])
-        return LatentScale(
-            read_number(config, "scaling_factor", 1.0), read_number(config, "shift_factor", 0.0), mean, std
+        mean, std = channel_statistics(config)
+        if any(len(values) != config["latent_channels"] for values in (mean, std) if values):
+            return LatentScale.unknown()  # diffusers builds such a model, but no pipeline can use it
+        return replace(
+            read_factor(config), shift_factor=read_number(config, "shift_factor", 0.0), mean=mean, std=std
         )
 
     def write_scale(self, scale: LatentScale, channels: int) -> Params:
@@ -174,17 +175,20 @@ def read_number(config: Params, name: str, unset: float) -> float:
     return float(value)
 
 
-def channel_statistics(config: Params, channels: int) -> tuple[tuple[float, ...], ...] | tuple[None, None]:
+def read_factor(config: Params) -> LatentScale:
+    """Return the scale that `scaling_factor` alone states. A null states none."""
+    if config["scaling_factor"] is None:
+        return LatentScale.unknown()
+    return LatentScale(read_number(config, "scaling_factor", 1.0))
+
+
+def channel_statistics(config: Params) -> tuple[tuple[float, ...], ...] | tuple[None, None]:
     """Return the latents' mean and std by channel. As in diffusers' pipelines, both must be set."""
     pair = config["latents_mean"], config["latents_std"]
     if None in pair:
         return None, None
     if not all(_is_list_of(values, _is_number) for values in pair):
         raise UserError("`latents_mean` and `latents_std` must be lists of finite numbers.")
-    if any(len(values) != channels for values in pair):
-        # diffusers builds such a model, since only its pipelines read the statistics.
-        logger.warning("Ignoring `latents_mean` and `latents_std`: they are not for %d channels.", channels)
-        return None, None
     return tuple(tuple(map(float, values)) for values in pair)
 
 

@@ -15,7 +15,7 @@ from vae_modules.weights.family import (
     infer_size,
     read_count,
     read_counts,
-    read_number,
+    read_factor,
     rename,
     require,
     require_equal,
@@ -118,7 +118,7 @@ class Hunyuan(Family):
         return encoder, decoder, LatentScale(_SCALING_FACTOR)
 
     def read_scale(self, config: Params) -> LatentScale:
-        return LatentScale(read_number(self.diffusers_defaults | config, "scaling_factor", 1.0))
+        return read_factor(self.diffusers_defaults | config)
 
     def write_scale(self, scale: LatentScale, channels: int) -> Params:
         if scale != LatentScale(scale.scaling_factor):

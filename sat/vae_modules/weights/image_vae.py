@@ -115,7 +115,7 @@ class ImageVae(Family):
             return None
         return *networks, _ASSUMED[channels][0] if (
             channels := networks[0]["latent_channels"]
-        ) in _ASSUMED else LatentScale()
+        ) in _ASSUMED else LatentScale.unknown()
 
     def assumptions(self, encoder: Params, decoder: Params) -> str | None:
         if (assumed := _ASSUMED.get(encoder["latent_channels"])) is None:

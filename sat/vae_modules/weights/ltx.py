@@ -22,6 +22,7 @@ from vae_modules.weights.family import (
     infer_size,
     read_count,
     read_counts,
+    read_factor,
     read_number,
     read_statistics,
     rename,
@@ -144,7 +145,7 @@ class _Lightricks(Family):
         return [self.diffusers_key, original_key]
 
     def read_scale(self, config: Params) -> LatentScale:
-        return LatentScale(read_number(self.diffusers_defaults | config, "scaling_factor", 1.0))
+        return read_factor(self.diffusers_defaults | config)
 
     def write_scale(self, scale: LatentScale, channels: int) -> Params:
         return {"scaling_factor": scale.scaling_factor}
@@ -400,7 +401,7 @@ def _infer(tensors: Tensors) -> tuple[Params, Params, LatentScale] | None:
     has_shortcuts = set(steps) == {"spatiotemporal"} and set(factors) == {2}
     decoder["upsample_residual"] = [has_shortcuts] * len(steps)
     decoder["padding_mode"] = "reflect" if has_shortcuts and _is_ltx2(encoder, decoder) else "zeros"
-    scale = LatentScale()
+    scale = LatentScale.unknown()
     if _ORIGINAL_STATISTICS[1] in tensors:
         scale = LatentScale(1.0, 0.0, *read_statistics(tensors, _ORIGINAL_STATISTICS, channels))
     return shared | encoder, shared | decoder, scale

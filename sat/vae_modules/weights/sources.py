@@ -47,13 +47,19 @@ class Source:
     name: str
     architecture: Callable[[], Params]
     tensors: Callable[[], Tensors]
-    latent_scale: LatentScale = field(default_factory=LatentScale)
+    latent_scale: LatentScale = field(default_factory=LatentScale.unknown)
     diffusers_config: Params = field(default_factory=dict)
     is_bare: bool = False
     assumptions: str | None = None
     buffered_scale: Callable[[Tensors], LatentScale] | None = None
 
-    def scale_for(self, vae: Autoencoder, tensors: Tensors | None) -> LatentScale:
+    def describe(self, vae: Autoencoder, tensors: Tensors | None) -> None:
+        """Give `vae`, which holds these weights, what else the source says of them."""
+        vae.latent_scale = self._scale_for(vae, tensors)
+        vae.source_config = self.diffusers_config
+        vae.is_loaded = True
+
+    def _scale_for(self, vae: Autoencoder, tensors: Tensors | None) -> LatentScale:
         """Return the latent scale of these weights in `vae`. Its config may state a bare file's."""
         if self.is_bare and vae.stated_scale is not None:
             return vae.stated_scale
@@ -109,7 +115,7 @@ def load_into(vae: Autoencoder, path: PathLike, ignore_keys: Iterable[str] = ())
     with torch.no_grad():
         for ours, theirs in names.items():
             state[ours].copy_(tensors[theirs].reshape(state[ours].shape))
-    vae.latent_scale, vae.source_config = source.scale_for(vae, tensors), source.diffusers_config
+    source.describe(vae, tensors)
 
 
 def is_weight_file(source: PathLike) -> bool:
@@ -169,7 +175,7 @@ def _run_source(path: Path, ema: bool) -> Source:
         check_own_classes(saved.architecture, str(path))
         return saved.architecture
 
-    scale = LatentScale(**saved.latent_scale)
+    scale = LatentScale.from_record(saved.latent_scale)
     return Source(str(path), architecture, lambda: saved.state_dict, scale, saved.source_config)
 
 

@@ -150,12 +150,13 @@ class Wan(Family):
             "patch_size": patch_size,
         }
         decoder = encoder | {"base_dim": infer_size(tensors, r"decoder\.conv1\.") // encoder["dim_mult"][-1]}
-        return encoder, decoder, _SCALE_BY_CHANNELS.get(encoder["z_dim"], LatentScale())
+        return encoder, decoder, _SCALE_BY_CHANNELS.get(encoder["z_dim"], LatentScale.unknown())
 
     def read_scale(self, config: Params) -> LatentScale:
         config = self.diffusers_defaults | config
-        mean, std = channel_statistics(config, config["z_dim"])
-        return LatentScale(mean=mean, std=std)
+        mean, std = channel_statistics(config)
+        fits = len(mean or ()) == len(std or ()) == config["z_dim"]
+        return LatentScale(mean=mean, std=std) if fits else LatentScale.unknown()
 
     def write_scale(self, scale: LatentScale, channels: int) -> Params:
         # Wan's config has no factor and no shift, so they fold into the statistics.
