@@ -1,6 +1,7 @@
 """Ranks that disagree all refuse, name the difference, and stay in step for the next call."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -11,7 +12,7 @@ from sgm.errors import UserError
 from sgm.inference import TileProcessor
 from sgm.parallel import DePatchify, Grid, Patchify, Plan
 from sgm.parallel.agreement import check_agreement
-from tests.core.models import assert_same, cogvideox, noise
+from tests.core.models import assert_same, cogvideox, noise, weighted_sum
 from tests.ranks import launch
 
 Z, X = noise(1, 2, 5, 4, 6), noise(1, 3, 9, 8, 8)
@@ -31,6 +32,11 @@ def planned(vae, **plan):
 def retrained(vae):
     for parameter in vae.parameters():
         parameter.mul_(1.01)
+    return vae
+
+
+def with_one_value_changed(vae):
+    vae.decoder.last_layer.view(-1)[-1] += 1
     return vae
 
 
@@ -60,6 +66,10 @@ DISAGREEMENTS = {
     "axis": ("plan.time", lambda vae, odd: planned(vae, **{"height" if odd else "time": 3}).decode(Z)),
     "budget": ("plan.memory", lambda vae, odd: planned(vae, time=3, memory=1 if odd else None).decode(Z)),
     "weights": ("values of the weights", lambda vae, odd: (retrained(vae) if odd else vae).decode(Z)),
+    "one weight": (
+        "values of the weights",
+        lambda vae, odd: (with_one_value_changed(vae) if odd else vae).decode(Z),
+    ),
     "type": ("weights' type", lambda vae, odd: (vae.float() if odd else vae).decode(Z)),
     "autocast": ("autocast", lambda vae, odd: torch.autocast("cpu", enabled=odd)(vae.decode)(Z)),
     "gradients": ("gradients are on", lambda vae, odd: torch.set_grad_enabled(odd)(vae.decode)(Z)),
@@ -104,17 +114,48 @@ def first_messages():
     return [sorted({operation.peer for operation in call.args[0]}) for call in batch.call_args_list]
 
 
+def nearly_equal_inputs(vae, rank):
+    scaled = Z * (1 + 0.01 * rank)
+    with torch.enable_grad():
+        z = scaled.clone().requires_grad_()
+        (gradient,) = torch.autograd.grad(weighted_sum(vae.decode(z)), z)
+    return {
+        "2% apart": vae.decode(scaled),
+        "their gradient": gradient,
+        "their stream": torch.cat(list(vae.decode_stream(scaled.split(2, dim=2))), dim=2),
+        "their bands": DePatchify()(Patchify()(scaled)),
+        "their tiles": tiled(scaled, 4),
+        "one pixel apart": vae.encode(changed(X, (0, 0, 8, 7, 7), 0.5) if rank else X, sample=False),
+    }
+
+
+def on_threads(vae):
+    """Two threads' decodes, or their refusals. Which thread comes first is up to each rank."""
+
+    @torch.no_grad()
+    def decode(z):
+        try:
+            return vae.decode(z)
+        except UserError as error:
+            return str(error)
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(decode, [Z, -Z]))
+
+
 @torch.no_grad()
 def on_three_ranks():
     rank = dist.get_rank()
     results = {name: refusal(call) for name, (_, call) in DISAGREEMENTS.items()}
     vae = planned(cogvideox(), time=3, chunk_frames=8)
     results["rounded"] = vae.decode([Z, Z.float(), Z.bfloat16()][rank])
+    results |= nearly_equal_inputs(vae, rank)
+    results["threads"] = on_threads(vae)
     results["own chunks"] = torch.cat(list(vae.decode_stream(Z.split(rank + 1, dim=2))), dim=2)
     with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather:
         vae.decode(Z.mT.contiguous().mT if rank else Z)
     results["bytes"] = [call.args[1].nbytes for call in gather.call_args_list]
-    results["nan in training"] = vae.train().decode(Z * (torch.nan if rank == 1 else 1))
+    results["nan in training"] = vae.train().decode(Z * (torch.nan if rank == 0 else 1))
     meta = Z.to("meta")
     check_agreement(vae.grid, meta.device, {}, meta, [meta])
     return results | {"first messages": first_messages()}
@@ -135,11 +176,35 @@ def test_every_rank_names_the_difference(ranks, name):
 def test_rounding_and_chunk_lengths_may_differ(ranks):
     expected = cogvideox().decode(Z)
     for results in ranks:
-        assert_same(results["rounded"], expected, 2**-7)
+        assert_same(results["rounded"], expected)
         assert_same(results["own chunks"], expected)
 
 
-def test_in_training_one_ranks_nan_reaches_all_so_that_they_skip_the_step(ranks):
+def test_inputs_that_nearly_agree_give_the_first_ranks_answer(ranks):
+    vae, z = cogvideox(), Z.clone().requires_grad_()
+    video = vae.decode(z)
+    (gradient,) = torch.autograd.grad(weighted_sum(video), z)
+    for results in ranks:
+        assert_same(results["2% apart"], video)
+        assert_same(results["their gradient"], gradient)
+        assert_same(results["their stream"], video)
+        assert_same(results["their bands"], Z)
+        assert_same(results["their tiles"], Z)
+        assert_same(results["one pixel apart"], vae.encode(X, sample=False))
+
+
+@torch.no_grad()
+def test_threads_that_share_ranks_get_their_own_result_or_a_refusal(ranks):
+    expected = [cogvideox().decode(z) for z in (Z, -Z)]
+    for results in ranks:
+        for result, video in zip(results["threads"], expected, strict=True):
+            if isinstance(result, str):
+                assert "The ranks disagree on the values of the input" in result
+            else:
+                assert_same(result, video)
+
+
+def test_in_training_the_first_ranks_nan_reaches_all_so_that_they_skip_the_step(ranks):
     assert all(results["nan in training"].isnan().any() for results in ranks)
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -102,7 +103,7 @@ class VideoAutoencoder(nn.Module):
         self.source_config: dict[str, Any] = {}
         self.is_loaded = False
         self.checkpoint_activations = False
-        self._open_stream: OpenCall | None = None
+        self._open_streams: dict[int, OpenCall] = {}  # by thread, from `clear_fake_cp_cache=False`
         if ckpt_path is not None:
             load_into(self, ckpt_path, ignore_keys)
 
@@ -113,7 +114,8 @@ class VideoAutoencoder(nn.Module):
 
     @plan.setter
     def plan(self, plan: Plan | None) -> None:
-        self.runner, self._open_stream = Runner(plan), None
+        self.runner = Runner(plan)
+        self._open_streams = {}
 
     @property
     def grid(self) -> Grid:
@@ -262,7 +264,8 @@ class VideoAutoencoder(nn.Module):
         """
         options = {"the method": "decode", "output_cp": output_cp}
         z = self._from_shards(self.decoder, z) if input_cp else z
-        start = 0 if self._open_stream is None else self._open_stream.position
+        opened = self._open_stream()
+        start = 0 if opened is None else opened.position
         if start == 0 and clear_fake_cp_cache:
             x = self.runner(self.decoder, z, timestep=timestep, noise=noise, **self._settings(options))
         else:
@@ -419,6 +422,17 @@ class VideoAutoencoder(nn.Module):
         """What the runner takes beside a network and its input."""
         return {"checkpoint": self.checkpoint_activations, "options": options, "together": together}
 
+    def _open_stream(self) -> OpenCall | None:
+        """The video that this thread's next `decode` continues, if any."""
+        opened = self._open_streams.get(threading.get_ident())
+        if opened is None and self._open_streams:
+            with self.runner.shared_refusal(self.decoder):
+                raise UserError(
+                    "Another thread has left a video open with clear_fake_cp_cache=False, and this call may "
+                    "or may not be meant to continue it. With threads, use decode_stream."
+                )
+        return opened
+
     def _decode_next(self, z: Tensor, last: bool, options: Options, **conditions: Any) -> Tensor:
         """Decode `z` as the continuation of the previous call, and keep the stream open unless `last`."""
         with self.runner.shared_refusal(self.decoder):
@@ -428,7 +442,8 @@ class VideoAutoencoder(nn.Module):
                     "This decoder looks ahead, so a call cannot return its latents' frames before it has the "
                     "next ones. Use decode_stream in place of clear_fake_cp_cache=False."
                 )
-        opened = self._open_stream or self.runner.open(
+        thread = threading.get_ident()
+        opened = self._open_streams.get(thread) or self.runner.open(
             self.decoder, z, checkpoint=self.checkpoint_activations, **conditions
         )
         stop = opened.position + z.shape[2]
@@ -439,9 +454,10 @@ class VideoAutoencoder(nn.Module):
                     f"clear_fake_cp_cache=False after {stop} latents cuts a norm window in two. Pass "
                     f"{step + 1} latents and then {step} at a time, or any lengths to decode_stream."
                 )
-        self._open_stream = None  # a failure must not leave half a history behind
+        self._open_streams.pop(thread, None)  # a failure must not leave half a history behind
         x = opened.feed(z, last, options)
-        self._open_stream = None if last else opened
+        if not last:
+            self._open_streams[thread] = opened
         return x
 
     def _regularize(
@@ -451,8 +467,7 @@ class VideoAutoencoder(nn.Module):
         position = (start,) if start else ()  # `start` is optional for regularisers that never stream
         if seeds is not None:
             return self.regularizer(moments, seeds, *position)
-        with without_sampling(self.regularizer):
-            return self.regularizer(moments, [0] * len(moments), *position)
+        return without_sampling(self.regularizer)(moments, [0] * len(moments), *position)
 
     def _clamped(self, x: Tensor) -> Tensor:
         return x.clamp(-1, 1) if self.decoder.clamps and not self.training else x
@@ -460,7 +475,11 @@ class VideoAutoencoder(nn.Module):
     def _seeds(self, count: int, seeds: Sequence[int] | None) -> Sequence[int]:
         if seeds is not None and len(seeds) != count:
             raise UserError(f"There are {len(seeds)} seeds for {count} clips. Give one for each.")
-        return self.grid.share(draw_seeds(count)) if seeds is None else seeds
+        if seeds is not None:
+            return seeds
+        with self.grid.turn():
+            check_agreement(self.grid, self.device, {"the call": "drawing seeds"})
+            return self.grid.share(draw_seeds(count))
 
     def _from_shards(self, network: Network, x: Tensor) -> Tensor:
         with self.runner.shared_refusal(network):
@@ -468,8 +487,9 @@ class VideoAutoencoder(nn.Module):
         x, grid = x.to(self.device), self.grid
         split = [dim for dim, ranks in enumerate(grid.shape, start=2) if ranks > 1]
         facts = {"the call": "a shard (input_cp)", "the plan's ranks": grid.shape, **tensor_facts(x, split)}
-        check_agreement(grid, x.device, facts)
-        return join(x, Region.of_shards(x, grid))
+        with grid.turn():
+            check_agreement(grid, x.device, facts)
+            return join(x, Region.of_shards(x, grid))
 
     def _to_shard(self, x: Tensor, scale: Scale, start: int = 0) -> Tensor:
         time = range(start, scale.latents(scale.frames(start) + x.shape[2]))

@@ -5,9 +5,9 @@ loss terms. One that adds noise has a `sample` attribute, and adds none while th
 take two encoder channels for each latent channel says so in `input_channels`. docs/extending.md has the rest.
 """
 
+import copy
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from sgm.errors import UserError
 from sgm.kernels.deferred import wide_dtype
+from sgm.layers.twins import Twins
 
 LOG_VARIANCE_RANGE = (-30.0, 20.0)
 _MAX_LEVELS = 256  # bfloat16 tells no more values in [-1, 1] apart
@@ -150,18 +151,21 @@ def input_channels(regularizer: Any, latent_channels: int) -> Sequence[int]:
     return (2 * latent_channels,) if stated is None else stated(latent_channels)
 
 
-@contextmanager
-def without_sampling(regularizer: Any) -> Iterator[None]:
-    """Turn off `sample` in a regulariser and in any that it wraps."""
-    parts = regularizer.modules() if isinstance(regularizer, nn.Module) else [regularizer]
-    samplers: list[Any] = [part for part in parts if getattr(part, "sample", None) is True]
-    for sampler in samplers:
+def without_sampling(regularizer: Any) -> Any:
+    """Return a regulariser that adds no noise. One that does is copied, as threads may share it."""
+    if not _samplers(regularizer):
+        return regularizer
+    is_module = isinstance(regularizer, nn.Module)
+    quiet = Twins(regularizer).of(regularizer) if is_module else copy.copy(regularizer)
+    for sampler in _samplers(quiet):
         sampler.sample = False
-    try:
-        yield
-    finally:
-        for sampler in samplers:
-            sampler.sample = True
+    return quiet
+
+
+def _samplers(regularizer: Any) -> list[Any]:
+    """Return those that add noise, of a regulariser and any that it wraps."""
+    parts = regularizer.modules() if isinstance(regularizer, nn.Module) else [regularizer]
+    return [part for part in parts if getattr(part, "sample", None) is True]
 
 
 def draw_seeds(count: int) -> list[int]:

@@ -1,10 +1,12 @@
 """Spilling: the stores, the planner's choice, and its estimates against what is really used."""
 
+import gc
 import multiprocessing
 import os
 import re
 import shutil
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -219,6 +221,17 @@ def test_a_file_in_the_folders_place_is_named(tmp_path):
     with scheduled(**SPILL_ALL), pytest.raises(UserError, match=r"Cannot spill to .*taken"):
         vae.decode(noise(1, 4, 1, 2, 2))
     assert (tmp_path / "taken").read_text() == "mine"
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@torch.no_grad()
+def test_a_full_disk_gives_the_error_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda dir: Path("/dev/full").open("r+b"))  # noqa: SIM115
+    vae = model("wan21", Plan(offload=tmp_path))
+    with scheduled(**SPILL_ALL), pytest.raises(UserError, match=r"Cannot spill to .*No space left"):
+        vae.decode(noise(1, 4, 1, 2, 2))
+    gc.collect()
 
 
 def spill_and_die(folder):

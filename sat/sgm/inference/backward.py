@@ -6,21 +6,22 @@ the history that it left, and hands the gradient of the history that it took to 
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from sgm.inference.streams import Chunk, Stream, join_in_time
 from sgm.inference.workload import keeps_head_input
 from sgm.kernels.deferred import wide_dtype
-from sgm.layers.network import Network
+from sgm.layers.network import Network, may_draw
+from sgm.layers.twins import Twins
 from sgm.parallel.history import History
 from sgm.parallel.spill import Activation, Spilled, on_device
 from sgm.parallel.volume import TensorVolume, as_volume
@@ -53,8 +54,9 @@ class _BackwardByChunks(torch.autograd.Function):
         spill = stream.spill and replace(stream.spill, resident_history=0)
         past: dict[Hashable, Activation] = {}
         outputs, slice_bytes = [], stream.schedule.slice_bytes
+        draws = may_draw(stream.network)
         for chunk in stream.cut(x.shape[2], last=True):
-            random_state = _current_random_state(weights[0])
+            random_state = _current_random_state(weights[0]) if draws else nullcontext
             kept: list[Activation] | None = [] if keeps_head_input(stream.network) else None
             history = _FirstRunHistory(dict(past), None if chunk.is_last else {}, spill, kept, slice_bytes)
             with ctx.autocast():
@@ -78,35 +80,34 @@ class _BackwardByChunks(torch.autograd.Function):
             ctx.starts.clear()  # the caller may hold the loss, and so this node, through the next step
 
         # Stand-ins collect each chunk's gradients, out of sight of the hooks on the real parameters.
-        names = [name for name, _ in stream.network.named_parameters()]
-        stand_ins = {
-            name: weight.detach().requires_grad_(wanted)
-            for name, weight, wanted in zip(names, weights, for_weights, strict=True)
-        }
+        stand_ins = [
+            weight.detach().requires_grad_(wanted)
+            for weight, wanted in zip(weights, for_weights, strict=True)
+        ]
+        twins = Twins(stream.network, zip(stream.network.parameters(), stand_ins, strict=True))
+        network = twins.of(stream.network)
+        conditions = replace(stream.conditions, noise=twins.of(stream.conditions.noise))
+        stream = replace(stream, network=network, conditions=conditions)
+
         x_gradient = torch.empty_like(x) if for_x else None
-        totals: dict[str, Tensor] = {}
-
-        def run_chunks() -> None:
-            constant = frozenset() if for_x else _before_first_trained(stream.network)
-            head_only = not for_x and _trains_head_alone(stream.network)
-            history = _RerunHistory(
-                spill=stream.spill, constant=constant, slice_bytes=stream.schedule.slice_bytes
-            )
-            while starts:
-                start = starts.pop()
-                chunk = start.chunk
-                history = history.before(start, head_only)
-                part = x[:, :, chunk.frames].detach().requires_grad_(for_x)
-                with torch.enable_grad(), ctx.autocast(), start.random_state():
-                    y = stream.run(part, chunk, history)
-                history.backward(y, gradient.narrow(2, sum(each.frames for each in starts), start.frames))
-                if x_gradient is not None and part.grad is not None:
-                    x_gradient[:, :, chunk.frames] = part.grad
-                _accumulate(totals, stand_ins)
-
-        renamed = {f"network.{name}": weight for name, weight in stand_ins.items()}
-        torch.func.functional_call(_Around(stream.network), renamed, run_chunks)
-        return None, x_gradient, *map(totals.get, names)
+        totals: list[Tensor | None] = [None] * len(weights)
+        constant = frozenset() if for_x else _before_first_trained(network)
+        head_only = not for_x and _trains_head_alone(network)
+        history = _RerunHistory(
+            spill=stream.spill, constant=constant, slice_bytes=stream.schedule.slice_bytes
+        )
+        while starts:
+            start = starts.pop()
+            chunk = start.chunk
+            history = history.before(replace(start, past=twins.of(start.past)), head_only)
+            part = x[:, :, chunk.frames].detach().requires_grad_(for_x)
+            with torch.enable_grad(), ctx.autocast(), start.random_state():
+                y = stream.run(part, chunk, history)
+            history.backward(y, gradient.narrow(2, sum(each.frames for each in starts), start.frames))
+            if x_gradient is not None and part.grad is not None:
+                x_gradient[:, :, chunk.frames] = part.grad
+            _accumulate(totals, stand_ins)
+        return None, x_gradient, *totals
 
 
 @dataclass(frozen=True)
@@ -210,17 +211,6 @@ class _Sink(torch.autograd.Function):
         return on_device(ctx.take()), None
 
 
-class _Around(nn.Module):
-    """Lets `functional_call` swap a network's weights for a whole function, backward passes included."""
-
-    def __init__(self, network: Network) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, function: Callable[[], None]) -> None:
-        function()
-
-
 def _before_first_trained(network: Network) -> frozenset[Hashable]:
     """The layers of the first stages, up to one with a parameter that needs a gradient."""
     stages = itertools.takewhile(
@@ -234,11 +224,11 @@ def _trains_head_alone(network: Network) -> bool:
     return not any(weight.requires_grad for stage in body for weight in stage.parameters())
 
 
-def _accumulate(totals: dict[str, Tensor], weights: Mapping[str, Tensor]) -> None:
+def _accumulate(totals: list[Tensor | None], weights: Sequence[Tensor]) -> None:
     """Move a chunk's gradients into `totals`, which are wide enough to add up any number of chunks."""
-    for name, weight in weights.items():
+    for index, (total, weight) in enumerate(zip(totals, weights, strict=True)):
         if (share := weight.grad) is not None:
-            totals[name] = totals[name].add_(share) if name in totals else share.to(wide_dtype(share.dtype))
+            totals[index] = share.to(wide_dtype(share.dtype)) if total is None else total.add_(share)
             weight.grad = None
 
 

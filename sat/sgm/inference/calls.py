@@ -77,8 +77,11 @@ class Call:
         """Wrap checks that one rank may fail alone, so that all ranks raise."""
         return shared_refusal(self.grid, self.work.device)
 
-    def check_agreement(self, step: str, x: Tensor, options: Options | None = None) -> None:
-        """Compare among the ranks all that decides which messages they send for `x`, and what those mean."""
+    def check_agreement(self, step: str, x: Tensor, options: Options | None, *, is_first: bool) -> None:
+        """Compare among the ranks all that decides which messages they send for `x`, and what those mean.
+
+        Only a call's first step reads the weights' values.
+        """
         if self.grid.size == 1:
             return
         network, plan, timestep = self.network, self.plan, self.conditions.timestep
@@ -108,8 +111,8 @@ class Call:
                 "the frozen weights": [index for index, p in enumerate(weights) if not p.requires_grad],
                 "activation checkpointing": self.checkpoint,
             }
-        # A NaN spreads to every rank's loss, and a trainer skips that step rather than ending the run.
-        check_agreement(self.grid, device, facts, x, weights, allow_nan=network.training)
+        # A trainer skips a step whose loss is NaN, rather than ending the run.
+        check_agreement(self.grid, device, facts, x, weights if is_first else (), allow_nan=network.training)
 
 
 def check_layout(network: Network, x: Tensor) -> None:

@@ -16,7 +16,7 @@ from sgm.inference.streams import Stream, backend_for
 from sgm.inference.workload import Schedule, Shape
 from sgm.kernels.deferred import wide_dtype
 from sgm.layers.conv import Conv
-from sgm.layers.network import Chain, Network, Stage
+from sgm.layers.network import OWN_PACKAGES, Chain, Network, Stage
 from sgm.layers.patches import FromPatches, ToPatches
 from sgm.parallel.grid import Grid
 from sgm.parallel.plan import Plan
@@ -24,7 +24,6 @@ from sgm.parallel.region import Scale
 from sgm.parallel.volume import default_slice_bytes
 from sgm.parallel.windows import CLIP, FRAME, NormWindow
 
-_OWN_PACKAGES = ("sgm.", "vae_modules.", "torch.")
 _TOLERANCE = 0.01  # above TF32's rounding, and far below a missing halo on an input that is all edges
 
 # For each network whose structure has been checked, the ways of cutting that its stages have passed.
@@ -35,7 +34,7 @@ def check_once(network: Network) -> None:
     """`check_structure`, unless this network has passed it."""
     if network not in _checked:
         check_structure(network)
-        _checked[network] = set()
+        _checked.setdefault(network, set())
 
 
 def check_cuts(network: Network, grid: Grid, in_chunks: bool) -> None:
@@ -90,9 +89,7 @@ def check_foreign_stages(network: Network, grid: Grid, in_chunks: bool) -> None:
     if like.is_meta or (grid.size == 1 and not in_chunks):
         return
     for stage, x in foreign_stages(network, Shape(network.in_channels, network.in_scale)):
-        devices = [like.device] * like.is_cuda
-        with torch.random.fork_rng(devices), torch.autocast(like.device.type, enabled=False):
-            torch.default_generator.manual_seed(0)  # the same weights and input on every rank
+        with torch.autocast(like.device.type, enabled=False):
             probe = _Probe(network, copy.deepcopy(stage), x).to(like.device, wide_dtype(like.dtype)).eval()
             for cut, how in ((Grid(), "chunks"), (grid, "ranks")):
                 if (in_chunks if how == "chunks" else grid.size > 1) and not probe.is_exact(cut, grid):
@@ -115,7 +112,7 @@ def foreign_stages(chain: Chain, x: Shape) -> Iterator[tuple[Stage, Shape]]:
 
 
 def _is_foreign(layer: nn.Module) -> bool:
-    return not type(layer).__module__.startswith(_OWN_PACKAGES)
+    return not type(layer).__module__.startswith((*OWN_PACKAGES, "torch."))
 
 
 def _inexact(stage: Stage, how: str) -> UserError:
@@ -135,12 +132,16 @@ class _Probe(Network):
         self.in_channels, self.out_channels = network.in_channels, stage.out_channels
         self.window, self._in_scale = network.window, network.in_scale
         pairs = list(zip(self._in_scale, x.scale, strict=True))
-        with torch.device("cpu"):
+        # The same weights and input on every rank, with the global generator left to other threads.
+        self._generator = torch.Generator().manual_seed(0)
+        with torch.device("meta"):
             time, space = (max(1, ours // theirs) for ours, theirs in pairs)
             folded = ToPatches(self.in_channels, time, space)
             time, space = (max(1, theirs // ours) for ours, theirs in pairs)
             unfolded = FromPatches(x.channels, time, space)
             linear = Conv(folded.out_channels, unfolded.in_channels, 1)
+        for weight in linear.to_empty(device="cpu").parameters():
+            weight.normal_(std=folded.out_channels**-0.5, generator=self._generator)
         self.layers = nn.ModuleList([folded, linear, unfolded, stage])
 
     def stages(self) -> list[Stage]:
@@ -155,7 +156,7 @@ class _Probe(Network):
         like, step = next(self.parameters()), self.window.latents or 1
         latents = [max(1 + 2 * step, cut.shape[0]), *(max(2, ranks) for ranks in cut.shape[1:])]
         size = (self.in_scale.frames(latents[0]), *(side * self.in_scale.space for side in latents[1:]))
-        x = torch.randn(1, self.in_channels, *size, device="cpu").to(like)
+        x = torch.randn(1, self.in_channels, *size, device="cpu", generator=self._generator).to(like)
         whole, parts = self._run(x, Grid(), None), self._run(x, cut, step if cut.size == 1 else None)
         error = float((parts - whole).norm() / whole.norm()) if parts.shape == whole.shape else math.inf
         return not any(grid.gather_counts(int(error > _TOLERANCE), like.device))

@@ -15,6 +15,7 @@ from sgm.inference.microbatch import Batch, gather, scatter
 from sgm.inference.schedule import schedule_of
 from sgm.inference.streams import Stream, TiledStream, backend_for, join_in_time
 from sgm.inference.workload import Schedule
+from sgm.parallel.agreement import check_agreement
 from sgm.parallel.boxes import ceil_div
 from sgm.parallel.eager import eager
 from sgm.parallel.spill import Spill
@@ -80,13 +81,21 @@ class OpenCall:
         """
         with self.call.shared_refusal():
             check_input(self.call.network, x)
-        return join_in_time(list(self.outputs(x, last, options)))
+        with self.call.grid.turn():
+            return join_in_time(list(self.outputs(x, last, options)))
 
     def outputs(self, x: Tensor, last: bool, options: Options | None = None) -> Iterator[Tensor]:
         """The same, a chunk at a time, so that a stream that is late catches up within its budget."""
-        chunks = self._start(x, last, options)
-        while (y := self._next(chunks)) is not None:
+        grid = self.call.grid
+        with grid.turn():
+            chunks = self._start(x, last, options)
+            y = self._next(chunks)
+        while y is not None:
             yield y
+            with grid.turn():
+                if last:  # only then may a stream's piece be several chunks
+                    check_agreement(grid, self.call.work.device, {"the call": "the rest of a stream"})
+                y = self._next(chunks)
         if last:
             self._backend.close()
 
@@ -109,7 +118,7 @@ class OpenCall:
         self._tracks_gradients |= tracks_gradients(network, x)
         with self._gradient_mode():
             step = f"{'the last' if last else 'a'} chunk, after {self.position} latents"
-            self.call.check_agreement(step, x, options)
+            self.call.check_agreement(step, x, options, is_first=False)
             self._make_room(self.position + self._streams[0].scale.latents(x.shape[2]))
             self._backend.drop_stale(network.parameters())  # the caller has run since the last piece
             return map(_joined, *(stream.outputs(part, last) for stream, part in self._split(x)))

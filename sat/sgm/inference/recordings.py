@@ -24,7 +24,7 @@ from sgm.kernels import Backend
 from sgm.kernels.backend import CompiledBackend
 from sgm.layers.attention import CausalAttention
 from sgm.layers.conv import Conv, Delay
-from sgm.layers.network import Network
+from sgm.layers.network import OWN_PACKAGES, Network
 from sgm.parallel.history import History
 from sgm.parallel.region import Region
 from sgm.recording.recorder import NotRecordableError, Recorder
@@ -39,7 +39,7 @@ MAX_STEPS = 8192
 """Of one recording. Only a large chunk on the CPU has more, and there the layers' Python is a small part."""
 
 _REPLAYS_TO_PAY = 4  # for what recording a chunk costs more than running it
-_OWN_MODULES = ("sgm.", "vae_modules.", "torch.nn.modules.")
+_OWN_MODULES = (*OWN_PACKAGES, "torch.nn.modules.")
 _PLAIN_INPUTS = (Tensor, nn.Parameter)
 
 Run = Callable[[Tensor, Region], Tensor]

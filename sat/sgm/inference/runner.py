@@ -80,8 +80,8 @@ class Runner:
         with self.shared_refusal(network):
             check_input(network, x)
             call = self._call(network, x, gradients=tracks_gradients(network, x), **settings)
-        with torch.set_grad_enabled(call.gradients):
-            call.check_agreement("a whole clip", x, call.options)
+        with call.grid.turn(), torch.set_grad_enabled(call.gradients):
+            call.check_agreement("a whole clip", x, call.options, is_first=True)
             return self._start(call).whole(x)
 
     @eager
@@ -90,8 +90,6 @@ class Runner:
         with self.shared_refusal(network):
             check_layout(network, x)
             call = self._call(network, x, is_stream=True, **settings)
-        with torch.no_grad():  # frames and gradients are compared later, once the pieces are cut alike
-            call.check_agreement("the start of a stream", x[:, :, :0], call.options)
         unexpected = call.plan.memory is not None or not (network.training or x.requires_grad)
         if unexpected and tracks_gradients(network, x) and not self._warned_of_gradients:
             self._warned_of_gradients = True
@@ -99,7 +97,10 @@ class Runner:
                 "Gradients are on, so this stream keeps all its activations, whatever plan.memory says. "
                 "To sample, run it under torch.no_grad()."
             )
-        return self._start(call)
+        with call.grid.turn():
+            with torch.no_grad():  # frames and gradients are compared later, once the pieces are cut alike
+                call.check_agreement("the start of a stream", x[:, :, :0], call.options, is_first=True)
+            return self._start(call)
 
     def stream(self, network: Network, chunks: Iterable[Tensor], **settings: Any) -> Iterator[Tensor]:
         """Yield the output for [B, C, T, H, W] `chunks` of any lengths. The settings are those of a clip.

@@ -23,7 +23,7 @@ from sgm.parallel.history import History
 from sgm.parallel.pages import reusing_pages
 from sgm.parallel.plan import Plan
 from sgm.parallel.region import Region, Scale
-from sgm.parallel.sharding import join, take
+from sgm.parallel.sharding import first_ranks, join, take
 from sgm.parallel.spill import Activation, Spill, on_device
 
 
@@ -122,7 +122,8 @@ class Stream:
             lag=0 if is_late else None,
             end=self.end if is_late else None,
         )
-        piece = take(x.to(like.device), region).to(like.dtype, memory_format=torch.channels_last_3d)
+        piece = take(first_ranks(x.to(like.device, like.dtype), self.grid), region)
+        piece = piece.to(like.dtype, memory_format=torch.channels_last_3d)
         if piece.storage_offset():  # a view of the caller's clip, which would make each chunk a new kind
             piece = piece.clone()
         to_come = math.inf if self.end is None else (self.end - chunk.latents.stop) / len(chunk.latents)

@@ -14,6 +14,7 @@ from sgm.errors import UserError
 from sgm.parallel import distributed
 from sgm.parallel.agreement import check_agreement, shared_refusal, tensor_facts
 from sgm.parallel.grid import Grid
+from sgm.parallel.sharding import first_ranks
 
 
 @dataclass(frozen=True)
@@ -305,7 +306,7 @@ class TileProcessor:
         facts = {"the call": "TileProcessor", **tensor_facts(x), "the tiles": spans}
         check_agreement(grid, x.device, facts, x)
         if grid.size > 1:
-            x = SumGradient.apply(x, grid)
+            x = SumGradient.apply(first_ranks(x, grid), grid)
         pieces = [x[:, :, t.source, h.source, w.source] for t, h, w in itertools.product(*spans)]
         sizes = {index: piece.shape[2:].numel() for index, piece in enumerate(pieces)}
         mine, order = ParallelHelper.split_tile_list(sizes, grid)

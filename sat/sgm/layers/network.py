@@ -20,6 +20,7 @@ from sgm.parallel.spill import Activation, Spilled, on_device
 from sgm.parallel.volume import TensorVolume
 from sgm.parallel.windows import NormWindow
 
+OWN_PACKAGES = ("sgm.", "vae_modules.")
 _PASSIVE = (nn.ModuleList, nn.ModuleDict, nn.Linear)  # the stage that holds one decides what it is given
 
 
@@ -136,6 +137,15 @@ def spill_size(stage: Stage, channels: int, scale: Scale) -> int:
     return max(channels * scale.voxels, stage.out_channels * scale.zoomed(stage.zoom).voxels)
 
 
+def may_draw(stage: Stage) -> bool:
+    """Whether it may draw random numbers, as a user's layer with dropout does. Ours are given their noise.
+
+    Running such a stage again rewinds the global generator, which other threads would notice.
+    """
+    layers = (module for module in stage.modules() if type(module) not in _PASSIVE)
+    return not all(type(layer).__module__.startswith(OWN_PACKAGES) for layer in layers)
+
+
 def _run_all(stages: Sequence[Stage], x: Activation, region: Region, origin: Activation) -> Activation:
     for stage in stages:
         x = _run(stage, x, region, origin)
@@ -169,7 +179,9 @@ def _checkpointed(stage: Stage, x: Tensor, region: Region, *condition: Tensor) -
         return stage(x, bare.with_execution(history=history), *condition), history.future
 
     # Stopping early could skip an exchange that another rank waits in.
-    y, tails = checkpoint(run, x, *condition, use_reentrant=False, early_stop=False)
+    y, tails = checkpoint(
+        run, x, *condition, use_reentrant=False, early_stop=False, preserve_rng_state=may_draw(stage)
+    )
     if future is not None:
         future.update(tails)
     return y

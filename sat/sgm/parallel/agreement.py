@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sgm.errors import UserError
@@ -43,7 +44,8 @@ def check_agreement(
     Args:
         device: This rank's, on which the message travels if the group has only NCCL.
         facts: Compared as text. The first that differs is named, so put causes before their effects.
-        x, weights: Compared at a sample of their positions, up to rounding.
+        x: Compared at a sample of its positions, up to rounding. `first_ranks` settles the rest.
+        weights: Compared by their sums.
         allow_nan: Leave out the positions that are not finite on some rank.
     """
     if grid.group is None:
@@ -104,17 +106,12 @@ def _exchange(
     weights: Iterable[Tensor] = (),
 ) -> tuple[list[dict[str, Any]], dict[str, Tensor]]:
     """Every rank's text, and its samples as the rows of a matrix."""
-    firsts = [weight.detach().as_strided((1,), (1,)) for weight in weights]
-    numbers = torch.cat(
-        [
-            _sample(x, _SAMPLES["input"]),
-            _sample(torch.cat(firsts) if firsts else None, _SAMPLES["weights"]),
-        ]
-    )
+    numbers = torch.cat([_sample(x, _SAMPLES["input"]), _sums(weights, _SAMPLES["weights"])])
     encoded = bytearray(json.dumps(text, ensure_ascii=False).encode(errors="replace").ljust(_TEXT_BYTES))
     assert len(encoded) == _TEXT_BYTES
     message = torch.cat([numbers.view(torch.uint8), torch.frombuffer(encoded, dtype=torch.uint8)])
-    rows = grid.gather_message(message, device)
+    with grid.turn():
+        rows = grid.gather_message(message, device)
     samples = rows[:, :-_TEXT_BYTES].view(torch.float32).double().split(list(_SAMPLES.values()), dim=1)
     texts = [json.loads(row.numpy().tobytes()) for row in rows[:, -_TEXT_BYTES:]]
     return texts, dict(zip(_SAMPLES, samples, strict=True))
@@ -126,6 +123,14 @@ def _sample(x: Tensor | None, count: int) -> Tensor:
         return torch.zeros(count, dtype=torch.float32, device="cpu")
     places = torch.arange(count, dtype=torch.float64, device="cpu") * (math.sqrt(5) - 1) / 2 % 1
     return x.detach().take((places * x.numel()).long().to(x.device)).cpu().float()
+
+
+def _sums(weights: Iterable[Tensor], count: int) -> Tensor:
+    """`count` sums on the host, each of some of the weights, so that every value takes part."""
+    sums = [weight.detach().sum(dtype=torch.float32) for weight in weights if not weight.is_meta]
+    if not sums:
+        return _sample(None, count)
+    return F.pad(torch.stack(sums).cpu(), (0, -len(sums) % count)).view(-1, count).sum(0)
 
 
 def _brief(fact: object) -> str:

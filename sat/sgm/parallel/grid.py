@@ -1,8 +1,10 @@
 """The ranks that share a clip, arranged along time, height and width."""
 
 import math
+import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -18,6 +20,7 @@ from sgm.recording import Handle, call
 Shared = TypeVar("Shared")
 
 _connected: weakref.WeakKeyDictionary[ProcessGroup, set[torch.device]] = weakref.WeakKeyDictionary()
+_turns: weakref.WeakKeyDictionary[ProcessGroup, AbstractContextManager[object]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,13 @@ class Grid(Handle):
             return torch.device("cuda", torch.cuda.current_device())
         return device
 
+    def turn(self) -> AbstractContextManager[object]:
+        """Keeps this process's other threads off the group, whose messages are matched by their order alone.
+
+        A turn starts with `check_agreement`, so ranks whose threads come in different orders refuse.
+        """
+        return nullcontext() if self.group is None else _turns.setdefault(self.group, threading.RLock())
+
     def share(self, value: Shared) -> Shared:
         """Broadcast rank 0's picklable `value`, and return it."""
         return value if self.group is None else distributed.broadcast_object(value, self.group)
@@ -98,13 +108,21 @@ class Grid(Handle):
         form = self.share(None if tensor is None else (tensor.shape, tensor.dtype))
         if form is None:
             return None
-        wire = self.wire(torch.device(device))
         if tensor is None or self.rank > 0:
-            tensor = torch.empty(form[0], dtype=form[1], device=wire)
-        if self.group is not None:
-            tensor = tensor.to(wire).contiguous()
-            distributed.start_broadcast(tensor, 0, self.group).wait()
-        return tensor.to(device)
+            tensor = torch.empty(form[0], dtype=form[1], device=self.wire(torch.device(device)))
+        return self.broadcast(tensor, device)
+
+    def broadcast(self, tensor: Tensor, device: torch.device | str) -> Tensor:
+        """Rank 0's `tensor` on `device`. The others pass one of its shape and type, which stays as it is."""
+        if self.group is None:
+            return tensor.to(device)
+        wire = self.wire(torch.device(device))
+        if self.rank == 0:
+            message = tensor.to(wire).contiguous()
+        else:
+            message = torch.empty(tensor.shape, dtype=tensor.dtype, device=wire)
+        distributed.start_broadcast(message, 0, self.group).wait()
+        return message.to(device)
 
     def gather_counts(self, count: int, device: torch.device) -> list[int]:
         """Every rank's count, in rank order."""

@@ -20,6 +20,14 @@ from sgm.parallel.region import Region
 from sgm.parallel.volume import default_slice_bytes
 
 
+def first_ranks(whole: Tensor, grid: Grid) -> Tensor:
+    """Rank 0's values of a tensor that every rank holds, so that no result mixes copies which differ.
+
+    The copies have one shape and type. Each gets the gradient.
+    """
+    return whole if grid.group is None or whole.is_meta else _FirstRanks.apply(whole, grid)
+
+
 def take(whole: Tensor, region: Region) -> Tensor:
     """This rank's piece of `whole`, the [B, C, T, H, W] chunk that `region` divides."""
     return whole if region.grid.size == 1 else _Take.apply(whole, region)
@@ -28,6 +36,16 @@ def take(whole: Tensor, region: Region) -> Tensor:
 def join(piece: Tensor, region: Region) -> Tensor:
     """The inverse of `take`: all the ranks' pieces as one tensor, on every rank."""
     return piece if region.grid.size == 1 else _Join.apply(piece, region)
+
+
+class _FirstRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, grid: Grid) -> Tensor:
+        return grid.broadcast(whole, whole.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
 class _Take(torch.autograd.Function):
@@ -116,7 +134,7 @@ class Patchify(BandLayer):
     def forward(self, x: Tensor) -> Tensor:
         grid = self.grid_for(x)
         check_agreement(grid, x.device, {"the call": "Patchify", **tensor_facts(x)}, x)
-        return shard(x, -2, grid)
+        return shard(first_ranks(x, grid), -2, grid)
 
 
 class DePatchify(BandLayer):

@@ -1,0 +1,45 @@
+"""A private copy of a module, for a call that needs it changed while other threads use the original."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from types import MethodType
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Twins:
+    """A twin for a module and for each one within it. They share its tensors, hooks and other attributes.
+
+    Args:
+        stand_ins: Pairs of a tensor, and what the twins hold in its place.
+
+    Example:
+        >>> quiet = Twins(regularizer).of(regularizer)
+        >>> quiet.sample = False  # `regularizer` still samples
+    """
+
+    def __init__(self, root: nn.Module, stand_ins: Iterable[tuple[Tensor, Tensor]] = ()) -> None:
+        modules = list(root.modules())
+        self._twins: dict[int, Any] = {id(tensor): stand_in for tensor, stand_in in stand_ins}
+        self._twins |= {id(module): object.__new__(type(module)) for module in modules}
+        for module in modules:
+            state = vars(self.of(module))
+            state.update(self.of(vars(module)))
+            state.pop("_compiled_call_impl", None)  # it would call the original
+
+    def of(self, value: Any) -> Any:
+        """`value`, with twins and stand-ins in place of their originals. Itself, if it holds none."""
+        if id(value) in self._twins:
+            return self._twins[id(value)]
+        if isinstance(value, MethodType) and id(value.__self__) in self._twins:
+            return MethodType(value.__func__, self.of(value.__self__))
+        if type(value) in (dict, OrderedDict):
+            items = list(value.items())
+            twins = self.of(items)
+            return value if twins is items else type(value)(twins)
+        if type(value) in (list, tuple):
+            twins = [self.of(item) for item in value]
+            is_same = all(twin is item for twin, item in zip(twins, value, strict=True))
+            return value if is_same else type(value)(twins)
+        return value
