@@ -9,6 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
 from tests.reference import relative_error, tiny_diffusers_model
 from vae_modules import load_vae
 
@@ -74,3 +76,11 @@ def test_ltxs_latents_are_normalised_as_comfyuis_are(node):
         )
         < 1e-4
     )
+
+
+def test_an_unknown_scale_is_refused_only_where_comfyui_applies_it(node):
+    ltx, image = (load_vae(tiny_diffusers_model(family)) for family in ("ltx2", "image"))
+    ltx.latent_scale = image.latent_scale = LatentScale.unknown()
+    with pytest.raises(UserError, match="unknown"):
+        node.ExactVAE(ltx)
+    assert node.ExactVAE(image).encode(torch.rand(1, 8, 8, 3)).isfinite().all()

@@ -9,14 +9,12 @@ from typing import Any
 
 import folder_paths
 import torch
-import torch.nn.functional as F
 from comfy import model_management
 from torch import Tensor
 
+from sgm.data.comfy_latents import ComfyLatents, centre
 from vae_modules import Plan, load_vae
 from vae_modules.autoencoder import VideoAutoencoder
-from vae_modules.image_vae import Flux2Encoder
-from vae_modules.ltx import LTXEncoder
 
 _FRAMES_AT_ONCE = 16  # that go to the GPU together
 
@@ -24,26 +22,23 @@ _FRAMES_AT_ONCE = 16  # that go to the GPU together
 class ExactVAE:
     """What ComfyUI's nodes call on a VAE. Pictures are [frames, H, W, 3] in [0, 1], and stay on the host.
 
-    Latents are unscaled, since ComfyUI's samplers scale them. The two exceptions are ComfyUI's own: LTX's are
-    normalised by channel, and Flux.2's are normalised and folded in 2x2 patches.
+    Latents are as `ComfyLatents` defines them.
     """
 
     def __init__(self, vae: VideoAutoencoder) -> None:
         self.vae = vae
-        self._patch = 2 if isinstance(vae.encoder, Flux2Encoder) else 1
-        self._normalises = isinstance(vae.encoder, Flux2Encoder | LTXEncoder)
+        self._latents = ComfyLatents.of(vae)
+        patch = self._latents.patch
         self._is_video = vae.time_factor > 1
         # Nodes that make empty latents and masks read these.
-        self.latent_channels, self.latent_dim = vae.latent_channels * self._patch**2, 2 + self._is_video
-        self.downscale_ratio = self.upscale_ratio = vae.space_factor * self._patch
+        self.latent_channels, self.latent_dim = vae.latent_channels * patch**2, 2 + self._is_video
+        self.downscale_ratio = self.upscale_ratio = vae.space_factor * patch
         self.downscale_index_formula = (vae.time_factor, self.downscale_ratio, self.downscale_ratio)
 
     def decode(self, samples: Tensor, *_: Any, **__: Any) -> Tensor:
         """[B, C, t, h, w] to [B, T, H, W, 3], or for an image VAE [B, C, h, w] to [B, H, W, 3]."""
         z = samples[:, :, 0] if samples.ndim == 5 and not self._is_video else samples
-        z = F.pixel_shuffle(z, self._patch) if self._patch > 1 else z
-        z = (z[:, :, None] if z.ndim == 4 else z).float()
-        z = self.vae.latent_scale.remove(z) if self._normalises else z
+        z = self._latents.remove((z[:, :, None] if z.ndim == 4 else z).float())
         with self._on_gpu():
             video = torch.cat([frames.float().cpu() for frames in self.vae.decode_stream([z])], dim=2)
         pictures = video.add_(1).div_(2).clamp_(0, 1).movedim(1, -1)
@@ -58,16 +53,15 @@ class ExactVAE:
         if x.ndim == 4:
             x = x.transpose(0, 1)[None] if self._is_video else x[:, :, None]
         x = x[:, :, : x.shape[2] - (x.shape[2] - 1) % self.vae.time_factor]
-        for dim in (3, 4):
-            spare = x.shape[dim] % self.downscale_ratio
-            x = x.narrow(dim, spare // 2, x.shape[dim] - spare)
+        rows, columns = (centre(side, self.downscale_ratio) for side in x.shape[3:])
+        x = x[..., rows, columns]
         with self._on_gpu():
             chunks = (2 * frames - 1 for frames in x.split(_FRAMES_AT_ONCE, dim=2))
             z = torch.cat(
                 [part.float().cpu() for part in self.vae.encode_stream(chunks, sample=False)], dim=2
             )
-        z = self.vae.latent_scale.apply(z) if self._normalises else z
-        return z if self._is_video else F.pixel_unshuffle(z[:, :, 0], self._patch)
+        z = self._latents.apply(z)
+        return z if self._is_video else z[:, :, 0]
 
     # The tiles' sizes are ignored: the budget decides, and the result is exact.
     decode_tiled, encode_tiled = decode, encode

@@ -57,7 +57,6 @@ def test_a_manifests_spans_are_cut_into_clips_of_their_buckets(model, reference,
         video = read_video(wide if first else tall, size=(row["height"], row["width"]))[0]
         assert_holds_moments(tmp_path / "out" / row["latent"], reference, video[:, first : first + 5])
     assert "short.mp4 is too short: it has 4 frames, and a clip needs 5" in caplog.text
-    assert "padded" not in caplog.text
 
 
 @pytest.mark.parametrize("held_bytes", [2**28, 3000], ids=["held", "streamed"])
@@ -68,9 +67,8 @@ def test_buckets_trim_a_video_that_is_otherwise_padded(
     clip, path = make_clip(tmp_path / "in.mp4", frames=12), tmp_path / "z.safetensors"
     encode_videos(vae, clip, path, ReadOptions(buckets=[(16, 24), (8, 12), (24, 16)]))
     assert_holds_moments(path, reference, frames_of(clip)[:, :9])
-    assert not caplog.text
     encode_videos(vae, clip, path)
-    assert "in.mp4 is padded with its last frame, from 12 frames to 13" in caplog.text
+    assert load_file(path)["moments"].shape[2] == 4 and not caplog.text
 
 
 def test_clips_of_one_shape_share_a_batch_and_keep_their_own_noise(vae, tmp_path, monkeypatch):

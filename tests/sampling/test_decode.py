@@ -96,20 +96,37 @@ def test_a_non_finite_latent_is_reported_not_written(decode, tmp_path):
     assert files_in(tmp_path / "out") == []
 
 
-def test_a_model_without_a_latent_scale_asks_for_one(decode, model, tmp_path, caplog):
+def test_a_model_without_a_latent_scale_asks_for_one(decode, model, reference, tmp_path):
     run(task="export", load=model, output=tmp_path / "3d-vae.pt")
     (tmp_path / "model.yaml").write_text(yaml.safe_dump({"model": load_vae(model).architecture}))
     bare = {"load": tmp_path / "3d-vae.pt", "base": tmp_path / "model.yaml"}
     encode = {"task": "encode", "input": make_clip(tmp_path / "in.mp4"), "output": tmp_path / "z.safetensors"}
-    with pytest.raises(UserError, match=r"no latent scale.*model\.scale_factor"):
+    z, unknown = torch.randn(1, 4, 1, 2, 3), r"latent scale.*unknown.*model\.scale_factor"
+    torch.save(z, tmp_path / "z.pt")
+    with pytest.raises(UserError, match=unknown):
         run(**encode, **bare, scaled=True)
-    run("model.scale_factor=1", **encode, **bare, scaled=True)
+    with pytest.raises(UserError, match=unknown):
+        run(task="generate", output=tmp_path / "out/noise.mp4", size="8x8", frames=1, **bare)
+    with pytest.raises(UserError, match=unknown):
+        decode(tmp_path / "z.pt", **bare, scaled=True)
+    with pytest.raises(UserError, match=r"--scaled.*--no-scaled"):
+        decode(tmp_path / "z.pt", **bare)
+    assert files_in(tmp_path / "out") == []
 
-    torch.save(torch.randn(1, 4, 1, 2, 3), tmp_path / "z.pt")
-    decode(tmp_path / "z.pt", **bare, scaled=False)
-    assert "model.scale_factor" not in caplog.text
-    decode(tmp_path / "z.pt", **bare)
-    assert "model.scale_factor" in caplog.text
+    run("model.scale_factor=1", **encode, **bare, scaled=True)
+    assert frames_of(decode(encode["output"], **bare)).shape[1] == 9
+    assert_shows(decode(tmp_path / "z.pt", **bare, scaled=False), reference.decode(z).sample[0])
+    halved = decode(tmp_path / "z.pt", "model.scale_factor=2", **bare, scaled=True)
+    assert_shows(halved, reference.decode(z / 2).sample[0])
+
+
+def test_flags_beside_a_file_that_describes_itself_are_used_or_refused(latent, decode):
+    video, rate = read_video(decode(latent, fps=8, scaled=False, axes="bcthw"))
+    assert (video.shape[1], rate) == (9, 8)
+    with pytest.raises(UserError, match=r"is not scaled.*Leave out --scaled"):
+        decode(latent, scaled=True)
+    with pytest.raises(UserError, match="has the axes BCTHW"):
+        decode(latent, axes="BTCHW")
 
 
 def test_the_rate_may_be_a_ratio(decode, tmp_path):

@@ -43,12 +43,12 @@ def test_a_latent_holds_diffusers_moments_and_describes_itself(model, reference,
     expected = reference.encode(frames_of(clip)[None]).latent_dist.parameters
     torch.testing.assert_close(load_file(path)["moments"], expected, rtol=0, atol=1e-4)
     info = description(path)
-    assert info["version"] == 1
+    assert info["version"] == 3 and info["conversions"] == []
+    assert len(info["source"].pop("folder")) == 12
     assert info["source"] == {
         "name": "in.mp4",
         "bytes": clip.stat().st_size,
         "modified_ns": clip.stat().st_mtime_ns,
-        "path": "in.mp4",
     }
     assert [info["video"][key] for key in ("frames", "height", "width", "fps")] == [17, 16, 24, "24"]
     recipe = info["recipe"]
@@ -204,7 +204,7 @@ def test_another_data_set_needs_overwrite(name, victim, encode, clips, tmp_path)
     encode()
     shutil.rmtree(clips)  # so that its latents cannot be made again
     make_clip(tmp_path / "other" / name, seed=9)
-    with pytest.raises(UserError, match=rf"{victim} was made from another source, .*clips.*--overwrite"):
+    with pytest.raises(UserError, match=rf"{victim} was made from another source.*--overwrite"):
         encode(input=tmp_path / "other")
     encode(input=tmp_path / "other", overwrite=True)
 

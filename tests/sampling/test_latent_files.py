@@ -40,9 +40,9 @@ def test_a_latent_of_the_first_release_opens():
     assert torch.equal(read(path), load_file(path)["sample"]) and LatentReader(path).info == INFO
 
 
-def test_the_checksum_is_as_documented_and_the_description_is_the_first_releases(tmp_path):
+def test_the_checksum_is_as_documented(tmp_path):
     write_latent(tmp_path / "z.safetensors", [Z], lambda: INFO)
-    with safe_open(Path(__file__).with_name("latent_0.1.0.safetensors"), "pt") as file:
+    with safe_open(tmp_path / "z.safetensors", "pt") as file:
         description = file.metadata()["halo_vae_latent"]
     checksum = f"{zlib.crc32(description.encode() + Z.numpy().tobytes()):08x}"
     with safe_open(tmp_path / "z.safetensors", "pt") as file:
@@ -158,7 +158,7 @@ def test_half_downloads_and_lfs_pointers_are_called_so(name, save, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("description", "message"), [({"version": 3}, "format 3"), ({"version": 1}, "damaged")]
+    ("description", "message"), [({"version": 4}, "format 4"), ({"version": 1}, "damaged")]
 )
 def test_an_unknown_description_is_refused(description, message, tmp_path):
     save_file({"sample": Z}, tmp_path / "z.safetensors", {"halo_vae_latent": json.dumps(description)})

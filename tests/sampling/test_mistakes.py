@@ -155,13 +155,11 @@ def test_flags_that_the_model_or_the_files_make_idle_are_warned_of(model, tmp_pa
     flags = {"load": model, "input": make_clip(tmp_path / "in.mp4", frames=1)}
     run(task="evaluate", perceptual="none", side_by_side=True, ema=False, **flags)
     run("--load", "first", task="encode", output=tmp_path / "z.safetensors", **flags)
-    run(task="decode", load=model, input=tmp_path / "z.safetensors", output=tmp_path / "z.mp4", fps=8)
     run("plan.tiles=64", task="export", load=model, output=tmp_path / "exported")
     expected = [
         "--side-by-side",
         "--no-ema is ignored",
         "first is ignored",
-        "no use of --fps",
         "no use of plan",
     ]
     assert all(part in message for part, message in zip(expected, caplog.messages, strict=True))

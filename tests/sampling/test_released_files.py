@@ -28,10 +28,10 @@ def released(tmp_path, monkeypatch):
 
 
 def test_the_latent_and_its_manifest_are_up_to_date(capsys):
-    latent, manifest = LATENT.read_bytes(), Path("latents/manifest.json").read_text()
+    latent = LATENT.read_bytes()
     run(task="encode", load="model", input="clips", output="latents", scaled=True, verify=True)
     assert "Encoded 0, 1 up to date, 0 failed" in capsys.readouterr().out
-    assert (LATENT.read_bytes(), Path("latents/manifest.json").read_text()) == (latent, manifest)
+    assert LATENT.read_bytes() == latent and "clips" not in Path("latents/manifest.json").read_text()
 
 
 def test_the_latent_decodes_to_the_same_video():

@@ -1,4 +1,4 @@
-"""Latents for our own data set, for musubi-tuner and for ComfyUI."""
+"""Training on a folder of latents."""
 
 import shutil
 from pathlib import Path
@@ -9,15 +9,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 from sgm.data import BucketSampler, LatentDataset, ReadOptions, decode_latents, encode_videos
 from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
 from tests.ranks import launch
 from tests.reference import tiny_diffusers_model
-from tests.sampling.helpers import assert_shows, files_in, frames_of, make_clip
+from tests.sampling.helpers import frames_of, make_clip
 from vae_modules import load_vae
 
 
@@ -57,9 +57,52 @@ def test_items_are_fresh_scaled_samples_of_diffusers_posterior(scaled, wan, vide
     assert not torch.equal(item["latent"], again["latent"])
 
 
+def test_the_latent_of_a_frozen_end_is_left_out_and_still_decodes(wan, tmp_path):
+    vae, video = load_vae(wan), frames_of(make_clip(tmp_path / "in/x.mp4", 14, 8, 8))
+    make_clip(tmp_path / "in/y.mp4", 13, 8, 8)
+    encode_videos(vae, tmp_path / "in", tmp_path / "out")
+    dataset, posterior = LatentDataset(tmp_path / "out"), wan.encode(video[None]).latent_dist
+    assert {shape: list(items) for shape, items in dataset.buckets.items()} == {(4, 1, 1): [0, 1]}
+    torch.manual_seed(0)
+    latent = dataset[0]["latent"]
+    torch.manual_seed(0)
+    torch.testing.assert_close(latent, (posterior.sample()[0] - 0.1) / 2, rtol=0, atol=1e-4)
+    decode_latents(vae, tmp_path / "out/x.mp4.safetensors", tmp_path / "x.mp4", lossless=True)
+    assert frames_of(tmp_path / "x.mp4").shape[1] == 14
+
+
+def test_the_scale_is_the_last_runs_or_the_callers_and_never_a_guess(wan, tmp_path):
+    vae, source, out = load_vae(wan), make_clip(tmp_path / "in/x.mp4", 1).parent, tmp_path / "out"
+
+    def was_encoded(scale, **options):
+        vae.latent_scale = scale
+        (latent,) = encode_videos(vae, source, out, store="sample", **options).done.values()
+        return latent.was_encoded
+
+    def assert_gives(factor, **options):
+        torch.testing.assert_close(LatentDataset(out, **options)[0]["latent"], factor * z)
+
+    assert was_encoded(LatentScale(0.5))
+    (z,) = load_file(out / "x.mp4.safetensors")["sample"]
+    assert not was_encoded(LatentScale(3.0))
+    assert_gives(3)
+    assert not was_encoded(LatentScale.unknown())
+    with pytest.raises(UserError, match=r"unknown.*scale=0.7.*scaled=False"):
+        LatentDataset(out)
+    assert_gives(0.7, scale=0.7)
+    assert_gives(1, scaled=False)
+
+    assert was_encoded(LatentScale(0.5), scaled=True) and was_encoded(LatentScale(3.0), scaled=True)
+    assert_gives(3)
+    assert_gives(2, scale=LatentScale(2.0))
+    assert_gives(1, scaled=False)
+    with pytest.raises(UserError, match="Leave out `scale`"):
+        LatentDataset(out, scale=2, scaled=False)
+
+
 def test_a_folder_of_the_first_release_is_a_data_set():
     (item,) = LatentDataset(Path(__file__).with_name("released") / "latents")
-    assert (item["latent"].shape, item["caption"], item["source"]) == ((2, 3, 2, 3), "", "x.mp4")
+    assert (item["latent"].shape, item["caption"], item["source"]) == ((2, 2, 2, 3), "", "x.mp4")  # 6 frames
 
 
 def test_a_folder_without_a_manifest_or_a_damaged_latent_says_so(latents, tmp_path):
@@ -113,56 +156,3 @@ def train_an_epoch(folder):
 def test_an_epoch_under_ddp(latents):
     first, second = launch(train_an_epoch, 2, latents, timeout=90)
     assert first == second and sorted(first) == [((1, 4, 2, 2, 3), ["a cat"]), ((2, 4, 2, 3, 2), ["", ""])]
-
-
-def test_musubi_gets_the_scaled_mean_under_the_names_that_it_parses(wan, videos, tmp_path):
-    vae, source = load_vae(wan), shutil.copytree(videos, tmp_path / "in")
-    make_clip(source / "photo.png", 1)
-    encode_videos(vae, source, tmp_path / "out", ReadOptions(max_frames=9), format="musubi")
-    names = ["a_cat_00000-009_0024x0016_wan.safetensors", "manifest.json", "photo_0024x0016_wan.safetensors"]
-    assert files_in(tmp_path / "out") == [*names, "tall_00000-009_0016x0024_wan.safetensors"]
-    mean = wan.encode(frames_of(videos / "a_cat.mp4")[None, :, :9]).latent_dist.mean[0]
-    expected = {"latents_3x2x3_float32": (mean - 0.1) / 2}
-    torch.testing.assert_close(load_file(tmp_path / "out" / names[0]), expected, rtol=0, atol=1e-4)
-    with safe_open(tmp_path / "out" / names[0], "pt") as file:
-        metadata = {"architecture": "wan", "width": "24", "height": "16", "frame_count": "9"}
-        assert file.metadata().items() >= metadata.items()
-
-    # The trainer would find stale files too, so they go.
-    for count in (5, 0):
-        results = encode_videos(
-            vae, videos, tmp_path / "out", clip_frames=5, format="musubi", overwrite=count > 0
-        )
-        assert sum(latent.was_encoded for latent in results.done.values()) == count
-    assert [name for name in files_in(tmp_path / "out") if name.startswith("a_cat")] == [
-        f"a_cat_{first:05}-005_0024x0016_wan.safetensors" for first in (0, 5)
-    ]
-
-
-@pytest.mark.parametrize("family", ["wan21", "image"])
-def test_comfyui_gets_the_unscaled_mean_and_it_decodes_again(family, videos, tmp_path):
-    model, video = tiny_diffusers_model(family).requires_grad_(False), frames_of(videos / "a_cat.mp4")[:, :5]
-    vae, path = load_vae(model), tmp_path / "z.latent"
-    encode_videos(vae, videos / "a_cat.mp4", path, ReadOptions(max_frames=5), format="comfyui")
-    mean = model.encode(video.transpose(0, 1) if family == "image" else video[None]).latent_dist.mean
-    expected = {"latent_tensor": mean, "latent_format_version_0": torch.tensor([])}
-    torch.testing.assert_close(load_file(path), expected, rtol=0, atol=1e-4)
-
-    decode_latents(vae, path, tmp_path / "out.mp4", lossless=True)
-    frames = model.decode(mean).sample
-    assert_shows(tmp_path / "out.mp4", frames.transpose(0, 1) if family == "image" else frames[0])
-
-
-def test_a_folder_of_the_other_tools_own_files_decodes_without_flags(wan, tmp_path):
-    z = torch.randn(1, 4, 4, 2, 3, generator=torch.Generator().manual_seed(0))
-    folder = tmp_path / "in"
-    folder.mkdir()
-    save_file({"latent_tensor": z, "latent_format_version_0": torch.tensor([])}, folder / "new.latent")
-    save_file({"latent_tensor": z * 0.18215}, folder / "old.latent", {"prompt": ""})
-    cache = {"latents_4x2x3_float32": (z[0] - 0.1) / 2, "latents_image_4x2x3_float32": torch.ones(8, 4, 2, 3)}
-    save_file(cache, folder / "x_00000-013_0024x0016_wan.safetensors", {"architecture": "wan"})
-    save_file({"varlen_t5_bfloat16": torch.ones(3, 8)}, folder / "x_wan_te.safetensors")
-    results = decode_latents(load_vae(wan), folder, tmp_path / "out", lossless=True)
-    assert len(results.done) == 3 and not results.failed
-    for video in results.done.values():
-        assert_shows(video.path, wan.decode(z).sample[0])

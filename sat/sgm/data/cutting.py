@@ -13,7 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sgm.data.comfy_latents import centre
 from sgm.data.inputs import FRAMES_PER_READ, InputFile, ReadOptions, TimedVideoReader
+from sgm.data.latent_formats import LatentFormat
 from sgm.data.latents import ClipSpec, SourceInfo, VideoSpec
 from sgm.data.sharing import frame_bar
 from sgm.data.video.frames import VideoInfo
@@ -46,25 +48,29 @@ class Cutting:
     Attributes:
         frames, stride: The length of a clip and the step to the next. With None, a video is one clip.
         trim_to: Such a clip loses its last frames, down to 1 + a multiple of this.
-        holds_videos: Whether to hold it in memory, where it fits, so that it can join a batch.
+        crop_to: Each frame loses its borders, down to a multiple of this.
+        holds_videos: Whether to hold a whole video in memory, where it fits, so that it can join a batch.
     """
 
     frames: int | None
     stride: int | None
     trim_to: int
+    crop_to: int
     holds_videos: bool
 
     @classmethod
-    def of(cls, read: ReadOptions, frames: int | None, stride: int | None, time_factor: int) -> Self:
+    def of(
+        cls, read: ReadOptions, frames: int | None, stride: int | None, time_factor: int, layout: LatentFormat
+    ) -> Self:
         """From the arguments of `encode_videos`, for a model that takes 1 + k * `time_factor` frames."""
-        check_clip_options(frames, stride)
         if frames and (extra := (frames - 1) % time_factor):
             logger.info(
                 "Clips of %d frames are trimmed to %d, which the model takes.", frames, frames - extra
             )
             frames -= extra
         holds_videos = bool(read.buckets or read.max_frames)
-        return cls(frames, stride or frames, time_factor if read.buckets else 1, holds_videos)
+        trim_to = time_factor if read.buckets else layout.trim_to
+        return cls(frames, stride or frames, trim_to, layout.crop_to, holds_videos)
 
 
 def check_clip_options(frames: int | None, stride: int | None) -> None:
@@ -81,6 +87,7 @@ class Clip:
     Attributes:
         file, source: The video, and its state before it was read.
         place: Where in the video the clip lies.
+        conversions: As in `VideoInfo`.
     """
 
     def __init__(
@@ -94,6 +101,7 @@ class Clip:
         self.file, self.source, self._held, self._rest = file, source, held, rest
         self.place = ClipSpec(round(held[0].time, 6), first_frame)
         self._video, self._times = held[0].video, [frame.time for frame in held]
+        self.conversions = self._video.conversions
 
     @property
     def batch_key(self) -> object:
@@ -126,7 +134,7 @@ Clips = Generator[Clip, None, None]
 def cut_video(file: InputFile, read: ReadOptions, cutting: Cutting, progress: bool) -> Clips:
     """Yield a video's clips, of which the last says that it is. A video that gives none raises."""
     source = SourceInfo.of(file.path, file.name)  # first, so that a change meanwhile leaves the latent stale
-    frames = _read_frames(file, read, progress)
+    frames = _read_frames(file, read, cutting.crop_to, progress)
     if cutting.frames and cutting.stride:
         with closing(frames):
             yield from _windows(file, source, frames, cutting.frames, cutting.stride)
@@ -138,11 +146,18 @@ def cut_video(file: InputFile, read: ReadOptions, cutting: Cutting, progress: bo
     yield Clip(file, source, held, rest=frames if len(held) > room else None)
 
 
-def _read_frames(file: InputFile, read: ReadOptions, progress: bool) -> Frames:
+def _read_frames(file: InputFile, read: ReadOptions, crop_to: int, progress: bool) -> Frames:
     with TimedVideoReader(file, read) as reader, frame_bar(file, reader.info.frames, progress) as bar:
+        height, width = reader.info.height, reader.info.width
+        if min(height, width) < crop_to:
+            raise UserError(
+                f"{file.path} is {height}x{width}, and a latent needs {crop_to} pixels a side. Raise --size."
+            )
+        rows, columns = centre(height, crop_to), centre(width, crop_to)
+        video = replace(reader.info, height=rows.stop - rows.start, width=columns.stop - columns.start)
         for pictures in reader.pictures():
             times = reader.timestamps[-len(pictures) :]
-            yield from map(Frame, pictures, times, itertools.repeat(reader.info))
+            yield from map(Frame, pictures[:, rows, columns], times, itertools.repeat(video))
             bar.update(len(pictures))
         if not reader.timestamps:
             raise UserError(f"{file.path} gives no frame at {read.fps} fps. Raise --fps.")

@@ -1,12 +1,13 @@
 """Decoding latent files, other tools' tensors, or noise to video files."""
 
-import logging
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from sgm.data.comfy_latents import ComfyLatents, comfy_patch
 from sgm.data.inputs import InputFile, list_latents
 from sgm.data.latents import LATENTS_PER_READ, LatentReader, Recipe, VideoSpec
 from sgm.data.outputs import Outputs, reserve_file, reserve_videos
@@ -20,8 +21,6 @@ from sgm.inference.replica import Chunks, Replica, StreamingVAE
 from sgm.io.files import PathLike
 from sgm.io.transfers import upload
 from sgm.parallel.boxes import ceil_div
-
-logger = logging.getLogger(__name__)
 
 DEFAULT_FPS = 24
 
@@ -49,15 +48,15 @@ def decode_latents(
     """Decode latent files to videos. Every rank must call it.
 
     The files of `encode_videos` describe themselves, and come back with their source's size and timing.
-    `axes`, `scaled` and `fps` are for other tools' tensors. musubi-tuner's and ComfyUI's need only `fps`,
-    and so do integer tokens, `[t, h, w]` or `[1, t, h, w]`.
+    `axes` and `scaled` are for bare tensors: a file of ours that contradicts them is refused. musubi-tuner's
+    and ComfyUI's files need neither, nor do integer tokens, `[t, h, w]` or `[1, t, h, w]`.
 
     Args:
         source: A .safetensors, .latent or .pt file, or a folder of them.
         output: A video file for one latent; otherwise a folder.
         axes: A bare tensor's axis order, such as "BTCHW", if its shape does not tell.
         scaled: Whether it has the model's latent scale applied.
-        fps: The rate of its video. The default is 24.
+        fps: The rate at which the frames play. The default is the source's timing if known, else 24.
         lossless: Store the 8-bit RGB values exactly.
         overwrite: Replace videos that exist.
         fingerprint: The encoder's, if it was taken before the model was cast to half precision.
@@ -69,16 +68,12 @@ def decode_latents(
         >>> decode_latents(vae, "latents", "videos").failed
         {}
     """
-    flags = {"--fps": fps, "--axes": axes, "--scaled" if scaled else "--no-scaled": scaled}
-    unused = [flag for flag, value in flags.items() if value is not None]
 
     def decode(replica: Replica, file: InputFile) -> DecodedVideo:
-        latent = LatentReader(file.path, vae.latent_channels, axes)
+        latent = open_latent(vae, file.path, axes)
         stored = latent.chunks(LATENTS_PER_READ)  # first, since it verifies the description too
+        _check_flags(latent, axes, scaled)
         if latent.info is not None:
-            if unused:
-                logger.warning("%s describes itself, so it makes no use of %s.", file.path, ", ".join(unused))
-                unused.clear()  # once is enough
             _check_recipe(vae, encoder, latent.path, latent.info.recipe)
         if latent.holds_tokens:
             latents = _from_tokens(vae, stored, latent.path)
@@ -86,8 +81,9 @@ def decode_latents(
             latents = _unscale(vae, stored, _scale_of_other_tool(vae, latent, scaled))
         else:
             recipe = latent.info.recipe
-            scale = LatentScale.from_record(recipe.scale, is_stated=True) if recipe.scaled else LatentScale()
-            latents = (_regularize if recipe.kind == "moments" else _unscale)(vae, stored, scale)
+            latents = (_regularize if recipe.kind == "moments" else _unscale)(
+                vae, stored, recipe.applied_scale
+            )
         with outputs.lock_video(file) as path:
             return _write(replica, file, latents, decoded_spec(vae, latent, fps), path, lossless, progress)
 
@@ -111,6 +107,7 @@ def generate_video(
 
     `shape` is the video's frames, height and width. The other arguments are those of `decode_latents`.
     """
+    vae.latent_scale.require_known("Decoding noise")
     video = VideoSpec(*shape, str(parse_rate(fps or DEFAULT_FPS)))
 
     def noise() -> Chunks:
@@ -127,10 +124,16 @@ def generate_video(
         return map_files(vae, [file], generate).done[file]
 
 
+def open_latent(vae: StreamingVAE, path: PathLike, axes: str | None = None) -> LatentReader:
+    """A reader of a latent that this model is to decode."""
+    return LatentReader(path, vae.latent_channels, axes, comfy_patch(vae))
+
+
 def decoded_spec(vae: StreamingVAE, latent: LatentReader, fps: Rate | None = None) -> VideoSpec:
-    """The video that a latent decodes to. `fps` is for a bare tensor."""
+    """The video that a latent decodes to. `fps` replaces any timing that it records."""
     if latent.info is not None:
-        return latent.info.video
+        video = latent.info.video
+        return video if fps is None else replace(video, fps=str(parse_rate(fps)), timestamps=None)
     _, _, length, height, width = latent.shape
     frames, rate = (length - 1) * vae.time_factor + 1, parse_rate(fps or DEFAULT_FPS)
     return VideoSpec(frames, height * vae.space_factor, width * vae.space_factor, str(rate))
@@ -183,6 +186,19 @@ def _from_tokens(vae: StreamingVAE, stored: Chunks, path: Path) -> Chunks:
             raise UserError(f"{path}: {error}") from None
 
 
+def _check_flags(latent: LatentReader, axes: str | None, scaled: bool | None) -> None:
+    if axes is not None and axes.upper() != latent.axes:
+        raise UserError(f"{latent.path} has the axes {latent.axes}, not {axes}. Leave out --axes.")
+    if latent.info is None and not latent.holds_tokens:
+        return
+    is_scaled = latent.info is not None and latent.info.recipe.scaled
+    if scaled not in (None, is_scaled):
+        raise UserError(
+            f"{latent.path} is {'' if is_scaled else 'not '}scaled, as the file itself shows. "
+            f"Leave out --{'' if scaled else 'no-'}scaled."
+        )
+
+
 def _check_recipe(vae: StreamingVAE, fingerprint: list[str], path: Path, recipe: Recipe) -> None:
     if not is_same_encoder(recipe.fingerprint, fingerprint):
         raise UserError(
@@ -195,28 +211,21 @@ def _check_recipe(vae: StreamingVAE, fingerprint: list[str], path: Path, recipe:
             f"{path} holds the tokens of another quantiser, {recipe.options.get('regularizer')}. "
             "Load the model that made them, or encode the video again."
         )
-    if recipe.norm_window != vae.norm_window:
-        logger.warning(
-            "%s was encoded with norm_window %s, and the model has %s. The picture may suffer.",
-            *(path, recipe.norm_window, vae.norm_window),
-        )
 
 
 def _scale_of_other_tool(vae: StreamingVAE, latent: LatentReader, scaled: bool | None) -> LatentScale:
-    path = latent.path
-    if scaled is None and latent.convention:
-        if isinstance(latent.convention.scale, LatentScale):
-            return latent.convention.scale
-        scaled = latent.convention.scale
-    if scaled is None and vae.has_latent_scale and vae.latent_scale != LatentScale():
+    if scaled is None and (convention := latent.convention):
+        if convention.is_comfy:
+            return ComfyLatents.of(vae).scale or LatentScale()
+        if isinstance(convention.scale, LatentScale):
+            return convention.scale
+        scaled = convention.scale
+    if scaled is None and vae.latent_scale != LatentScale():
         raise UserError(
-            f"{path} is a bare tensor and does not say whether the model's latent scale is applied. "
+            f"{latent.path} is a bare tensor and does not say whether the model's latent scale is applied. "
             "Pass --scaled if it comes from a diffusion model, or --no-scaled if straight from the encoder."
         )
-    if scaled is not False and not vae.has_latent_scale:
-        logger.warning(
-            "The model records no latent scale, so %s is decoded as it is. If it comes from a diffusion "
-            "model, pass --scaled and that model's model.scale_factor=...; if not, pass --no-scaled.",
-            path,
-        )
-    return vae.latent_scale if scaled else LatentScale()
+    if not scaled:
+        return LatentScale()
+    vae.latent_scale.require_known(f"{latent.path} is scaled, so decoding it")
+    return vae.latent_scale

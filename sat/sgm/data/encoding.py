@@ -1,6 +1,5 @@
 """Encoding a data set to latent files. Decoding runs ahead of the model, and writing behind it."""
 
-import logging
 from bisect import insort
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -11,11 +10,20 @@ from functools import partial
 
 from torch import Tensor
 
-from sgm.data.cutting import Clip, Cutting, batch_chunks, batch_clips, cut_video, decode_ahead
+from sgm.data.cutting import (
+    Clip,
+    Cutting,
+    batch_chunks,
+    batch_clips,
+    check_clip_options,
+    cut_video,
+    decode_ahead,
+)
 from sgm.data.inputs import AS_RECORDED, InputFile, ReadOptions, list_videos
-from sgm.data.latent_cache import CachedLatent, LatentCache, is_complete, reserve_latents
+from sgm.data.latent_cache import LatentCache, Latents, is_complete, reserve_latents
 from sgm.data.latent_manifest import Manifest, ManifestLog, save_latent_manifest
-from sgm.data.latents import LatentInfo, LatentWriter, Recipe, relative_path
+from sgm.data.latent_survey import CachedLatent, input_digest
+from sgm.data.latents import LatentInfo, LatentWriter, Recipe
 from sgm.data.recipes import make_recipe, noise_seed, stored_values
 from sgm.data.sharing import (
     FileResults,
@@ -27,17 +35,12 @@ from sgm.data.sharing import (
 )
 from sgm.errors import UserError
 from sgm.inference.replica import Replica, StreamingVAE
-from sgm.io.archives import on_disk
 from sgm.io.files import PathLike
 from sgm.io.transfers import download
-
-logger = logging.getLogger(__name__)
 
 DEFAULT_BATCH = 4  # clips; the model runs fewer at a time if its memory budget requires
 
 _TASKS_BEHIND = 8  # chunks or files that may wait to be written
-
-Latents = dict[InputFile, list[CachedLatent]]
 
 
 def encode_videos(
@@ -87,13 +90,17 @@ def encode_videos(
         >>> [latent.path for latent in results.done.values()]
     """
     require_same_model(vae)  # before the manifest changes
-    cutting = Cutting.of(read, clip_frames, clip_stride, vae.time_factor)
+    check_clip_options(clip_frames, clip_stride)
     files = partial(list_videos, source, read.frame_folders, captions)
-    with reserve_latents(files, output, overwrite, (), format, bool(clip_frames), progress) as cache:
+    with reserve_latents(files, output, overwrite, (), format, bool(clip_frames), progress) as reserved:
+        cache = replace(reserved, layout=reserved.layout.for_model(vae))
+        for file in cache.found:
+            cache.layout.check_input(file.video_name)
+        cutting = Cutting.of(read, clip_frames, clip_stride, vae.time_factor, cache.layout)
         recipe = run_once(
             lambda: make_recipe(vae, read, cutting, cache.layout, store, scaled, seed, fingerprint)
         )
-        kept = cache.up_to_date(recipe, verify, progress)
+        kept = cache.up_to_date(recipe, read, verify, progress)
         stale = [file for file, latents in kept.items() if not is_complete(latents, cutting.stride)]
         results = FileResults[list[CachedLatent]]({}, {})
         if stale:
@@ -111,9 +118,16 @@ def _save_manifest(
     vae: StreamingVAE, cache: LatentCache, recipe: Recipe, latents: Latents, results: FileResults
 ) -> None:
     if path := cache.manifest:
-        source = relative_path(cache.outputs.first.root, path)
         rows = [cache.row(file, latent) for file, of_file in latents.items() for latent in of_file]
-        manifest = Manifest(source, asdict(recipe), vae.samples_gaussian, rows, results.failure_records())
+        manifest = Manifest(
+            input_digest=input_digest(cache.outputs),
+            recipe=asdict(recipe),
+            gaussian=vae.samples_gaussian,
+            latent_scale=vae.latent_scale.to_record(),
+            time_factor=vae.time_factor,
+            latents=rows,
+            failed=results.failure_records(),
+        )
         save_latent_manifest(path.parent, manifest)
 
 
@@ -183,7 +197,6 @@ class _Saver:
         self._log = ManifestLog(job.cache.manifest.parent) if job.cache.manifest else None
         self._writers: dict[Clip, LatentWriter | None] = {}  # of the batch in hand; None until a first chunk
         self._written: Latents = {}
-        self._has_warned = False
 
     def without_kept(self, clips: Iterable[Clip]) -> Iterator[Clip]:
         """Yield the clips that have no latent yet. A job may have been killed in the middle of a video."""
@@ -248,21 +261,17 @@ class _Saver:
         self._writers = dict.fromkeys(batch)
 
     def _append(self, clip: Clip, chunk: Tensor) -> None:
-        base = self._job.cache.outputs.paths[clip.file]
-        writer = self._writers[clip] = self._writers[clip] or LatentWriter(base.parent, base)
+        base, layout = self._job.cache.outputs.paths[clip.file], self._job.cache.layout
+        writer = self._writers[clip] = self._writers[clip] or LatentWriter(base.parent, base, layout)
         writer.append(chunk)
 
     def _save(self, clip: Clip) -> None:
         cache, recipe, writer, video = self._job.cache, self._job.recipe, self._writers[clip], clip.spec()
         assert writer is not None
-        frames = 1 + (writer.shape[2] - 1) * self._vae.time_factor
-        if frames > video.frames:
-            self._warn_of_padding(clip.file, video.frames, frames)
-        path = cache.path(clip.file, clip.place.first_frame, (frames, video.height, video.width))
-        source = replace(clip.source, path=relative_path(on_disk(clip.file.path), path))
-        writer.save(
-            path, LatentInfo(source, recipe, video, clip.place, cache.layout.axes(recipe.kind, self._vae))
-        )
+        path = cache.path(clip.file, clip.place, video)
+        source = replace(clip.source, folder=cache.source_folder)
+        axes = cache.layout.axes(recipe.kind, self._vae)
+        writer.save(path, LatentInfo(source, recipe, video, clip.place, axes, conversions=clip.conversions))
         latent = CachedLatent(path, writer.shape, video, True, clip.place)
         if self._log:
             self._log.append(cache.row(clip.file, latent))
@@ -273,13 +282,3 @@ class _Saver:
         insort(latents, latent, key=lambda each: each.clip.first_frame)
         if is_complete(latents, self._job.cutting.stride):
             self._outcomes.finish(file, self._written.pop(file))
-
-    def _warn_of_padding(self, file: InputFile, frames: int, padded: int) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "%s is padded with its last frame, from %d frames to %d, as is any video whose length is not "
-                "1 + a multiple of %d. A model that trains on such latents learns a frozen end. "
-                "--clip-frames and --buckets trim instead.",
-                *(file.name, frames, padded, self._vae.time_factor),
-            )

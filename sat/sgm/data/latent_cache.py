@@ -3,64 +3,29 @@
 import logging
 import os
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from enum import Enum, auto
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
 
-from sgm.data.inputs import InputFile
-from sgm.data.latent_formats import LatentFormat, Shape, latent_format
-from sgm.data.latent_manifest import MANIFEST_FORMAT, MANIFEST_NAME, Row, latent_row, read_latent_manifest
-from sgm.data.latents import (
-    ClipSpec,
-    LatentHeader,
-    LatentReader,
-    Recipe,
-    SourceInfo,
-    VideoSpec,
-    is_own_latent,
-    read_latent_header,
-    relative_path,
-)
-from sgm.data.outputs import Outputs, is_own_report, name_outputs, output_path, refuse_inputs, reserve
+from sgm.data.inputs import InputFile, ReadOptions, TimedVideoReader
+from sgm.data.latent_formats import LatentFormat, latent_format
+from sgm.data.latent_manifest import MANIFEST_NAME, Row, latent_row
+from sgm.data.latent_names import folder_digest, name_privately
+from sgm.data.latent_survey import CachedLatent, Findings, Found, Origin, Survey, refuse_losses
+from sgm.data.latents import ClipSpec, LatentReader, Recipe, VideoSpec, write_latent
+from sgm.data.outputs import Outputs, name_outputs, output_path, reserve
+from sgm.data.recipes import gives_same_values
 from sgm.data.sharing import map_on_ranks, run_once
 from sgm.errors import UserError
-from sgm.io.archives import on_disk
-from sgm.io.files import PathLike, lock_output, real_path, refuse_existing, write_errors
+from sgm.io.files import PathLike, lock_output, write_errors
 from sgm.io.tensor_files import check_safetensors_path
 
 logger = logging.getLogger(__name__)
 
-
-class CachedLatent(NamedTuple):
-    """A latent file that is up to date."""
-
-    path: Path
-    shape: tuple[int, ...]  # (1, C, t, h, w)
-    video: VideoSpec  # what the encoder saw
-    was_encoded: bool  # by this call
-    clip: ClipSpec
-
-
-class _Origin(Enum):
-    """Where a file came from, that lies where a video's latent goes."""
-
-    UNCHANGED = auto()  # that video, as it is now
-    CHANGED = auto()  # that video, as it was
-    DAMAGED = auto()  # some video; a crash has left no description
-    MOVED = auto()  # a video of that name, which is no longer where it was
-    OTHER_VIDEO = auto()
-    OTHER_PROGRAM = auto()
-
-
-class _Found(NamedTuple):
-    path: Path
-    origin: _Origin
-    recipe: Recipe | None = None
-    latent: CachedLatent | None = None
+Latents = dict[InputFile, list[CachedLatent]]
 
 
 @dataclass(frozen=True)
@@ -77,7 +42,7 @@ class LatentCache:
     outputs: Outputs
     layout: LatentFormat
     cuts_clips: bool
-    found: dict[InputFile, list[_Found]]
+    found: Findings
 
     @property
     def names_clips(self) -> bool:
@@ -91,44 +56,97 @@ class LatentCache:
             None if self.outputs.first.alone and not self.names_clips else self.outputs.root / MANIFEST_NAME
         )
 
-    def path(self, file: InputFile, first_frame: int, shape: Shape) -> Path:
-        """Where the latent goes of a clip that the model sees with this shape."""
+    @cached_property
+    def source_folder(self) -> str:
+        """What each latent records of where the input is."""
+        first = self.outputs.first
+        return folder_digest(first, self.outputs.paths[first].parent if first.alone else self.outputs.root)
+
+    def path(self, file: InputFile, clip: ClipSpec, video: VideoSpec) -> Path:
+        """Where the latent of this clip goes."""
         base = self.outputs.paths[file]
         if not self.names_clips:
             return base
-        place = first_frame if self.cuts_clips else None
-        return base.with_name(self.layout.file_name(base.name, file.video_name, place, shape))
+        place = clip.first_frame if self.cuts_clips else None
+        return base.with_name(self.layout.file_name(base.name, file.video_name, place, video.shape))
 
     def row(self, file: InputFile, latent: CachedLatent) -> Row:
         """The manifest's row for one of a video's latents."""
         name = str(latent.path).removeprefix(f"{self.outputs.root}{os.sep}").replace(os.sep, "/")
         return latent_row(file.video_name, name, latent.shape, latent.video, latent.clip, file.caption)
 
-    def up_to_date(self, recipe: Recipe, verify: bool, progress: bool) -> dict[InputFile, list[CachedLatent]]:
-        """Each video's latents that need no encoding, in order. With `verify`, every rank must call it."""
-        current = {
-            file: [
-                each.latent
-                for each in found
-                if each.latent and each.origin is _Origin.UNCHANGED and each.recipe == recipe
-            ]
-            for file, found in self.found.items()
-        }
-        if self.outputs.overwrite:
-            return {file: [] for file in current}
-        if verify:
-            damaged = _find_damaged([each.path for latents in current.values() for each in latents], progress)
-            return {file: [each for each in current[file] if each.path not in damaged] for file in current}
-        return current
+    def up_to_date(self, recipe: Recipe, read: ReadOptions, verify: bool, progress: bool) -> Latents:
+        """Each video's latents that need no encoding, in order. Every rank must call it.
 
-    def remove_superseded(self, current: dict[InputFile, list[CachedLatent]]) -> None:
-        """Remove these videos' stale latents that had other names, so that the new did not replace them."""
-        for file, latents in current.items() if self.names_clips else ():
-            kept = {str(latent.path) for latent in latents}
-            for path, origin, *_ in self.found[file]:
-                if str(path) not in kept and origin not in (_Origin.OTHER_VIDEO, _Origin.OTHER_PROGRAM):
-                    with write_errors(path):
-                        path.unlink(missing_ok=True)
+        Those that were found under other names are copied to where they go.
+        """
+        if self.outputs.overwrite:
+            return {file: [] for file in self.found}
+        fitting = [
+            (file, each) for file, found in self.found.items() for each in found if self._fits(each, recipe)
+        ]
+        unchecked = list(dict.fromkeys(file for file, each in fitting if not each.knows_conversions))
+        converted = _find_converted(unchecked, read, progress)
+        damaged = _find_damaged([each.path for _, each in fitting], progress) if verify else set()
+
+        clips: dict[InputFile, dict[int, CachedLatent]] = {file: {} for file in self.found}  # by first frame
+        others = []
+        for file, each in fitting:
+            if not each.latent or each.path in damaged or (not each.knows_conversions and file in converted):
+                continue
+            if each.origin is Origin.UNCHANGED and self._is_for_this_architecture(each.path):
+                clips[file][each.latent.clip.first_frame] = each.latent
+            else:
+                others.append((file, each.latent))
+        misplaced = [(file, latent) for file, latent in others if latent.clip.first_frame not in clips[file]]
+        copies = map_on_ranks(lambda pair: self._copy(*pair), misplaced, "Renaming", progress)
+        for (file, _), copy in zip(misplaced, copies, strict=True):
+            if copy:
+                clips[file][copy.clip.first_frame] = copy
+        return {file: [of_file[first] for first in sorted(of_file)] for file, of_file in clips.items()}
+
+    def remove_superseded(self, current: Latents) -> None:
+        """Remove these videos' latents that had other names, so that the new ones did not replace them."""
+        earlier = [each.path for file in current for each in self.found[file] if self._may_be_removed(each)]
+        kept = {str(latent.path) for latents in current.values() for latent in latents} if earlier else set()
+        for path in earlier:
+            if str(path) not in kept:
+                with write_errors(path):
+                    path.unlink(missing_ok=True)
+                self._remove_empty_folders(path)
+
+    def _fits(self, found: Found, recipe: Recipe) -> bool:
+        if found.origin not in (Origin.UNCHANGED, Origin.RENAMED) or not (found.latent and found.recipe):
+            return False
+        video = found.latent.video
+        return self.layout.takes(*video.shape) and gives_same_values(found.recipe, recipe, video.frames)
+
+    def _is_for_this_architecture(self, path: Path) -> bool:
+        name = self.layout.parse_name(path.name) if self.layout.architecture else None
+        return name is None or name.architecture == self.layout.architecture
+
+    def _may_be_removed(self, found: Found) -> bool:
+        is_ours = found.origin not in (Origin.OTHER_VIDEO, Origin.OTHER_PROGRAM)
+        may_differ_in_name = self.names_clips or found.origin is Origin.RENAMED
+        return is_ours and may_differ_in_name and self._is_for_this_architecture(found.path)
+
+    def _copy(self, file: InputFile, latent: CachedLatent) -> CachedLatent | None:
+        """Write an up-to-date latent under its present name, or return None if it has to be encoded."""
+        try:
+            reader, path = LatentReader(latent.path), self.path(file, latent.clip, latent.video)
+            assert reader.info is not None
+            source = replace(reader.info.source, name=file.name, folder=self.source_folder, path=None)
+            info = replace(reader.info, source=source, conversions=reader.info.conversions or ())
+            write_latent(path, reader.chunks(), lambda: info, self.layout)
+        except UserError:  # encoding it mends a damaged file, or reports why none can be written
+            return None
+        return latent._replace(path=path)
+
+    def _remove_empty_folders(self, path: Path) -> None:
+        """Those that held only this latent, since their names may be private."""
+        with suppress(OSError):  # at the first that holds more
+            for folder in path.relative_to(self.outputs.root).parents[:-1]:
+                (self.outputs.root / folder).rmdir()
 
 
 def is_complete(latents: list[CachedLatent], stride: int | None) -> bool:
@@ -165,12 +183,12 @@ def reserve_latents(
     names_clips = cuts_clips or layout.names_shape
 
     def name(file: InputFile) -> str:
-        base = _as_utf8(layout.base_name(file.video_name) + file.span.suffix)
+        base = _as_utf8(layout.base_name(file.video_name, file.span.suffix))
         return base if names_clips else base + layout.suffix
 
     def check(output: PathLike, locks: ExitStack) -> Outputs:
         check_safetensors_path(output_path(output))
-        outputs = name_outputs(list_files(), output, name, overwrite, as_folder=names_clips)
+        outputs = name_outputs(name_privately(list_files()), output, name, overwrite, as_folder=names_clips)
         first = outputs.paths[outputs.first]
         if not names_clips and first.suffix != layout.suffix:
             raise UserError(f"A latent is a safetensors file. End the name {first} in {layout.suffix}.")
@@ -179,10 +197,14 @@ def reserve_latents(
         return outputs
 
     with reserve(output, check) as outputs:
-        found = map_on_ranks(_Survey(outputs, layout, names_clips), list(outputs.paths), "Checking", progress)
-        cache = LatentCache(outputs, layout, cuts_clips, dict(zip(outputs.paths, found, strict=True)))
-        run_once(lambda: _refuse_losses(cache, protect))
-        yield cache
+        cache = LatentCache(outputs, layout, cuts_clips, {})
+        survey, files = Survey(outputs, layout, cuts_clips, cache.source_folder), list(outputs.paths)
+        found = dict(zip(files, map_on_ranks(survey, files, "Checking", progress), strict=True))
+        for file, renamed in run_once(lambda: survey.renamed(found) if cache.manifest else {}).items():
+            paths = {each.path for each in renamed}
+            found[file] = renamed + [each for each in found[file] if each.path not in paths]
+        run_once(lambda: refuse_losses(outputs, found, cache.manifest, protect))
+        yield replace(cache, found=found)
 
 
 def _as_utf8(name: str) -> str:
@@ -193,90 +215,17 @@ def _as_utf8(name: str) -> str:
     return re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 0xFF:X}", name)
 
 
-class _Survey:
-    """Finds what lies where a video's latents go. It reads only headers."""
+def _find_converted(files: list[InputFile], read: ReadOptions, progress: bool) -> set[InputFile]:
+    """The videos whose frames differ from those that latents without a record of conversions were made of."""
 
-    def __init__(self, outputs: Outputs, layout: LatentFormat, names_clips: bool) -> None:
-        self._outputs, self._layout, self._names_clips = outputs, layout, names_clips
-        self._listings: dict[str, dict[str | None, list[str]]] = {}
-        self._recipe: Recipe | None = None
+    def is_converted(file: InputFile) -> bool:
+        try:
+            with TimedVideoReader(file, read) as reader:
+                return bool(reader.info.conversions)
+        except UserError:  # encoding it reports why it cannot be read
+            return True
 
-    def __call__(self, file: InputFile) -> list[_Found]:
-        found = []
-        for path in self._candidates(self._outputs.paths[file]):
-            if header := read_latent_header(path):
-                found.append(self._describe(file, path, header))
-            elif os.path.lexists(path):
-                found.append(_Found(path, _Origin.DAMAGED if is_own_latent(path) else _Origin.OTHER_PROGRAM))
-        return sorted(found, key=lambda each: each.latent.clip.first_frame if each.latent else 0)
-
-    def _candidates(self, base: Path) -> list[Path]:
-        if not self._names_clips:
-            return [base]
-        folder, name = os.path.split(base)
-        if folder not in self._listings:
-            self._listings[folder] = defaultdict(list)
-            with write_errors(base.parent):
-                for each in os.listdir(base.parent) if os.path.isdir(base.parent) else ():  # noqa: PTH112, PTH208
-                    self._listings[folder][self._layout.base_of(each)].append(each)
-        return [base.with_name(each) for each in self._listings[folder].get(name, ())]
-
-    def _describe(self, file: InputFile, path: Path, header: LatentHeader) -> _Found:
-        info = header.info
-        if info.recipe != self._recipe:  # a million latents share one object
-            self._recipe = info.recipe
-        latent = CachedLatent(path, header.shape, info.video, False, info.clip)
-        return _Found(path, _origin(info.source, file, path), self._recipe, latent)
-
-
-def _origin(recorded: SourceInfo, file: InputFile, latent: Path) -> _Origin:
-    if recorded.name != file.name:
-        return _Origin.OTHER_VIDEO
-    try:
-        if recorded == SourceInfo.of(file.path, file.name):
-            return _Origin.UNCHANGED
-    except UserError:  # encoding it reports why it cannot be read
-        pass
-    if recorded.path is None or recorded.path == relative_path(on_disk(file.path), latent):
-        return _Origin.CHANGED
-    return _Origin.OTHER_VIDEO if os.path.lexists(latent.parent / recorded.path) else _Origin.MOVED
-
-
-def _refuse_losses(cache: LatentCache, protect: Iterable[Path]) -> None:
-    """Raise if the job would replace an input, or without `overwrite` anything but its own stale results."""
-    by_origin = defaultdict(list)
-    for file, found in cache.found.items():
-        for each in found:
-            by_origin[each.origin].append((file, each.path))
-    foreign = [path for _, path in by_origin[_Origin.OTHER_PROGRAM]]
-    manifest = cache.manifest
-    if manifest and os.path.lexists(manifest) and not is_own_report(manifest, MANIFEST_FORMAT):
-        foreign.append(manifest)
-    if at_risk := foreign + [path for _, path in by_origin[_Origin.DAMAGED]]:
-        refuse_inputs(at_risk, cache.outputs.paths, protect)
-    if cache.outputs.overwrite:
-        return
-
-    earlier = read_latent_manifest(manifest.parent) if manifest else None
-    for path in foreign:
-        if not (earlier and path == manifest):  # another program may have laid ours out anew
-            refuse_existing(path)
-    ours = {file.video_name for file, _ in by_origin[_Origin.UNCHANGED] + by_origin[_Origin.CHANGED]}
-    # A video that has both moved and changed still counts, if others of its data set are recognised.
-    for _, path in by_origin[_Origin.OTHER_VIDEO] + ([] if ours else by_origin[_Origin.MOVED]):
-        info = LatentReader(path).info
-        raise _another_source(path, (info.source.path or info.source.name) if info else "")
-    if manifest and earlier and earlier.input != relative_path(cache.outputs.first.root, manifest):
-        listed = {row["source"] for row in earlier.latents}
-        if listed and not ours & listed:
-            raise _another_source(manifest, earlier.input)
-
-
-def _another_source(path: Path, source: str) -> UserError:
-    return UserError(
-        f"{path} was made from another source, {real_path(path.parent / source)}. "
-        "Choose another output, or pass --overwrite to replace it."
-    )
+    return set(compress(files, map_on_ranks(is_converted, files, "Opening", progress)))
 
 
 def _find_damaged(paths: list[Path], progress: bool) -> set[Path]:

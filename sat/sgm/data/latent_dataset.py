@@ -1,7 +1,9 @@
 """Training on a folder of latents: a data set, and a sampler whose batches hold one shape."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Sampler
 
-from sgm.data.latent_manifest import MANIFEST_NAME, read_latent_manifest
+from sgm.data.latent_manifest import MANIFEST_NAME, Manifest, read_latent_manifest
 from sgm.data.latents import LatentReader, Recipe
 from sgm.data.packed import PackedList
 from sgm.errors import UserError
@@ -25,10 +27,13 @@ class LatentDataset(Dataset[dict[str, Any]]):
 
     An item is a dict of `latent`, `caption` ("" if it has none) and `source` (the video's name). The latent
     is float32 `[C, t, h, w]`, with the model's latent scale applied. From moments, it is drawn anew at each
-    access, with PyTorch's global generator. Tokens are int64 `[t, h, w]`.
+    access, with PyTorch's global generator. Tokens are int64 `[t, h, w]`. Where a video was padded with its
+    last frame, the last latent frame is left out, since a model would learn a frozen end from it.
 
     Args:
         folder: The output of `encode_videos`, in any format.
+        scale: A `LatentScale` or a scaling factor, to apply instead of the one that the manifest records.
+        scaled: If false, give latents as the encoder does. One of the two is needed if the scale is unknown.
 
     Attributes:
         buckets: The indices of the items of each latent shape, `(t, h, w)`.
@@ -39,7 +44,9 @@ class LatentDataset(Dataset[dict[str, Any]]):
         >>> next(iter(loader))["latent"].shape  # [8, C, t, h, w]
     """
 
-    def __init__(self, folder: PathLike) -> None:
+    def __init__(
+        self, folder: PathLike, scale: LatentScale | float | None = None, scaled: bool = True
+    ) -> None:
         self.folder = user_path(folder)
         manifest = read_latent_manifest(self.folder)
         if manifest is None or not manifest.latents:
@@ -52,10 +59,12 @@ class LatentDataset(Dataset[dict[str, Any]]):
                 f"{self.folder} holds the moments of a model whose latent is not drawn from a Gaussian. "
                 "Encode again with --store sample, or --store tokens."
             )
+        self._scale = _choose_scale(manifest, scale, scaled, self.folder)
+        self._time_factor = manifest.time_factor
         self._rows = PackedList((row["latent"], row["caption"], row["source"]) for row in manifest.latents)
         indices = defaultdict(list)
         for index, row in enumerate(manifest.latents):
-            indices[tuple(row["shape"][2:])].append(index)
+            indices[self._length(row["frames"]), *row["shape"][3:]].append(index)
         self.buckets: dict[tuple[int, ...], np.ndarray] = {
             key: np.array(indices[key]) for key in sorted(indices)
         }
@@ -69,16 +78,44 @@ class LatentDataset(Dataset[dict[str, Any]]):
         if reader.info is None:
             raise UserError(f"{reader.path} has been replaced by another program's file. Encode it again.")
         (stored,) = reader.chunks(reader.shape[2])
-        return {"latent": _draw(stored, reader.info.recipe)[0], "caption": caption, "source": source}
+        whole = stored[:, :, : self._length(reader.info.video.frames)]
+        latent = _draw(whole, reader.info.recipe, self._scale)[0]
+        return {"latent": latent, "caption": caption, "source": source}
+
+    def _length(self, frames: int) -> int:
+        """The latent frames that stand for no padding."""
+        return 1 + (frames - 1) // self._time_factor
 
 
-def _draw(stored: Tensor, recipe: Recipe) -> Tensor:
+def _choose_scale(
+    manifest: Manifest, given: LatentScale | float | None, scaled: bool, folder: Path
+) -> LatentScale:
+    if not scaled or manifest.recipe["kind"] == "tokens":
+        if given is not None:
+            raise UserError("Neither tokens nor the latents of scaled=False have a scale. Leave out `scale`.")
+        return LatentScale()
+    if given is None:
+        given = LatentScale.from_record(manifest.latent_scale)
+    elif not isinstance(given, LatentScale):
+        if not 0 < given < math.inf:
+            raise UserError(f"scale is {given}. Give a positive factor, or a LatentScale.")
+        given = LatentScale(given)
+    if not given.is_known:
+        raise UserError(
+            f"The latent scale of the model that encoded {folder} is unknown. Give the one that your "
+            "diffusion model expects, as in LatentDataset(folder, scale=0.7), or pass scaled=False for "
+            "unscaled latents."
+        )
+    return given
+
+
+def _draw(stored: Tensor, recipe: Recipe, scale: LatentScale) -> Tensor:
     if recipe.kind == "tokens":
         return stored[:, 0].long()
-    scale, values = LatentScale.from_record(recipe.scale, is_stated=True), stored.float()
+    applied, values = recipe.applied_scale, stored.float()
     if recipe.kind != "moments":
-        return values if recipe.scaled else scale.apply(values)
-    mean, log_variance = (scale.remove_from_moments(values) if recipe.scaled else values).chunk(2, dim=1)
+        return values if applied == scale else scale.apply(applied.remove(values))
+    mean, log_variance = (applied.remove_from_moments(values) if recipe.scaled else values).chunk(2, dim=1)
     return scale.apply(mean + (log_variance.clamp(*_LOG_VARIANCE_RANGE) / 2).exp() * torch.randn_like(mean))
 
 

@@ -1,20 +1,23 @@
 """The manifest of a folder of latents, which a killed job leaves with the rows that it had finished."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from sgm.data.latent_names import path_digest
 from sgm.data.latents import ClipSpec, VideoSpec
 from sgm.data.outputs import read_report, write_report
 from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
 from sgm.io.journal import Journal
+from sgm.parallel.boxes import ceil_div
 from sgm.parallel.distributed import world_rank
 
 MANIFEST_NAME = "manifest.json"
 MANIFEST_FORMAT = "halo-vae-latents"
 
-_VERSION = 2
+_VERSION = 3
 _REST_AFTER_WRITING = 50  # times as long as the writing took
 
 Row = dict[str, Any]
@@ -25,18 +28,23 @@ class Manifest:
     """The content of a manifest.
 
     Attributes:
-        input: What was encoded, relative to the manifest.
+        input_digest: Stands for the path of what was encoded, relative to the manifest.
         recipe: The fields of the latents' `Recipe`.
         gaussian: Whether the model's moments are those of a diagonal Gaussian.
+        latent_scale: The record of the model's scale. An unscaled latent's own record may be older.
+        time_factor: The model's.
         latents: A `latent_row` for each file that is up to date.
         failed: The `source` and `reason` of each video that failed.
     """
 
-    input: str
+    input_digest: str
     recipe: dict[str, Any]
     gaussian: bool
+    latent_scale: dict[str, Any]
+    time_factor: int
     latents: list[Row]
     failed: list[dict[str, str]]
+    version: int = _VERSION  # of the file that it was read from
 
 
 def latent_row(
@@ -64,7 +72,7 @@ def read_latent_manifest(folder: Path) -> Manifest | None:
     content = read_report(folder / MANIFEST_NAME, MANIFEST_FORMAT)
     if content is None:
         return None
-    if (version := content.get("version")) not in range(1, _VERSION + 1):
+    if (version := content.get("version", 0)) not in range(1, _VERSION + 1):
         raise UserError(
             f"{folder / MANIFEST_NAME} has version {version}, and this release reads 1 to {_VERSION}. "
             "Upgrade halo-vae."
@@ -73,8 +81,10 @@ def read_latent_manifest(folder: Path) -> Manifest | None:
         rows = list(map(_upgraded, content["latents"])) if version == 1 else content["latents"]
         if logged:
             rows = list({row["latent"]: row for row in [*rows, *logged]}.values())
-        gaussian = content.get("gaussian", True)
-        return Manifest(content.get("input", ""), content["recipe"], gaussian, rows, content["failed"])
+        if version < 3:
+            content |= _added_in_version_3(content, rows)
+        content |= {"latents": rows}
+        return Manifest(**{field.name: content[field.name] for field in fields(Manifest)})
     except (LookupError, TypeError, ValueError, ArithmeticError):
         return None
 
@@ -113,7 +123,24 @@ def _journal(folder: Path) -> Journal:
 
 
 def _write(folder: Path, manifest: Manifest) -> None:
-    write_report(folder / MANIFEST_NAME, MANIFEST_FORMAT, vars(manifest), _VERSION)
+    content = {key: value for key, value in vars(manifest).items() if key != "version"}
+    write_report(folder / MANIFEST_NAME, MANIFEST_FORMAT, content, _VERSION)
+
+
+def _added_in_version_3(content: dict[str, Any], rows: list[Row]) -> dict[str, Any]:
+    recipe = content["recipe"]
+    return {
+        "input_digest": path_digest(content.get("input", "")),
+        "gaussian": content.get("gaussian", True),
+        "latent_scale": LatentScale.from_record(recipe["scale"], is_stated=recipe["scaled"]).to_record(),
+        "time_factor": _least_time_factor(rows),
+    }
+
+
+def _least_time_factor(rows: list[Row]) -> int:
+    """The least power of two that fits each clip into its latents. Any clip of three latents settles it."""
+    steps = (ceil_div(row["frames"] - 1, row["shape"][2] - 1) for row in rows if row["shape"][2] > 1)
+    return 1 << (max(steps, default=1) - 1).bit_length()
 
 
 def _upgraded(row: Row) -> Row:

@@ -7,8 +7,8 @@ import json
 import os
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, field, replace
 from fractions import Fraction
 from functools import lru_cache
 from pathlib import Path
@@ -17,14 +17,16 @@ from typing import Any, NamedTuple, Self
 import pydantic
 from torch import Tensor
 
-from sgm.data.latent_formats import FORMATS, LatentFormat
+from sgm.data.comfy_latents import fold, unfold
+from sgm.data.latent_formats import FORMATS, LatentFormat, Shape
 from sgm.data.video.frames import STAMP_ROUNDING, VideoInfo
 from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
 from sgm.io.archives import FilePath, Member, on_disk
-from sgm.io.files import PathLike, as_user_error, atomic_output, matches_signature, real_path, write_errors
+from sgm.io.files import PathLike, as_user_error, atomic_output, matches_signature, write_errors
 from sgm.io.tensor_streams import TORCH_SUFFIXES, TensorFile, TensorSpool, read_safetensors_index
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 LATENT_SUFFIXES = (*dict.fromkeys(each.suffix for each in FORMATS.values()), *TORCH_SUFFIXES)
 LATENTS_PER_READ = 2
@@ -37,16 +39,22 @@ _LIKELY_NAMES = ("latent", "latents", "latent_tensor", "samples", "encoded_video
 
 @dataclass(frozen=True)
 class SourceInfo:
-    """The file that was encoded. The latent is stale if its name, size or time changes, but not its path."""
+    """The file that was encoded. The latent is stale if its name, size or time changes, but not its place.
+
+    Attributes:
+        folder: A digest of where its data set is. The path itself may be private.
+        path: Versions 1 and 2 have this instead: the path from the latent's folder.
+    """
 
     name: str
     bytes: int
     modified_ns: int
-    path: str | None = field(default=None, compare=False)  # from the latent's folder
+    path: str | None = field(default=None, compare=False)
+    folder: str | None = field(default=None, compare=False)
 
     @classmethod
-    def of(cls, path: FilePath, name: str, latent: Path | None = None) -> Self:
-        """Describe the video at `path`, known in its data set as `name`, for the file `latent`."""
+    def of(cls, path: FilePath, name: str) -> Self:
+        """Describe the video at `path`, known in its data set as `name`."""
         place = on_disk(path)
         try:
             status = place.stat()
@@ -55,21 +63,12 @@ class SourceInfo:
                 size, modified = size + frame.st_size, max(modified, frame.st_mtime_ns)
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-        return cls(name, size, modified, None if latent is None else relative_path(place, latent))
-
-
-def relative_path(source: Path, file: Path) -> str:
-    """The path of `source` from the folder of `file`, which stays right if the two are moved together."""
-    place = real_path(source.parent) / source.name
-    try:
-        return os.path.relpath(place, real_path(file.parent))
-    except ValueError:  # on Windows, another drive
-        return str(place)
+        return cls(name, size, modified)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a latent was made. If any of this changes, the latent is stale."""
+    """How a latent was made. It is stale unless today's recipe `gives_same_values`."""
 
     kind: str  # "moments" (mean, then log-variance, along C), "sample", "mean" or "tokens"
     fingerprint: list[str]  # of the encoder
@@ -81,6 +80,11 @@ class Recipe:
     @property
     def format(self) -> LatentFormat:
         return FORMATS[self.options.get("format", "halo")]
+
+    @property
+    def applied_scale(self) -> LatentScale:
+        """The scale that the stored values have."""
+        return LatentScale.from_record(self.scale, is_stated=True) if self.scaled else LatentScale()
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,10 @@ class VideoSpec:
         regular = all(abs(time - index / video.fps) <= STAMP_ROUNDING for index, time in enumerate(times))
         rate, aspect = str(video.fps), str(video.pixel_aspect)
         return cls(len(times), video.height, video.width, rate, aspect, None if regular else times)
+
+    @property
+    def shape(self) -> Shape:
+        return self.frames, self.height, self.width
 
     @property
     def duration(self) -> float:
@@ -136,16 +144,16 @@ class LatentInfo:
     video: VideoSpec
     clip: ClipSpec = ClipSpec()
     axes: str = _AXES  # of the stored tensor
+    patch: int = 1  # the side of the patches that are folded into its channels
+    conversions: tuple[str, ...] | None = None  # as in `VideoInfo`; versions 1 and 2 do not record them
 
 
 _LATENT_INFO = pydantic.TypeAdapter(LatentInfo)
 
 
 def _describe(info: LatentInfo) -> str:
-    """As JSON, in the oldest version that can hold it, so that older programs read all that they can."""
     values = asdict(info)
-    if info.recipe.kind in ("moments", "sample") and info == LatentInfo(info.source, info.recipe, info.video):
-        return json.dumps({"version": 1} | {key: values[key] for key in ("source", "recipe", "video")})
+    del values["source"]["path"]
     return json.dumps({"version": FORMAT_VERSION} | values)
 
 
@@ -162,9 +170,10 @@ def _parse(description: str, path: Path) -> LatentInfo:
     )
 
 
-def _full_shape(shape: Sequence[int], axes: str) -> tuple[int, ...]:
+def _full_shape(shape: Sequence[int], axes: str, patch: int) -> tuple[int, ...]:
     sizes = dict(zip(axes, shape, strict=False))
-    return tuple([sizes.get(axis, 1) for axis in _AXES])
+    batch, channels, length, height, width = [sizes.get(axis, 1) for axis in _AXES]
+    return batch, channels // patch**2, length, height * patch, width * patch
 
 
 class LatentWriter:
@@ -173,10 +182,11 @@ class LatentWriter:
     Args:
         folder: Where the chunks wait.
         label: Names the latent in an error.
+        layout: The format, from its `for_model` unless it is our own.
     """
 
-    def __init__(self, folder: Path, label: PathLike) -> None:
-        self._label = label
+    def __init__(self, folder: Path, label: PathLike, layout: LatentFormat) -> None:
+        self._label, self._layout = label, layout
         with write_errors(label):
             folder.mkdir(parents=True, exist_ok=True)
             self._spool = TensorSpool(folder)
@@ -184,22 +194,20 @@ class LatentWriter:
     @property
     def shape(self) -> tuple[int, ...]:
         """`(1, C, t, h, w)` of the chunks so far."""
-        return self._spool.shape
+        return _full_shape(self._spool.shape, _AXES, self._layout.patch)
 
     def append(self, chunk: Tensor) -> None:
         """Add the next latent frames, `[1, C, t, h, w]`. Tokens have one channel."""
         check_finite(chunk, self._label)
         with write_errors(self._label):
-            self._spool.append(chunk)
+            self._spool.append(fold(chunk, self._layout.patch))
 
     def save(self, path: PathLike, info: LatentInfo) -> None:
-        """Write the file, in the format of `info.recipe`."""
-        video, (_, _, *latent) = info.video, self._spool.shape
-        header = info.recipe.format.header(
-            info.recipe.kind, latent, self._spool.dtype, (video.frames, video.height, video.width)
-        )
+        """Write the file."""
+        header = self._layout.header(info.recipe.kind, self.shape[2:], self._spool.dtype, info.video.shape)
+        description = _describe(replace(info, patch=self._layout.patch))
         with atomic_output(path) as partial:
-            self._spool.save(partial, info.axes, header, _METADATA_KEY, _describe(info))
+            self._spool.save(partial, info.axes, header, _METADATA_KEY, description)
 
     def close(self) -> None:
         self._spool.close()
@@ -214,9 +222,14 @@ def check_finite(latent: Tensor, label: object) -> None:
         )
 
 
-def write_latent(path: PathLike, chunks: Iterable[Tensor], describe: Callable[[], LatentInfo]) -> None:
+def write_latent(
+    path: PathLike,
+    chunks: Iterable[Tensor],
+    describe: Callable[[], LatentInfo],
+    layout: LatentFormat = FORMATS["halo"],
+) -> None:
     """Write `[1, C, t, h, w]` chunks, whole or not at all. `describe` is called after the last of them."""
-    with closing(LatentWriter(Path(path).parent, path)) as writer:
+    with closing(LatentWriter(Path(path).parent, path, layout)) as writer:
         for chunk in chunks:
             writer.append(chunk)
         writer.save(path, describe())
@@ -225,6 +238,14 @@ def write_latent(path: PathLike, chunks: Iterable[Tensor], describe: Callable[[]
 def is_own_latent(path: Path) -> bool:
     """Whether a `LatentWriter` wrote this file, even if it has been cut short or emptied since."""
     return matches_signature(path, _HEADER_START, offset=8)
+
+
+def is_damaged_latent(path: Path) -> bool:
+    """Whether a `LatentWriter` wrote this file that has no `LatentHeader`, and no later release did."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if json.loads(read_safetensors_index(path).metadata[_METADATA_KEY])["version"] > FORMAT_VERSION:
+            return False
+    return is_own_latent(path)
 
 
 class LatentHeader(NamedTuple):
@@ -243,7 +264,7 @@ def read_latent_header(path: Path) -> LatentHeader | None:
         shape = max(index.shapes.values(), key=len)
     except (OSError, ValueError, KeyError):
         return None
-    return LatentHeader(info, _full_shape(shape, info.axes), index.has_checksum)
+    return LatentHeader(info, _full_shape(shape, info.axes, info.patch), index.has_checksum)
 
 
 class LatentReader:
@@ -253,19 +274,23 @@ class LatentReader:
         path: A .safetensors, .latent or .pt file.
         channels: The model's latent channels. Their place in a bare tensor's shape tells its axis order.
         axes: A bare tensor's axis order, such as "BTCHW", where that does not.
+        comfy_patch: The `patch` of the model's `ComfyLatents`, for a file that ComfyUI wrote.
 
     Attributes:
         info: The file's `LatentInfo`, or None if it is not ours.
         convention: The `Convention` of the tool that wrote it, or None if that is not known.
         holds_tokens: Whether it holds a quantiser's integer codes.
-        shape: `(1, C, t, h, w)`, whatever the order in the file. Moments have twice the model's channels,
-            and tokens have one.
+        axes: The order of the axes in the file.
+        shape: `(1, C, t, h, w)`, whatever the order and the folding in the file. Moments have twice the
+            model's channels, and tokens have one.
 
     Example:
         >>> z = torch.cat(list(LatentReader("latents/x.mp4.safetensors").chunks(8)), dim=2)
     """
 
-    def __init__(self, path: PathLike, channels: int | None = None, axes: str | None = None) -> None:
+    def __init__(
+        self, path: PathLike, channels: int | None = None, axes: str | None = None, comfy_patch: int = 1
+    ) -> None:
         self.path = Path(path)
         self._file = TensorFile(self.path)
         shapes, integers, metadata = self._file.index
@@ -276,15 +301,19 @@ class LatentReader:
         self._name = self.convention.tensor if self.convention else self._find_name()
         self._stored_shape = shapes[self._name]
         self.holds_tokens = self._name in integers and len(self._stored_shape) in (3, 4)
-        self._axes = self._find_axes(channels, axes) if self.info is None else self.info.axes
-        self.shape = _full_shape(self._stored_shape, self._axes)
-        if len(self._axes) != len(self._stored_shape) or 0 in self.shape:
+        if self.info is not None:
+            self.axes, self._patch = self.info.axes, self.info.patch
+        else:
+            self._patch = comfy_patch if self.convention and self.convention.is_comfy else 1
+            self.axes = self._find_axes(channels and channels * self._patch**2, axes)
+        self.shape = _full_shape(self._stored_shape, self.axes, self._patch)
+        if len(self.axes) != len(self._stored_shape) or 0 in self.shape:
             raise UserError(f"{self._described} is empty or is not a latent. Encode it again.")
         if self.shape[0] > 1:
             raise UserError(f"{self._described} holds {self.shape[0]} clips. Save each in a file of its own.")
 
     def chunks(self, length: int = LATENTS_PER_READ) -> Iterator[Tensor]:
-        """The latent as stored, in chunks of `[1, C, length, h, w]`. The last may be shorter.
+        """The stored values, in chunks of `[1, C, length, h, w]`. The last may be shorter.
 
         A file that fails its checksum is refused by this call.
         """
@@ -302,8 +331,8 @@ class LatentReader:
         return self.info is not None and self._file.index.has_checksum
 
     def _chunks(self, length: int) -> Iterator[Tensor]:
-        axes = "".join(axis for axis in "BCT" if axis not in self._axes) + self._axes
-        dim, length = (self._axes.index("T"), length) if "T" in self._axes else (0, self._stored_shape[0])
+        axes = "".join(axis for axis in "BCT" if axis not in self.axes) + self.axes
+        dim, length = (self.axes.index("T"), length) if "T" in self.axes else (0, self._stored_shape[0])
         for part in self._file.slices(self._name, dim, length):
             if not (part.is_floating_point() or self.holds_tokens):
                 raise UserError(f"{self.path} holds {part.dtype}, and latents are floats. Check the file.")
@@ -312,7 +341,7 @@ class LatentReader:
                     f"{self.path} holds non-finite values (NaN or infinity), which would decode to black. "
                     "Make it again; if float16 overflowed, use bfloat16 or float32."
                 )
-            yield part[(None,) * (5 - part.ndim)].permute(*map(axes.index, _AXES))
+            yield unfold(part[(None,) * (5 - part.ndim)].permute(*map(axes.index, _AXES)), self._patch)
 
     @property
     def _described(self) -> str:

@@ -4,7 +4,6 @@ import hashlib
 import json
 import zlib
 from collections.abc import Sequence
-from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -19,7 +18,7 @@ from sgm.data.sharing import weights_checksum
 from sgm.errors import UserError
 from sgm.inference.replica import StreamingVAE
 
-_PRECISIONS = (torch.float32, torch.float16, torch.bfloat16)
+_PRECISIONS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
 def encoder_fingerprint(vae: StreamingVAE) -> list[str]:
@@ -29,7 +28,7 @@ def encoder_fingerprint(vae: StreamingVAE) -> list[str]:
     """
     digests = [hashlib.sha256() for _ in _PRECISIONS]
     for name, weight in sorted(vae.encoder.state_dict().items()):
-        for digest, precision in zip(digests, _PRECISIONS, strict=True):
+        for digest, precision in zip(digests, _PRECISIONS.values(), strict=True):
             digest.update(f"{name}{list(weight.shape)}".encode())
             digest.update(weight.to("cpu", precision).float().flatten().numpy().data)
     return [digest.hexdigest()[:16] for digest in digests]
@@ -38,6 +37,29 @@ def encoder_fingerprint(vae: StreamingVAE) -> list[str]:
 def is_same_encoder(a: Sequence[str], b: Sequence[str]) -> bool:
     """Whether two fingerprints are of equal weights, or of weights and their half-precision copy."""
     return bool({*a[:1]} & {*b} or {*b[:1]} & {*a})
+
+
+def gives_same_values(stored: Recipe, wanted: Recipe, frames: int) -> bool:
+    """Whether a clip of this length, encoded by one recipe, is what the other would give."""
+    if stored == wanted:
+        return True
+    return (
+        (stored.kind, stored.scaled, stored.options) == (wanted.kind, wanted.scaled, wanted.options)
+        and stored.applied_scale == wanted.applied_scale
+        and _window_of_clip(stored.norm_window, frames) == _window_of_clip(wanted.norm_window, frames)
+        and is_same_encoder(stored.fingerprint, wanted.fingerprint)
+        and _digest_as_computed(stored) == _digest_as_computed(wanted)
+    )
+
+
+def _window_of_clip(window: int | str, frames: int) -> int | str:
+    """A window that holds all of a clip is as good as "clip". The first also holds frame 0."""
+    return "clip" if frames <= 1 + (window if isinstance(window, int) else 0) else window
+
+
+def _digest_as_computed(recipe: Recipe) -> str:
+    digests = dict(zip(_PRECISIONS, recipe.fingerprint, strict=False))
+    return digests.get(recipe.options["dtype"], recipe.fingerprint[0])
 
 
 def make_recipe(
@@ -51,7 +73,6 @@ def make_recipe(
     fingerprint: list[str] | None,
 ) -> Recipe:
     """Check the arguments of `encode_videos` against the model and the format, and record them."""
-    layout.check_model(vae)
     store = store or layout.stores[0]
     if store not in layout.stores:
         raise UserError(
@@ -59,7 +80,7 @@ def make_recipe(
         )
     if layout.scaled is not None and scaled not in (None, layout.scaled):
         raise UserError(
-            f"The format {layout.name} holds {'' if layout.scaled else 'un'}scaled latents. "
+            f"The format {layout.name} holds {'' if layout.scaled else 'un'}scaled latents of this model. "
             f"Leave out --{'' if scaled else 'no-'}scaled."
         )
     scaled = bool(layout.scaled or scaled)
@@ -69,11 +90,8 @@ def make_recipe(
             raise UserError("Tokens are indices, which have no scale. Leave out --scaled.")
     if scaled and store == "moments" and vae.encoder.out_channels != 2 * vae.latent_channels:
         raise UserError("This encoder gives no mean and variance to scale. Pass --store sample or tokens.")
-    if scaled and not vae.has_latent_scale:
-        raise UserError(
-            "--scaled has nothing to apply: the model records no latent scale. "
-            "Give the one that its diffusion model expects, as model.scale_factor=..."
-        )
+    if scaled:
+        vae.latent_scale.require_known(f"--format {layout.name}" if layout.scaled else "--scaled")
     options: dict[str, Any] = {
         "size": read.size,
         "fps": None if read.fps is None else float(Fraction(read.fps)),
@@ -87,14 +105,18 @@ def make_recipe(
         "clip_frames": cutting.frames,
         "clip_stride": cutting.stride,
         "format": layout.name != "halo" and layout.name,
+        "padding": (padding := _padding(vae)) != "zeros" and padding,
         "regularizer": store != "moments" and not vae.samples_gaussian and _describe_regularizer(vae),
     }
     options |= {name: value for name, value in later.items() if value}  # so that older recipes stay equal
     # Through JSON, so that it compares equal to a recipe read from a file.
-    scale, options = json.loads(
-        json.dumps([replace(vae.latent_scale, is_measured=False).to_record(), options])
-    )
+    scale, options = json.loads(json.dumps([(layout.scale or vae.latent_scale).to_record(), options]))
     return Recipe(store, fingerprint or encoder_fingerprint(vae), vae.norm_window, scale, scaled, options)
+
+
+def _padding(vae: StreamingVAE) -> str:
+    """What lies beyond the picture's edges, where files with the same weights differ in that."""
+    return str(getattr(vae.encoder, "params", {}).get("padding_mode", "zeros"))
 
 
 def require_quantiser(vae: StreamingVAE, subject: object) -> None:
@@ -145,6 +167,7 @@ def stored_values(vae: StreamingVAE, recipe: Recipe, moments: Tensor, start: int
         dtype = torch.int32 if vae.regularizer.codebook_size <= 2**31 else torch.int64
         return vae.regularizer.to_tokens(values)[:, None].to(dtype)
     if recipe.scaled:
-        apply = vae.latent_scale.apply_to_moments if recipe.kind == "moments" else vae.latent_scale.apply
+        scale = recipe.applied_scale
+        apply = scale.apply_to_moments if recipe.kind == "moments" else scale.apply
         return apply(values.double()).to(values.dtype)
     return values

@@ -112,8 +112,8 @@ class SampleArgs:
     )
     fps: float | None = _option(
         None,
-        "resample the input to this rate (16, or 30000/1001); for generate and bare latents, the rate to "
-        "write (default: 24)",
+        "resample the input to this rate (16, or 30000/1001); for generate and decode, the rate to "
+        "write (default: a latent's own, or 24)",
         "video",
         (*_READ_VIDEO, *_WRITE_VIDEO),
     )
@@ -154,7 +154,7 @@ class SampleArgs:
     )
     format: str = _option(
         "halo",
-        "encode: the files' layout: ours, musubi-tuner's cache for Wan, or ComfyUI's .latent",
+        "encode: the files' layout: ours, musubi-tuner's cache for Wan or Qwen-Image, or ComfyUI's .latent",
         "latents",
         ("encode",),
         choices=("halo", "musubi", "comfyui"),
@@ -169,7 +169,7 @@ class SampleArgs:
     )
     scaled: bool | None = _option(
         None,
-        "encode: apply the model's latent scale, as diffusion models expect (default: only for musubi); "
+        "encode: apply the model's latent scale, as diffusion models expect (default: as --format requires); "
         "decode: whether a bare tensor has it applied",
         "latents",
         ("encode", "decode"),

@@ -12,10 +12,10 @@ import torch
 
 from sgm.data import decode_latents, encode_videos, generate_video
 from sgm.data.cutting import check_clip_options
-from sgm.data.decoding import DecodedVideo, decoded_spec
+from sgm.data.decoding import DecodedVideo, decoded_spec, open_latent
 from sgm.data.inputs import InputFile, TimedVideoReader
-from sgm.data.latent_cache import CachedLatent, reserve_latents
-from sgm.data.latents import LatentReader
+from sgm.data.latent_cache import reserve_latents
+from sgm.data.latent_survey import CachedLatent
 from sgm.data.outputs import output_path, reserve_file, reserve_videos
 from sgm.data.sharing import require_same, run_once
 from sgm.data.video.frames import check_frame_size
@@ -239,7 +239,7 @@ class SampleCommand(SampleContext):
         for file in self._list():
             try:
                 if args.task == "decode":
-                    latent = LatentReader(file.path, vae.latent_channels, args.axes)
+                    latent = open_latent(vae, file.path, args.axes)
                     video = decoded_spec(vae, latent, args.fps)
                     shapes[file] = video.frames, video.height, video.width
                 else:

@@ -1,0 +1,73 @@
+"""What ComfyUI's stock nodes pass between them as a latent. Its file format and our node both follow this."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from sgm.inference.latent_scale import LatentScale
+from sgm.inference.replica import StreamingVAE
+
+_FLUX2 = "vae_modules.image_vae.Flux2Encoder"
+_LTX = "vae_modules.ltx.LTXEncoder"
+
+
+@dataclass(frozen=True)
+class ComfyLatents:
+    """A model's latents as VAE Encode gives them. Most are as the encoder gives them, since samplers scale.
+
+    Attributes:
+        scale: What ComfyUI applies within the VAE, or None.
+        patch: The side of the patches that it then folds into the channels.
+    """
+
+    scale: LatentScale | None = None
+    patch: int = 1
+
+    @classmethod
+    def of(cls, vae: StreamingVAE) -> Self:
+        """Raises `UserError` if ComfyUI normalises this model's latents, and its scale is unknown."""
+        if has_encoder(vae, _FLUX2):
+            scale = vae.latent_scale
+        elif has_encoder(vae, _LTX):
+            scale = replace(vae.latent_scale, scaling_factor=1.0)  # ComfyUI knows only the statistics
+        else:
+            return cls()
+        vae.latent_scale.require_known("ComfyUI normalises this model's latents, and that")
+        return cls(scale, comfy_patch(vae))
+
+    def apply(self, z: Tensor) -> Tensor:
+        """From the encoder's latent, `[B, C, t, h, w]`, to ComfyUI's."""
+        return fold(self.scale.apply(z) if self.scale else z, self.patch)
+
+    def remove(self, z: Tensor) -> Tensor:
+        """Undo `apply`."""
+        z = unfold(z, self.patch)
+        return self.scale.remove(z) if self.scale else z
+
+
+def comfy_patch(vae: StreamingVAE) -> int:
+    """The `patch` of the model's `ComfyLatents`, which needs no scale."""
+    return 2 if has_encoder(vae, _FLUX2) else 1
+
+
+def has_encoder(vae: StreamingVAE, target: str) -> bool:
+    """Like `isinstance` of its encoder, for a class that this layer may not import."""
+    return any(f"{base.__module__}.{base.__name__}" == target for base in type(vae.encoder).__mro__)
+
+
+def fold(z: Tensor, patch: int) -> Tensor:
+    """`[B, C, t, h, w]` to `[B, C * patch**2, t, h / patch, w / patch]`."""
+    return F.pixel_unshuffle(z.transpose(1, 2), patch).transpose(1, 2) if patch > 1 else z
+
+
+def unfold(z: Tensor, patch: int) -> Tensor:
+    """Undo `fold`."""
+    return F.pixel_shuffle(z.transpose(1, 2), patch).transpose(1, 2) if patch > 1 else z
+
+
+def centre(length: int, multiple: int) -> slice:
+    """The part of a side that VAE Encode keeps: the longest whole multiple, from its middle."""
+    spare = length % multiple
+    return slice(spare // 2, spare // 2 + length - spare)
