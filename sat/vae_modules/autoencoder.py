@@ -1,7 +1,6 @@
 """The autoencoder: an encoder, a regulariser and a decoder, run under a plan."""
 
 import inspect
-import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -36,8 +35,6 @@ from vae_modules.regularizers import DiagonalGaussianRegularizer, draw_seeds, in
 from vae_modules.weights import load_into
 from vae_modules.weights.export import export_model
 from vae_modules.weights.registry import target_of
-
-logger = logging.getLogger(__name__)
 
 _GAUSSIAN = {"target": "vae_modules.regularizers.DiagonalGaussianRegularizer"}
 
@@ -93,7 +90,6 @@ class VideoAutoencoder(nn.Module):
         self.runner = Runner(Plan(time=cp_size) if plan is None and cp_size else plan)
         self.encoder: Network = _build_network(encoder_config)
         self.decoder: Network = _build_network(decoder_config)
-        _warn_of_sat_config(encoder_config.get("params") or {})
         self.regularizer_config = _plain(regularizer_config or _GAUSSIAN)
         self.regularizer = instantiate_from_config(self.regularizer_config)
         _check_parts(self.encoder, self.regularizer, self.decoder)
@@ -255,7 +251,8 @@ class VideoAutoencoder(nn.Module):
             clear_fake_cp_cache: If false, the next call continues this video, and returns `time_factor * t`
                 frames. `z` must then end a norm window; `decode_stream` has no such limit.
             use_cp: Ignored, since the number of ranks never changes the result.
-            timestep: For a decoder that takes one, as LTX-Video's may: a number, or `[B]`. By default 0.
+            timestep: For a decoder that takes one, as LTX-Video's may: a number, or `[B]`. By default
+                `decoder.timestep`.
             noise: For a decoder that injects noise: False for none, or each layer's `[H, W]` picture. By
                 default it is drawn from rank 0's global generator.
 
@@ -535,16 +532,6 @@ def _check_parts(encoder: Network, regularizer: Any, decoder: Network) -> None:
             f"The encoder gives {encoder.out_channels} channels at {encoder.in_scale}, but the decoder takes "
             f"{decoder.in_channels} latent channels at {decoder.out_scale}, for which "
             f"{type(regularizer).__name__} needs {' or '.join(map(str, widths))}. Make their params agree."
-        )
-
-
-def _warn_of_sat_config(params: Mapping[str, Any]) -> None:
-    """Warn of a config from SAT, recognised by `gather_norm`, that does not choose a norm window."""
-    if "gather_norm" in params and "norm_window" not in params:
-        logger.warning(
-            "This SAT config runs with diffusers' norm windows: 9 frames, then 8 at a time. SAT's own code "
-            "shares statistics over the whole clip, so beyond 9 frames its latents differ widely. In the "
-            "networks' params, set `norm_window: clip` for SAT's result, or `norm_window: 8` for diffusers'."
         )
 
 

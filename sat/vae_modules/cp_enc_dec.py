@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import ClassVar
 
 from torch import Tensor, nn
 
@@ -20,6 +21,7 @@ from sgm.parallel.spill import Activation
 from sgm.parallel.windows import NormWindow
 
 _INITIAL_LOG_VARIANCE = -10.0  # noise of variance 1 would drown an untrained encoder's latents
+_DIFFUSERS_WINDOW = 8
 
 
 class ContextParallelCausalConv3d(Stage):
@@ -102,14 +104,18 @@ class _CogVideoXNetwork(Network):
         in_channels, out_ch: The channels of the encoder's input, and of the decoder's output.
         double_z: Whether the encoder gives a log-variance after the mean. A quantiser needs none.
         attn_resolutions, dropout: Accepted from SAT's configs, at their defaults only.
-        resolution, gather_norm: Ignored: any size runs, and statistics always span the ranks.
+        resolution, gather_norm: Either marks a config as SAT's. Their values change nothing.
         temporal_compress_times: Video frames for each latent frame after the first.
         norm_groups: The groups of every group norm.
         norm_eps: The epsilon of the norms in the encoder's blocks. As in diffusers, the others use 1e-6.
-        norm_window: Which frames share norm statistics: "frame", "clip", or a number of frames.
+        norm_window: Which frames share norm statistics: "frame", "clip", or a number of frames. The default
+            is diffusers' 8, or in the encoder of a SAT config "clip", as in SAT's code.
         patch_size: `(frames, pixels)` that are folded into the channels before the first convolution.
         linear_shortcut: Add a learnt linear map between each latent and the pixels that it covers.
     """
+
+    sat_window: ClassVar[int | str]
+    """The frames that SAT's code gives this network at once."""
 
     def __init__(
         self,
@@ -121,17 +127,20 @@ class _CogVideoXNetwork(Network):
         in_channels: int = 3,
         out_ch: int = 3,
         double_z: bool = True,
-        resolution: int = 256,
+        resolution: int | None = None,
         attn_resolutions: Sequence[int] = (),
         dropout: float = 0.0,
-        gather_norm: bool = False,
+        gather_norm: bool | None = None,
         temporal_compress_times: int = 4,
         norm_groups: int = 32,
         norm_eps: float = 1e-6,
-        norm_window: int | str = 8,
+        norm_window: int | str | None = None,
         patch_size: Sequence[int] = (1, 1),
         linear_shortcut: bool = False,
     ) -> None:
+        if norm_window is None:
+            norm_window = _DIFFUSERS_WINDOW if resolution is None and gather_norm is None else self.sat_window
+        resolution, gather_norm = resolution or 256, bool(gather_norm)  # as checkpoints record them
         self.params = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
         if attn_resolutions or dropout:
@@ -199,6 +208,8 @@ class _CogVideoXNetwork(Network):
 class ContextParallelEncoder3D(_CogVideoXNetwork):
     """CogVideoX's encoder: videos `[B, 3, T, H, W]` to moments `[B, 2 * z_channels, t, h, w]`."""
 
+    sat_window = "clip"
+
     def build(self) -> None:
         params, widths = self.params, self.widths
         self.in_channels = params["in_channels"]
@@ -232,6 +243,8 @@ class ContextParallelEncoder3D(_CogVideoXNetwork):
 
 class ContextParallelDecoder3D(_CogVideoXNetwork):
     """CogVideoX's decoder: latents `[B, z_channels, t, h, w]` to videos `[B, 3, T, H, W]`."""
+
+    sat_window = _DIFFUSERS_WINDOW  # its sampling script decodes three latents, and then two at a time
 
     def build(self) -> None:
         params, widths = self.params, self.widths

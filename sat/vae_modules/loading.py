@@ -15,6 +15,7 @@ from sgm.parallel import Plan
 from sgm.training.checkpoint import BEST, LATEST, RUN_MARKER, is_run
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.weights.matching import match_weights
+from vae_modules.weights.runs import as_trained
 from vae_modules.weights.sources import Source, open_source
 
 logger = logging.getLogger(__name__)
@@ -64,7 +65,10 @@ def load_vae(
     saved = open_source(source, variant, ema, revision, subfolder)
     if saved.assumptions and config is None:
         logger.warning("%s", saved.assumptions)
-    config = saved.architecture() if config is None else config
+    if config is None:
+        config = saved.architecture()
+    elif saved.trained is not None:
+        config = as_trained(config, saved.trained)
     vae = _instantiate(config, plan, "meta").to(dtype)
     tensors = None if is_meta else saved.tensors()
     if tensors is not None:

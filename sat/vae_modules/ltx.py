@@ -208,6 +208,7 @@ class LTXDecoder(_LTXNetwork):
         upsample_residual: Whether each step has a shortcut.
         inject_noise: Whether the blocks of each level, and last of the middle, add noise.
         timestep_conditioning: Whether a timestep modulates the norms.
+        timestep: The timestep of a call that gives none. The default is that of Lightricks' pipelines.
         causal: If false, every convolution looks one frame ahead, and a stream runs late.
     """
 
@@ -221,6 +222,7 @@ class LTXDecoder(_LTXNetwork):
         upsample_residual: Sequence[bool] = (True,) * 3,
         inject_noise: Sequence[bool] = (False,) * 4,
         timestep_conditioning: bool = False,
+        timestep: float = 0.05,
         causal: bool = False,
         latent_channels: int = 128,
         patch_size: int = 4,
@@ -246,6 +248,7 @@ class LTXDecoder(_LTXNetwork):
             self.conv(widths[0], self.from_patches.in_channels),
         )
         if timestep_conditioning:
+            self.timestep = timestep
             self.timestep_scale_multiplier = Weight(torch.tensor(1000.0))
             self.time_embedder, self.scale_shift_table = (
                 TimestepEmbedding(2 * widths[0]),

@@ -34,7 +34,7 @@ def assert_same_result(vae, reference, frames=5, size=16):
     generator = torch.Generator().manual_seed(1)
     video = torch.rand(1, 3, 1 if is_image else frames, size, 2 * size, generator=generator) * 2 - 1
     posterior = reference.encode(video[:, :, 0] if is_image else video).latent_dist
-    timestep = [torch.zeros(1)] * reference.config.get("timestep_conditioning", False)
+    timestep = [torch.tensor([0.05])] * reference.config.get("timestep_conditioning", False)
     moments, latent, decoded = (
         posterior.parameters,
         posterior.mean,

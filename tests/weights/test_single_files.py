@@ -97,7 +97,7 @@ def test_the_published_shapes_tell_the_published_architecture(tmp_path, publishe
     tensors = {key: torch.zeros(()).expand(shape) for key, shape in published_shapes.items()}
     vae = load_vae(write_sat_file(tmp_path / "3d-vae.pt", tensors), device="meta")
     assert shapes(vae) == published_shapes
-    assert (vae.time_factor, vae.space_factor, vae.norm_window) == (4, 8, 8)
+    assert (vae.time_factor, vae.space_factor, vae.norm_window) == (4, 8, "clip")
 
 
 @pytest.mark.full

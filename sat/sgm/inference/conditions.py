@@ -25,7 +25,7 @@ def takes_timestep(network: nn.Module) -> bool:
 
 
 def checked_conditions(network: Network, x: Tensor, timestep: Timestep, noise: Noise) -> Conditions:
-    """The conditions for the input `x`, [B, C, T, H, W]. A timestep that is needed and not given is 0."""
+    """The conditions for the input `x`, [B, C, T, H, W]. With no timestep, the network's own applies."""
     return Conditions(_timestep(network, len(x), timestep), _pictures(network, x.shape[3:], noise))
 
 
@@ -42,7 +42,8 @@ def _timestep(network: Network, batch: int, timestep: Timestep) -> Tensor | None
         if timestep is not None:
             raise UserError(f"This {type(network).__name__} takes no timestep. Leave it out.")
         return None
-    values = torch.as_tensor(0 if timestep is None else timestep, dtype=torch.float64).flatten()
+    given = network.timestep if timestep is None else timestep
+    values = torch.as_tensor(given, dtype=torch.float64).flatten()
     if len(values) not in (1, batch):
         raise UserError(f"There are {len(values)} timesteps for {batch} clips. Give one, or one for each.")
     if values.requires_grad:

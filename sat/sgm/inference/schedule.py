@@ -205,8 +205,9 @@ def chunk_step(work: Workload, plan: Plan) -> int | None:
     if work.latents is None or plan.chunk_frames is not None:
         raise UserError(
             "This model's norm_window is 'clip': every frame depends on the whole clip, so it cannot stream "
-            "or run in chunks. Call encode or decode on the whole clip without plan.chunk_frames, or use a "
-            "model whose norm_window is 'frame' or a count of frames."
+            "or run in chunks. Call encode or decode on the whole clip without plan.chunk_frames, or give "
+            "the network a norm_window of 'frame' or a count of frames. For a 3d-vae.pt, the config "
+            "configs/models/cogvideox.yaml does that, and gives diffusers' latents in place of SAT's."
         )
     return None
 

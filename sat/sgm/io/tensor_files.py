@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from sgm.errors import UserError
@@ -22,6 +22,7 @@ Tensors = dict[str, torch.Tensor]
 
 _ZIP_START = b"PK\x03\x04"
 _PICKLE_START = b"\x80"
+_SAFETENSORS_MARK = b"\0\0\0\0{"  # the high half of its JSON header's 8-byte length, and that header's start
 # The keys under which CogVideoX's files and SAT's checkpoints keep their weights.
 _WRAPPERS = ("state_dict", "module")
 
@@ -34,16 +35,22 @@ def read_tensors(path: PathLike) -> Tensors:
     """
     path = Path(path)
     check_input(path)
-    with path.open("rb") as file:
-        start = file.read(9)
-    # A safetensors file opens with the 8-byte length of its JSON header.
-    if start[4:] == b"\0\0\0\0{":
+    start = _start_of(path)
+    if start[4:] == _SAFETENSORS_MARK:
         return read_safetensors(path)
     if start.startswith((_ZIP_START, _PICKLE_START)):
         return _read_torch_tensors(path)
     if start.lstrip().startswith(b"<"):
         raise UserError(f"{path} is a web page, not the file that it links to. Download the file itself.")
     raise UserError(f"{path} is not a safetensors or PyTorch file. Check the path, or download it again.")
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """Return the text in the header of a file that `read_tensors` has read. Only safetensors has any."""
+    if _start_of(path)[4:] != _SAFETENSORS_MARK:
+        return {}
+    with safe_open(path, "pt") as file:
+        return file.metadata() or {}
 
 
 def check_safetensors_path(path: Path) -> None:
@@ -110,6 +117,11 @@ def _read_torch_tensors(path: Path) -> Tensors:
         raise UserError(f"{path} holds a {type(content).__name__}, not named tensors. Check the path.")
     content = next((content[key] for key in _WRAPPERS if isinstance(content.get(key), dict)), content)
     return {str(name): value for name, value in content.items() if isinstance(value, torch.Tensor)}
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(9)
 
 
 def _is_utf8(path: Path) -> bool:

@@ -262,6 +262,8 @@ class Network(Chain):
     in_channels: int
     clamps: bool = False
     """Whether a decoder's result is clamped to [-1, 1] outside training."""
+    timestep: float = 0.0
+    """If it takes a timestep: that of a call which gives none."""
     params: dict[str, Any]
     """The constructor's arguments, defaults included. An autoencoder fills them in if they are unset."""
 

@@ -123,6 +123,8 @@ class Checkpoint:
             )
         if record["format_version"] == 1:
             record["latent_scale"] = _scale_of_format_1(record).to_record()
+        for architecture in (record["architecture"], record["fixed_settings"]["model"]):
+            _state_timestep(architecture)
         return record
 
     def weights(self, ema: bool) -> Tensors:
@@ -141,6 +143,13 @@ def _scale_of_format_1(record: dict[str, Any]) -> LatentScale:
     args, model = (record.get("config", {}).get(section) or {} for section in ("args", "model"))
     was_kept = args.get("decoder_only") or args.get("teacher") or model.get("scale_factor") is not None
     return replace(scale, is_measured=not was_kept)
+
+
+def _state_timestep(architecture: dict[str, Any]) -> None:
+    """An LTX decoder that was stored without its `timestep` was trained at 0, which is not the default."""
+    decoder = architecture.get("params", {}).get("decoder_config", {})
+    if decoder.get("target") == "vae_modules.ltx.LTXDecoder":
+        decoder["params"].setdefault("timestep", 0.0)
 
 
 def under(prefix: str, tensors: Tensors) -> Tensors:

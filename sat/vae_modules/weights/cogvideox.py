@@ -1,5 +1,6 @@
 """The weight adapter for CogVideoX. Our state-dict keys are those of SAT's `3d-vae.pt`."""
 
+import logging
 import re
 import statistics
 from collections import Counter
@@ -7,6 +8,7 @@ from typing import ClassVar
 
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
+from sgm.io.files import PathLike
 from sgm.io.tensor_files import Tensors
 from vae_modules.weights.family import (
     MAX_DEPTH,
@@ -21,16 +23,19 @@ from vae_modules.weights.family import (
     require_equal,
 )
 
+logger = logging.getLogger(__name__)
+
 # Hard-coded in CogVideoX's SAT code. The weights' shapes do not reveal it.
 SAT_NORM_GROUPS = 32
 
 # Our additions to the architecture, at the values that give the published one.
 _NO_ADDITIONS = {"patch_size": (1, 1), "linear_shortcut": False}
-PUBLISHED = {**_NO_ADDITIONS, "norm_window": 8, "norm_eps": 1e-6}
 
 # diffusers runs this many frames at a time, whatever the temporal compression, and normalises over them.
 _ENCODER_WINDOW_FRAMES = 8
 _DECODER_WINDOW_LATENTS = 2
+# SAT's code encodes a clip in one piece. No file records the window, so either encoder exports to both.
+_SAT_ENCODER_WINDOW = "clip"
 
 _ENCODER_BLOCK = r"encoder\.down\.(\d+)\.block\.(\d+)\."
 
@@ -86,7 +91,7 @@ class CogVideoX(Family):
         return params, params | {"norm_window": _DECODER_WINDOW_LATENTS * time_factor}
 
     def to_diffusers(self, encoder: Params, decoder: Params) -> Params:
-        require(encoder, **_NO_ADDITIONS, norm_window=_ENCODER_WINDOW_FRAMES)
+        _require_published_encoder(encoder)
         require(
             decoder, **_NO_ADDITIONS, norm_window=_DECODER_WINDOW_LATENTS * decoder["temporal_compress_times"]
         )
@@ -136,7 +141,31 @@ class CogVideoX(Family):
             "in_channels": infer_size(tensors, r"encoder\.conv_in\.conv\.weight", axis=1),
             "out_ch": infer_size(tensors, r"decoder\.conv_out\."),
         }
-        return params, dict(params), LatentScale.unknown()
+        return params | {"norm_window": _SAT_ENCODER_WINDOW}, params, LatentScale.unknown()
+
+
+def require_sat(encoder: Params, decoder: Params) -> None:
+    """Raise `UserError` unless these networks have the architecture of SAT's code."""
+    _require_published_encoder(encoder)
+    require(encoder, norm_eps=1e-6)
+    require(decoder, **_NO_ADDITIONS, norm_window=8, norm_eps=1e-6)
+
+
+def report_readers_window(encoder: Params, path: PathLike, *, is_sat: bool) -> None:
+    """Say so if what reads an export will share the encoder's statistics over other frames."""
+    theirs = _SAT_ENCODER_WINDOW if is_sat else _ENCODER_WINDOW_FRAMES
+    if encoder["norm_window"] != theirs:
+        logger.warning(
+            "%s records no norm window, so its reader's applies: the encoder's `norm_window` is %s here, and "
+            "%s in %s. Clips of more than 9 frames encode to other latents there.",
+            *(path, encoder["norm_window"], theirs, "SAT" if is_sat else "diffusers"),
+        )
+
+
+def _require_published_encoder(encoder: Params) -> None:
+    require(encoder, **_NO_ADDITIONS)
+    if (window := encoder["norm_window"]) not in (_ENCODER_WINDOW_FRAMES, _SAT_ENCODER_WINDOW):
+        raise UserError(f"`norm_window` is {window!r}, and only 8 and 'clip' are supported.")
 
 
 def _fixed_options(levels: int) -> Params:

@@ -14,7 +14,7 @@ from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PathLike, atomic_output, is_folder
 from sgm.io.tensor_files import Tensors, write_safetensors, write_torch
 from vae_modules.regularizers import DiagonalGaussianRegularizer
-from vae_modules.weights.cogvideox import PUBLISHED, SAT_NORM_GROUPS, CogVideoX
+from vae_modules.weights.cogvideox import SAT_NORM_GROUPS, CogVideoX, report_readers_window, require_sat
 from vae_modules.weights.family import Autoencoder, Family, Params, require
 from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM, read_json
 from vae_modules.weights.matching import name_weights
@@ -83,6 +83,8 @@ def save_diffusers(vae: Autoencoder, folder: PathLike) -> None:
     config = _diffusers_config(vae, family, architecture, _earlier_options(folder, family))
     names = name_weights(vae, family.diffusers_key)
     tensors = {names[key]: tensor for key, tensor in _weights(vae).items()}
+    if isinstance(family, CogVideoX):
+        report_readers_window(vae.encoder.params, folder, is_sat=False)
     tensors |= family.write_buffers(vae.latent_scale, config)
     if is_folder(folder):
         _replace_model(folder, config, tensors)
@@ -117,6 +119,7 @@ def save_sat(vae: Autoencoder, path: PathLike) -> None:
             logger.warning("%s does not record `%s: %s`. Load it with the model's config.", path, name, value)
     if vae.latent_scale.is_known and (factor := vae.latent_scale.scaling_factor) != 1:
         logger.info("%s holds no latent scale. Its config needs `scale_factor: %s`.", path, factor)
+    report_readers_window(vae.encoder.params, path, is_sat=True)
     with atomic_output(path) as partial:
         write_torch({"state_dict": _weights(vae)}, partial)
 
@@ -188,8 +191,7 @@ def _check_sat(vae: Autoencoder) -> None:
         raise UserError("Only CogVideoX exports to SAT's 3d-vae.pt. Export to a diffusers folder instead.")
     with _expressing("SAT's 3d-vae.pt"):
         _require_gaussian(vae)
-        for params in (vae.encoder.params, vae.decoder.params):
-            require(params, **PUBLISHED)
+        require_sat(vae.encoder.params, vae.decoder.params)
 
 
 def _diffusers_architecture(vae: Autoencoder) -> tuple[Family, Params]:

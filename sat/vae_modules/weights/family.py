@@ -80,6 +80,12 @@ class Family(ABC):
         """Return both networks' params and the latent scale if `tensors` are in the original format."""
         return None
 
+    def read_header(
+        self, metadata: Mapping[str, str], encoder: Params, decoder: Params
+    ) -> tuple[Params, Params] | None:
+        """Return `infer`'s params as a safetensors file's `metadata` corrects them, if it has a config."""
+        return None
+
     def assumptions(self, encoder: Params, decoder: Params) -> str | None:
         """Return what `infer` assumed for these params beyond their shapes, to follow "Assuming that"."""
         return None

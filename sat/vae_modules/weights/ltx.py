@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
@@ -29,6 +29,7 @@ from vae_modules.weights.family import (
     require,
     require_equal,
 )
+from vae_modules.weights.ltx_header import stated_params, vae_config
 
 _STEP_BY_VOXELS = {time * space**2: step for step, (time, space) in CELLS.items()}
 _ORIGINAL_STATISTICS = ("per_channel_statistics.mean-of-means", "per_channel_statistics.std-of-means")
@@ -157,6 +158,12 @@ class _Lightricks(Family):
     def write_buffers(self, scale: LatentScale, config: Params) -> Tensors:
         mean, std = replace(scale, scaling_factor=1).as_statistics(config["latent_channels"])
         return {"latents_mean": torch.tensor(mean), "latents_std": torch.tensor(std)}
+
+    def read_header(
+        self, metadata: Mapping[str, str], encoder: Params, decoder: Params
+    ) -> tuple[Params, Params] | None:
+        config = vae_config(metadata)
+        return None if config is None else stated_params(config, encoder, decoder)
 
     def assumptions(self, encoder: Params, decoder: Params) -> str:
         shortcuts = "have" if any(decoder["upsample_residual"]) else "have no"

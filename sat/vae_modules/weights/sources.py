@@ -14,7 +14,7 @@ from torch import nn
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PathLike, user_path
-from sgm.io.tensor_files import Tensors, read_tensors
+from sgm.io.tensor_files import Tensors, read_metadata, read_tensors
 from sgm.training.checkpoint import is_run, read_model
 from vae_modules.weights.family import Autoencoder, Family, Params
 from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM, Folder, HubFolder, read_json
@@ -42,6 +42,7 @@ class Source:
         is_bare: Whether it is a file of weights with no config.
         assumptions: What was assumed of such a file, as a sentence.
         buffered_scale: Returns the latent scale with any statistics that are among the tensors.
+        trained: A run's architecture, unchecked, for the settings that a user's config leaves out.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Source:
     is_bare: bool = False
     assumptions: str | None = None
     buffered_scale: Callable[[Tensors], LatentScale] | None = None
+    trained: Params | None = None
 
     def describe(self, vae: Autoencoder, tensors: Tensors | None) -> None:
         """Give `vae`, which holds these weights, what else the source says of them."""
@@ -176,7 +178,14 @@ def _run_source(path: Path, ema: bool) -> Source:
         return saved.architecture
 
     scale = LatentScale.from_record(saved.latent_scale)
-    return Source(str(path), architecture, lambda: saved.state_dict, scale, saved.source_config)
+    return Source(
+        str(path),
+        architecture,
+        lambda: saved.state_dict,
+        scale,
+        saved.source_config,
+        trained=saved.architecture,
+    )
 
 
 def _file_source(path: Path) -> Source:
@@ -185,6 +194,7 @@ def _file_source(path: Path) -> Source:
         if path.name.startswith(WEIGHTS_STEM) and _is_diffusers_vae(path.parent):
             raise UserError(f"it is described by the {CONFIG_NAME} beside it.")
         family, (encoder, decoder, scale) = _infer(tensors)
+        stated = family.read_header(read_metadata(path), encoder, decoder)
     except UserError as error:
         fix = "Give the model's config: `--base`, or `config=` in Python"
         if path.name.startswith(WEIGHTS_STEM) and path.with_name(CONFIG_NAME).is_file():
@@ -195,7 +205,8 @@ def _file_source(path: Path) -> Source:
             raise UserError(message)
 
         return Source(str(path), refuse, lambda: tensors, is_bare=True)
-    architecture, assumed = family.architecture(encoder, decoder), family.assumptions(encoder, decoder)
+    architecture = family.architecture(*stated or (encoder, decoder))
+    assumed = None if stated else family.assumptions(encoder, decoder)
     notice = assumed and (
         f"{path} holds weights alone. Assuming that {assumed}. For another model, give its config from "
         "configs/models/: `--base`, or `config=` in Python."
