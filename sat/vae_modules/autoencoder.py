@@ -334,13 +334,18 @@ class VideoAutoencoder(nn.Module):
         return map(self._clamped, frames)
 
     def reconstruct_stream(
-        self, chunks: Iterable[Tensor], on_latent: Callable[[Tensor], None] | None = None
+        self,
+        chunks: Iterable[Tensor],
+        on_latent: Callable[[Tensor], None] | None = None,
+        *,
+        timestep: Timestep = None,
     ) -> Iterator[Tensor]:
         """Encode with `sample=False` and decode again, in bounded memory.
 
         Args:
             chunks: Consecutive pieces of the video, each `[B, 3, T_i, H, W]` with any `T_i`.
             on_latent: Called with each piece of the latent, `[B, C, t_i, h, w]`, before it is decoded.
+            timestep: As in `decode`.
 
         Yields:
             Pieces of the reconstruction. Joined in time, they have the shape of the whole input.
@@ -366,7 +371,7 @@ class VideoAutoencoder(nn.Module):
                     on_latent(z)
                 yield z
 
-        for x in self.runner.stream(self.decoder, latents(), **settings):
+        for x in self.runner.stream(self.decoder, latents(), timestep=timestep, **settings):
             x = self._clamped(Box.of((pending_frames, *size)).crop(x))
             pending_frames -= x.shape[2]
             yield x

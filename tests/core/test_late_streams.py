@@ -60,7 +60,7 @@ def test_each_clip_has_its_timestep_and_all_frames_share_the_noise():
     torch.manual_seed(0)
     assert_same(torch.cat(list(vae.decode_stream([z], timestep=[0.01, 0.2])), dim=2), expected)
     quiet = whole.decode(z, noise=False)
-    assert_same(quiet, whole.decode(z, timestep=0, noise=[0 * picture for picture in pictures]))
+    assert_same(quiet, whole.decode(z, timestep=0.05, noise=[0 * picture for picture in pictures]))
     assert not torch.allclose(quiet, whole.decode(z))
 
 

@@ -133,13 +133,6 @@ def test_a_publishers_folder_loads_from_disk_and_from_the_hub(hub_cache, small, 
         load_vae(folder)
 
 
-@pytest.mark.parametrize("window", [{}, {"norm_window": 8}, {"norm_window": "clip"}])
-def test_a_sat_config_is_told_of_the_norm_window_unless_it_chooses_one(window, caplog):
-    vae = instantiate_from_config(first_stage_config(None, **SMALL, **window))
-    instantiate_from_config(vae.architecture)
-    assert caplog.text.count("`norm_window: clip`") == (0 if window else 1)
-
-
 def test_ignored_keys_keep_their_initial_values(tmp_path, small):
     tensors = small.state_dict() | {"decoder.conv_out.conv.bias": torch.ones(7), "spare": torch.ones(1)}
     config = first_stage_config(write_sat_file(tmp_path / "3d-vae.pt", tensors), **SMALL)

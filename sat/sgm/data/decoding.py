@@ -43,6 +43,7 @@ def decode_latents(
     lossless: bool = False,
     overwrite: bool = False,
     fingerprint: list[str] | None = None,
+    timestep: float | None = None,
     progress: bool = False,
 ) -> FileResults[DecodedVideo]:
     """Decode latent files to videos. Every rank must call it.
@@ -60,6 +61,7 @@ def decode_latents(
         lossless: Store the 8-bit RGB values exactly.
         overwrite: Replace videos that exist.
         fingerprint: The encoder's, if it was taken before the model was cast to half precision.
+        timestep: For a decoder that takes one, in place of its own.
 
     Returns:
         On every rank, each latent's video or the reason why it failed.
@@ -89,7 +91,7 @@ def decode_latents(
 
     with reserve_videos(lambda: list_latents(source), output, lossless, overwrite) as outputs:
         encoder = fingerprint or run_once(lambda: encoder_fingerprint(vae))
-        return map_files(vae, list(outputs.paths), decode, progress)
+        return map_files(vae, list(outputs.paths), decode, progress, timestep)
 
 
 def generate_video(
@@ -99,6 +101,7 @@ def generate_video(
     *,
     fps: Rate | None = None,
     seed: int = 0,
+    timestep: float | None = None,
     lossless: bool = False,
     overwrite: bool = False,
     progress: bool = False,
@@ -121,7 +124,7 @@ def generate_video(
 
     with reserve_file(output, overwrite) as outputs:
         file = InputFile(outputs.root, outputs.root.name, outputs.root, alone=True)
-        return map_files(vae, [file], generate).done[file]
+        return map_files(vae, [file], generate, timestep=timestep).done[file]
 
 
 def open_latent(vae: StreamingVAE, path: PathLike, axes: str | None = None) -> LatentReader:

@@ -92,6 +92,7 @@ def map_files(
     files: Sequence[InputFile],
     work: Callable[[Replica, InputFile], T],
     progress: bool = False,
+    timestep: float | None = None,
 ) -> FileResults[T]:
     """Call `work` once for each file, sharing the files among the job's replicas. Every rank must call it.
 
@@ -101,6 +102,7 @@ def map_files(
         work: Runs on a replica's leader, without gradients. It runs the model through the `Replica` that it
             is given, and returns something that pickles.
         progress: Show a progress bar.
+        timestep: For a decoder that takes one, in place of its own.
 
     Returns:
         The results of all files, on every rank. A file fails if `work` raises `UserError` or runs out of GPU
@@ -121,7 +123,7 @@ def map_files(
         for file in mine:
             outcomes.attempt(file, run)
 
-    return map_shares(vae, files, one_by_one, progress)
+    return map_shares(vae, files, one_by_one, progress, timestep)
 
 
 @torch.no_grad()
@@ -130,10 +132,11 @@ def map_shares(
     files: Sequence[InputFile],
     work: Callable[[Replica, list[InputFile], Outcomes[T]], None],
     progress: bool = False,
+    timestep: float | None = None,
 ) -> FileResults[T]:
     """As `map_files`, but `work` gets all of a replica's files at once, and records each one's outcome."""
     require_same_model(vae)
-    replica = Replica(vae)
+    replica = Replica(vae, timestep)
     grid = replica.grid
     if len(files) == 1 and grid.replicas > 1:
         ranks = distributed.world_size()

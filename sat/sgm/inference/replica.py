@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sgm.errors import UserError
+from sgm.inference.conditions import Timestep, takes_timestep
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.transfers import upload
 from sgm.parallel import Grid, Plan
@@ -55,11 +56,13 @@ class StreamingVAE(Protocol):
     def samples_gaussian(self) -> bool: ...
 
     def encode(self, x: Tensor, *args: Any, **options: Any) -> Any: ...
-    def decode(self, z: Tensor) -> Tensor: ...
+    def decode(self, z: Tensor, *, timestep: Timestep = None) -> Tensor: ...
     def regularize(self, moments: Tensor, start: int) -> Tensor: ...
     def encode_stream(self, chunks: Chunks, *args: Any, **options: Any) -> Chunks: ...
-    def decode_stream(self, chunks: Chunks) -> Chunks: ...
-    def reconstruct_stream(self, chunks: Chunks, on_latent: Callable[[Tensor], None] | None) -> Chunks: ...
+    def decode_stream(self, chunks: Chunks, *, timestep: Timestep = None) -> Chunks: ...
+    def reconstruct_stream(
+        self, chunks: Chunks, on_latent: Callable[[Tensor], None] | None, *, timestep: Timestep = None
+    ) -> Chunks: ...
     def state_dict(self) -> dict[str, Any]: ...
 
 
@@ -79,9 +82,15 @@ class Replica:
     The leader, the first of them, calls `encode`, `decode` or `reconstruct` as one process would, and
     broadcasts each chunk. The others wait in `follow` and only compute. So a file that fails on the leader
     cannot leave them waiting. The three methods are context managers that yield the result's chunks.
+
+    Args:
+        timestep: For a decoder that takes one, in place of its own.
     """
 
-    def __init__(self, vae: StreamingVAE) -> None:
+    def __init__(self, vae: StreamingVAE, timestep: float | None = None) -> None:
+        if timestep is not None and not takes_timestep(vae.decoder):
+            raise UserError("This model's decoder takes no timestep. Leave out --timestep, or `timestep=`.")
+        self.timestep = timestep
         self.vae, self.grid = vae, vae.grid
         self.is_leader = self.grid.rank == 0
 
@@ -91,13 +100,13 @@ class Replica:
 
     def decode(self, latent: Iterable[Tensor]) -> AbstractContextManager[Chunks]:
         """An unscaled latent `[1, C, t, h, w]` to frames `[1, 3, T, H, W]`."""
-        return self._stream(_decode, latent)
+        return self._stream(partial(_decode, timestep=self.timestep), latent)
 
     def reconstruct(
         self, video: Iterable[Tensor], on_latent: Callable[[Tensor], None] | None = None
     ) -> AbstractContextManager[Chunks]:
         """`[1, 3, T, H, W]` through its noiseless latent and back. `on_latent` sees it, and must pickle."""
-        return self._stream(partial(_reconstruct, on_latent=on_latent), video)
+        return self._stream(partial(_reconstruct, on_latent=on_latent, timestep=self.timestep), video)
 
     def follow(self) -> None:
         """On the other ranks: take part in each of the leader's calls, until it calls `release`."""
@@ -164,20 +173,25 @@ def _encode(vae: StreamingVAE, chunks: Chunks, seed: int | None) -> Chunks:
         yield from vae.encode_stream(chunks, **options)
 
 
-def _decode(vae: StreamingVAE, chunks: Chunks) -> Chunks:
-    yield from vae.decode_stream(chunks) if _streams(vae.decoder) else [vae.decode(_whole_clip(chunks))]
+def _decode(vae: StreamingVAE, chunks: Chunks, timestep: float | None) -> Chunks:
+    if not _streams(vae.decoder):
+        yield vae.decode(_whole_clip(chunks), timestep=timestep)
+    else:
+        yield from vae.decode_stream(chunks, timestep=timestep)
 
 
-def _reconstruct(vae: StreamingVAE, chunks: Chunks, on_latent: Callable[[Tensor], None] | None) -> Chunks:
+def _reconstruct(
+    vae: StreamingVAE, chunks: Chunks, on_latent: Callable[[Tensor], None] | None, timestep: float | None
+) -> Chunks:
     if not (_streams(vae.encoder) and _streams(vae.decoder)):
         video = _whole_clip(chunks)
         frames, height, width = video.shape[2:]
         z = vae.encode(video, sample=False)
         if on_latent is not None:
             on_latent(z)
-        yield vae.decode(z)[:, :, :frames, :height, :width]
+        yield vae.decode(z, timestep=timestep)[:, :, :frames, :height, :width]
     else:
-        yield from vae.reconstruct_stream(chunks, on_latent)
+        yield from vae.reconstruct_stream(chunks, on_latent, timestep=timestep)
 
 
 def _streams(network: Any) -> bool:

@@ -35,6 +35,7 @@ def evaluate_videos(
     perceptual: ImageDistance | None = None,
     features: Sequence[FeatureExtractor] = (),
     strict: bool = False,
+    timestep: float | None = None,
     progress: bool = False,
 ) -> Evaluation:
     """Score how well a model reconstructs videos from their noiseless latents. Every rank must call it.
@@ -44,6 +45,7 @@ def evaluate_videos(
         perceptual: A distance between images, such as a `PerceptualDistance` on the model's device.
         features: The networks for Fréchet distances, such as `I3DFeatures`, on the model's device.
         strict: Leave out the clips that have fewer than `read.max_frames` frames.
+        timestep: For a decoder that takes one, in place of its own.
 
     Returns:
         On every rank, each clip's PSNR, SSIM, flicker and perceptual distance, and their means.
@@ -64,7 +66,7 @@ def evaluate_videos(
         # The model pulls its frames, so the wait for them is within its time.
         return scores._replace(latents=latents, seconds=model.seconds - reading.seconds)
 
-    return scorer.evaluation(map_files(vae, scorer.files, score, progress))
+    return scorer.evaluation(map_files(vae, scorer.files, score, progress, timestep))
 
 
 @torch.no_grad()

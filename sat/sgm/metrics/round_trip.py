@@ -20,6 +20,7 @@ from sgm.data.outputs import Outputs, reserve_videos
 from sgm.data.sharing import FileResults, frame_bar, map_files, run_once, weights_checksum
 from sgm.data.video.writer import VideoWriter
 from sgm.errors import UserError
+from sgm.inference.conditions import takes_timestep
 from sgm.inference.replica import Chunks, Replica, StreamingVAE
 from sgm.io.files import PathLike
 from sgm.io.transfers import upload
@@ -47,6 +48,7 @@ def reconstruct_videos(
     side_by_side: bool = False,
     lossless: bool = False,
     overwrite: bool = False,
+    timestep: float | None = None,
     progress: bool = False,
 ) -> FileResults[Reconstruction]:
     """Write each video's reconstruction, with its size, timing and sound. Every rank must call it.
@@ -59,6 +61,7 @@ def reconstruct_videos(
         side_by_side: Write the input to the left of its reconstruction.
         lossless: Store the 8-bit RGB values exactly.
         overwrite: Replace videos that exist.
+        timestep: For a decoder that takes one, in place of its own.
 
     Returns:
         On every rank, each video's reconstruction or the reason why it failed.
@@ -91,8 +94,10 @@ def reconstruct_videos(
 
     files = partial(list_videos, source, read.frame_folders)
     with reserve_videos(files, output, lossless, overwrite, resume=True) as outputs:
-        settings = run_once(lambda: _begin(vae, outputs, read, side_by_side, lossless))
-        results = map_files(vae, list(outputs.paths), reconstruct, progress)
+        settings = run_once(
+            lambda: _begin(vae, outputs, read, side_by_side, lossless, *_timesteps(vae, timestep))
+        )
+        results = map_files(vae, list(outputs.paths), reconstruct, progress, timestep)
         run_once(outputs.clear_records)
         return results
 
@@ -126,6 +131,11 @@ def _writer_like(reader: TimedVideoReader, path: Path, lossless: bool) -> VideoW
     info = reader.info
     audio = reader.path if info.has_audio else None
     return VideoWriter(path, info.fps, reader.timestamps, info.pixel_aspect, audio, lossless, reader.start)
+
+
+def _timesteps(vae: StreamingVAE, timestep: float | None) -> list[object]:
+    """The timestep that decoding uses, if it uses one."""
+    return [vae.decoder.timestep if timestep is None else timestep] if takes_timestep(vae.decoder) else []
 
 
 def _begin(vae: StreamingVAE, outputs: Outputs, read: ReadOptions, *options: Any) -> str:

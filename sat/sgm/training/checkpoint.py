@@ -123,8 +123,8 @@ class Checkpoint:
             )
         if record["format_version"] == 1:
             record["latent_scale"] = _scale_of_format_1(record).to_record()
-        for architecture in (record["architecture"], record["fixed_settings"]["model"]):
-            _state_timestep(architecture)
+        _state_timestep(record.get("architecture", {}))
+        _state_timestep(record.get("fixed_settings", {}).get("model", {}))
         return record
 
     def weights(self, ema: bool) -> Tensors:

@@ -87,6 +87,14 @@ class SampleArgs:
         choices=("auto", "cpu", "cuda"),
     )
     ema: bool = _option(True, "use a run's averaged weights; --no-ema takes the raw ones", "model")
+    timestep: float | None = _option(
+        None,
+        "for a decoder that takes one, as LTX-Video's does (default: the model's own, 0.05 as published)",
+        "model",
+        (*_WRITE_VIDEO, "evaluate"),
+        type=float,
+        metavar="T",
+    )
     variant: str | None = _option(None, "a diffusers weight variant, such as fp16", "model", metavar="NAME")
     revision: str | None = _option(
         None, "a Hugging Face model's branch, tag or commit", "model", metavar="NAME"
@@ -242,6 +250,8 @@ class SampleArgs:
         for name, limit in _LIMITS.items():
             if (value := getattr(self, name)) is not None and not 0 < value <= limit:
                 raise UserError(f"{self.flag(name)} must be a positive number up to {limit:,}, not {value}.")
+        if self.timestep is not None and not 0 <= self.timestep <= 1:
+            raise UserError(f"--timestep must be from 0 to 1, not {self.timestep}.")
         if not 0 <= self.seed < 2**63:
             raise UserError(f"--seed must be from 0 to 2**63 - 1, not {self.seed}.")
         if not 0 <= self.max_failure_share <= 1:

@@ -82,7 +82,7 @@ class SampleCommand(SampleContext):
         with reserve_videos(
             self._list, output, args.lossless, args.overwrite, protect, resume=True
         ) as outputs:
-            vae, options = self._load(), self._flags("side_by_side", "lossless")
+            vae, options = self._load(), self._flags("side_by_side", "lossless", "timestep")
             results = reconstruct_videos(vae, source, outputs, self.read, progress=True, **options)
         lines = [f"Wrote {video.path}: PSNR {video.psnr:.2f} dB" for video in results.done.values()]
         if len(lines) > 1:
@@ -120,12 +120,12 @@ class SampleCommand(SampleContext):
         args, source, output = self.args, self.args.require("input"), self.args.require("output")
         with reserve_videos(self._list, output, args.lossless, args.overwrite, self._protected()) as outputs:
             vae, fingerprint = self._load_with_fingerprint()
-            options = self._flags("axes", "scaled", "fps", "lossless")
+            options = self._flags("axes", "scaled", "fps", "lossless", "timestep")
             results = decode_latents(vae, source, outputs, fingerprint=fingerprint, progress=True, **options)
         self._report([_wrote(video) for video in results.done.values()], results)
 
     def generate(self) -> None:
-        args, options = self.args, self._flags("fps", "seed", "lossless")
+        args, options = self.args, self._flags("fps", "seed", "lossless", "timestep")
         with reserve_file(args.require("output"), args.overwrite, self._protected()) as output:
             video = generate_video(self._load(), output, args.stated_shape, progress=True, **options)
         run_once(lambda: print(_wrote(video)))
@@ -192,7 +192,9 @@ class SampleCommand(SampleContext):
             for folder in folders
         }
         rows = {
-            source: evaluate_videos(self._load(source), files, self.read, progress=True, **options)
+            source: evaluate_videos(
+                self._load(source), files, self.read, timestep=args.timestep, progress=True, **options
+            )
             for source in self.sources
         }
         return Comparison(rows | made, perceptual.name if perceptual else "")
@@ -205,9 +207,9 @@ class SampleCommand(SampleContext):
             return
         print(comparison.table() if others else f"{first.table()}\n\n{comparison.table()}")
         if output:
-            comparison.save(
-                output, options=self._flags("dtype", "ema", "size", "fps", "frames", "perceptual")
-            )
+            options = self._flags("dtype", "ema", "size", "fps", "frames", "perceptual")
+            options |= {} if self.args.timestep is None else self._flags("timestep")
+            comparison.save(output, options=options)
             for path in [output, *(comparison.save_strips(output) if strips else [])]:
                 print(f"Wrote {path}")
 

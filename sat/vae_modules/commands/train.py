@@ -47,6 +47,7 @@ from vae_modules.distillation import build_student
 from vae_modules.loading import load_vae
 from vae_modules.weights.export import export_obstacle
 from vae_modules.weights.registry import ForeignClassError
+from vae_modules.weights.runs import as_trained, with_trained_encoder
 from vae_modules.weights.sources import is_weight_file
 
 logger = logging.getLogger(__name__)
@@ -130,7 +131,7 @@ def train(config: Config) -> bool:
             _check_same_source(args, resume)
         was_finished = resume is not None and resume.record()["progress"]["step"] >= args.train_iters
         torch.manual_seed(args.seed)
-        teacher = _load_teacher(settings, device)
+        teacher = _load_teacher(settings, resume, device)
         vae = _build_student(teacher, settings, resume) if teacher else _build_model(settings, resume, device)
         loss = _build_loss(settings.model)
         check_parts(vae, loss, args, deepspeed)
@@ -221,7 +222,9 @@ def _build_model(
                 logger.info("The architecture is that of %s, not the one in the `model` section.", source)
     if vae is None and resume:  # The trainer fills in the weights, once they are known to fit.
         params = {key: value for key, value in settings.model.params.items() if key != "ckpt_path"}
-        vae = load(None, config={**(config or {}), "params": params})
+        vae = load(
+            None, config=as_trained({**(config or {}), "params": params}, resume.record()["architecture"])
+        )
     elif vae is None:
         vae = load(args.load or None, config=config)
 
@@ -234,13 +237,19 @@ def _build_model(
     return vae
 
 
-def _load_teacher(settings: Settings[TrainArgs], device: torch.device) -> VideoAutoencoder | None:
+def _load_teacher(
+    settings: Settings[TrainArgs], resume: Checkpoint | None, device: torch.device
+) -> VideoAutoencoder | None:
     args = settings.args
     if args.teacher is None:
         return None
     if user_path(args.teacher).resolve() == args.run_folder.resolve():
         raise UserError("args.teacher and args.save are one folder. Give the student a folder of its own.")
-    teacher = load_vae(args.teacher, device=device, plan=settings.plan, variant=args.variant, ema=args.ema)
+    load = partial(load_vae, args.teacher, variant=args.variant, ema=args.ema)
+    config = resume and with_trained_encoder(
+        load(device="meta").architecture, resume.record()["architecture"]
+    )
+    teacher = load(device=device, plan=settings.plan, config=config)
     if settings.model.scale_factor is not None:  # a 3d-vae.pt has none of its own
         teacher.set_scaling_factor(settings.model.scale_factor)
     return teacher.requires_grad_(False)
@@ -252,7 +261,9 @@ def _build_student(
     """The teacher's encoder, with the decoder of `args.load`, or else the one that the config describes."""
     args = settings.args
     if not args.load:
-        return build_student(teacher, settings.model.params.get("decoder_config"), args.student_width)
+        config = {"params": settings.model.params}
+        config = as_trained(config, resume.record()["architecture"]) if resume else config
+        return build_student(teacher, config["params"].get("decoder_config"), args.student_width)
     start = load_vae(resume.folder if resume else args.load, variant=args.variant, ema=args.ema)
     student = build_student(teacher, start.architecture["params"]["decoder_config"])
     student.decoder.load_state_dict(start.decoder.state_dict())
