@@ -246,9 +246,9 @@ def _load_teacher(
     if user_path(args.teacher).resolve() == args.run_folder.resolve():
         raise UserError("args.teacher and args.save are one folder. Give the student a folder of its own.")
     load = partial(load_vae, args.teacher, variant=args.variant, ema=args.ema)
-    config = resume and with_trained_encoder(
-        load(device="meta").architecture, resume.record()["architecture"]
-    )
+    config = None
+    if resume:
+        config = with_trained_encoder(load(device="meta").architecture, resume.record()["architecture"])
     teacher = load(device=device, plan=settings.plan, config=config)
     if settings.model.scale_factor is not None:  # a 3d-vae.pt has none of its own
         teacher.set_scaling_factor(settings.model.scale_factor)

@@ -50,7 +50,7 @@ def _padding(config: Params, network: str) -> Params:
 
 def _blocks(config: Params, network: str) -> list[tuple[str, dict[str, Any]]]:
     """Return the name and the options of each block, finest first. A bare count has no options."""
-    blocks = config.get(f"{network}_blocks", config.get("blocks", []))
+    blocks: Any = config.get(f"{network}_blocks", config.get("blocks", []))
     try:
         return [(str(name), options if isinstance(options, dict) else {}) for name, options in blocks]
     except (TypeError, ValueError) as error:

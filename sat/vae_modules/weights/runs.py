@@ -14,7 +14,7 @@ def as_trained(config: Mapping[str, Any], architecture: Params) -> Params:
     parts = dict(config.get("params") or {})
     for name in parts.keys() & {"encoder_config", "decoder_config"}:
         given = parts[name] or {}
-        kept = _trained_params(given, architecture["params"][name])
+        kept = _trained_params(given, architecture.get("params", {}).get(name, {}))
         parts[name] = {**given, "params": {**kept, **(given.get("params") or {})}} if kept else parts[name]
     return {**config, "params": parts}
 
@@ -27,6 +27,6 @@ def with_trained_encoder(teacher: Params, student: Params) -> Params:
 
 
 def _trained_params(given: Mapping[str, Any], trained: Params) -> Params:
-    if given.get("target") != trained["target"]:
+    if given.get("target") != trained.get("target"):
         return {}
-    return {key: value for key, value in trained["params"].items() if key in _TRAINED_WITH}
+    return {key: value for key, value in trained.get("params", {}).items() if key in _TRAINED_WITH}
