@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from sgm.errors import UserError
 from vae_modules.commands import environment
 
 COMMAND = Path(__file__).with_name("faulty_command.py")
@@ -81,23 +82,28 @@ JOINED = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "MASTER_PORT": "295
 
 
 @pytest.mark.parametrize(
-    ("given", "added", "warns"),
+    ("given", "added"),
     [
-        (SRUN | MASTER, JOINED, False),
-        (MPIRUN | MASTER | SRUN | {"SLURM_PROCID": "0"}, JOINED, False),
-        (SRUN, {}, True),
-        ({"RANK": "1", "WORLD_SIZE": "2"}, {}, True),
-        ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"} | MASTER, {}, False),
-        (SRUN | MASTER | {"RANK": "9", "WORLD_SIZE": "16"}, {}, False),
-        (JOINED | MASTER | {"LOCAL_SIZE": "2"}, {"LOCAL_WORLD_SIZE": "2"}, False),
+        (SRUN | MASTER, JOINED),
+        (MPIRUN | MASTER | SRUN | {"SLURM_PROCID": "0"}, JOINED),
+        (SRUN | {"WORLD_SIZE": "1"}, {}),
+        ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"} | MASTER, {}),
+        (SRUN | MASTER | {"RANK": "9", "WORLD_SIZE": "16"}, {}),
+        (JOINED | MASTER | {"LOCAL_SIZE": "2"}, {"LOCAL_WORLD_SIZE": "2"}),
     ],
-    ids=["srun", "mpirun", "no address", "by hand", "batch script", "torchrun under srun", "deepspeed"],
+    ids=["srun", "mpirun", "separate jobs", "batch script", "torchrun under srun", "deepspeed"],
 )
-def test_other_launchers_tasks_join_up_or_are_warned(given, added, warns, monkeypatch, caplog):
+def test_other_launchers_tasks_join_up(given, added, monkeypatch):
     monkeypatch.setattr(environment, "environ", dict(given))
     environment.adopt_launcher()
     assert environment.environ == given | added
-    assert ("whole job by itself" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("given", [SRUN, MPIRUN, {"RANK": "1", "WORLD_SIZE": "4"}])
+def test_tasks_that_cannot_meet_are_refused(given, monkeypatch):
+    monkeypatch.setattr(environment, "environ", dict(given))
+    with pytest.raises(UserError, match=r"one of 4 tasks.*MASTER_ADDR.*WORLD_SIZE=1"):
+        environment.adopt_launcher()
 
 
 def test_sampling_imports_nothing_that_windows_lacks():

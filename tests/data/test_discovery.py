@@ -3,7 +3,7 @@ import unicodedata
 
 import pytest
 
-from sgm.data import find_videos
+from sgm.data import find_videos, list_latents
 from sgm.errors import UserError
 
 NAMES = ["clips/a b.mp4", "clips/café 100%.MOV", 'clips/it\'s "视频".webm']
@@ -88,18 +88,20 @@ def test_bad_lists(tmp_path, content, cause):
         find_videos(tmp_path / "list.txt")
 
 
-def test_a_folder_that_cannot_be_listed_is_left_out(tmp_path, monkeypatch, caplog):
-    wanted, scandir = touch(tmp_path, "a.mp4", "lost+found/b.mp4")[:1], os.scandir
+def test_a_folder_that_cannot_be_listed_is_refused_unless_it_is_the_systems(tmp_path, monkeypatch):
+    wanted, scandir = touch(tmp_path, "disk/a.mp4", "disk/lost+found/b.mp4", "locked/c.mp4")[:1], os.scandir
 
     def as_a_plain_user(folder):
-        if folder.name == "lost+found":
+        if folder.name in ("lost+found", "locked"):
             raise PermissionError(13, "Permission denied")
         return scandir(folder)
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "scandir", as_a_plain_user)
-        assert find_videos(tmp_path) == wanted
-    assert "lost+found: Permission denied" in caplog.text
+        assert find_videos(tmp_path / "disk") == wanted
+        for search in (find_videos, list_latents):
+            with pytest.raises(UserError, match="locked: Permission denied"):
+                search(tmp_path)
 
 
 def test_sources_without_videos(tmp_path):

@@ -6,7 +6,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from sgm.data import find_videos, list_videos
+from sgm.data import ClipDataset, find_videos, list_videos
 from sgm.data.entries import MAX_CAPTION, MAX_ROW
 from sgm.errors import UserError
 
@@ -32,8 +32,8 @@ OBJECTS = [
 ]
 
 
-def rows_of(path):
-    files = list_videos(path, captions=True)
+def rows_of(path, **columns):
+    files = list_videos(path, captions=True, **columns)
     return [(file.path.relative_to(path.parent).as_posix(), file.caption, *file.span) for file in files]
 
 
@@ -53,6 +53,12 @@ TABLES = {
     "joined.csv": CSV.replace("clips/d", "path,caption,start,end\nclips/d"),
     "indexed.csv": ",kind," + CSV.replace("\nclips", "\n7,video,clips").replace(",end", ",end,,"),
     "windows.csv": CSV.replace("clips/", ".\\clips\\"),
+    "padded.csv": CSV.replace('ball"', 'ball" ').replace("007", '"007"\t'),
+    "times.csv": CSV.replace("start,end", "start_time,end_time"),
+    "units.csv": CSV.replace("start,end", "Start Time (seconds),stopSec,Start Frame"),
+    "others.csv": CSV.replace("start,end", "start,end,start_time,media_path,duration"),
+    "dataset.json": json.dumps(OBJECTS, indent=2).replace("file_name", "media_path"),
+    "lines.json": "\n".join(map(json.dumps, OBJECTS)),
     "lines.jsonl": "\r\n\n".join(map(json.dumps, OBJECTS)).encode("utf-8-sig"),
 }
 
@@ -106,6 +112,15 @@ MISTAKES = [
     ("m.jsonl", '{"path": "a.mp4", "caption": ["a", "b"]}', "one piece of text"),
     ("m.jsonl", '{"path": "a.mp4", "start": true}', "not a time"),
     ("m.jsonl", "[" * 100_000, "not JSON"),
+    ("m.json", '[{"path": "a.mp4"}, {"clip": "b.mp4"}]', "row 2: None of the columns.*--path-column"),
+    ("m.json", '[{"path": "a.mp4"},]', "line 1 column 20"),
+    ("m.csv", "path,start_frame,end_frame\na.mp4,0,9\n", "'start_frame' looks like part of a span"),
+    ("m.csv", "path,start,End (ms)\na.mp4,0,900\n", r"'End \(ms\)' looks like"),
+    ("m.csv", "path,start,duration\na.mp4,1,2\n", "'duration' looks like"),
+    ("m.csv", "path,from,to\na.mp4,1,2\n", "'from' looks like"),
+    ("m.jsonl", '{"path": "a.mp4", "timestamp": [0, 2]}', "'timestamp' looks like"),
+    ("m.csv", 'path,caption\na.mp4,"a cat\nb.mp4,"a dog" \n', "line 2: .*quotation marks"),
+    ("m.csv", "caption,path\n#sunset,gone\n", "line 2: 'gone' does not exist"),
     ("m.parquet", "path\na.mp4\n", "is not a .parquet file"),
     ("m.xlsx", "PK", "Save it as CSV"),
 ]
@@ -117,7 +132,7 @@ def test_a_table_that_is_wrong_or_ambiguous_says_where_and_why(name, content, ca
         find_videos(write(tmp_path / name, content))
 
 
-@pytest.mark.parametrize("name", ["m.csv", "m.jsonl"])
+@pytest.mark.parametrize("name", ["m.csv", "m.jsonl", "list.txt"])
 def test_an_endless_row_is_refused_without_reading_it(name, tmp_path):
     with write(tmp_path / name, "path").open("r+b") as file:
         file.truncate(2**40)  # sparse
@@ -130,11 +145,14 @@ def test_a_caption_at_the_limit_is_kept(tmp_path):
     assert rows_of(write(tmp_path / "m.csv", f"path,caption\na.mp4,{caption}\n"))[0][1] == caption
 
 
-def test_spans_of_one_video_stay_apart_and_a_repeated_row_counts_once(tmp_path, caplog):
-    table = write(tmp_path / "m.csv", "path,text,start,end\na.mp4,x,0,1.5\na.mp4,y,1.5,\n./a.mp4,z,0,1.5\n")
+def test_spans_of_one_video_stay_apart_and_a_repeated_row_counts_once(tmp_path):
+    table = write(tmp_path / "m.csv", "path,text,start,end\na.mp4,,0,1.5\na.mp4,y,1.5,\n./a.mp4,x,0,1.5\n")
     files = list_videos(table, captions=True)
     assert [(file.name, file.caption) for file in files] == [("a.mp4@0-1.5", "x"), ("a.mp4@1.5-", "y")]
-    assert "a.mp4@0-1.5 is named twice" in caplog.text
+
+    write(table, "path,text\na.mp4,x\na.mp4,y\n")
+    with pytest.raises(UserError, match=r"a\.mp4 is named twice, with different captions"):
+        list_videos(table, captions=True)
     assert find_videos(table) == [tmp_path / "a.mp4"]
 
 
@@ -155,6 +173,35 @@ def test_folders_take_captions_from_text_files_and_captioned_photos_are_not_fram
     }
 
     write(tmp_path / "b.txt", "x" * (MAX_CAPTION + 1))
-    with pytest.raises(UserError, match=r"b\.txt.*limit.*--no-captions"):
-        list_videos(tmp_path, captions=True)
-    assert len(list_videos(tmp_path)) == 5
+    problems = {file.name: file.problem for file in list_videos(tmp_path, captions=True) if file.problem}
+    assert list(problems) == ["b.mp4"] and "--no-captions" in problems["b.mp4"]
+    assert not any(file.problem for file in list_videos(tmp_path))
+
+
+def test_columns_that_bound_no_clip_are_ignored(tmp_path):
+    table = write(
+        tmp_path / "m.csv", "path,duration,num_frames,end_image,start_date,segment_id\na.mp4,2,9,b,c,d"
+    )
+    assert rows_of(table) == [("a.mp4", "", 0, math.inf)]
+
+
+def test_a_caption_may_start_with_a_hashtag(tmp_path):
+    (tmp_path / "frames1").mkdir()
+    table = write(tmp_path / "m.csv", "caption,path\n# from Monday, unchecked\n#sunset,frames1\n")
+    assert rows_of(table) == [("frames1", "#sunset", 0, math.inf)]
+
+
+@pytest.mark.parametrize("name", ["m.csv", "m.json", "m.parquet"])
+def test_any_columns_can_be_named(name, tmp_path):
+    row = {"path": "old.mp4", "Clip": "a.mp4", "text": "x", "prompt": "y", "long text": "a cat"}
+    table = tmp_path / name
+    if name == "m.parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), table)
+    else:
+        write(table, json.dumps([row]) if name == "m.json" else f"{';'.join(row)}\n{';'.join(row.values())}")
+    columns = {"path_column": "clip", "caption_column": "long text"}
+    assert rows_of(table, **columns) == [("a.mp4", "a cat", 0, math.inf)]
+    assert find_videos(table, **columns) == ClipDataset(table, **columns).paths == [tmp_path / "a.mp4"]
+    for column in columns:
+        with pytest.raises(UserError, match=f"'typo'. Check --{column.replace('_', '-')}"):
+            find_videos(table, **columns | {column: "typo"})

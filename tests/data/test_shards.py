@@ -1,4 +1,5 @@
 import gzip
+import io
 import tarfile
 
 import pytest
@@ -76,6 +77,52 @@ def test_names_stay_within_the_shard_and_hidden_files_and_links_are_handled(tmp_
     files = list_videos(tmp_path / "s.tar")
     assert [file.name for file in files] == ["s.tar/up.mp4", "s.tar/root.mp4", "s.tar/copy.mp4"]
     assert files[2].path.read_bytes() == (VIDEOS / "clean.mp4").read_bytes()
+
+
+def write_files(path, names):
+    """Each file holds its place and its name."""
+    with tarfile.open(path, "w") as shard:
+        for place, name in enumerate(names):
+            content, header = f"{place} {name}".encode(), tarfile.TarInfo(name)
+            header.size = len(content)
+            shard.addfile(header, io.BytesIO(content))
+    return path
+
+
+def samples_in(path):
+    return [(file.path.read_bytes(), file.caption) for file in list_videos(path, captions=True)]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "a.MP4 a.TXT b.Txt b.mp4",
+        "0.mp4 0.txt 1.mp4 1.txt 0.mp4 0.txt 1.txt 1.mp4 0~1.mp4 0.mp4",
+        "0.mp4 1.mp4 0.mp4 0.txt",
+        "__meta__/x.mp4 v1.0/a.mp4 README v1.0/a.txt a.mp4",
+    ],
+)
+def test_samples_are_those_of_webdataset(names, tmp_path):
+    path = write_files(tmp_path / "s.tar", names.split())
+    with path.open("rb") as file:
+        files = webdataset.tariterators.tar_file_expander([{"url": "", "stream": file}])
+        samples = list(webdataset.tariterators.group_by_keys(files))
+    assert samples_in(path) == [(sample["mp4"], sample.get("txt", b"").decode()) for sample in samples]
+    assert len({file.name for file in list_videos(path)}) == len(samples)
+
+
+def test_an_unsorted_archive_keeps_its_captions_and_a_doubled_file_is_refused(tmp_path):
+    path = write_files(tmp_path / "s.tar", ["b.txt", "a.mp4", "b.mp4", "a.txt"])
+    assert samples_in(path) == [(b"1 a.mp4", "3 a.txt"), (b"2 b.mp4", "0 b.txt")]
+    with pytest.raises(UserError, match=r"a\.mp4 twice in one sample"):
+        find_videos(write_files(path, ["a.mp4", "a.txt", "a.mp4"]))
+
+
+def test_the_caption_column_is_a_key_of_the_json(tmp_path):
+    path = write_shard(
+        tmp_path / "s.tar", [{"__key__": "a", "mp4": b"x", "txt": "short", "json": {"long": "a cat"}}]
+    )
+    assert list_videos(path, captions=True, caption_column="long")[0].caption == "a cat"
 
 
 def test_a_long_shard_is_listed_once_until_it_changes(tmp_path, monkeypatch):

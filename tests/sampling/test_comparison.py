@@ -150,7 +150,7 @@ def test_several_loads_give_a_row_each_and_a_wrong_one_is_found_first(model, cha
     run("--load", model, load=worse, output=output, **flags)
     with output.open(newline="") as file:
         first, second = csv.DictReader(file)
-    assert (first["model"], second["model"], first["clips"]) == (str(model), str(worse), "4")
+    assert (first["model"], second["model"], first["clips"]) == (model.name, "decoder", "4")
     assert first["psnr"] != second["psnr"] and float(first["psnr_ci95"]) > 0
     assert files_in(output.parent) == ["table.csv"]
 
@@ -183,6 +183,23 @@ def test_a_reconstruction_that_does_not_line_up_fails_with_the_cause(folder, tmp
     assert all(cause in reason for cause, reason in zip(causes, failed.values(), strict=True))
 
 
+@pytest.mark.parametrize(("made", "scored"), [("a.mp4", ["a.mp4"]), ("a.mov.mp4", ["a.mov"]), ("a.mkv", [])])
+def test_one_reconstruction_never_stands_for_two_videos(made, scored, tmp_path):
+    for name in ("in/a.mp4", "in/a.mov", f"made/{made}"):
+        make_clip(tmp_path / name, 1)
+    result = evaluate_reconstructions(tmp_path / "made", tmp_path / "in")
+    assert [file.name for file in result.done] == scored
+    assert sum(f"has no {file.name}" in reason for file, reason in result.failed.items()) == 2 - len(scored)
+
+
+def test_a_picture_where_a_strip_goes_is_kept(folder, tmp_path):
+    (tmp_path / "t.1-codec.png").write_text("precious")
+    flags = {"input": folder / "clips", "reconstructions": folder / "codec", "perceptual": "none"}
+    with pytest.raises(UserError, match=r"t\.1-codec\.png already exists"):
+        run(task="evaluate", output=tmp_path / "t.md", **flags)
+    assert (tmp_path / "t.1-codec.png").read_text() == "precious"
+
+
 def test_the_distance_between_frames_is_named_for_its_backbone(folder, tmp_path, capsys):
     save_file(ResNet18().state_dict(), tmp_path / "model.safetensors")
     flags = {"frames": 2, "perceptual": "none", "frechet": "resnet18", "frechet_weights": tmp_path}
@@ -203,6 +220,8 @@ def test_i3d_needs_its_file_and_ten_frames(folder, i3d):
         I3DFeatures(folder / "clips/a.mp4")
     clips, read = folder / "clips", ReadOptions(max_frames=9)
     assert evaluate_reconstructions(clips, clips, read, features=[I3DFeatures(i3d)]).distances == {}
+    with pytest.raises(UserError, match="--i3d needs two clips of 10 frames"):
+        run(task="evaluate", input=clips, reconstructions=clips, frames=1, i3d=i3d, perceptual="none")
 
 
 def test_no_strip_lands_among_the_inputs_and_an_empty_table_is_an_error(model, tmp_path, caplog):

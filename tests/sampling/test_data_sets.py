@@ -42,7 +42,7 @@ def test_a_manifests_spans_are_cut_into_clips_of_their_buckets(model, reference,
     make_clip(tmp_path / "short.mp4", 4)
     table = 'path,caption,start,end\nwide.mp4,"=A1, ""b""",0.25,0.75\ntall.mp4,007,,\nshort.mp4,,,\n'
     (tmp_path / "m.csv").write_text(table)
-    flags = {"buckets": "8x16,16x8", "clip_frames": 6, "clip_stride": 3}
+    flags = {"buckets": "8x16,16x8", "clip_frames": 6, "clip_stride": 3, "max_failure_share": 0.5}
     run(task="encode", load=model, input=tmp_path / "m.csv", output=tmp_path / "out", **flags)
 
     rows = rows_in(tmp_path / "out")
@@ -242,6 +242,7 @@ def test_a_killed_reconstruct_resumes_but_only_as_the_same_job(model, tmp_path, 
 
 
 def encode_clips(model, source, output, *plan):
+    plan = (*plan, "args.max_failure_share=0.5")
     run(*plan, task="encode", load=model, input=source, output=output, clip_frames=5, store="sample")
 
 

@@ -30,7 +30,10 @@ def encode(model, clips, tmp_path):
 
     def again(**flags):
         before = identities()
-        run(**{"task": "encode", "load": model, "input": clips, "output": folder, **flags})
+        run(
+            **{"task": "encode", "load": model, "input": clips, "output": folder, **flags},
+            max_failure_share=0.5,
+        )
         return [name for name, identity in identities().items() if before.get(name) != identity]
 
     return again
@@ -143,14 +146,14 @@ def test_no_file_ends_the_job(model, tmp_path, monkeypatch, capsys):
     clip.with_name("loop.mp4").symlink_to("loop.mp4")
     causes = {long: "name too long", "loop.mp4": "symbolic links", "\udce9.mp4": "YCgCo"}
     for summary in ("Encoded 3, 0 up to date, 3 failed", "Encoded 0, 3 up to date, 3 failed"):
-        run(task="encode", load=model, input="in", output="latents")
+        run(task="encode", load=model, input="in", output="latents", max_failure_share=0.5)
         assert summary in capsys.readouterr().out
     manifest = json.loads((tmp_path / "latents" / "manifest.json").read_text())
     assert all(causes[failure["source"]] in failure["reason"] for failure in manifest["failed"])
     assert all(load_file(f"latents/{entry['latent']}") for entry in manifest["latents"])
     assert "caf%E9.mp4.safetensors" in files_in(tmp_path / "latents")
 
-    run(load=model, input="in", output="videos")
+    run(load=model, input="in", output="videos", max_failure_share=0.5)
     assert files_in(tmp_path / "videos") == sorted(["~take1.mp4", "caf\udce9.mp4", gbk, long])
     monkeypatch.chdir("in")
     run(load=model, input="./~take1.mp4", output="./~take2.mp4")

@@ -12,7 +12,7 @@ import pytest
 from sgm.data import VideoWriter
 from sgm.errors import UserError
 from sgm.io.tensor_streams import TensorSpool
-from tests.sampling.helpers import CLEAN, ROOT, VIDEOS, files_in, make_clip, run
+from tests.sampling.helpers import CLEAN, ROOT, VIDEOS, files_in, frames_of, make_clip, run
 from vae_modules import load_vae
 from vae_modules.commands.sample_args import TASKS, SampleArgs
 
@@ -51,6 +51,13 @@ from vae_modules.commands.sample_args import TASKS, SampleArgs
         ((), {"fps": 1e30}, "--fps must be a positive number up to"),
         ((), {"read_timeout": 1e30}, "--read-timeout must be a positive number up to"),
         ((), {"size": "9" * 5000}, "size"),
+        (("--load", "first"), {}, "takes one --load, not first and"),
+        (("--input", "first.mp4"), {}, "--input takes one value, not first.mp4 and"),
+        ((), {"ema": False}, "--no-ema .* is not a run"),
+        ((), {"load": "vae.safetensors", "variant": "fp16"}, "--variant is for a diffusers folder"),
+        ((), {"task": "decode", "size": 64}, "would ignore --size"),
+        (("args.clip_frames=5",), {}, "would ignore --clip-frames, which goes with --task encode"),
+        ((), {"task": "evaluate", "frechet_weights": "x"}, "goes with --frechet resnet18"),
         (("args.task=encod",), {}, "Choose one of: reconstruct"),
         (("args.losless=true",), {}, "nearest valid key is lossless"),
         (("plan.time=2",), {}, "does not divide"),
@@ -153,22 +160,35 @@ def test_a_flag_that_the_task_ignores_is_named(args, unused):
 
 def test_flags_that_the_model_or_the_files_make_idle_are_warned_of(model, tmp_path, caplog):
     flags = {"load": model, "input": make_clip(tmp_path / "in.mp4", frames=1)}
-    run(task="evaluate", perceptual="none", side_by_side=True, ema=False, **flags)
-    run("--load", "first", task="encode", output=tmp_path / "z.safetensors", **flags)
+    run(task="evaluate", perceptual="none", side_by_side=True, **flags)
+    run(task="encode", output=tmp_path / "z.safetensors", **flags)
     run("plan.tiles=64", task="export", load=model, output=tmp_path / "exported")
     expected = [
         "--side-by-side",
-        "--no-ema is ignored",
-        "first is ignored",
         "no use of plan",
     ]
     assert all(part in message for part, message in zip(expected, caplog.messages, strict=True))
 
 
+def test_one_config_serves_training_and_every_task(model, tmp_path, caplog):
+    config = tmp_path / "shared.yaml"
+    config.write_text("args: {train_iters: 5, ema: false, clip_frames: 5, size: 8}")
+    run(base=config, load=model, input=make_clip(tmp_path / "in.mp4", 1), output=tmp_path / "out.mp4")
+    assert frames_of(tmp_path / "out.mp4").shape == (3, 1, 8, 12)
+    assert "makes no use of --clip-frames" in caplog.text
+
+
 def test_a_hanging_video_is_skipped(model, tmp_path, capsys):
     make_clip(tmp_path / "in" / "good.mp4")
     os.mkfifo(tmp_path / "in" / "silent.mp4")
-    run(task="encode", load=model, input=tmp_path / "in", output=tmp_path / "out", read_timeout=2)
+    run(
+        task="encode",
+        load=model,
+        input=tmp_path / "in",
+        output=tmp_path / "out",
+        read_timeout=2,
+        max_failure_share=0.5,
+    )
     os.close(os.open(tmp_path / "in" / "silent.mp4", os.O_WRONLY))  # lets the abandoned thread end
     assert files_in(tmp_path / "out") == ["good.mp4.safetensors", "manifest.json"]
     assert "silent.mp4 gave no frames for 2 s" in capsys.readouterr().out

@@ -32,7 +32,8 @@ def test_evaluate_agrees_with_diffusers_and_scikit_image(model, reference, tmp_p
     (tmp_path / "backbone").mkdir()
     save_file(ResNet18().state_dict(), tmp_path / "backbone" / "model.safetensors")
     backbone = {"perceptual": "resnet18", "perceptual_weights": tmp_path / "backbone"}
-    run(task="evaluate", load=model, input=tmp_path / "in", output=tmp_path / "scores.json", **backbone)
+    with pytest.raises(UserError, match="1 of 3 files failed"):
+        run(task="evaluate", load=model, input=tmp_path / "in", output=tmp_path / "scores.json", **backbone)
 
     distance, expected, means = PerceptualDistance(*backbone.values()), [], []
     gaussian = {"gaussian_weights": True, "use_sample_covariance": False, "data_range": 1, "channel_axis": 0}
@@ -122,7 +123,7 @@ def test_a_dry_run_needs_neither_the_ranks_nor_the_weights(flags, shape, model, 
 
 def test_a_dry_run_takes_a_folder_of_latents_or_a_config_alone(model, clips, tmp_path, capsys):
     vae = load_vae(model)
-    run(task="encode", load=model, input=clips, output=tmp_path / "latents")
+    run(task="encode", load=model, input=clips, output=tmp_path / "latents", max_failure_share=0.25)
     (tmp_path / "model.yaml").write_text(yaml.safe_dump({"model": vae.architecture}))
     capsys.readouterr()
     run(base=tmp_path / "model.yaml", task="decode", input=tmp_path / "latents", dry_run=True, device="cpu")

@@ -20,7 +20,7 @@ HUB_SNAPSHOT = "hub/models--org--vae/snapshots/abc"
 @pytest.fixture(scope="module")
 def belongings(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("belongings")
-    for name in ("v.mp4", "clips/x.mp4"):
+    for name in ("v.mp4", "clips/x.mp4", "pipe/made/x.mp4"):
         make_clip(folder / name)
     for name in ("1.png", "2.png"):
         make_clip(folder / "frames" / name, frames=1)
@@ -29,6 +29,7 @@ def belongings(model, tmp_path_factory):
     (folder / "link").symlink_to("clips")
     (folder / "hard.mp4").hardlink_to(folder / "v.mp4")
     (folder / "list.txt").write_text("v.mp4\n")
+    (folder / "clips/metadata.csv").write_text("file_name,text\nx.mp4,noise\n")
     (folder / "my.yaml").write_text("args: {}\n")
     torch.save(torch.zeros(1, 4, 1, 2, 2), folder / "z.pt")
     vae, training = load_vae(model), CheckpointManager(folder / "run")
@@ -63,6 +64,8 @@ def contents(folder):
         ("evaluate", "pipe/unet/config.json", {"perceptual_weights": "pipe/unet"}),
         ("evaluate", "frames/2.png", {"input": "frames"}),
         ("evaluate", "list.txt", {"input": "list.txt"}),
+        ("evaluate", "clips/metadata.csv", {"input": "clips"}),
+        ("evaluate", "pipe/made/x.mp4", {"input": "clips", "reconstructions": "pipe/made"}),
         ("evaluate", "my.yaml", {"base": "my.yaml"}),
         ("export", "model", {}),
         ("export", "pipe/vae", {"load": "pipe"}),
@@ -147,7 +150,7 @@ def test_jobs_share_a_folder_but_no_file(task, model, tmp_path, monkeypatch, cap
             torch.save(torch.zeros(1, 4, 1, 2, 2), path.with_suffix(suffix))
     flags = {"task": task, "load": model, "output": tmp_path / "out", "scaled": False}
     later = during_loading(monkeypatch, lambda: run(input=tmp_path / "second", **flags))
-    with lock_output(tmp_path / "out/b.mp4"):
+    with lock_output(tmp_path / "out/b.mp4"), pytest.raises(UserError, match="1 of 2 files failed"):
         run(input=tmp_path / "first", **flags)
     later[0].result()
     assert files_in(tmp_path / "out") == ["a.mp4", "c.mp4", "d.mp4"]
@@ -159,5 +162,5 @@ def test_a_first_output_that_cannot_be_written_fails_alone(model, tmp_path):
         make_clip(tmp_path / name, frames=1)
     (tmp_path / "out").mkdir()
     (tmp_path / "out/a").touch()
-    run(load=model, input=tmp_path / "in", output=tmp_path / "out")
+    run(load=model, input=tmp_path / "in", output=tmp_path / "out", max_failure_share=0.5)
     assert files_in(tmp_path / "out") == ["a", "b/x.mp4"]

@@ -28,6 +28,7 @@ from tests.sampling.helpers import (
 
 
 def run_every_task(model, clips, out, *plan):
+    plan = (*plan, "args.max_failure_share=0.4")
     run(*plan, load=model, input=clips, output=out / "videos", lossless=True)
     run(*plan, task="encode", load=model, input=clips, output=out / "latents", store="sample")
     run(*plan, task="decode", load=model, input=out / "latents", output=out / "decoded", lossless=True)
@@ -56,7 +57,9 @@ def test_two_replicas_of_two_ranks_equal_one_process(model, clips, tmp_path):
 
     # What four ranks encoded is up to date for one.
     written = {path: path.stat().st_ino for path in (four / "latents").rglob("*.safetensors")}
-    run(task="encode", load=model, input=clips, output=four / "latents", store="sample")
+    run(
+        task="encode", load=model, input=clips, output=four / "latents", store="sample", max_failure_share=0.4
+    )
     assert {path: path.stat().st_ino for path in written} == written
 
 

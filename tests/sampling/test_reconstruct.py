@@ -191,11 +191,11 @@ def test_ten_times_the_frames_take_no_more_memory(model, tmp_path):
 def test_a_folder_keeps_its_layout_and_counts_failures(model, clips, capsys):
     shutil.copy(VIDEOS / "still_gray.png", clips)
     out = clips.with_name("out")
-    run(load=model, input=clips, output=out)
+    with pytest.raises(UserError, match="1 of 5 files failed"):
+        run(load=model, input=clips, output=out)
     assert files_in(out) == ["a/x.mp4", "b/x.mov.mp4", "b/x.mp4", "still_gray.png"]
     assert "1 of 5 files failed:\n  cut_short.mp4" in capsys.readouterr().out
-    with pytest.raises(UserError, match="1 of 5 files failed"):
-        run(load=model, input=clips, output=out, overwrite=True, max_failure_share=0)
+    run(load=model, input=clips, output=out, overwrite=True, max_failure_share=0.2)
 
 
 def test_a_list_file_names_videos_and_a_folder_of_frames_is_one(model, clips, tmp_path):

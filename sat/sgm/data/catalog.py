@@ -11,7 +11,7 @@ import numpy as np
 
 from sgm.data.entries import Entry
 from sgm.data.packed import PackedList
-from sgm.data.sources import Sources, as_list, find_entries
+from sgm.data.sources import Search, Sources, as_list, find_entries
 from sgm.data.video.images import is_animation
 from sgm.data.video.spans import Span
 from sgm.errors import UserError
@@ -39,7 +39,7 @@ class Catalog(Sequence[FilePath]):
 
     Args:
         sources: As for `find_videos`. Either all or none end in a weight, as in "clips.csv::3".
-        frame_folders: As for `find_videos`.
+        search: How they are read.
         seed: Fixes the order of the turns.
         find_animations: Open each image, to tell animations from stills. Otherwise all count as stills.
 
@@ -47,13 +47,13 @@ class Catalog(Sequence[FilePath]):
         videos: The rows that are not stills.
     """
 
-    def __init__(self, sources: Sources, frame_folders: bool, seed: int, find_animations: bool) -> None:
+    def __init__(self, sources: Sources, search: Search, seed: int, find_animations: bool) -> None:
         self._seed = seed
         self._entries = PackedList[tuple[Any, ...]]()
         self._pools: dict[bool, list[_Pool]] = {False: [], True: []}  # by whether stills are among them
         for group, weight in _weighted_groups(as_list(sources)):
             first = len(self)
-            is_video = np.fromiter(self._add(find_entries(group, frame_folders), find_animations), bool)
+            is_video = np.fromiter(self._add(find_entries(group, search), find_animations), bool)
             rows = np.arange(first, len(self))
             self._pools[True].append(_Pool(rows, weight, seed))
             if is_video.any():

@@ -12,7 +12,7 @@ import torch
 from sgm.config.schema import convert
 from sgm.data.catalog import Catalog, RandomStream, draw_index
 from sgm.data.clips import ClipReader, ClipRequest, MisfitError
-from sgm.data.sources import Sources
+from sgm.data.sources import Search, Sources
 from sgm.data.video.frames import Rate, Size, crop, parse_rate, parse_size, to_tensor
 from sgm.errors import UserError
 
@@ -103,6 +103,7 @@ class ClipDataset:
         max_failure_share: `load_batches` stops when more than this share of the files tried are unusable.
         buckets: In place of `num_frames` and `size`, several `Bucket`s or dicts of their fields. Each step
             draws one, and takes clips from the videos that are long and large enough for it.
+        path_column, caption_column: As for `find_videos`.
 
     Attributes:
         paths: The file of each video, or of each span of one.
@@ -132,6 +133,8 @@ class ClipDataset:
         timeout: float = 60.0,
         max_failure_share: float = 0.5,
         buckets: Sequence[Bucket] = (),
+        path_column: str | None = None,
+        caption_column: str | None = None,
     ) -> None:
         _check_number("seed", seed, 0, whole=True)
         _check_number("num_frames", num_frames, 1, whole=True)
@@ -153,7 +156,8 @@ class ClipDataset:
         lengths = {bucket.frames for bucket in self.buckets} or {num_frames}
         uses_stills = image_share > 0 or 1 in lengths
         # Open images to find the animations only if stills are unused: there may be millions of photos.
-        self.paths = Catalog(sources, frame_folders, seed, find_animations=not uses_stills)
+        search = Search(frame_folders, path_column, caption_column)
+        self.paths = Catalog(sources, search, seed, find_animations=not uses_stills)
         self._misfits: dict[tuple[int, Size], set[int]] = defaultdict(set)  # rows, so that none opens twice
         if not self.paths.videos.size and image_share < 1 and max(lengths) > 1:
             raise UserError(

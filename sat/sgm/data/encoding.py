@@ -19,7 +19,7 @@ from sgm.data.cutting import (
     cut_video,
     decode_ahead,
 )
-from sgm.data.inputs import AS_RECORDED, InputFile, ReadOptions, list_videos
+from sgm.data.inputs import AS_RECORDED, InputFile, ReadOptions
 from sgm.data.latent_cache import LatentCache, Latents, is_complete, reserve_latents
 from sgm.data.latent_manifest import Manifest, ManifestLog, save_latent_manifest
 from sgm.data.latent_survey import CachedLatent, input_digest
@@ -91,7 +91,7 @@ def encode_videos(
     """
     require_same_model(vae)  # before the manifest changes
     check_clip_options(clip_frames, clip_stride)
-    files = partial(list_videos, source, read.frame_folders, captions)
+    files = partial(read.list_videos, source, captions)
     with reserve_latents(files, output, overwrite, (), format, bool(clip_frames), progress) as reserved:
         cache = replace(reserved, layout=reserved.layout.for_model(vae))
         for file in cache.found:
@@ -101,7 +101,7 @@ def encode_videos(
             lambda: make_recipe(vae, read, cutting, cache.layout, store, scaled, seed, fingerprint)
         )
         kept = cache.up_to_date(recipe, read, verify, progress)
-        stale = [file for file, latents in kept.items() if not is_complete(latents, cutting.stride)]
+        stale = [file for file in kept if file.problem or not is_complete(kept[file], cutting.stride)]
         results = FileResults[list[CachedLatent]]({}, {})
         if stale:
             run_once(lambda: _save_manifest(vae, cache, recipe, kept, results))

@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,12 +27,16 @@ class Entry(NamedTuple):
         caption: Its caption, or "".
         span: The part of it to use.
         member: Its name, offset and size within the shard, if it is in one.
+        table: The manifest whose row it is.
+        problem: Why its caption cannot be read, or "".
     """
 
     file: str
     caption: str = ""
     span: Span = WHOLE
     member: tuple[str, int, int] | None = None
+    table: str | None = None
+    problem: str = ""
 
     @property
     def path(self) -> FilePath:
@@ -51,6 +56,13 @@ class Entry(NamedTuple):
     @property
     def is_frame_folder(self) -> bool:
         return not self.member and suffix_of(self.file) not in MEDIA_SUFFIXES and is_folder(self.file)
+
+    def with_caption(self, read: Callable[[], str]) -> "Entry":
+        """A copy with the caption that `read` returns. If that fails, only this video does."""
+        try:
+            return self._replace(caption=read())
+        except UserError as error:
+            return self._replace(problem=str(error))
 
 
 def clean_caption(text: str) -> str:

@@ -15,8 +15,8 @@ from sgm.data.clips import within_timeout
 from sgm.data.entries import Entry
 from sgm.data.latent_formats import TEXT_CACHE
 from sgm.data.latents import LATENT_SUFFIXES
-from sgm.data.sources import find_entries
-from sgm.data.video.discovery import join_path
+from sgm.data.sources import Search, find_captioned_entries, find_entries
+from sgm.data.video.discovery import join_path, walk
 from sgm.data.video.frames import Rate, Size, parse_size
 from sgm.data.video.reader import VideoReader
 from sgm.data.video.spans import WHOLE, Span
@@ -42,6 +42,7 @@ class ReadOptions:
         frame_folders: Whether a folder of numbered images is one video, rather than many stills.
         timeout: Seconds without frames after which a video counts as failed.
         buckets: Instead of `size`, several `(height, width)`. Each video gets the nearest in aspect.
+        path_column, caption_column: As for `find_videos`.
     """
 
     size: int | tuple[int, int] | None = None
@@ -50,10 +51,17 @@ class ReadOptions:
     frame_folders: bool = True
     timeout: float = 120.0
     buckets: Sequence[Size] = ()
+    path_column: str | None = None
+    caption_column: str | None = None
 
     def __post_init__(self) -> None:
         for size in self.buckets:  # here, or each video would fail of it
             parse_size(size)
+
+    def list_videos(self, source: PathLike, captions: bool = False) -> list["InputFile"]:
+        """`list_videos` with these options."""
+        columns = {"path_column": self.path_column, "caption_column": self.caption_column}
+        return list_videos(source, self.frame_folders, captions, **columns)
 
 
 AS_RECORDED = ReadOptions()
@@ -71,6 +79,8 @@ class InputFile:
         caption: Its caption, or "".
         span: The part of the video to read.
         first_frame: Tells apart the clips that `encode_videos` has cut from it.
+        table: The manifest whose row it is.
+        problem: Why its caption cannot be read, or "". A job lists such a file as failed.
     """
 
     path: FilePath
@@ -80,6 +90,8 @@ class InputFile:
     caption: str = ""
     span: Span = WHOLE
     first_frame: int = 0
+    table: str | None = None
+    problem: str = ""
 
     def __hash__(self) -> int:
         return hash(self.name) + self.first_frame  # paths are slow to hash
@@ -94,12 +106,20 @@ class InputFile:
         return replace(self, first_frame=first_frame) if first_frame else self
 
 
-def list_videos(source: PathLike, frame_folders: bool = True, captions: bool = False) -> list[InputFile]:
+def list_videos(
+    source: PathLike,
+    frame_folders: bool = True,
+    captions: bool = False,
+    *,
+    path_column: str | None = None,
+    caption_column: str | None = None,
+) -> list[InputFile]:
     """The videos in `source`, as for `find_videos`, with their spans and, if asked, their captions."""
     root = user_path(source)
     if root.suffix.lower() in LATENT_SUFFIXES and not is_folder(root):
         raise UserError(f"{root} is a latent, and this task reads videos. Pass --task decode.")
-    entries = list(find_entries(source, frame_folders, captions))
+    search = Search(frame_folders, path_column, caption_column, captions)
+    entries = list((find_captioned_entries if captions else find_entries)(source, search))
     if folder := next((entry.file for entry in entries if entry.is_frame_folder), None):
         logger.info("Numbered images, as in %s, are one video. --no-frame-folders keeps them stills.", folder)
     return _name_files(root, entries)
@@ -112,24 +132,19 @@ def list_latents(source: PathLike) -> list[InputFile]:
         raise UserError(f"{root} does not exist. Name a latent file, or a folder of them.")
     if not is_folder(root):
         return _name_files(root, [Entry(str(root))])
-    paths = [
-        path
-        for path in sorted(root.rglob("*"))
-        if path.suffix.lower() in LATENT_SUFFIXES
-        and not TEXT_CACHE.fullmatch(path.name)
-        and not any(part.startswith(".") for part in path.relative_to(root).parts)
-    ]
+    found = walk(root, frame_folders=False, suffixes=LATENT_SUFFIXES)
+    paths = [path for path in found if not TEXT_CACHE.fullmatch(Path(path).name)]
     if not paths:
         raise UserError(f"{root} holds no latents. Looked for {' '.join(LATENT_SUFFIXES)}.")
-    return _name_files(root, [Entry(str(path)) for path in paths])
+    return _name_files(root, [Entry(path) for path in paths])
 
 
 def _name_files(root: Path, entries: list[Entry]) -> list[InputFile]:
     # Not resolved, since links may lead out of the folder.
     here = str(Path.cwd())
     places = [os.path.normpath(join_path(here, entry.file)) for entry in entries]
-    if entries[0].path == root:
-        return [InputFile(root, Path(places[0]).name, root, True, entries[0].caption)]
+    if entries[0].path == root and entries[0].span == WHOLE and len(entries) == 1:
+        return [_input_file(entries[0], Path(places[0]).name, root, alone=True)]
     # A list may name videos outside its own folder. The first and last in order have the least in common.
     folder = os.path.abspath(root if is_folder(root) else root.parent)  # noqa: PTH100
     ends = [extreme(place + os.sep for place in places) for extreme in (min, max)]
@@ -141,8 +156,12 @@ def _name_files(root: Path, entries: list[Entry]) -> list[InputFile]:
     for entry, place in zip(entries, places, strict=True):
         name = place[len(top) :].replace(os.sep, "/") or Path(place).name
         name = f"{name}/{entry.member[0]}" if entry.member else name
-        files.append(InputFile(entry.path, name + entry.span.suffix, root, False, entry.caption, entry.span))
+        files.append(_input_file(entry, name + entry.span.suffix, root, alone=False))
     return files
+
+
+def _input_file(entry: Entry, name: str, root: Path, alone: bool) -> InputFile:
+    return InputFile(entry.path, name, root, alone, entry.caption, entry.span, 0, entry.table, entry.problem)
 
 
 class TimedVideoReader(VideoReader):

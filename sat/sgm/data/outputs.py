@@ -202,7 +202,8 @@ def refuse_inputs(outputs: Collection[Path], files: Collection[InputFile], prote
     output_folders = {real_path(folder) for folder in {output.parent for output in outputs}}
     at_risk = [path for path in paths if is_frame_folder(path) and real_path(path) in output_folders]
     frames = [folder / name for folder in at_risk for name in numbered_frames(folder)]
-    inputs = Inputs([*paths, *frames, *{file.root for file in files}, *protect])
+    lists = {file.root for file in files} | {file.table for file in files if file.table}
+    inputs = Inputs([*paths, *frames, *lists, *protect])
     for path in outputs:
         if source := inputs.replaced_by(path):
             raise UserError(f"The output {path} would replace the input {source}. Choose another output.")

@@ -16,6 +16,7 @@ from sgm.data.inputs import InputFile
 from sgm.errors import UserError
 from sgm.inference.replica import Replica, StreamingVAE
 from sgm.io.archives import file_size
+from sgm.io.privacy import without_folders
 from sgm.parallel import distributed
 from sgm.parallel.distributed import ProcessGroup
 
@@ -40,8 +41,11 @@ class FileResults(Generic[T]):
     failed: dict[InputFile, str]  # the reason
 
     def failure_records(self) -> list[dict[str, str]]:
-        """The failures as manifests and evaluations list them."""
-        return [{"source": file.name, "reason": reason} for file, reason in self.failed.items()]
+        """The failures as manifests and evaluations list them, with files named only as within the input."""
+        return [
+            {"source": file.name, "reason": without_folders(reason, file.path, file.video_name)}
+            for file, reason in self.failed.items()
+        ]
 
 
 class Outcomes(Generic[T]):
@@ -164,7 +168,11 @@ def deal_files(
     shown = progress and distributed.is_first_rank() and mine and not mine[0].alone
     label = "Files" if shares == 1 else f"Files of replica 1/{shares}"
     # Batches finish in bursts, so the rate and the time left come from the whole run.
-    return mine, Outcomes(tqdm(desc=label, total=len(mine), unit="file", smoothing=0, disable=not shown))
+    outcomes = Outcomes[Any](tqdm(desc=label, total=len(mine), unit="file", smoothing=0, disable=not shown))
+    for file in mine:
+        if file.problem:
+            outcomes.fail(file, UserError(file.problem))
+    return [file for file in mine if not file.problem], outcomes
 
 
 def map_on_ranks(work: Callable[[Item], T], items: Sequence[Item], label: str, progress: bool) -> list[T]:

@@ -5,7 +5,6 @@ import io
 import json
 import os
 import tarfile
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any, BinaryIO
 from sgm.errors import UserError
 from sgm.io.files import PathLike, as_user_error, atomic_output, check_input, real_path, user_path
 
-_INDEX_VERSION = 1
+_INDEX_VERSION = 2
 _WORTH_AN_INDEX = 256  # files; a smaller archive is listed in milliseconds
 
 _Place = tuple[str, int, int]  # name, offset, size
@@ -75,7 +74,7 @@ def file_size(path: FilePath) -> int:
 
 
 def list_members(archive: Path) -> list[Member]:
-    """List the files of an uncompressed tar archive, in order.
+    """List the files of an uncompressed tar archive, in order. A name may come more than once.
 
     Listing reads every header, so a long archive's list is kept in the user's cache folder for as long as
     the archive's size and time stay the same.
@@ -91,28 +90,32 @@ def list_members(archive: Path) -> list[Member]:
     try:
         places = json.loads(index.read_bytes())
     except (OSError, ValueError):
-        places = list(_read_headers(archive))
+        places = _read_headers(archive)
         if len(places) >= _WORTH_AN_INDEX:
             with suppress(UserError), atomic_output(index) as partial:  # the folder may be read-only
                 partial.write_text(json.dumps(places))
     return [Member(archive, *place) for place in places]
 
 
-def _read_headers(archive: Path) -> Iterator[_Place]:
+def _read_headers(archive: Path) -> list[_Place]:
     problem = f"{archive} is not a whole, uncompressed tar archive"
     fix = "Decompress it if it is compressed, or else copy it again."
     with as_user_error(problem, fix), archive.open("rb") as file, tarfile.open(None, "r:", file) as tar:
+        places: list[_Place] = []
         extents: dict[str, tuple[int, int]] = {}
         for header in tar:
             if header.isfile() and not header.issparse():
                 extents[header.name] = header.offset_data, header.size
             elif header.islnk() and header.linkname in extents:  # tar stores a hard link's data once
                 extents[header.name] = extents[header.linkname]
+            else:
+                continue
+            places.append((header.name, *extents[header.name]))
         # tarfile takes a broken header for the end, which is really a block of zeros.
         file.seek(tar.offset)
         if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise EOFError(f"it breaks off at byte {tar.offset}")
-    return ((name, *extent) for name, extent in extents.items())
+    return places
 
 
 class _Slice(io.RawIOBase):

@@ -128,7 +128,7 @@ def refuse_existing(path: PathLike) -> None:
     real = real_path(path)
     if is_folder(real) and all(entry.name.startswith(PARTIAL_PREFIX) for entry in real.iterdir()):
         return
-    if _identity(real):
+    if _identity(real) or os.path.lexists(path):  # a link may lead to a disk that is not mounted
         raise UserError(f"{path} already exists. Choose another output, or pass --overwrite to replace it.")
 
 
@@ -172,7 +172,7 @@ def atomic_output(path: PathLike) -> Iterator[Path]:
 
     Yields:
         A hidden path beside `path` to write to. On success it is synced and renamed to `path`. On an error
-        it is removed, and an `OSError` becomes a `UserError`.
+        it is removed, and an `OSError` becomes a `UserError`. A folder keeps its entries of other names.
 
     Example:
         >>> with atomic_output("scores.json") as partial:
@@ -216,6 +216,9 @@ def _replace_folder(source: Path, target: Path) -> None:
     except BaseException:
         displaced.rename(target)
         raise
+    for entry in list(displaced.iterdir()):
+        if not os.path.lexists(target / entry.name):  # the user's, such as a note
+            entry.rename(target / entry.name)
     _remove(displaced)
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from sgm.data.outputs import write_report
 from sgm.data.video.writer import write_video
 from sgm.io.files import PathLike, atomic_output
+from sgm.io.privacy import short_names
 from sgm.metrics.scores import METRICS, Evaluation, align
 
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_~\[\]<>|&$]")
@@ -28,7 +29,7 @@ class Comparison:
     """Evaluations side by side. Every row is over the same clips: those that all rows could score.
 
     Args:
-        rows: Each model's or codec's name, and its evaluation.
+        rows: Each model's or codec's name, and its evaluation. An absolute path is shown without its folders.
         perceptual: The heading of the perceptual distance, such as "LPIPS".
 
     Attributes:
@@ -43,18 +44,19 @@ class Comparison:
         common = set.intersection(*(set(row.done) for row in rows.values()))
         self.rows = {name: row.restricted_to(common, "failed in another row") for name, row in rows.items()}
         self._perceptual = perceptual
+        self._shown = dict(zip(short_names(list(rows)), self.rows.values(), strict=True))
 
     @property
     def left_out(self) -> dict[str, str]:
         """The name of each clip that is not in the table, and why."""
         reasons = {file.name: why for row in self.rows.values() for file, why in row.left_out.items()}
-        for name, row in self.rows.items():
+        for name, row in self._shown.items():
             reasons |= {file.name: f"failed for {name}" for file in row.failed}
         return reasons
 
     def table(self) -> str:
         """The table as aligned text. A mean is followed by half the width of its 95% interval."""
-        return align(self._cells(list(self.rows)))
+        return align(self._cells(list(self._shown)))
 
     def save(self, path: PathLike, **details: Any) -> None:
         """Write Markdown to a .md file, CSV to a .csv file, and otherwise JSON. Call it on one rank.
@@ -69,10 +71,10 @@ class Comparison:
             with atomic_output(path) as partial:
                 partial.write_bytes(render().encode(errors="backslashreplace"))
         elif len(self.rows) == 1:
-            ((name, row),) = self.rows.items()
+            ((name, row),) = self._shown.items()
             row.save(path, model=name, **details)
         else:
-            rows = [{"model": name, **row.to_dict()} for name, row in self.rows.items()]
+            rows = [{"model": name, **row.to_dict()} for name, row in self._shown.items()]
             write_report(path, "halo-vae-comparison", details | {"rows": rows})
 
     def save_strips(self, table: PathLike) -> list[Path]:
@@ -111,7 +113,7 @@ class Comparison:
         return [["Model", *(column.heading for column in columns)], *rows]
 
     def _markdown(self) -> str:
-        header, *rows = self._cells([_escape(name) for name in self.rows])
+        header, *rows = self._cells([_escape(name) for name in self._shown])
         rule = [":--", *["--:"] * (len(header) - 1)]
         lines = [f"| {line} |" for line in align([header, rule, *rows], " | ").split("\n")]
         lines += ["", "Means over the clips, with 95% confidence intervals."]
@@ -123,7 +125,7 @@ class Comparison:
     def _csv(self) -> str:
         # A spreadsheet would run a name that starts like a formula.
         columns: dict[str, Sequence[object]] = {
-            "model": ["'" * name.lstrip().startswith(_FORMULA_START) + name for name in self.rows]
+            "model": ["'" * name.lstrip().startswith(_FORMULA_START) + name for name in self._shown]
         }
         for column in self._columns():
             columns[column.key] = column.values
@@ -137,7 +139,7 @@ class Comparison:
 def strip_paths(table: PathLike, names: Sequence[str]) -> list[Path]:
     """Where the strips of rows with these names go: `scores.md` gets `scores.1-name.png` and so on."""
     path = Path(table)
-    words = (re.sub(r"[^\w.]+", "-", name, flags=re.ASCII)[-40:].strip("-.") for name in names)
+    words = (re.sub(r"[^\w.]+", "-", name, flags=re.ASCII)[-40:].strip("-.") for name in short_names(names))
     return [path.with_name(f"{path.stem[:100]}.{row}-{word}.png") for row, word in enumerate(words, start=1)]
 
 

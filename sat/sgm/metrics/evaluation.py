@@ -2,13 +2,14 @@
 
 import itertools
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from sgm.data.inputs import AS_RECORDED, InputFile, ReadOptions, TimedVideoReader, list_videos
+from sgm.data.inputs import AS_RECORDED, InputFile, ReadOptions, TimedVideoReader
 from sgm.data.outputs import video_name
 from sgm.data.sharing import FileResults, all_gather, deal_files, frame_bar, map_files, map_on_ranks, run_once
 from sgm.data.video.discovery import MEDIA_SUFFIXES, suffix_of
@@ -95,8 +96,10 @@ def evaluate_reconstructions(
     if not (is_one_file or run_once(lambda: is_folder(root))):
         raise UserError(f"{root} is not a folder. Name the folder that holds the reconstructed videos.")
 
+    counterparts = _Counterparts(root, scorer.inputs)
+
     def score(file: InputFile) -> ClipScores:
-        other = replace(file, path=root) if is_one_file else _find_counterpart(root, file)
+        other = replace(file, path=root) if is_one_file else counterparts.find(file)
         with TimedVideoReader(file, read) as original, TimedVideoReader(other, read) as made:
             scores = scorer.score(file, _paired(original, made, place), original.info.frames)
         return scores._replace(file_bytes=_size_if_whole(other, scores.pixels))
@@ -119,8 +122,8 @@ class _Scorer:
         strict: bool,
         progress: bool,
     ) -> None:
-        files = (
-            source if isinstance(source, list) else run_once(lambda: list_videos(source, read.frame_folders))
+        self.inputs = files = (
+            source if isinstance(source, list) else run_once(lambda: read.list_videos(source))
         )
         self._too_short = _find_too_short(files, read, progress) if strict else {}
         self.files = [file for file in files if file not in self._too_short]
@@ -175,18 +178,38 @@ def _find_too_short(files: list[InputFile], read: ReadOptions, progress: bool) -
     return {file: f"too short: {frames} of {needed} frames" for file, frames in counts if frames < needed}
 
 
-def _find_counterpart(folder: Path, file: InputFile) -> InputFile:
-    """The reconstruction of `file`: as `reconstruct` names it, of the same name, or with another suffix."""
-    whole = file.video_name
-    stem = whole.rpartition(".")[0] if suffix_of(whole) in MEDIA_SUFFIXES else whole
-    renamed = [stem + suffix for suffix in ("", *sorted(MEDIA_SUFFIXES))]
-    for names, span in (([video_name(file)], WHOLE), ([whole], file.span), (renamed, file.span)):
-        found = [folder / name for name in names if os.path.lexists(folder / name)]
-        if len(found) > 1:
-            raise UserError(f"{found[0]} and {found[1]} could each be made from {file.name}. Remove one.")
-        if found:
-            return replace(file, path=found[0], span=span)
-    raise UserError(f"{folder} has no {whole}, with that suffix or another.")
+class _Counterparts:
+    """Finds the inputs' reconstructions in a folder. No file stands for two videos."""
+
+    def __init__(self, folder: Path, inputs: list[InputFile]) -> None:
+        self._folder = folder
+        self._names = {file.video_name for file in inputs}
+        self._by_stem: dict[str, set[str]] = defaultdict(set)
+        for name in self._names:
+            self._by_stem[_stem(name)].add(name)
+
+    def find(self, file: InputFile) -> InputFile:
+        """The one for `file`: as `reconstruct` names it, of the same name, or with another suffix."""
+        whole, stem = file.video_name, _stem(file.video_name)
+        rivals = self._by_stem[stem] - {whole}
+        renamed = [] if rivals else [stem + suffix for suffix in ("", *sorted(MEDIA_SUFFIXES))]
+        for names, span in (([video_name(file)], WHOLE), ([whole], file.span), (renamed, file.span)):
+            free = (self._folder / name for name in names if name == whole or name not in self._names)
+            found = list(filter(os.path.lexists, free))
+            if len(found) > 1:
+                raise UserError(f"{found[0]} and {found[1]} could each be made from {file.name}. Remove one.")
+            if found:
+                return replace(file, path=found[0], span=span)
+        if rivals:
+            raise UserError(
+                f"{self._folder} has no {whole}, and a file with another suffix could be from {min(rivals)}. "
+                f"Name this one's reconstruction {video_name(file)}."
+            )
+        raise UserError(f"{self._folder} has no {whole}, with that suffix or another.")
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0] if suffix_of(name) in MEDIA_SUFFIXES else name
 
 
 def _paired(original: TimedVideoReader, made: TimedVideoReader, device: torch.device) -> Pairs:

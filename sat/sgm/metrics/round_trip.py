@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sgm.data.inputs import AS_RECORDED, InputFile, ReadOptions, TimedVideoReader, list_videos
+from sgm.data.inputs import AS_RECORDED, InputFile, ReadOptions, TimedVideoReader
 from sgm.data.latents import SourceInfo
 from sgm.data.outputs import Outputs, reserve_videos
 from sgm.data.sharing import FileResults, frame_bar, map_files, run_once, weights_checksum
@@ -92,7 +92,7 @@ def reconstruct_videos(
             outputs.record(file, {"settings": settings, "state": state, "psnr": psnr})
         return Reconstruction(path, psnr)
 
-    files = partial(list_videos, source, read.frame_folders)
+    files = partial(read.list_videos, source)
     with reserve_videos(files, output, lossless, overwrite, resume=True) as outputs:
         settings = run_once(
             lambda: _begin(vae, outputs, read, side_by_side, lossless, *_timesteps(vae, timestep))
@@ -143,7 +143,8 @@ def _begin(vae: StreamingVAE, outputs: Outputs, read: ReadOptions, *options: Any
     if outputs.first.alone:
         return ""
     model = weights_checksum(vae.state_dict()), vae.dtype, vae.norm_window, vae.plan and vae.plan.tiles
-    values = [model, asdict(read) | {"timeout": None}, options]
+    reading = {name: value for name, value in asdict(read).items() if not name.endswith("_column")}
+    values = [model, reading | {"timeout": None}, options]
     settings = f"{zlib.crc32(json.dumps(values, default=str).encode()):08x}"
     for file, record in outputs.finished.items():
         if record["settings"] != settings:

@@ -1,14 +1,13 @@
 """What a command takes from its machine and its launcher: rank variables, threads and the allocator."""
 
 import ctypes
-import logging
 import math
 import os
 import platform
 from os import environ
 from pathlib import Path
 
-logger = logging.getLogger(__name__)
+from sgm.errors import UserError
 
 # Each launcher's RANK, WORLD_SIZE and LOCAL_RANK. mpirun comes first, since it may run inside a Slurm step.
 # SLURM_NTASKS would not do: a batch script that runs one process without srun has it too.
@@ -30,12 +29,12 @@ def adopt_launcher() -> None:
             environ.update(RANK=environ[rank], WORLD_SIZE=environ[size], LOCAL_RANK=environ[local_rank])
             environ.setdefault("MASTER_PORT", _DEFAULT_PORT)
 
-    tasks = max(int(environ.get(size, 1)) for size in ("WORLD_SIZE", *(names[1] for names in _VARIABLES)))
-    if tasks > 1 and "MASTER_ADDR" not in environ:
-        logger.warning(
-            "This is one of %d tasks, and each will run the whole job by itself. To make them one job, set "
-            "MASTER_ADDR to the first task's machine, or start them with torchrun.",
-            tasks,
+    launched = max(int(environ.get(size, 1)) for _, size, _ in _VARIABLES)
+    if (tasks := int(environ.get("WORLD_SIZE", launched))) > 1 and "MASTER_ADDR" not in environ:
+        raise UserError(
+            f"This is one of {tasks} tasks, and each would run the whole job by itself. To join them, "
+            "set MASTER_ADDR to the first task's machine, or start them with torchrun. If each has a job of "
+            "its own, set WORLD_SIZE=1."
         )
 
 

@@ -27,15 +27,8 @@ def run_command(command: Callable[[], object]) -> None:
     """Run `command` as this process's program. A user's mistake or Ctrl-C ends it in a few lines."""
     console = Console()
     console.start_logging()
-    adopt_launcher()
-    if threads := thread_count():
-        torch.set_num_threads(threads)
-    if not distributed.is_under_torchrun() and os.environ.get("WORLD_SIZE", "1") == "1":
-        # Exit by an exception, so that half-written outputs are removed. With several ranks the default
-        # action stays, since a Python handler cannot run during a collective.
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-
     try:
+        _prepare_process()
         command()
     except KeyboardInterrupt:
         _stop(console, "Interrupted.", 128 + signal.SIGINT)
@@ -50,6 +43,16 @@ def run_command(command: Callable[[], object]) -> None:
             _stop(console, cause, 1)
         raise
     distributed.stop_distributed()
+
+
+def _prepare_process() -> None:
+    adopt_launcher()
+    if threads := thread_count():
+        torch.set_num_threads(threads)
+    if not distributed.is_under_torchrun() and os.environ.get("WORLD_SIZE", "1") == "1":
+        # Exit by an exception, so that half-written outputs are removed. With several ranks the default
+        # action stays, since a Python handler cannot run during a collective.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
 def _stop(console: "Console", message: str, status: int) -> NoReturn:

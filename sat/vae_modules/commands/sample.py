@@ -67,6 +67,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def sample(argv: Sequence[str] | None = None) -> None:
     """Do what a command line asks. A mistake in it raises `UserError`."""
+    from sgm.config.merging import COMMAND_LINE
     from sgm.training.settings import TrainArgs
     from vae_modules.commands.sample_tasks import SampleCommand
     from vae_modules.commands.settings import CommandParser, parse_command_line, read_settings
@@ -76,14 +77,14 @@ def sample(argv: Sequence[str] | None = None) -> None:
     config = parse_command_line(parser, argv)
     settings = read_settings(config, SampleArgs, TrainArgs)
     task = settings.args.task
-    if task != "evaluate" and len(models := settings.args.all_of("load")) > 1:
-        logger.warning("--task %s takes one --load, so %s is ignored.", task, ", ".join(models[:-1]))
+    typed = {each.name for each in fields(SampleArgs) if config.origin(f"args.{each.name}") == COMMAND_LINE}
+    settings.args.refuse_misleading(typed)
     if unused := settings.args.unused_flags() + (["plan"] if task == "export" and config.get("plan") else []):
         logger.warning("--task %s makes no use of %s.", task, ", ".join(unused))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may be in any encoding
     config_files = getattr(CommandParser(add_help=False).parse_known_args(argv)[0], "base", [])
-    SampleCommand(settings, config_files).run()
+    SampleCommand(settings, config_files, typed).run()
 
 
 def _help_text() -> str:
@@ -98,14 +99,18 @@ def _help_text() -> str:
     return parser.format_help().rstrip()
 
 
-class _StoreLast(argparse.Action):
-    """Keeps a flag's last value, and warns if an earlier one differed."""
+class _StoreOne(argparse.Action):
+    """Keeps a flag's value, and refuses a second that differs."""
 
     def __call__(
-        self, parser: object, namespace: argparse.Namespace, value: Any, flag: str | None = None
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        value: Any,
+        flag: str | None = None,
     ) -> None:
         if (earlier := getattr(namespace, self.dest, value)) != value:
-            logger.warning("%s takes one value, so %s is ignored in favour of %s.", flag, earlier, value)
+            parser.error(f"{flag} takes one value, not {earlier} and {value}. Keep one")
         setattr(namespace, self.dest, value)
 
 
@@ -113,7 +118,11 @@ class _StoreAll(argparse.Action):
     """Keeps a flag's one value as it is, and several as a list."""
 
     def __call__(
-        self, parser: object, namespace: argparse.Namespace, value: Any, flag: str | None = None
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        value: Any,
+        flag: str | None = None,
     ) -> None:
         if (earlier := getattr(namespace, self.dest, None)) is not None:
             value = [*([earlier] if isinstance(earlier, str) else earlier), value]
@@ -131,7 +140,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
         if option.type in (bool, bool | None):
             details["action"] = "store_true" if option.default is False else argparse.BooleanOptionalAction
         else:
-            details["action"] = _StoreAll if details.pop("repeats", False) else _StoreLast
+            details["action"] = _StoreAll if details.pop("repeats", False) else _StoreOne
             if option.default is not None:
                 details["help"] += f" (default: {option.default})"
         groups[title].add_argument(f"--{option.name.replace('_', '-')}", **details)

@@ -3,7 +3,7 @@
 import re
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -15,6 +15,24 @@ DEFAULT_FRAMES, DEFAULT_SIDE = 17, 256
 _READ_VIDEO = ("reconstruct", "encode", "evaluate")
 _WRITE_VIDEO = ("reconstruct", "decode", "generate")
 _READ_FILES = (*_READ_VIDEO, "decode")
+# The tasks that ignore a flag, although whoever gives it expects another result. Elsewhere it is only idle.
+_MISLEADS = {
+    "size": ("decode",),
+    "frames": ("decode",),
+    "side_by_side": ("decode", "generate"),
+    "buckets": ("reconstruct", "evaluate", "generate"),
+    "clip_frames": ("reconstruct", "evaluate", "generate"),
+    "clip_stride": ("reconstruct", "evaluate", "generate"),
+    "format": ("reconstruct", "export"),
+    "store": ("reconstruct", "evaluate"),
+    "scaled": ("generate",),
+    "axes": ("encode",),
+    "reconstructions": TASKS,
+    "strict": TASKS,
+    "i3d": TASKS,
+    "frechet": TASKS,
+    "frechet_weights": TASKS,
+}
 _LIMITS = {"frames": sys.maxsize, "fps": 10**5, "read_timeout": int(threading.TIMEOUT_MAX), "workers": 256}
 _SIZE = r"[1-9]\d{0,8}x[1-9]\d{0,8}"
 
@@ -40,9 +58,18 @@ class SampleArgs:
     input: str | None = _option(
         None,
         "a video, image or latent file, or a folder of them; for videos also a list file, a manifest (.csv, "
-        ".tsv, .jsonl, .parquet) or WebDataset shards ('shard-{000..099}.tar')",
+        ".tsv, .json, .jsonl, .parquet) or WebDataset shards ('shard-{000..099}.tar')",
         tasks=_READ_FILES,
         metavar="PATH",
+    )
+    path_column: str | None = _option(
+        None, "the manifest's column that holds the paths", tasks=_READ_VIDEO, metavar="NAME"
+    )
+    caption_column: str | None = _option(
+        None,
+        "the manifest's column, or the key in a shard's .json files, that holds the captions",
+        tasks=_READ_VIDEO,
+        metavar="NAME",
     )
     output: str | None = _option(
         None, "a file, whose suffix picks the format; a folder when the input holds many", metavar="PATH"
@@ -62,8 +89,8 @@ class SampleArgs:
         metavar="N",
     )
     max_failure_share: float = _option(
-        0.5,
-        "files of a folder that fail are skipped and counted; above this share, the command fails too",
+        0.0,
+        "files that fail are listed, and the rest are done; above this share, the exit status is 1",
         tasks=_READ_FILES,
         type=float,
         metavar="SHARE",
@@ -264,6 +291,8 @@ class SampleArgs:
             raise UserError(
                 "--strict leaves out the clips that are shorter than --frames. Give --frames too."
             )
+        if self.task != "evaluate" and len(models := self.all_of("load")) > 1:
+            raise UserError(f"--task {self.task} takes one --load, not {' and '.join(models)}. Keep one.")
         if self.task == "encode" and self.buckets and self.size:
             raise UserError("--size and --buckets both set the size of the frames. Give only one of them.")
 
@@ -310,8 +339,26 @@ class SampleArgs:
 
     def unused_flags(self) -> list[str]:
         """The flags that are set but have no effect, given the task and the other flags."""
+        return [self.flag(name) for name in self._unused()]
+
+    def refuse_misleading(self, typed: Collection[str]) -> None:
+        """Refuse a flag that asks for a result which the task does not give.
+
+        Args:
+            typed: The fields that the command line sets. A config file may serve several tasks.
+        """
+        for name in self._unused():
+            if name in typed and self.task in _MISLEADS.get(name, ()):
+                tasks = next(option for option in fields(self) if option.name == name).metadata["tasks"]
+                use = "--frechet resnet18" if self.task in tasks else f"--task {' or '.join(tasks)}"
+                raise UserError(
+                    f"--task {self.task} would ignore {self.flag(name)}, which goes with {use}. Leave it out."
+                )
+
+    def _unused(self) -> list[str]:
         uses = {option.name: self.task in option.metadata["tasks"] for option in fields(self)}
         uses["seed"] &= self.task != "encode" or self.store == "sample"
+        uses["scaled"] |= self.task == "generate" and bool(self.scaled)  # its noise always is
         uses["verify"] &= not self.overwrite
         uses["overwrite"] &= self.task != "evaluate" or bool(self.output)
         uses["perceptual_weights"] &= self.perceptual != "none"
@@ -321,4 +368,4 @@ class SampleArgs:
         if self.dry_run and not self.input:
             uses["size"] = uses["frames"] = True
         given = (option.name for option in fields(self) if getattr(self, option.name) != option.default)
-        return [self.flag(name) for name in given if not uses[name]]
+        return [name for name in given if not uses[name]]

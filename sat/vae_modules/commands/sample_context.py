@@ -1,21 +1,20 @@
 """What all tasks of `sample_video.py` share: listing inputs, loading models and reporting failures."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from sgm.data import ReadOptions, list_latents, list_videos
+from sgm.data import ReadOptions, list_latents
 from sgm.data.inputs import InputFile
 from sgm.data.latents import is_own_latent
 from sgm.data.outputs import is_own_report
 from sgm.data.recipes import encoder_fingerprint
 from sgm.data.sharing import FileResults, run_once
-from sgm.data.video.discovery import MEDIA_SUFFIXES
+from sgm.data.video.discovery import MEDIA_SUFFIXES, walk
 from sgm.errors import UserError
-from sgm.io.files import real_path, user_path
+from sgm.io.files import is_folder, real_path, user_path
 from sgm.metrics.perceptual import PerceptualDistance
 from sgm.parallel import Plan
 from sgm.training.checkpoint import is_run
@@ -25,28 +24,47 @@ from vae_modules.commands.settings import Settings
 from vae_modules.loading import load_vae, model_files
 from vae_modules.weights.sources import is_weight_file
 
-logger = logging.getLogger(__name__)
-
 
 class SampleContext:
     """The checked command line, and the steps that the tasks have in common."""
 
-    def __init__(self, settings: Settings[SampleArgs], config_files: Sequence[str]) -> None:
+    def __init__(
+        self, settings: Settings[SampleArgs], config_files: Sequence[str], typed: Collection[str]
+    ) -> None:
+        """`typed` are the keys of `args` that the command line sets."""
         self.args = args = settings.args
         self.model, self.plan, self.config_files = settings.model, settings.plan or Plan(), config_files
         self.sources = args.all_of("load") or list(filter(None, [self.model.params.get("ckpt_path")]))
         self.read = ReadOptions(
-            args.frame_size, args.fps, args.frames, args.frame_folders, args.read_timeout, args.bucket_sizes
+            args.frame_size,
+            args.fps,
+            args.frames,
+            args.frame_folders,
+            args.read_timeout,
+            args.bucket_sizes,
+            args.path_column,
+            args.caption_column,
         )
         self.dtype: torch.dtype = getattr(torch, args.dtype)
         on_cuda = args.device == "cuda" or (args.device == "auto" and torch.cuda.is_available())
         self.device = torch.device("cuda" if on_cuda else "cpu")
+        self._refuse_missing_weights(typed)
+
+    def _refuse_missing_weights(self, typed: Collection[str]) -> None:
+        """Refuse a choice of weights that no model offers. A config's may be meant for another model."""
+        args, names = self.args, ", ".join(self.sources)
+        runs = [source for source in self.sources if is_run(user_path(source) / (args.subfolder or ""))]
+        folders = [source for source in self.sources if source not in runs and not is_weight_file(source)]
+        if names and "ema" in typed and not args.ema and not runs:
+            raise UserError(f"--no-ema takes a run's raw weights, and {names} is not a run. Leave it out.")
+        if names and "variant" in typed and args.variant and not folders:
+            raise UserError(f"--variant is for a diffusers folder, and {names} is not one. Leave it out.")
 
     def _list(self) -> list[InputFile]:
         args, source = self.args, self.args.require("input")
         if args.task == "decode":
             return list_latents(source)
-        return list_videos(source, args.frame_folders, captions=args.task == "encode" and args.captions)
+        return self.read.list_videos(source, captions=args.task == "encode" and args.captions)
 
     def _flags(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self.args, name) for name in names}
@@ -55,6 +73,8 @@ class SampleContext:
         """The files that the command line names. Earlier results kept among a model's may be replaced."""
         args = self.args
         yield from map(user_path, filter(None, [args.input, *self.config_files]))
+        for path in map(user_path, args.all_of("reconstructions")):
+            yield from map(Path, walk(path, frame_folders=False)) if is_folder(path) else [path]
         models = [*self.sources, self.model.params.get("ckpt_path")]
         models += [f"{source}/{args.subfolder}" for source in self.sources if args.subfolder]
         models += [args.perceptual_weights, args.frechet_weights, args.i3d]
@@ -80,11 +100,6 @@ class SampleContext:
         args, config = self.args, self.model.autoencoder
         if device != "meta" or config is None or args.load:  # A dry run can do with a config alone.
             source = source or (self.sources[-1] if self.sources else args.require("load"))
-            from_run = is_run(user_path(source) / (args.subfolder or ""))
-            if not args.ema and not from_run:
-                logger.warning("--no-ema is ignored: %s is not a run, and has one set of weights.", source)
-            if args.variant and (from_run or is_weight_file(source)):
-                logger.warning("--variant is ignored: %s is not a diffusers folder.", source)
         torch.manual_seed(args.seed)  # ranks must agree on the weights that `ignore_keys` leaves out
         choices = {name: getattr(args, name) or None for name in ("variant", "revision", "subfolder")}
         vae = load_vae(source, dtype, device, plan, config=config, ema=args.ema, **choices)
@@ -106,17 +121,22 @@ class SampleContext:
     def _report(self, lines: list[str], results: FileResults[Any]) -> None:
         if lines:
             run_once(lambda: print("\n".join(lines), flush=True))
-        self._report_failures(results, sum(not file.first_frame for file in results.done))  # not their clips
+        videos = sum(not file.first_frame for file in results.done)  # not their clips
+        self._report_failures({"": results.failed}, videos + len(results.failed))
 
-    def _report_failures(self, results: FileResults[Any], succeeded: int, prefix: str = "") -> None:
-        """Print the failures on rank 0, and raise on every rank if there are too many."""
-        failed, share = len(results.failed), self.args.max_failure_share
-        summary = f"{prefix}{failed} of {failed + succeeded} files failed"
-        if failed:
-            lines = [f"{summary}:", *(f"  {file.name}: {reason}" for file, reason in results.failed.items())]
+    def _report_failures(self, rows: Mapping[str, Mapping[InputFile, str]], total: int) -> None:
+        """Print which of `total` files failed in each row, and raise on every rank if too many did."""
+        share, lines, too_many = self.args.max_failure_share, [], []
+        for name, failed in rows.items():
+            summary = f"{name + ': ' if len(rows) > 1 else ''}{len(failed)} of {total} files failed"
+            if failed:
+                lines += [f"{summary}:", *(f"  {file.name}: {reason}" for file, reason in failed.items())]
+            if len(failed) > share * total:
+                too_many.append(summary)
+        if lines:
             run_once(lambda: print("\n".join(lines), flush=True))
-        if failed > share * (failed + succeeded):
+        if too_many:
             raise UserError(
-                f"{summary}, more than --max-failure-share {share:g} allows. "
-                "Fix or remove the files listed above."
+                f"{too_many[0]}, more than --max-failure-share {share:g} allows. "
+                "Fix or remove the files listed above, or raise that share."
             )

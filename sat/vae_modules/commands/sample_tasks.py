@@ -17,7 +17,7 @@ from sgm.data.inputs import InputFile, TimedVideoReader
 from sgm.data.latent_cache import reserve_latents
 from sgm.data.latent_survey import CachedLatent
 from sgm.data.outputs import output_path, reserve_file, reserve_videos
-from sgm.data.sharing import require_same, run_once
+from sgm.data.sharing import FileResults, require_same, run_once
 from sgm.data.video.frames import check_frame_size
 from sgm.errors import UserError
 from sgm.io.files import is_folder, real_path
@@ -36,6 +36,8 @@ from vae_modules.commands.sample_context import SampleContext
 from vae_modules.weights.export import SINGLE_FILE_SUFFIXES, check_not_pipeline, export_model
 
 logger = logging.getLogger(__name__)
+
+_Shape = tuple[int, int, int]  # frames, height and width
 
 # These may differ between machines. The weights that they load are compared instead.
 _LOCAL_ARGS = (
@@ -138,17 +140,20 @@ class SampleCommand(SampleContext):
             output /= "evaluation.json"
         strips = strip_paths(output, names) if output and self._wants_strips(output, files[0].root) else []
         with ExitStack() as reserved:
-            for path in filter(None, [output, *strips]):  # strips belong to their table, and go with it
-                overwrite = args.overwrite or path != output
-                reserved.enter_context(reserve_file(path, overwrite, self._protected(), files))
+            for path in filter(None, [output, *strips]):
+                reserved.enter_context(reserve_file(path, args.overwrite, self._protected(), files))
             comparison = self._compare(files)
             run_once(lambda: self._publish(comparison, output, bool(strips)))
-        for name, row in comparison.rows.items():
-            scored = len(files) - len(row.failed)
-            self._report_failures(row, scored, f"{name}: " if len(names) > 1 else "")
+        self._report_failures({name: row.failed for name, row in comparison.rows.items()}, len(files))
         if not all(row.done for row in comparison.rows.values()):
             raise UserError(
                 "No clip is left to score in every row, so there is no table. See the list above."
+            )
+        asked = bool(args.i3d) + (args.frechet != "none")
+        if any(len(row.distances) < asked for row in comparison.rows.values()):
+            raise UserError(
+                "The table lacks a Frechet distance: --i3d needs two clips of 10 frames or more, and "
+                "--frechet two frames. Give more or longer clips, or leave that flag out."
             )
 
     def export(self) -> None:
@@ -219,8 +224,10 @@ class SampleCommand(SampleContext):
         if args.task == "export":
             raise UserError("--task export runs no video, so it has no plan to show. Leave out --dry-run.")
         vae = self._load_as(self.dtype, "meta", Plan())
+        inputs = FileResults[_Shape]({}, {})
         if args.input and args.task != "generate":
-            frames, height, width = self._largest_input(vae)
+            inputs = self._input_shapes(vae)
+            frames, height, width = _largest(inputs.done)
         elif args.size is not None:
             frames, height, width = args.stated_shape
             check_frame_size(height, width, "--size")
@@ -234,10 +241,10 @@ class SampleCommand(SampleContext):
             video = f"{frames} frames, {height} high, {width} wide"
             how = f"in {args.dtype} on {self.device}{', with gradients' * args.gradients}"
             print(f"To {args.task} {video}, {how}:\n{description}")
+        self._report([], inputs)
 
-    def _largest_input(self, vae: VideoAutoencoder) -> tuple[int, int, int]:
-        """Frames, height and width of the video with the largest frames."""
-        args, shapes = self.args, {}
+    def _input_shapes(self, vae: VideoAutoencoder) -> FileResults[_Shape]:
+        args, shapes, failed = self.args, {}, {}
         for file in self._list():
             try:
                 if args.task == "decode":
@@ -252,13 +259,18 @@ class SampleCommand(SampleContext):
             except UserError as error:
                 if file.alone:
                     raise
-                logger.warning("Skipped %s: %s", file.name, error)
+                failed[file] = str(error)
         if not shapes:
-            raise UserError(f"No file in {args.input} can be read. See the warnings above.")
-        largest = max(shapes, key=lambda file: (shapes[file][1] * shapes[file][2], shapes[file][0]))
-        if not largest.alone:
-            logger.info("For %s, which has the largest frames of the %d files:", largest.name, len(shapes))
-        return shapes[largest]
+            raise UserError(f"No file in {args.input} can be read. The first: {next(iter(failed.values()))}")
+        return FileResults(shapes, failed)
+
+
+def _largest(shapes: dict[InputFile, _Shape]) -> _Shape:
+    """The shape of the video with the largest frames."""
+    largest = max(shapes, key=lambda file: (shapes[file][1] * shapes[file][2], shapes[file][0]))
+    if not largest.alone:
+        logger.info("For %s, which has the largest frames of the %d files:", largest.name, len(shapes))
+    return shapes[largest]
 
 
 def _wrote(result: DecodedVideo | CachedLatent) -> str:

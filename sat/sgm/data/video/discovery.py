@@ -28,6 +28,7 @@ IMAGE_SUFFIXES = frozenset(
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
 CAPTION_SUFFIX = ".txt"
 
+_SYSTEM_FOLDERS = ("lost+found", "System Volume Information", "$RECYCLE.BIN")  # at the top of a disk
 _NUMBERS = re.compile(r"(\d+)")
 
 
@@ -62,9 +63,9 @@ def walk(root: Path, frame_folders: bool, suffixes: Collection[str] = MEDIA_SUFF
         try:
             listing = _scan(folder, suffixes)
         except UserError as error:
-            if folder == root:
+            if folder == root or folder.name not in _SYSTEM_FOLDERS:
                 raise
-            logger.warning("Left out a folder: %s", error)  # such as a disk's lost+found
+            logger.warning("Left out a folder of the system's: %s", error)
             continue
         if frame_folders and listing.are_frames:
             yield str(folder)
