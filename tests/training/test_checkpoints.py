@@ -72,11 +72,22 @@ def test_a_kill_at_any_point_of_a_save_loses_nothing(finished, data):
 
 def test_a_finished_run_is_left_as_it_is(run, data, caplog):
     before = contents(run / "4")
-    with caplog.at_level("INFO", "sgm"):
+    with caplog.at_level("INFO", "sgm"), caplog.at_level("INFO", "vae_modules"):
         assert train(run, data, *RUN)
     assert "Resuming from step 4" in caplog.text
-    assert "Nothing was left to train" in caplog.text and "other data" not in caplog.text
+    assert "Nothing was left to train" in caplog.text and "other settings" not in caplog.text
     assert contents(run / "4") == before
+
+
+@pytest.mark.parametrize(
+    "change",
+    [f"{LOSS}.kl_weight=0.1", "deepspeed.optimizer.params.lr=0.1", "args.seed=1", "args.train_iters=3"],
+)
+def test_a_finished_run_refuses_settings_that_no_step_would_apply(change, run, data):
+    before = contents(run)
+    with pytest.raises(UserError, match=f"already trained 4 steps.*{change.partition('=')[0]}"):
+        train(run, data, *RUN, change)
+    assert contents(run) == before
 
 
 def test_the_resume_point_is_chosen_under_the_lock(run, tmp_path, monkeypatch):
@@ -144,7 +155,7 @@ def test_the_last_few_the_best_and_each_finished_one_are_kept(tmp_path, data, mo
         (f"{ENCODER}.norm_groups=4", "encoder_config.params.norm_groups was 2 and is now 4"),
         (f"{DISCRIMINATOR}.ch=8", "discriminator_config.params.ch was 4 and is now 8"),
         ("args.decoder_only=true", "args.decoder_only was False"),
-        ("args.load=elsewhere", "args.load was None"),
+        ("args.load=elsewhere", "args.load was not set"),
         ("deepspeed.optimizer.target=torch.optim.SGD", "deepspeed.optimizer.target was"),
     ],
 )
@@ -273,7 +284,7 @@ def test_going_on_with_other_data_keeps_the_old_models_and_starts_best_again(
     shutil.rmtree(tmp_path / "3")  # so the first job never finished
     other = [f"args.train_data=[{next(clips.iterdir())}]", *every_step, "args.keep_checkpoints=1"]
     train(tmp_path, *other, "args.allow_new_data=true", "args.train_iters=5")
-    assert "other data: args.train_data was" in caplog.text
+    assert "step 2 is kept: args.train_data was" in caplog.text
     assert steps(tmp_path) == [5, 3, 2, 1] and (tmp_path / "best").read_text() == "3"
     assert train(tmp_path, *other, "args.train_iters=5")  # the new data is now the run's own
 

@@ -87,9 +87,9 @@ def test_fine_tuning_the_decoder_keeps_every_latent(family, tmp_path, data):
         "deepspeed.bf16.enabled=true",
     ]
     tuning += ["deepspeed.optimizer.params.weight_decay=0.1", "deepspeed.zero_optimization.stage=1"]
-    train(tmp_path / "run", *tuning, "args.train_iters=1")
+    train(tmp_path / "run", *tuning, "args.train_iters=1", shrink=SMALL_DATA)
     (tmp_path / "source").rename(tmp_path / "moved")  # a resume does not need it
-    train(tmp_path / "run", *tuning, "args.train_iters=2")
+    train(tmp_path / "run", *tuning, "args.train_iters=2", shrink=SMALL_DATA)
 
     for ema in (True, False):
         tuned = load_vae(tmp_path / "run", ema=ema)
@@ -98,9 +98,10 @@ def test_fine_tuning_the_decoder_keeps_every_latent(family, tmp_path, data):
         assert (tuned.latent_scale, tuned.source_config) == (source.latent_scale, source.source_config)
 
 
-def test_fine_tuning_all_of_wan_measures_its_channels_again(tmp_path, data, clips):
+def test_refitting_wans_scale_measures_its_channels(tmp_path, data, clips):
     tiny_diffusers_model("wan21").save_pretrained(tmp_path / "source")
-    train(tmp_path / "run", data, f"args.load={tmp_path / 'source'}", "args.train_iters=1")
+    words = [data, f"args.load={tmp_path / 'source'}", "args.refit_scale=true", "args.train_iters=1"]
+    train(tmp_path / "run", *words, shrink=SMALL_DATA)
     vae = load_vae(tmp_path / "run")
     latents = vae.encode(validation_clips(clips), unregularized=True)[0].chunk(2, dim=1)[0]
     std, mean = torch.std_mean(vae.latent_scale.apply(latents), dim=(0, 2, 3, 4), correction=0)
@@ -129,12 +130,12 @@ def test_a_cogvideox_config_fine_tunes_its_weight_file(tmp_path, data):
         train(tmp_path / "other", f"args.load={tmp_path / '3d-vae.pt'}", wider, files=[file], shrink=tuning)
 
 
-def test_the_defaults_and_a_stated_scale_hold_and_sampling_keys_are_named(tmp_path, data, caplog):
-    words = [data, "args.train_iters=1", "args.dry_run=true", "args.fps=8", "model.scale_factor=0.7"]
-    train(tmp_path, *words, files=[CONFIGS / "model.yaml"])
-    assert "sample_video.py: args.dry_run, args.fps." in caplog.text
-    assert load_vae(tmp_path).latent_scale.scaling_factor == 0.7
-    optimizer = list_checkpoints(tmp_path)[0].record()["config"]["deepspeed"]["optimizer"]
+def test_the_defaults_and_a_stated_scale_hold_in_a_file_that_also_serves_sampling(tmp_path, data):
+    shared, run = tmp_path / "shared.yaml", tmp_path / "run"
+    shared.write_text("args: {dtype: bfloat16, fps: 8, ema: false}\nmodel: {scale_factor: 0.7}")
+    train(run, data, "args.train_iters=1", files=[CONFIGS / "model.yaml", shared])
+    assert load_vae(run).latent_scale.scaling_factor == 0.7
+    optimizer = list_checkpoints(run)[0].record()["config"]["deepspeed"]["optimizer"]
     assert optimizer == {"target": "torch.optim.AdamW", "params": {"lr": 1e-4}}
 
 
@@ -215,8 +216,10 @@ def test_every_shipped_recipe_trains(path, tmp_path, data, quick, vgg_folder):
             shrink.append(f"args.load={quick[0]}")
     elif path.stem in ("cpu_teacher", "cpu_student"):
         files = [path.with_stem("cpu_10min"), path]
-        shrink += [f"{DECODER}.ch=8", *[f"args.teacher={quick[0]}"] * (path.stem == "cpu_student")]
-        shrink += [f"{ENCODER}.z_channels=4"]
+        shrink += [f"{DECODER}.ch=8", f"{ENCODER}.ch=8", f"{ENCODER}.z_channels=4"]
+        if path.stem == "cpu_student":
+            train(tmp_path / "teacher", data, "args.train_iters=0", files=files[:1], shrink=shrink)
+            shrink.append(f"args.teacher={tmp_path / 'teacher'}")
     elif path.stem.startswith("distill"):
         files = list(dict.fromkeys([path.with_stem("distill"), path]))
         tiny_diffusers_model("wan22" if path.stem.endswith("2") else "wan21").save_pretrained(
@@ -273,6 +276,14 @@ def test_a_run_of_steps_that_are_not_finite_stops_the_job(tmp_path, data):
         ("args.teacher=./nowhere", "nowhere"),
         (f"{LOSS}.terms.mine.weight=1", "terms.mine needs a target"),
         (f"{LOSS}.pixel_config.weight=1", r"Unknown key .*pixel_config\.weight"),
+        ("args.dry_run=true", r"no use.*\n.*args\.dry_run: it is for sample_video"),
+        ("args.variant=fp16", r"args\.variant: it chooses among the weights of args\.load"),
+        ("args.batch_size=4", r"args\.batch_size: .*Use deepspeed\.train_batch_size"),
+        ("args.student_width=0.5", r"needs args\.teacher"),
+        ("data.params.seed=3", r"data\.params\.seed: set args\.seed"),
+        ("data.params.buckets=[{frames: 5, size: 16}]", r"num_frames: data\.params\.buckets overrules"),
+        ("args={lr_decay_style: linear, lr_decay_ratio: 0.5}", r"lr_decay_ratio: .* overrules"),
+        ("model.params.loss_config.target=sgm.training.losses.AutoencoderLoss", "loss_config overrules"),
         ("plan.time=2", "does not divide"),
         ("data.params.num_frame=5", "nearest valid key is num_frames"),
         ("deepspeed.zero_optimization.stage=3", "0, 1 or 2"),

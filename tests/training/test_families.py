@@ -6,7 +6,7 @@ import torch
 
 from tests.marks import full
 from tests.reference import tiny_diffusers_model
-from tests.training.common import GAN, train
+from tests.training.common import GAN, SMALL_DATA, train
 from tests.weights.helpers import assert_same_result
 from vae_modules import load_vae
 
@@ -15,7 +15,14 @@ from vae_modules import load_vae
 def test_a_fine_tuned_model_goes_back_to_diffusers(family, tmp_path, data):
     source = tiny_diffusers_model(family)
     source.save_pretrained(tmp_path / "source")
-    train(tmp_path / "run", data, *GAN, f"args.load={tmp_path / 'source'}", "args.train_iters=2")
+    train(
+        tmp_path / "run",
+        data,
+        *GAN,
+        f"args.load={tmp_path / 'source'}",
+        "args.train_iters=2",
+        shrink=SMALL_DATA,
+    )
     tuned = load_vae(tmp_path / "run")
     assert not torch.equal(tuned.last_layer, load_vae(source).last_layer)
     tuned.save_pretrained(tmp_path / "exported")

@@ -1,5 +1,7 @@
 """What a user plugs into training: losses, regularisers and optimizers."""
 
+from typing import ClassVar
+
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -17,6 +19,7 @@ from tests.training.common import (
     QUICK,
     TINY,
     LearnedLoss,
+    LearnedRegularizer,
     assert_identical,
     curves,
     everything_saved,
@@ -107,10 +110,12 @@ def test_only_an_optimizer_that_zero_would_change_is_refused_and_only_under_zero
         check(1)
 
 
-def test_a_quantiser_is_trained_validated_and_scaled_as_it_will_be_used(tmp_path, data, clips, caplog):
+def test_a_quantiser_is_trained_validated_and_scaled_as_it_will_be_used(tmp_path, data, clips):
     quantising = f"model.params.regularizer_config.target={HERE}.Quantiser"
-    train(tmp_path, data, quantising, f"{LOSS}.regularization_weights.commitment=0.25", "args.train_iters=2")
-    assert caplog.text.count("leaves out the regulariser's term") == caplog.text.count("term spread") == 1
+    words = [data, quantising, f"{LOSS}.regularization_weights.commitment=0.25", "args.train_iters=2"]
+    with pytest.raises(UserError, match=r"regularization_weights\.spread"):
+        train(tmp_path, *words)
+    train(tmp_path, *words, f"{LOSS}.regularization_weights.spread=0")
 
     vae = load_vae(tmp_path, config=load_config(QUICK, [*TINY, quantising]).target("model", ["loss_config"]))
     x = torch.stack(list(ClipDataset([clips], num_frames=5, size=16).validation_clips(2)))
@@ -128,9 +133,25 @@ def test_a_quantiser_is_trained_validated_and_scaled_as_it_will_be_used(tmp_path
     assert loss == pytest.approx(pixel + 0.25 * commitment)
 
 
-def test_a_decoder_only_run_leaves_the_regulariser_as_it_was(tmp_path, data):
-    run = [data, "model.params.regularizer_config.target=tests.training.common.LearnedRegularizer"]
+class CountingRegularizer(LearnedRegularizer):
+    """Has a buffer that moves in training mode, as a codebook's running means do."""
+
+    modes: ClassVar[list[tuple[bool, bool]]] = []
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("passes", torch.zeros(()))
+
+    def forward(self, moments, seeds=None, start=0):
+        self.modes.append((torch.is_grad_enabled(), self.training))
+        self.passes += self.training
+        return super().forward(moments, seeds, start)
+
+
+def test_a_decoder_only_run_calls_the_regulariser_in_training_mode_and_leaves_it_as_it_was(tmp_path, data):
+    run = [data, f"model.params.regularizer_config.target={HERE}.CountingRegularizer"]
     train(tmp_path / "whole", *run, "args.train_iters=1")
+    CountingRegularizer.modes.clear()
     train(
         tmp_path / "tuned",
         *run,
@@ -140,6 +161,8 @@ def test_a_decoder_only_run_leaves_the_regulariser_as_it_was(tmp_path, data):
     )
     before, after = (list_checkpoints(tmp_path / name)[0].weights(ema=True) for name in ("whole", "tuned"))
     assert after["regularizer.log_gain"] == before["regularizer.log_gain"] != 0
+    assert after["regularizer.passes"] == 1
+    assert set(CountingRegularizer.modes) == {(True, True), (False, False)}
     assert {name.partition(".")[0] for name in after if not after[name].equal(before[name])} == {"decoder"}
 
 

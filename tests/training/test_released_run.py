@@ -39,7 +39,7 @@ def test_it_resumes_and_takes_the_recorded_step(tmp_path, monkeypatch, caplog):
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(Checkpoint(run / "2").record()["config"]))
     with caplog.at_level("INFO", "sgm"):
         assert train(run, "args.train_iters=3", "args.keep_checkpoints=1", files=["config.yaml"], shrink=[])
-    assert "Resuming from step 2" in caplog.text and "other data" not in caplog.text
+    assert "Resuming from step 2" in caplog.text and "other settings" not in caplog.text
 
     saved = Checkpoint(run / "3")
     assert Checkpoint(run / "2").damage() is None and saved.record()["progress"]["kept_steps"] == [2, 3]

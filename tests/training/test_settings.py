@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sgm.training.model import MixedPrecision
-from sgm.training.settings import BatchShape, DeepSpeedSettings, Float16, TrainArgs
+from sgm.training.settings import DeepSpeedSettings, Float16, TrainArgs
 
 
 @pytest.mark.parametrize(
@@ -22,9 +22,9 @@ from sgm.training.settings import BatchShape, DeepSpeedSettings, Float16, TrainA
     ],
 )
 def test_a_batch_is_shared_among_the_replicas(total, micro, accumulation, replicas, expected):
-    assert DeepSpeedSettings(total, micro, accumulation).batch_shape(replicas) == BatchShape(
-        *expected, replicas
-    )
+    shape = DeepSpeedSettings(total, micro, accumulation).batch_shape(replicas)
+    assert (shape.micro, shape.accumulation, shape.replicas) == (*expected, replicas)
+    assert shape.total == (total or math.prod(expected) * replicas)
 
 
 def rates(args, config, steps):

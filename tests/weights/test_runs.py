@@ -54,6 +54,15 @@ def test_a_run_may_name_only_our_classes(tmp_path, vae, key):
     assert_same_weights(load_vae(run, config=ours), vae)
 
 
+@pytest.mark.parametrize("part", ["encoder_config", "decoder_config", "regularizer_config"])
+def test_a_run_may_not_nest_a_model_that_opens_a_path(tmp_path, vae, part):
+    ours = vae.architecture
+    nested = ours | {"params": ours["params"] | {"ckpt_path": str(tmp_path / "private.pt")}}
+    run = write_run(tmp_path, vae, ours | {"params": ours["params"] | {part: nested}})
+    with pytest.raises(UserError, match=r"names .*VideoAutoencoder as a part"):
+        load_vae(run)
+
+
 def test_loading_and_exporting_import_no_other_model_library(tmp_path, vae):
     script = (
         "import sys, vae_modules\n"

@@ -58,7 +58,22 @@ class Catalog(Sequence[FilePath]):
             self._pools[True].append(_Pool(rows, weight, seed))
             if is_video.any():
                 self._pools[False].append(_Pool(rows[is_video], weight, seed))
-        self.videos = np.concatenate([np.arange(0), *(pool.rows for pool in self._pools[False])])
+        self.videos = self.rows(stills=False)
+
+    def groups(self, stills: bool) -> list[np.ndarray]:
+        """The rows that take turns, for each weighted source. `stills` says whether those are among them."""
+        return [pool.rows for pool in self._pools[stills]]
+
+    def rows(self, stills: bool) -> np.ndarray:
+        """The rows of all `groups`."""
+        return np.concatenate([np.arange(0), *self.groups(stills)])
+
+    def leave_out(self, rows: Sequence[int]) -> None:
+        """Give `rows` no more turns. The others take theirs as if those had never been listed."""
+        for pools in self._pools.values():
+            kept = [(pool.rows[~np.isin(pool.rows, rows)], pool.weight) for pool in pools]
+            pools[:] = [_Pool(own, weight, self._seed) for own, weight in kept if own.size]
+        self.videos = self.rows(stills=False)
 
     def entry(self, row: int) -> Entry:
         """The entry at `row`, without its caption."""

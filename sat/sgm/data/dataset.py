@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 MAX_ATTEMPTS = 100  # unusable files tried for one sample
 MAX_MISFITS = 10_000  # videos of one source tried for one sample of a bucket
+_MAX_AUTO_SHARE = 0.5  # so that a few videos among many photos still teach motion
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,7 @@ class ClipDataset:
         size: The height and width of the random crop.
         fps: Pick frames by timestamp at this rate. By default they are consecutive.
         image_share: The share of training steps that take single frames, from stills and videos alike.
+            "auto" is the stills' share of the files, up to a half.
         short_sides: Resize to one of these before cropping. By default, resize just enough to cover `size`.
         horizontal_flip, vertical_flip, reverse_time: Each applies to half of the clips.
         shuffle_channels: Put red, green and blue in a random order.
@@ -121,7 +124,7 @@ class ClipDataset:
         num_frames: int = 17,
         size: int | Size = (256, 256),
         fps: Rate | None = None,
-        image_share: float = 0.0,
+        image_share: float | Literal["auto"] = 0.0,
         short_sides: Sequence[int] = (),
         horizontal_flip: bool = False,
         vertical_flip: bool = False,
@@ -138,7 +141,8 @@ class ClipDataset:
     ) -> None:
         _check_number("seed", seed, 0, whole=True)
         _check_number("num_frames", num_frames, 1, whole=True)
-        _check_number("image_share", image_share, 0, 1)
+        stated_share = 0.0 if image_share == "auto" else image_share
+        _check_number("image_share", stated_share, 0, 1)
         _check_number("jitter", jitter, 0, 1)
         _check_number("cache_bytes", cache_bytes, 0)
         _check_number("timeout", timeout, 0.001, 86400)
@@ -148,24 +152,29 @@ class ClipDataset:
             num_frames, size = self.buckets[0].frames, self.buckets[0].size
         self.seed, self.num_frames, self.size = seed, num_frames, parse_size(size)
         self.fps = None if fps is None else parse_rate(fps)
-        self.image_share, self.max_failure_share = image_share, max_failure_share
+        self.image_share, self.max_failure_share = stated_share, max_failure_share
         self._short_sides = _check_short_sides(short_sides, (1, 1) if self.buckets else self.size)
         self._augment = Augmentation(horizontal_flip, vertical_flip, reverse_time, shuffle_channels, jitter)
         self._reader = ClipReader(timeout, int(cache_bytes))
 
         lengths = {bucket.frames for bucket in self.buckets} or {num_frames}
-        uses_stills = image_share > 0 or 1 in lengths
+        uses_stills = stated_share > 0 or 1 in lengths
         # Open images to find the animations only if stills are unused: there may be millions of photos.
         search = Search(frame_folders, path_column, caption_column)
         self.paths = Catalog(sources, search, seed, find_animations=not uses_stills)
         self._misfits: dict[tuple[int, Size], set[int]] = defaultdict(set)  # rows, so that none opens twice
-        if not self.paths.videos.size and image_share < 1 and max(lengths) > 1:
+        if not self.paths.videos.size and stated_share < 1 and max(lengths) > 1:
             raise UserError(
                 f"The data holds only still images, such as {self.paths[0]}, and a clip needs {max(lengths)} "
                 "frames. Add videos, or set num_frames=1."
             )
-        if (stills := len(self.paths) - self.paths.videos.size) and not uses_stills:
-            logger.warning("%d still images are left out. Set image_share above 0 to use them.", stills)
+        self._held_out: Sequence[int] = ()
+        stills = 0 if uses_stills else len(self.paths) - self.paths.videos.size
+        if stills and image_share == "auto":
+            self.image_share = min(stills / len(self.paths), _MAX_AUTO_SHARE)
+            logger.info("There are %d stills, so image_share is %.3g.", stills, self.image_share)
+        elif stills:
+            logger.warning("%d still images are left out, since image_share is 0.", stills)
 
     def sample(self, index: int, image: bool = False, bucket: Bucket | None = None) -> Sample:
         """Return sample `index`.
@@ -214,6 +223,16 @@ class ClipDataset:
         """Return whether the step that starts at sample `first_index` trains on single frames."""
         return np.random.default_rng([RandomStream.KIND, self.seed, first_index]).random() < self.image_share
 
+    def hold_out(self, rows: Sequence[int]) -> None:
+        """Keep these rows of `paths` out of every sample, and take `validation_clips` from them alone."""
+        self._held_out = rows
+        self.paths.leave_out(rows)
+
+    @property
+    def validates_on_stills(self) -> bool:
+        """Whether validation clips are single frames, which a still can give."""
+        return self.num_frames == 1 or not self.paths.videos.size
+
     def validation_clips(
         self, count: int | None = None, replica: int = 0, replicas: int = 1
     ) -> Iterator[torch.Tensor]:
@@ -224,18 +243,22 @@ class ClipDataset:
             replica, replicas: Take only this data-parallel replica's share of them. An unusable video is
                 logged and left out, so shares may differ in length.
         """
-        frames = self.num_frames if self.paths.videos.size else 1
-        rows = self.paths.videos if frames > 1 else range(len(self.paths))
+        rows = self._held_out or self.paths.rows(self.validates_on_stills)
         count = len(rows) if count is None else min(count, len(rows))
-        min_size, request = self._min_sizes(self.size)[0], ClipRequest(frames, self.fps, position=0.0)
         for index in range(replica, count, replicas):
-            entry = self.paths.entry(rows[index * len(rows) // count])
             try:
-                pictures = self._reader.read(entry, min_size, request)
+                clip = self.validation_clip(rows[index * len(rows) // count])
             except UserError as error:
-                logger.warning("Left out of validation: %s", error)
+                logger.warning("Left out of the scores: %s", error)
             else:
-                yield to_tensor([crop(picture, self.size) for picture in pictures])
+                yield clip
+
+    def validation_clip(self, row: int) -> torch.Tensor:
+        """Return the fixed clip of one row of `paths`, or raise `UserError` if it gives none."""
+        frames = 1 if self.validates_on_stills else self.num_frames
+        request = ClipRequest(frames, self.fps, position=0.0)
+        pictures = self._reader.read(self.paths.entry(row), self._min_sizes(self.size)[0], request)
+        return to_tensor([crop(picture, self.size) for picture in pictures])
 
     def _min_sizes(self, size: Size) -> list[Size]:
         """Return the size that a resized video must cover, for each of `short_sides`."""

@@ -26,6 +26,7 @@ def load_batches(
     replicas: int = 1,
     workers: int = 0,
     accumulation: int = 1,
+    step_size: int | None = None,
 ) -> Iterator[tuple[torch.Tensor, list[int]]]:
     """Load one data-parallel replica's batches, without end.
 
@@ -39,12 +40,15 @@ def load_batches(
         replica, replicas: This replica's index, and the number of replicas.
         workers: The processes that decode ahead. With 0, this one decodes.
         accumulation: The batches that each replica takes in a step.
+        step_size: The samples in a step, if fewer than that product. The step's last batches are then
+            short, and one that would be empty repeats the step's first sample, for the caller to discount.
 
     Yields:
         Clips `[batch_size, 3, T, H, W]` in [-1, 1], and their sample indices.
     """
+    step_size = step_size or batch_size * replicas * accumulation
     loader = DataLoader(
-        _Batches(dataset, start_sample, batch_size, replica, replicas, accumulation),
+        _Batches(dataset, start_sample, batch_size, replica, replicas, accumulation, step_size),
         batch_size=None,
         sampler=itertools.count(),
         num_workers=workers,
@@ -100,15 +104,16 @@ class _Batches(Dataset[_Batch]):
     replica: int
     replicas: int
     accumulation: int
+    step_size: int
 
     def __getitem__(self, number: int) -> _Batch:
-        stride = self.batch_size * self.replicas
-        step = self.start_sample + (number - number % self.accumulation) * stride
+        steps, turn = divmod(number, self.accumulation)
+        step = self.start_sample + steps * self.step_size
         image = self.dataset.is_image_step(step)
         # A data set of the user's own need not know of buckets.
         bucket = self.dataset.step_bucket(step) if hasattr(self.dataset, "step_bucket") else None
-        first = self.start_sample + number * stride + self.replica * self.batch_size
-        indices = list(range(first, first + self.batch_size))
+        first = step + (turn * self.replicas + self.replica) * self.batch_size
+        indices = list(range(first, min(first + self.batch_size, step + self.step_size))) or [step]
         clips: list[torch.Tensor] = []
         used: list[Path] = []
         failures: dict[Path, str] = {}

@@ -153,6 +153,7 @@ def _adaptive_weight(fidelity: torch.Tensor, adversarial: torch.Tensor, context:
         ]
     )
     # A norm is not linear, so the gradients are summed over all ranks first.
+    gradients *= context.weight
     all_reduce(gradients)
     fidelity_norm, adversarial_norm = (gradients / (scale * model.grid.replicas)).norm(dim=1)
     return (fidelity_norm / (adversarial_norm + 1e-4)).clamp(max=_MAX_ADAPTIVE_WEIGHT)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import json
 import logging
 import os
 import signal
@@ -20,6 +19,7 @@ from sgm.training.checkpoint import Checkpoint, list_checkpoints, under
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.model import Autoencoder
 from sgm.training.parts import discriminator_settings
+from sgm.training.places import without_paths
 from sgm.training.settings import BatchShape, DeepSpeedSettings, TrainArgs
 
 logger = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ def fixed_settings(
     if loss.adversarial is not None:
         fixed[_DISCRIMINATOR_KEY] = loss.adversarial.architecture
         fixed[_OPTIMIZER_KEY] = discriminator_settings(loss, settings).optimizer["target"]
-    return json.loads(json.dumps(fixed))  # as a checkpoint gives it back: lists for tuples
+    return without_paths(fixed)  # as a checkpoint gives it back, also with lists for tuples
 
 
 def _checksum(model: Autoencoder) -> str:
@@ -101,12 +101,17 @@ def _checksum(model: Autoencoder) -> str:
 
 def check_unchanged(fixed: dict[str, Any], checkpoint: Checkpoint) -> None:
     """Raise a `UserError` if `fixed` differs from the checkpoint's. Loss terms may be added or dropped."""
-    saved = checkpoint.record()["fixed_settings"]
+    saved = without_paths(checkpoint.record()["fixed_settings"])
     # Release 0.1.0 had no teacher, and one optimizer class for both networks.
     saved.setdefault(_TEACHER_KEY, None)
     if _DISCRIMINATOR_KEY in saved:
         saved.setdefault(_OPTIMIZER_KEY, saved["deepspeed.optimizer.target"])
-    changes = [line for key in fixed if key in saved for line in differences(key, saved[key], fixed[key])]
+    shared = [key for key in fixed if key in saved]
+    refuse_changes([line for key in shared for line in differences(key, saved[key], fixed[key])], checkpoint)
+
+
+def refuse_changes(changes: list[str], checkpoint: Checkpoint) -> None:
+    """Raise a `UserError` with these `differences` from the checkpoint's model, if there are any."""
     if changes:
         raise UserError(
             f"Cannot resume from {checkpoint.folder}, since the config changes the model:\n  "
@@ -117,13 +122,13 @@ def check_unchanged(fixed: dict[str, Any], checkpoint: Checkpoint) -> None:
 
 def load_discriminator(loss: AutoencoderLoss, checkpoint: Checkpoint) -> None:
     """Give `loss` the discriminator and the LeCam means of another run's `checkpoint`, but no optimizer."""
-    saved = checkpoint.record()["fixed_settings"].get(_DISCRIMINATOR_KEY)
+    saved = without_paths(checkpoint.record()["fixed_settings"].get(_DISCRIMINATOR_KEY))
     if loss.adversarial is None or saved is None:
         lacking = checkpoint.folder if loss.adversarial else "this run's loss"
         raise UserError(
             f"args.load_discriminator is true, but {lacking} has no discriminator. Set it to false."
         )
-    ours = json.loads(json.dumps(loss.adversarial.architecture))
+    ours = without_paths(loss.adversarial.architecture)
     if changes := list(differences(_DISCRIMINATOR_KEY, saved, ours)):
         raise UserError(
             f"Cannot load the discriminator of {checkpoint.folder}, since the config changes it:\n  "
@@ -147,14 +152,14 @@ def choose_batch(settings: DeepSpeedSettings, replicas: int, record: dict[str, A
 
     A resumed run keeps its total batch size on another number of replicas, unless a batch key has changed.
     """
-    if record and settings.train_batch_size is None and record["batch_settings"] == batch_settings(settings):
+    if record is None or record["batch_settings"] != batch_settings(settings):
+        return settings.batch_shape(replicas)
+    if settings.train_batch_size is None:
+        micro = settings.train_micro_batch_size_per_gpu or 1
         settings = dataclasses.replace(
-            settings,
-            train_batch_size=record["batch_size"],
-            train_micro_batch_size_per_gpu=settings.train_micro_batch_size_per_gpu or 1,
-            gradient_accumulation_steps=1,
+            settings, train_micro_batch_size_per_gpu=micro, gradient_accumulation_steps=1
         )
-    return settings.batch_shape(replicas)
+    return dataclasses.replace(settings, train_batch_size=record["batch_size"]).batch_shape(replicas)
 
 
 def differences(key: str, old: Any, new: Any) -> Iterator[str]:
@@ -165,7 +170,7 @@ def differences(key: str, old: Any, new: Any) -> Iterator[str]:
         else:
             for name in old | new:
                 yield from differences(f"{key}.{name}", old.get(name), new.get(name))
-    elif old != new:
+    elif old != new and (old, new) not in ((None, {}), ({}, None)):
         yield f"{key} was {old} and is now {new}"
 
 

@@ -46,12 +46,14 @@ class LossContext:
         precision: Run a network under `precision.autocast()`.
         step: The number of steps done.
         latent: What the reconstruction was decoded from: `[B, C, t, h, w]`, unscaled, with gradients.
+        weight: How much this micro-batch counts in its step. The trainer applies it to the loss.
     """
 
     model: Autoencoder
     precision: MixedPrecision
     step: int
     latent: torch.Tensor | None = None
+    weight: float = 1.0
 
 
 class AutoencoderLoss(nn.Module):
@@ -147,6 +149,7 @@ class AutoencoderLoss(nn.Module):
             terms[name] = extra(clips, reconstruction, context)
             fidelity = fidelity + extra.weight * terms[name]
         loss = fidelity
+        self._check_weighted(reg_log, context.step)
         for name, (weight, term) in self._regularization(reg_log, clips[0].numel()).items():
             terms[name] = term
             loss = loss + weight * term
@@ -168,15 +171,17 @@ class AutoencoderLoss(nn.Module):
         for name, weight in self.regularization_weights.items():
             require(name in reg_log, "A key of regularization_weights", name, f"one of {list(reg_log)}")
             weighted[f"regularizer/{name}"] = weight, reg_log[name].mean()
-        for name in sorted(reg_log.keys() - self._named_terms):
-            self._named_terms.add(name)
-            if getattr(reg_log[name], "requires_grad", False) and reg_log[name].ndim == 0:
-                logger.warning(
-                    "The loss leaves out the regulariser's term %s. Give it a weight, or 0, in "
-                    "model.loss_config.params.regularization_weights.",
-                    name,
-                )
         return weighted
+
+    def _check_weighted(self, reg_log: Terms, step: int) -> None:
+        """Refuse a term that has gradients and no weight. A run that has trained without it may go on so."""
+        for name in sorted(reg_log.keys() - self._named_terms):
+            if getattr(reg_log[name], "requires_grad", False) and reg_log[name].ndim == 0:
+                key = f"model.loss_config.params.regularization_weights.{name}"
+                if step == 0:
+                    raise UserError(f"The regulariser's term {name} has no weight. Set {key}, or make it 0.")
+                logger.warning("The run goes on without the regulariser's term %s. %s adds it.", name, key)
+            self._named_terms.add(name)
 
 
 class WeightedTerm(nn.Module):

@@ -65,10 +65,15 @@ class MetricsProcessor:
             logger.info("Step %d: loss %.4g, %.1f frames/s", step, means["loss"], means["frames_per_second"])
         self._restart_window()
 
-    def log_validation(self, validation: ValidationResult, step: int) -> None:
-        """Log the scores and the latent statistics, and write the side-by-side video."""
+    def log_validation(self, validation: ValidationResult, step: int, is_unseen: bool) -> None:
+        """Log the scores and the latent statistics, and write the side-by-side video.
+
+        `is_unseen` says that training never sees these videos.
+        """
         scores = ", ".join(f"{name} {value:.4g}" for name, value in validation.scores.items())
-        logger.info("Validation at step %d: %s", step, scores)
+        logger.info(
+            "%s at step %d: %s", "Validation" if is_unseen else "Scores on training videos", step, scores
+        )
         speed = {
             "frames_per_second": validation.frames_per_second,
             "peak_memory_gib": self._peak_memory() / 2**30,

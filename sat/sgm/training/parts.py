@@ -61,6 +61,18 @@ def discriminator_settings(loss: AutoencoderLoss, settings: DeepSpeedSettings) -
     return dataclasses.replace(settings, optimizer=own) if own else settings
 
 
+def check_groups_apply(args: TrainArgs) -> None:
+    """Raise a `UserError` for a parameter group that is meant to train what stays frozen as a whole."""
+    if not args.keeps_latents:
+        return
+    for group in args.param_groups:
+        if not group.frozen and all(pattern.startswith(_LATENT_PARTS) for pattern in group.match):
+            raise UserError(
+                f"The parameter group {group.match} does nothing, since args.decoder_only and args.teacher "
+                "freeze the encoder and the regulariser. Remove it, or freeze by args.param_groups alone."
+            )
+
+
 def check_parts(
     model: Autoencoder, loss: AutoencoderLoss, args: TrainArgs, settings: DeepSpeedSettings
 ) -> None:

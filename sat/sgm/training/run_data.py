@@ -1,104 +1,147 @@
-"""Which data a run has trained and validated on, and what a resume on other data means."""
+"""The data sets of a run, and what its checkpoints record of them so that a resume takes the same samples."""
 
 import logging
-import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from sgm.config import instantiate_from_config
+from sgm.data import ClipDataset
 from sgm.data.catalog import without_weight
-from sgm.data.sources import expand_pattern
-from sgm.errors import UserError
+from sgm.data.holdout import Mark, choose_videos, find_rows
 from sgm.io.files import real_path, user_path
-from sgm.training.checkpoint import Checkpoint
-from sgm.training.fault_tolerance import differences
+from sgm.parallel.distributed import on_first_rank
+from sgm.training.checkpoint import VALIDATION_FOLDER, Checkpoint
+from sgm.training.places import Place, is_at, locate
 from sgm.training.settings import TrainArgs
 
 logger = logging.getLogger(__name__)
 
+CLIP_DATASET = "sgm.data.ClipDataset"
+
 
 @dataclass(frozen=True)
-class DataChange:
-    """Whether a resumed job trains, and whether it validates, on other clips than its checkpoint did."""
+class DataRecord:
+    """What decides a run's samples, besides the config's `data` section and the seed.
 
-    training: bool
-    validation: bool
-
-
-def locate_sources(args: TrainArgs, run: Path) -> dict[str, str]:
-    """The way from the run's folder to each source with a relative path, as a checkpoint records it.
-
-    The path alone names other videos in another working directory. The way stays true when the run and its
-    videos move together.
+    Attributes:
+        train, valid: The places of `args.train_data` and `args.valid_data`.
+        held_out: The videos of the training data that are kept for validation.
+        uses_stills: Whether stills get a share of the steps if the config does not state one.
     """
-    relative = [name for name in (*args.train_data, *args.valid_data) if not user_path(name).is_absolute()]
-    return {name: os.path.relpath(without_weight(name), real_path(run)) for name in relative}
+
+    train: list[Place]
+    valid: list[Place]
+    held_out: list[Mark] = field(default_factory=list)
+    uses_stills: bool = False
+
+    @classmethod
+    def of(cls, args: TrainArgs, uses_stills: bool = False) -> Self:
+        """The record of the data that `args` names, with nothing held out."""
+        run = args.run_folder
+        return cls(_places(args.train_data, run), _places(args.valid_data, run), uses_stills=uses_stills)
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> Self:
+        """The record in `checkpoint`."""
+        record = checkpoint.record()
+        if saved := record.get("data"):
+            return cls(**saved | {"held_out": [(name, size) for name, size in saved["held_out"]]})
+        # Format 1 has the paths themselves.
+        train, valid = (source_names(record["config"], key) for key in ("train_data", "valid_data"))
+        run = checkpoint.folder.parent
+        return cls(_places(train, run), _places(valid, run))
+
+    @classmethod
+    def continued(cls, args: TrainArgs, checkpoint: Checkpoint) -> Self | None:
+        """The record in `checkpoint`, if `args` goes on with its training data."""
+        record = cls.read(checkpoint)
+        return record if record.has_training_data(args) else None
+
+    def has_training_data(self, args: TrainArgs) -> bool:
+        """Whether `args` names the same. Other weights, or respelt paths, are no change."""
+        return _are_at(args.train_data, self.train, args.run_folder)
+
+    def has_validation_data(self, args: TrainArgs) -> bool:
+        """Whether `args` names the same, or again names none and the same training data."""
+        is_same = _are_at(args.valid_data, self.valid, args.run_folder)
+        return is_same and (bool(self.valid) or self.has_training_data(args))
 
 
-def compare_data(args: TrainArgs, config: dict[str, Any], checkpoint: Checkpoint) -> DataChange:
-    """Compare this job's data with the checkpoint's. Other weights, or respelt paths, are no change."""
-    record = checkpoint.record()
-    before = record["config"]
-    places = record.get("source_places", {})
-    trained = _names(before, "train_data")
-    validated = _names(before, "valid_data") or trained
+@dataclass(frozen=True)
+class RunData:
+    """The clips to train on and to score.
 
-    def differ(old: list[str], new: list[str]) -> bool:
-        found = {_find(name, places.get(name), checkpoint.folder.parent) for name in old}
-        return found != set(map(_resolve, new))
-
-    return DataChange(
-        training=differ(trained, args.train_data),
-        validation=differ(validated, args.valid_data or args.train_data)
-        or before.get("data") != config.get("data")
-        or _argument(before, "eval_iters") != _argument(config, "eval_iters"),
-    )
-
-
-def check_data(args: TrainArgs, config: dict[str, Any], checkpoint: Checkpoint) -> None:
-    """Refuse other training data unless `args.allow_new_data` is set, and warn of any other change.
-
-    A new job that was left with an old run's `args.save` would otherwise train on top of that run's model.
+    Attributes:
+        is_validation: Whether training never sees the videos that are scored.
     """
-    run = checkpoint.folder.parent
-    before = checkpoint.record()["config"]
-    change = compare_data(args, config, checkpoint)
-    lines = list(differences("data", before.get("data"), config.get("data")))
-    if change.validation:
-        lines += differences("args.valid_data", _names(before, "valid_data"), args.valid_data)
-    if change.training:
-        old = _names(before, "train_data")
-        line = f"args.train_data was {old or 'not set'} and is now {args.train_data or 'not set'}"
-        if old == args.train_data:
-            line += ", in another working directory"
-        if not args.allow_new_data:
-            raise UserError(
-                f"{run} holds a run on other data: {line}. To train a new model, set args.save to a new "
-                "folder. To go on with this one, on the new or moved data, set args.allow_new_data=true."
-            )
-        lines.insert(0, line)
-    if lines:
-        logger.warning("The run in %s goes on with other data: %s.", run, "; ".join(lines))
+
+    train: ClipDataset
+    valid: ClipDataset
+    is_validation: bool
+    record: DataRecord
 
 
-def _find(name: str, place: str | None, run: Path) -> Path:
-    """Where a checkpoint's source is today. If the run has moved away from it, only its name is left."""
-    if place is not None and any(map(os.path.lexists, expand_pattern(run / place))):
-        return real_path(run / place)
-    return _resolve(name)
+def open_data(config: dict[str, Any], args: TrainArgs, earlier: DataRecord | None) -> RunData:
+    """Open `args.train_data` and `args.valid_data`. All ranks must call it.
+
+    Args:
+        config: The `data` section.
+        earlier: The record of a run that goes on with the same training data. Its choices hold.
+    """
+    record = DataRecord.of(args, uses_stills=earlier is None or earlier.uses_stills)
+    build = partial(instantiate_from_config, config, seed=args.seed)
+    is_share_open = config["target"] == CLIP_DATASET and "image_share" not in (config.get("params") or {})
+    if record.uses_stills and is_share_open:
+        build = partial(build, image_share="auto")
+
+    train = build(sources=args.train_data)
+    rows: list[int] = []
+    if isinstance(train, ClipDataset):
+        _leave_out_own_videos(train, args)
+        marks = earlier.held_out if earlier else []
+        if earlier is None and not args.valid_data:
+            marks = on_first_rank(partial(choose_videos, train, args.eval_iters))
+        record = replace(record, held_out=marks)
+        if rows := on_first_rank(partial(find_rows, train, marks)):
+            train.hold_out(rows)
+
+    if args.valid_data:
+        return RunData(train, build(sources=args.valid_data), True, record)
+    if rows:
+        logger.info(
+            "There is no args.valid_data, so %d of the videos are held out for validation.", len(rows)
+        )
+    else:
+        logger.info("There is no args.valid_data, so the scores and `best` are those of training videos.")
+    return RunData(train, train, bool(rows), record)
 
 
-def _resolve(name: str) -> Path:
-    return real_path(user_path(without_weight(name)))
-
-
-def _argument(config: dict[str, Any], key: str) -> Any:
-    return config.get("args", {}).get(key)
-
-
-def _names(config: dict[str, Any], key: str) -> list[str]:
-    """A config may give one source in place of a list."""
-    value = _argument(config, key)
+def source_names(config: dict[str, Any], key: str) -> list[str]:
+    """The sources under a key of `args`. A config may give one in place of a list."""
+    value = (config.get("args") or {}).get(key)
     if value is None:
         return []
     return [str(name) for name in (value if isinstance(value, list) else [value])]
+
+
+def _leave_out_own_videos(dataset: ClipDataset, args: TrainArgs) -> None:
+    """A run inside a folder of its data would resume on its own side-by-side videos too."""
+    own = real_path(args.run_folder / VALIDATION_FOLDER)
+    if any(own.is_relative_to(real_path(user_path(without_weight(name)))) for name in args.train_data):
+        resolve = cache(real_path)
+        files = (Path(dataset.paths.entry(row).file) for row in range(len(dataset.paths)))
+        dataset.paths.leave_out([row for row, file in enumerate(files) if resolve(file.parent) == own])
+
+
+def _places(names: list[str], run: Path) -> list[Place]:
+    return [locate(name, run) for name in names]
+
+
+def _are_at(names: list[str], places: list[Place], run: Path) -> bool:
+    """Whether each name is at one of the places, and each place has a name."""
+    if _places(names, run) == places:  # the usual case, which need not compare all pairs
+        return True
+    found = [{index for index, place in enumerate(places) if is_at(name, place, run)} for name in names]
+    return all(found) and len(set().union(*found)) == len(places)

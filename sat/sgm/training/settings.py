@@ -1,6 +1,5 @@
 """The `args` and `deepspeed` sections of a training config."""
 
-import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,8 +7,6 @@ from typing import Any
 from sgm.errors import UserError
 from sgm.io.files import user_path
 from sgm.parallel.boxes import ceil_div
-
-logger = logging.getLogger(__name__)
 
 DEFAULT_OPTIMIZER, DEFAULT_RATE = "torch.optim.AdamW", 1e-4
 _MAX_TIMEOUT = 10**9  # a process group counts its deadlines in 64 bits of nanoseconds
@@ -50,12 +47,15 @@ class TrainArgs:
     experiment_name: str = "vae"
     save: str | None = None
     load: str | None = None
-    variant: str | None = None  # this and `ema` choose among the weights of `load` and `teacher`
+    variant: str | None = None  # this and the next three choose among the weights of `load` and `teacher`
+    revision: str | None = None
+    subfolder: str | None = None
     ema: bool = True
     load_discriminator: bool = False
     teacher: str | None = None
     student_width: float = 0.25
     decoder_only: bool = False
+    refit_scale: bool = False
     param_groups: list[ParamGroup] = field(default_factory=list)
     seed: int = 0
 
@@ -106,6 +106,11 @@ class TrainArgs:
         return self.decoder_only or self.teacher is not None
 
     @property
+    def weight_choice(self) -> dict[str, Any]:
+        """The arguments of `load_vae` that choose among a source's weights."""
+        return {name: getattr(self, name) for name in ("variant", "revision", "subfolder", "ema")}
+
+    @property
     def run_folder(self) -> Path:
         """`save`, or else `runs/<experiment_name>`."""
         return user_path(self.save) if self.save else Path("runs", self.experiment_name)
@@ -144,16 +149,26 @@ class Zero:
 
 @dataclass(frozen=True)
 class BatchShape:
-    """In one step, each of `replicas` runs `accumulation` micro-batches of `micro` clips."""
+    """In one step, each of `replicas` runs `accumulation` micro-batches of `micro` clips.
+
+    If the replicas cannot share the step's clips evenly, the last `spare` places stay empty.
+    """
 
     micro: int
     accumulation: int
     replicas: int
+    spare: int = 0
 
     @property
     def total(self) -> int:
         """The number of clips in a step."""
-        return self.micro * self.accumulation * self.replicas
+        return self.micro * self.accumulation * self.replicas - self.spare
+
+    def weight(self, turn: int, replica: int) -> float:
+        """The factor on a micro-batch's mean under which every clip of the step counts the same."""
+        clips_before = (turn * self.replicas + replica) * self.micro
+        clips = min(self.micro, max(0, self.total - clips_before))
+        return clips * self.accumulation * self.replicas / self.total
 
 
 @dataclass(frozen=True)
@@ -189,17 +204,12 @@ class DeepSpeedSettings:
         """Divide a step's clips among `replicas` data-parallel replicas.
 
         If `train_batch_size` is set, the micro-batch size is an upper bound and the number of accumulation
-        steps a lower one. One config then gives the same batch on any number of replicas that divides it.
+        steps a lower one. One config then gives the same batch on any number of replicas.
         """
         micro, accumulation = self.train_micro_batch_size_per_gpu, self.gradient_accumulation_steps
         if self.train_batch_size is None:
             return BatchShape(micro or 1, accumulation, replicas)
         each = ceil_div(self.train_batch_size, replicas)
-        if each * replicas != self.train_batch_size:
-            logger.warning(
-                "%d replicas cannot share a batch of %d evenly, so a step takes %d clips.",
-                *(replicas, self.train_batch_size, each * replicas),
-            )
         largest = max(1, min(micro or each, each // accumulation))
         micro = max(size for size in range(1, largest + 1) if each % size == 0)
-        return BatchShape(micro, each // micro, replicas)
+        return BatchShape(micro, each // micro, replicas, spare=each * replicas - self.train_batch_size)

@@ -1,5 +1,6 @@
 """One training step, and the state that it updates: weights, optimizers, EMA and loss scale."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
@@ -62,7 +63,7 @@ class TrainState:
         self.loss = loss.to(model.device)
         self.precision = MixedPrecision(settings, model.device)
         self._args = args
-        self._accumulation = batch.accumulation
+        self._weights = [batch.weight(turn, model.grid.replica) for turn in range(batch.accumulation)]
         model.checkpoint_activations = args.checkpoint_activations
         self.codes = CodeUsage(model.regularizer)
         self.trained = trained = TrainedParameters.select(model, loss, args)
@@ -78,6 +79,9 @@ class TrainState:
         if loss.adversarial and (adversary_state := under("adversarial", saved)):
             loss.adversarial.load_state_dict(adversary_state)
         loss.load_state_dict(under(_LOSS, saved), strict=False)  # its terms may have changed
+        self._frozen_regularizer: Tensors = {}
+        if not trained.changes_latents and isinstance(model.regularizer, nn.Module):
+            self._frozen_regularizer = copy.deepcopy(model.regularizer.state_dict())
 
         grid = model.grid
         regularizer = [p for name, p in trained.model.items() if name.startswith("regularizer.")]
@@ -115,7 +119,10 @@ class TrainState:
         engines = self._engines if adversary else {_MODEL: self._engines[_MODEL]}
         context, scale = LossContext(self.model, self.precision, done), self.precision.loss_scale.value
 
-        passes = [self._accumulate(next(batches), context) for _ in range(self._accumulation)]
+        passes = [
+            self._accumulate(next(batches), dataclasses.replace(context, weight=weight))
+            for weight in self._weights
+        ]
         terms = {name: torch.stack([each[name] for each in passes]).mean() for name in passes[0]}
         norms = {f"{name}_gradient_norm": engine.gradient_norm() / scale for name, engine in engines.items()}
         metrics = average(terms | norms)
@@ -167,7 +174,7 @@ class TrainState:
 
     def _accumulate(self, batch: Batch, context: LossContext) -> Terms:
         clips, samples = batch
-        scale = self.precision.loss_scale.value
+        factor = self.precision.loss_scale.value * context.weight
         # All randomness follows from the seed and the sample index, so no generator's state needs saving.
         # The global generators are seeded for a user's own layers and losses.
         _seed_global_generators(derive_seed(self._args.seed, samples[0], 1), clips.device)
@@ -183,13 +190,15 @@ class TrainState:
 
         with self._discriminator_frozen():
             loss, terms = self.loss(clips, reconstruction, reg_log, context)
-            self._engines[_MODEL].backward(scale * loss)
+            self._engines[_MODEL].backward(factor * loss)
         terms = {"loss": loss, **terms, "magnitude": reconstruction.detach().abs().mean()}
         if adversary := self.loss.adversary_at(context.step):
             loss, own_terms = adversary.discriminator_loss(clips, reconstruction, context)
-            self._engines[_DISCRIMINATOR].backward(scale * loss)
+            self._engines[_DISCRIMINATOR].backward(factor * loss)
             terms |= own_terms
-        return {name: term.detach() for name, term in terms.items()}
+        if self._frozen_regularizer:  # a codebook's running means, say, would move the latents
+            self.model.regularizer.load_state_dict(self._frozen_regularizer)
+        return {name: context.weight * term.detach() for name, term in terms.items()}
 
     def _discriminator_frozen(self) -> AbstractContextManager[None]:
         engine = self._engines.get(_DISCRIMINATOR)
@@ -197,10 +206,8 @@ class TrainState:
 
     def _set_training(self) -> None:
         self.model.train()
-        if not self.trained.changes_latents:  # or their running statistics still would
-            for part in (self.model.encoder, self.model.regularizer):
-                if isinstance(part, nn.Module):
-                    part.eval()
+        if not self.trained.changes_latents:  # or its running statistics still would
+            self.model.encoder.eval()
 
 
 @contextmanager

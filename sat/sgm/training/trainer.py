@@ -12,14 +12,14 @@ from typing import Any, NoReturn
 
 import torch
 
-from sgm.data import ClipDataset, load_batches
+from sgm.data import load_batches
 from sgm.errors import UserError
 from sgm.io.pinned import keeping_pinned
 from sgm.io.transfers import upload
-from sgm.metrics import LatentMeter
 from sgm.parallel.distributed import any_rank, is_first_rank, on_first_rank
 from sgm.training.background import BackgroundWriter
 from sgm.training.checkpoint import Checkpoint, CheckpointManager
+from sgm.training.experiment import Change, Origin, setting
 from sgm.training.fault_tolerance import (
     Progress,
     SigtermHandler,
@@ -33,7 +33,9 @@ from sgm.training.loggers import Logger, TensorBoardLogger, WandbLogger
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.model import Autoencoder
 from sgm.training.monitoring import MetricsProcessor
-from sgm.training.run_data import compare_data, locate_sources
+from sgm.training.places import without_paths
+from sgm.training.run_data import DataRecord, RunData
+from sgm.training.scale import ScalePolicy
 from sgm.training.settings import DeepSpeedSettings, TrainArgs
 from sgm.training.state import Batch, TrainState
 from sgm.training.validation import MAX_MAGNITUDE, ValidationResult, measure_latents, validate
@@ -49,15 +51,14 @@ class Trainer:
     Args:
         model: The autoencoder, on its device and with its plan.
         loss: The loss, which holds the discriminator if there is one.
-        train_data: The clips to train on.
-        valid_data: The clips to validate on.
+        data: The clips to train on and to score. None only if `args.train_iters` is 0.
         args: The `args` section.
         deepspeed: The `deepspeed` section.
         checkpoints: The run's folder, which rank 0 has claimed.
         resume: The checkpoint to continue from, or None for a new run.
-        config: The merged config, which each checkpoint records.
-        fit_latent_scale: Sets the model's latent scale from the statistics of the validation clips' latents.
-            The model keeps its scale if this is None, or if nothing that decides its latents trains.
+        config: The merged config. Each checkpoint records it, without its paths.
+        origin: The weights that the run started from.
+        change: How this job differs from the one that wrote `resume`.
         teacher: A model with the same encoder, whose pictures the model learns to match.
     """
 
@@ -65,26 +66,34 @@ class Trainer:
         self,
         model: Autoencoder,
         loss: AutoencoderLoss,
-        train_data: ClipDataset,
-        valid_data: ClipDataset,
+        data: RunData | None,
         args: TrainArgs,
         deepspeed: DeepSpeedSettings,
         checkpoints: CheckpointManager,
         resume: Checkpoint | None,
         config: dict[str, Any],
-        fit_latent_scale: Callable[[LatentMeter], None] | None,
+        origin: Origin,
+        change: Change,
         teacher: Autoencoder | None = None,
     ) -> None:
         self._model, self._loss = model, loss
-        self._train_data, self._valid_data = train_data, valid_data
+        self._data, self._origin = data, origin
         self._args, self._deepspeed, self._config = args, deepspeed, config
         self._checkpoints, self._writer = checkpoints, BackgroundWriter()
         self._fixed_settings = fixed_settings(model, loss, args, deepspeed, teacher)
         record = resume.record() if resume else None
         self._batch = choose_batch(deepspeed, model.grid.replicas, record)
         self._state = TrainState(model, loss, args, deepspeed, self._batch, resume, teacher)
-        self._fit_latent_scale = fit_latent_scale if self._state.trained.changes_latents else None
-        self._progress = on_first_rank(partial(self._resumed_progress, resume)) if resume else Progress()
+        self._scale = ScalePolicy(
+            model,
+            is_asked=args.refit_scale,
+            is_stated=setting(config, "model.scale_factor") is not None,
+            is_random=origin.weights is None and teacher is None,
+            trains_latents=self._state.trained.changes_latents and args.train_iters > 0,
+        )
+        self._progress = Progress()
+        if resume:
+            self._progress = on_first_rank(partial(self._resumed_progress, resume, change))
         self._is_resumed = resume is not None
         self._watchdog = Watchdog(args.timeout)
         self._metrics: MetricsProcessor | None = None
@@ -119,7 +128,7 @@ class Trainer:
                 # A job may have been killed just after a save.
                 on_first_rank(partial(self._checkpoints.publish, progress.step, progress.best_step))
             else:
-                validation = self._validate()
+                validation = self._validate() if self._data else None
                 if args.train_iters == 0:
                     self._finish(validation)
             while progress.step < args.train_iters:
@@ -140,19 +149,21 @@ class Trainer:
                     self._validate_and_save()
         return True
 
-    def _resumed_progress(self, resume: Checkpoint) -> Progress:
+    @property
+    def _opened_data(self) -> RunData:
+        assert self._data is not None
+        return self._data
+
+    def _resumed_progress(self, resume: Checkpoint, change: Change) -> Progress:
         progress = read_progress(resume)
         best = progress.best_step
         if best is not None and not self._checkpoints.checkpoint(best).has_record():
             progress.forget_best()  # deleted since, or damaged
-        if progress.step >= self._args.train_iters:
-            return progress
-        change = compare_data(self._args, self._config, resume)
-        if change.training:  # the old data's models, which the new data will not give again
+        if change.training:
             progress.keep(progress.step)
             progress.keep(progress.best_step)
         if change.validation and progress.best_step is not None:
-            logger.info("The validation clips have changed, so `best` starts again. Step %d is kept.", best)
+            logger.info("Other clips are scored, so `best` starts again. Step %d is kept.", best)
             progress.keep(best)
             progress.forget_best()
         return progress
@@ -178,12 +189,16 @@ class Trainer:
             sum(p.numel() for _, p in model.named_parameters() if p.requires_grad) / 1e6,
             *(model.device.type, batch.replicas, model.grid.size, batch.total, batch.accumulation),
         )
+        if batch.spare:
+            logger.info(
+                "Some replicas wait for the others. deepspeed.train_batch_size=%d would take no longer.",
+                batch.total + batch.spare,
+            )
         if own := [name for name, tensor in self._loss.own_state().items() if tensor.requires_grad]:
             logger.info("The loss's parameters learn too: %s.", reprlib.repr(own))
 
     def _step(self, batches: Iterator[Batch]) -> None:
         progress = self._progress
-        self._frames = 0
         metrics, finite = self._state.step(batches, progress.step)
         progress.step += 1
         progress.samples += self._batch.total
@@ -209,18 +224,18 @@ class Trainer:
         if _is_due(progress.step, self._args.eval_interval):
             self._validate()
             should_save |= progress.best_step == progress.step
-        elif should_save and self._fit_latent_scale:
+        elif should_save and self._scale.is_fitted:
             with self._state.evaluating():
                 latents = measure_latents(self._model, self._valid_clips(), self._state.precision)
-            self._fit_latent_scale(latents)
+            self._scale.observe(latents)
         if should_save:
             self._save()
 
-    def _finish(self, validation: ValidationResult) -> None:
+    def _finish(self, validation: ValidationResult | None) -> None:
         """Save the last checkpoint. No step follows it, so its validation decides whether it is good."""
         self._progress.keep(self._progress.step)
         self._save()
-        if validation.has_diverged:
+        if validation and validation.has_diverged:
             self._stop_diverged("The model's reconstructions are not finite or out of range")
         self._mark_good()
         self._wait_for_writes()
@@ -248,10 +263,9 @@ class Trainer:
         distance = getattr(self._loss.perceptual, "distance", None)
         with self._state.evaluating():
             validation = validate(self._model, self._valid_clips(), state.precision, distance, state.teacher)
-        if self._fit_latent_scale:
-            self._fit_latent_scale(validation.latents)
         if self._metrics:
-            self._metrics.log_validation(validation, progress.step)
+            self._metrics.log_validation(validation, progress.step, self._opened_data.is_validation)
+        self._scale.observe(validation.latents)
         psnr = validation.scores["psnr"]
         is_candidate = progress.step > 0 and math.isfinite(psnr) and not validation.has_diverged
         if is_candidate and (progress.best_psnr is None or psnr > progress.best_psnr):
@@ -271,9 +285,10 @@ class Trainer:
             "batch_settings": batch_settings(self._deepspeed),
             "fixed_settings": self._fixed_settings,
             "config": self._config,
-            "source_places": locate_sources(self._args, self._checkpoints.path),
+            "origin": dataclasses.asdict(self._origin),
+            "data": dataclasses.asdict(self._data.record if self._data else DataRecord.of(self._args)),
         }
-        self._write(partial(self._checkpoints.checkpoint(step).write, record, *tensors))
+        self._write(partial(self._checkpoints.checkpoint(step).write, without_paths(record), *tensors))
         self._write(partial(self._checkpoints.publish, step, self._progress.best_step))
         self._unverified.append(step)
         self._watchdog.heartbeat()
@@ -296,7 +311,14 @@ class Trainer:
         if grid.rank == 0:
             start, workers = self._progress.samples, self._args.num_workers
             batches = load_batches(
-                self._train_data, start, shape.micro, grid.replica, grid.replicas, workers, shape.accumulation
+                self._opened_data.train,
+                start,
+                shape.micro,
+                grid.replica,
+                grid.replicas,
+                workers,
+                shape.accumulation,
+                shape.total,
             )
         for own_clips, samples in batches:
             if own_clips is not None:
@@ -304,7 +326,7 @@ class Trainer:
             clips = grid.share_tensor(own_clips, device)
             assert clips is not None
             self._watchdog.heartbeat()
-            self._frames += clips.shape[0] * clips.shape[2] * shape.replicas
+            self._frames = shape.total * clips.shape[2]  # a step's clips have one shape
             yield clips, grid.share(samples)
 
     def _valid_clips(self) -> Iterator[torch.Tensor]:
@@ -312,7 +334,7 @@ class Trainer:
         grid, count = self._model.grid, self._args.eval_iters
         clips: Iterator[torch.Tensor] = iter(())
         if grid.rank == 0:
-            clips = self._valid_data.validation_clips(count, grid.replica, grid.replicas)
+            clips = self._opened_data.valid.validation_clips(count, grid.replica, grid.replicas)
         while (clip := grid.share_tensor(next(clips, None), self._model.device)) is not None:
             self._watchdog.heartbeat()
             yield clip[None]

@@ -72,7 +72,7 @@ COGVIDEOX_KEYS = {
         "zero_optimization.load_from_fp32_weights",
     ),
 }
-_OUR_KEYS = {
+OUR_KEYS = {
     "args.batch_size": "deepspeed.train_batch_size to train",
     "args.bf16": "deepspeed.bf16.enabled to train, or --dtype to sample",
     "args.fp16": "deepspeed.fp16.enabled to train, or --dtype to sample",
@@ -175,7 +175,7 @@ def _read_plan(config: Config, model: ModelSettings) -> Plan | None:
 def _remove_cogvideox_keys(config: Config) -> None:
     keys = (f"{section}.{name}" for section, names in COGVIDEOX_KEYS.items() for name in names)
     if removed := [key for key in keys if config.remove(key)]:
-        named = (f"{key} (use {_OUR_KEYS[key]})" if key in _OUR_KEYS else key for key in removed)
+        named = (f"{key} (use {OUR_KEYS[key]})" if key in OUR_KEYS else key for key in removed)
         logger.info("Ignoring CogVideoX's keys that mean nothing here: %s.", ", ".join(named))
 
 

@@ -5,8 +5,7 @@ import math
 import signal
 import sys
 from collections.abc import Sequence
-from contextlib import closing, nullcontext, suppress
-from dataclasses import fields
+from contextlib import closing
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,23 +14,21 @@ from typing import Any
 import torch
 
 from sgm.config import Config, instantiate_from_config, load_partial_from_config
-from sgm.data import ClipDataset, synthetic
+from sgm.data import synthetic
 from sgm.data.video.frames import parse_rate
 from sgm.errors import UserError
-from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import user_path
-from sgm.metrics import LatentMeter
 from sgm.parallel import start_distributed
 from sgm.parallel.distributed import ensure_process_group, on_first_rank
 from sgm.training.checkpoint import CLIPS_FOLDER, Checkpoint, CheckpointManager, find_checkpoint, is_run
+from sgm.training.experiment import Change, Origin, check_change
 from sgm.training.fault_tolerance import check_unchanged, fixed_settings, load_discriminator
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.model import deterministic_cudnn
 from sgm.training.optimizer import check_optimizer
-from sgm.training.parts import check_parts
-from sgm.training.run_data import check_data
+from sgm.training.parts import check_groups_apply, check_parts
+from sgm.training.run_data import CLIP_DATASET, DataRecord, RunData, open_data
 from sgm.training.settings import DEFAULT_OPTIMIZER, DEFAULT_RATE, DeepSpeedSettings, TrainArgs
-from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands import VERSION
 from vae_modules.commands.environment import keep_freed_memory
 from vae_modules.commands.process import run_command
@@ -43,12 +40,10 @@ from vae_modules.commands.settings import (
     parse_command_line,
     read_settings,
 )
-from vae_modules.distillation import build_student
-from vae_modules.loading import load_vae
+from vae_modules.commands.train_keys import NO_LOSS, idle_keys, refuse_idle_keys
+from vae_modules.commands.train_model import build_model, build_student_of, load_teacher, stated_parts
 from vae_modules.weights.export import export_obstacle
-from vae_modules.weights.registry import ForeignClassError
-from vae_modules.weights.runs import as_trained, with_trained_encoder
-from vae_modules.weights.sources import is_weight_file
+from vae_modules.weights.family import AUTOENCODER
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +54,7 @@ fine-tune, and args.teacher one to distil. The same command run again resumes. d
 every key."""
 
 # The target of a block that gives only params, or is absent.
-_DEFAULT_TARGETS = {"data": "sgm.data.ClipDataset", "deepspeed.optimizer": DEFAULT_OPTIMIZER}
+_DEFAULT_TARGETS = {"data": CLIP_DATASET, "deepspeed.optimizer": DEFAULT_OPTIMIZER}
 # Keys of SAT and DeepSpeed, for which the nearest valid key would mislead.
 _ELSEWHERE = {
     "args.lr": "Set the rate as deepspeed.optimizer.params.lr.",
@@ -101,11 +96,10 @@ def train(config: Config) -> bool:
         if config.get(key) is not None:
             raise UserError(f"In {config.origin(key)}: Unknown key {key}. {fix}")
     _fill_defaults(config)
+    idle = idle_keys(config)
     settings = read_settings(config, TrainArgs, SampleArgs)
-    _warn_of_sampling_keys(config, settings.args)
     args, deepspeed = settings.args, config.section("deepspeed", DeepSpeedSettings)
-    data = config.target("data") or {}
-    for key in ("deepspeed.optimizer", "deepspeed.scheduler"):
+    for key in ("data", "deepspeed.optimizer", "deepspeed.scheduler"):
         config.target(key)
     if sys.platform == "win32":
         raise UserError("Training does not run on Windows. Use WSL; sampling works as it is.")
@@ -127,48 +121,88 @@ def train(config: Config) -> bool:
             raise UserError(
                 f"This machine cannot see {resume.folder}. args.save must be a folder that all share."
             )
-        if resume and args.load:
-            _check_same_source(args, resume)
-        was_finished = resume is not None and resume.record()["progress"]["step"] >= args.train_iters
-        torch.manual_seed(args.seed)
-        teacher = _load_teacher(settings, resume, device)
-        vae = _build_student(teacher, settings, resume) if teacher else _build_model(settings, resume, device)
-        loss = _build_loss(settings.model)
-        check_parts(vae, loss, args, deepspeed)
-        if obstacle := export_obstacle(vae):
-            logger.warning("This model will not export to any format. %s", obstacle)
-        if resume:
-            check_unchanged(fixed_settings(vae, loss, args, deepspeed, teacher), resume)
-            on_first_rank(partial(check_data, args, config.to_dict(), resume))
-        elif args.load_discriminator:
+        return _run(config, settings, deepspeed, idle, run, resume, device)
+
+
+def _run(
+    config: Config,
+    settings: Settings[TrainArgs],
+    deepspeed: DeepSpeedSettings,
+    idle: dict[str, str],
+    run: CheckpointManager,
+    resume: Checkpoint | None,
+    device: torch.device,
+) -> bool:
+    """Build the job and check it against the run so far, and only then write to the run's folder."""
+    args = settings.args
+    values = config.to_dict()
+    record = resume.record() if resume else None
+    step = record["progress"]["step"] if record else 0
+    refuse_idle_keys(idle, values, record["config"] if record else None)
+    parts = stated_parts(config)
+    origin = Origin.resumed(values, args, parts, resume) if resume else Origin.of(values, args, parts)
+    is_trained = origin.weights is not None or args.teacher is not None
+    if is_trained and step == 0:
+        _check_has_data(args)
+
+    torch.manual_seed(args.seed)
+    teacher = load_teacher(settings, resume, device)
+    if teacher:
+        vae = build_student_of(teacher, settings, parts, resume)
+    else:
+        vae = build_model(settings, parts, resume, device)
+    loss = _build_loss(settings.model)
+    check_parts(vae, loss, args, deepspeed)
+    if obstacle := export_obstacle(vae):
+        logger.warning("This model will not export to any format. %s", obstacle)
+
+    change = Change()
+    if resume:
+        check_unchanged(fixed_settings(vae, loss, args, deepspeed, teacher), resume)
+        change = on_first_rank(partial(check_change, values, args, resume))
+    else:
+        check_groups_apply(args)
+        if args.load_discriminator:
             load_discriminator(loss, _loaded_checkpoint(args))
-        # Mistakes in the data show before the run's folder is made; the drawn clips need that folder.
-        datasets = _datasets(data, args.train_data, args.valid_data, args.seed) if args.train_data else None
-        on_first_rank(partial(run.claim, resume))
-        if datasets is None:
-            train_data, valid_data = on_first_rank(
-                partial(_draw_clips, run.path / CLIPS_FOLDER, load_partial_from_config(data).keywords)
-            )
-            datasets = _datasets(data, train_data, args.valid_data or valid_data, args.seed)
+    data = _claim_with_data(run, resume, values["data"], args, is_trained)
 
-        # DeepSpeed and SAT take many seconds to import, which a mistake above should not wait for.
-        from sgm.training.trainer import Trainer
+    # DeepSpeed and SAT take many seconds to import, which a mistake above should not wait for.
+    from sgm.training.trainer import Trainer
 
-        fit = partial(_fit_latent_scale, vae) if settings.model.scale_factor is None else None
-        trainer = Trainer(vae, loss, *datasets, args, deepspeed, run, resume, config.to_dict(), fit, teacher)
-        finished = trainer.train()
-    if was_finished:
-        logger.warning(
-            "Nothing was left to train: %s has already reached args.train_iters (%d). Raise that to go on, "
-            "or set args.save to a new folder.",
-            *(run.path, args.train_iters),
-        )
+    finished = Trainer(vae, loss, data, args, deepspeed, run, resume, values, origin, change, teacher).train()
+    if resume and step == args.train_iters:
+        logger.info("Nothing was left to train: %s has finished. Raise args.train_iters to go on.", run.path)
     elif finished:
         logger.info("Done. Try it: %s --load %s --input VIDEO --output out.mp4", _sample_command(), run.path)
     return finished
 
 
+def _claim_with_data(
+    run: CheckpointManager,
+    resume: Checkpoint | None,
+    section: dict[str, Any],
+    args: TrainArgs,
+    is_trained: bool,
+) -> RunData | None:
+    """Mistakes in the data show before the run's folder is made. Drawn clips need that folder first."""
+    data: RunData | None
+    if args.train_data:
+        earlier = on_first_rank(partial(DataRecord.continued, args, resume)) if resume else None
+        data = open_data(section, args, earlier)
+    elif is_trained and args.train_iters == 0:
+        data = _validation_data(section, args)
+    else:
+        on_first_rank(partial(run.claim, resume))
+        return _synthetic_data(section, args)
+    on_first_rank(partial(run.claim, resume))
+    return data
+
+
 def _fill_defaults(config: Config) -> None:
+    if config.get("model.params") and not (
+        config.get("model.target") or config.get("model.first_stage_config")
+    ):
+        _set_default(config, "model.target", AUTOENCODER)
     for key, target in _DEFAULT_TARGETS.items():
         block = config.get(key) or {}
         if isinstance(block, dict) and "target" not in block:
@@ -185,89 +219,15 @@ def _set_default(config: Config, key: str, value: Any) -> None:
     config.merge(value, config.origin(key) or "the defaults")
 
 
-def _warn_of_sampling_keys(config: Config, args: TrainArgs) -> None:
-    used = {option.name for option in fields(TrainArgs)} - (
-        set() if args.load or args.teacher else {"variant", "ema"}
-    )
-    keys = [f"args.{option.name}" for option in fields(SampleArgs) if option.name not in used]
-    if given := [key for key in keys if config.get(key) is not None]:
-        logger.warning(
-            "Training makes no use of these keys of sample_video.py: %s. Its clips are set by data.params, "
-            "and its precision by deepspeed.bf16.enabled.",
-            ", ".join(given),
-        )
-
-
-def _build_model(
-    settings: Settings[TrainArgs], resume: Checkpoint | None, device: torch.device
-) -> VideoAutoencoder:
-    """The model of `args.load`, or else of the `model` section. On a resume, the source is not read again."""
-    args, config = settings.args, settings.model.autoencoder
-    if not (args.load or config):
+def _check_has_data(args: TrainArgs) -> None:
+    """Refuse to train or to measure a trained model without the videos for it."""
+    if args.train_iters > 0 and not args.train_data:
         raise UserError(
-            "There is no model to train. Give a config with a `model` section, as in "
-            "`--base configs/*.yaml`, or set args.load to a model to fine-tune, or args.teacher to distil."
+            "There is no args.train_data, and synthetic clips would spoil a trained model. Set "
+            "args.train_data to your videos."
         )
-    if args.decoder_only and not (args.load or resume or settings.model.params.get("ckpt_path")):
-        raise UserError("args.decoder_only would freeze a random encoder. Set args.load to a trained model.")
-
-    load = partial(load_vae, device=device, plan=settings.plan, variant=args.variant, ema=args.ema)
-    vae = None
-    if args.load and (config is None or not is_weight_file(args.load)):
-        # The source's own architecture wins, unless it names classes that only a config may name.
-        with suppress(ForeignClassError) if config else nullcontext():
-            source = resume.folder if resume else args.load
-            vae = load(source)
-            if config:
-                logger.info("The architecture is that of %s, not the one in the `model` section.", source)
-    if vae is None and resume:  # The trainer fills in the weights, once they are known to fit.
-        params = {key: value for key, value in settings.model.params.items() if key != "ckpt_path"}
-        vae = load(
-            None, config=as_trained({**(config or {}), "params": params}, resume.record()["architecture"])
-        )
-    elif vae is None:
-        vae = load(args.load or None, config=config)
-
-    if resume:
-        record = resume.record()
-        vae.latent_scale = LatentScale.from_record(record["latent_scale"])
-        vae.source_config = record["source_config"]
-    if settings.model.scale_factor is not None:
-        vae.set_scaling_factor(settings.model.scale_factor)
-    return vae
-
-
-def _load_teacher(
-    settings: Settings[TrainArgs], resume: Checkpoint | None, device: torch.device
-) -> VideoAutoencoder | None:
-    args = settings.args
-    if args.teacher is None:
-        return None
-    if user_path(args.teacher).resolve() == args.run_folder.resolve():
-        raise UserError("args.teacher and args.save are one folder. Give the student a folder of its own.")
-    load = partial(load_vae, args.teacher, variant=args.variant, ema=args.ema)
-    config = None
-    if resume:
-        config = with_trained_encoder(load(device="meta").architecture, resume.record()["architecture"])
-    teacher = load(device=device, plan=settings.plan, config=config)
-    if settings.model.scale_factor is not None:  # a 3d-vae.pt has none of its own
-        teacher.set_scaling_factor(settings.model.scale_factor)
-    return teacher.requires_grad_(False)
-
-
-def _build_student(
-    teacher: VideoAutoencoder, settings: Settings[TrainArgs], resume: Checkpoint | None
-) -> VideoAutoencoder:
-    """The teacher's encoder, with the decoder of `args.load`, or else the one that the config describes."""
-    args = settings.args
-    if not args.load:
-        config = {"params": settings.model.params}
-        config = as_trained(config, resume.record()["architecture"]) if resume else config
-        return build_student(teacher, config["params"].get("decoder_config"), args.student_width)
-    start = load_vae(resume.folder if resume else args.load, variant=args.variant, ema=args.ema)
-    student = build_student(teacher, start.architecture["params"]["decoder_config"])
-    student.decoder.load_state_dict(start.decoder.state_dict())
-    return student
+    if args.refit_scale and not (args.train_data or args.valid_data):
+        raise UserError("args.refit_scale needs videos to measure on. Set args.valid_data.")
 
 
 def _loaded_checkpoint(args: TrainArgs) -> Checkpoint:
@@ -276,26 +236,9 @@ def _loaded_checkpoint(args: TrainArgs) -> Checkpoint:
     return find_checkpoint(user_path(args.load), for_training=True)
 
 
-def _check_same_source(args: TrainArgs, resume: Checkpoint) -> None:
-    before = resume.record()["config"].get("args", {}).get("load")
-    source = user_path(str(args.load)).resolve()
-    # SAT's users resume by pointing args.load at the run itself.
-    if source not in (user_path(str(before)).resolve(), args.run_folder.resolve()):
-        raise UserError(
-            f"Cannot resume from {resume.folder}, since the config changes the model:\n"
-            f"  args.load was {before} and is now {args.load}\n"
-            "Restore this key, or set args.save to a new folder."
-        )
-
-
-def _fit_latent_scale(vae: VideoAutoencoder, latents: LatentMeter) -> None:
-    vae.latent_scale = vae.latent_scale.fitted(latents.mean, latents.std)
-
-
 def _build_loss(model: ModelSettings) -> AutoencoderLoss:
     config = model.loss_config or model.params.get("loss_config")
-    # CogVideoX's published configs, which are for inference, have an Identity in the loss's place.
-    if not config or config.get("target") == "torch.nn.Identity":
+    if not config or config.get("target") == NO_LOSS:
         return AutoencoderLoss()
     loss = instantiate_from_config(config)
     if not isinstance(loss, AutoencoderLoss):
@@ -306,14 +249,20 @@ def _build_loss(model: ModelSettings) -> AutoencoderLoss:
     return loss
 
 
-def _datasets(
-    config: dict[str, Any], train_data: list[str], valid_data: list[str], seed: int
-) -> tuple[ClipDataset, ClipDataset]:
-    train_set = instantiate_from_config(config, sources=train_data, seed=seed)
-    if valid_data:
-        return train_set, instantiate_from_config(config, sources=valid_data, seed=seed)
-    logger.info("There is no args.valid_data, so validation takes clips from the training videos.")
-    return train_set, train_set
+def _synthetic_data(section: dict[str, Any], args: TrainArgs) -> RunData:
+    """The quick run's clips, drawn in its folder."""
+    params = load_partial_from_config(section).keywords
+    train, valid = on_first_rank(partial(_draw_clips, args.run_folder / CLIPS_FOLDER, params))
+    build = partial(instantiate_from_config, section, seed=args.seed)
+    return RunData(build(sources=train), build(sources=args.valid_data or valid), True, DataRecord.of(args))
+
+
+def _validation_data(section: dict[str, Any], args: TrainArgs) -> RunData | None:
+    """The data of a loaded model that takes no step."""
+    if not args.valid_data:
+        return None
+    valid = instantiate_from_config(section, sources=args.valid_data, seed=args.seed)
+    return RunData(valid, valid, True, DataRecord.of(args))
 
 
 def _draw_clips(folder: Path, data_params: dict[str, Any]) -> list[list[str]]:

@@ -16,9 +16,8 @@ from vae_modules.weights.wan import QwenImage, Wan
 # A single file is taken for the first family that can infer it.
 FAMILIES: list[Family] = [CogVideoX(), Wan(), QwenImage(), ImageVae(), Flux2(), Hunyuan(), LTXVideo(), LTX2()]
 
-_OWN_TARGETS = (
-    AUTOENCODER,
-    "vae_modules.autoencoder.VideoAutoencoderInferenceWrapper",
+_AUTOENCODERS = (AUTOENCODER, "vae_modules.autoencoder.VideoAutoencoderInferenceWrapper")
+_OWN_PARTS = (
     "vae_modules.regularizers.DiagonalGaussianRegularizer",
     "vae_modules.regularizers.FSQRegularizer",
     "vae_modules.compact.CompactEncoder",
@@ -29,7 +28,13 @@ _ARCHITECTURE_KEYS = ("encoder_config", "decoder_config", "regularizer_config")
 
 
 class ForeignClassError(UserError):
-    """A saved model names a class from outside this package, which only the user's config may do."""
+    """A saved model names a class from outside this package, which only the user's config may do.
+
+    Attributes:
+        own_parts: Those of its networks' and its regulariser's blocks that name no such class.
+    """
+
+    own_parts: Params
 
 
 def register_family(family: Family) -> None:
@@ -94,14 +99,23 @@ def target_of(instance: object) -> str:
 
 def check_own_classes(architecture: Params, origin: str) -> None:
     """Refuse a saved architecture with a foreign `target`: importing it could run anyone's code."""
-    known = [*_OWN_TARGETS, *(target for family in FAMILIES for target in _targets_of(family))]
-    foreign = [target for target in _targets(architecture) if target not in known]
-    foreign += [key for key in architecture.get("params", {}) if key not in _ARCHITECTURE_KEYS]
+    parts = architecture.get("params", {})
+    foreign = _foreign_targets(architecture, also_known=_AUTOENCODERS)
+    foreign += [key for key in parts if key not in _ARCHITECTURE_KEYS]
+    # An autoencoder in a part's place would open its own `ckpt_path`.
+    foreign += [f"{target} as a part" for target in _foreign_targets(parts)]
     if foreign:
-        raise ForeignClassError(
+        error = ForeignClassError(
             f"{origin} names {foreign[0]}, and a saved model may name only this package's own networks. "
             "If you trust it, give its model config yourself: `--base`, or `config=` in Python."
         )
+        error.own_parts = {key: block for key, block in parts.items() if not _foreign_targets(block)}
+        raise error
+
+
+def _foreign_targets(node: Any, also_known: tuple[str, ...] = ()) -> list[Any]:
+    known = [*also_known, *_OWN_PARTS, *(target for family in FAMILIES for target in _targets_of(family))]
+    return [target for target in _targets(node) if target not in known]
 
 
 def _targets_of(family: Family) -> list[str]:

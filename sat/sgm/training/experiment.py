@@ -1,0 +1,162 @@
+"""Tell a job that goes on with a run from a second experiment that was left with the first one's folder."""
+
+import logging
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, Self
+
+from sgm.errors import UserError
+from sgm.io.files import real_path, user_path
+from sgm.training.checkpoint import Checkpoint
+from sgm.training.fault_tolerance import differences, refuse_changes
+from sgm.training.places import Place, is_at, locate, without_paths
+from sgm.training.run_data import DataRecord, source_names
+from sgm.training.settings import TrainArgs
+
+logger = logging.getLogger(__name__)
+
+_AUTOENCODERS = ("model", "model.first_stage_config")
+_LOADING_KEYS = (
+    *(f"args.{name}" for name in ("variant", "revision", "subfolder", "ema", "load_discriminator")),
+    *(f"{block}.params.ignore_keys" for block in _AUTOENCODERS),
+)
+# What is learnt. A second experiment differs in these.
+_AIM_KEYS = (
+    "model.loss_config",
+    *(f"{block}.params.loss_config" for block in _AUTOENCODERS),
+    *("data", "args.seed", "args.param_groups"),
+)
+# How it is learnt and scored. A run that has diverged, or that is extended, changes these.
+_MEANS_KEYS = (
+    *(
+        f"args.{name}"
+        for name in ("warmup", "lr_decay_style", "lr_decay_iters", "lr_decay_ratio", "ema_decay")
+    ),
+    *("args.eval_iters", "args.refit_scale", "model.scale_factor"),
+    *(f"deepspeed.{name}" for name in ("optimizer", "scheduler", "gradient_clipping", "bf16", "fp16")),
+    *("deepspeed.train_batch_size", "deepspeed.train_micro_batch_size_per_gpu"),
+    "deepspeed.gradient_accumulation_steps",
+)
+_DEFAULTS = {f"args.{each.name}": each.default for each in fields(TrainArgs) if each.default is not MISSING}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The weights that a run started from. A resume does not read them again, so it must name the same.
+
+    Attributes:
+        weights: The place of `args.load` or of the model's `ckpt_path`. None stands for random weights.
+        options: The settings that were applied in loading them, by key.
+    """
+
+    weights: Place | None
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, config: dict[str, Any], args: TrainArgs, parts: dict[str, Any] | None) -> Self:
+        """The origin that `config` describes. `parts` is what it lays over the loaded architecture."""
+        name = _weights_name(config)
+        if name is None:
+            return cls(None, {})
+        options = {key: setting(config, key) for key in _LOADING_KEYS}
+        if args.load and parts is not None:
+            options["model.params"] = parts
+        return cls(locate(name, args.run_folder), without_paths(options))
+
+    @classmethod
+    def resumed(
+        cls, config: dict[str, Any], args: TrainArgs, parts: dict[str, Any] | None, checkpoint: Checkpoint
+    ) -> Self:
+        """The origin of the checkpoint's run. Raises `UserError` if `config` describes another."""
+        record, run = checkpoint.record(), args.run_folder
+        saved = cls(**record["origin"]) if "origin" in record else cls.of(record["config"], args, None)
+        name = _weights_name(config)
+        if name and real_path(user_path(name)) == real_path(run):  # how SAT's users resume
+            return saved
+        is_same = is_at(name, saved.weights, run) if name and saved.weights else not (name or saved.weights)
+        if not is_same:
+            key = "args.load" if args.load or setting(record["config"], "args.load") else "ckpt_path"
+            refuse_changes([_moved(key, _weights_name(record["config"]), name)], checkpoint)
+        ours = cls.of(config, args, parts).options
+        shared = [key for key in ours if key in saved.options]
+        refuse_changes(
+            [line for key in shared for line in differences(key, saved.options[key], ours[key])], checkpoint
+        )
+        return saved
+
+
+@dataclass(frozen=True)
+class Change:
+    """How a job differs from the one that wrote its checkpoint.
+
+    Attributes:
+        training: It trains otherwise, so it will not give the earlier models again.
+        validation: It scores other clips, so its scores do not compare with the earlier ones.
+    """
+
+    training: bool = False
+    validation: bool = False
+
+
+def check_change(config: dict[str, Any], args: TrainArgs, checkpoint: Checkpoint) -> Change:
+    """Refuse a job that may be meant as a new run, or whose settings no step is left to apply.
+
+    Any other change is logged.
+    """
+    record, run = checkpoint.record(), args.run_folder
+    before, step = record["config"], record["progress"]["step"]
+    data = DataRecord.read(checkpoint)
+    aims, means = (_changes(keys, before, config) for keys in (_AIM_KEYS, _MEANS_KEYS))
+    lines = aims + means
+    if not data.has_training_data(args):
+        line = _moved("args.train_data", source_names(before, "train_data"), args.train_data)
+        if (data.train or step > 0) and not args.allow_new_data:
+            raise UserError(
+                f"{run} holds a run on other data: {line}. To train a new model, set args.save to a new "
+                "folder. To go on with this one, on the new or moved data, set args.allow_new_data=true."
+            )
+        lines.insert(0, line)
+    trains_otherwise = bool(lines)
+    if not data.has_validation_data(args) and (data.valid or args.valid_data):
+        lines.append(_moved("args.valid_data", source_names(before, "valid_data"), args.valid_data))
+
+    listed = "; ".join(lines) or f"args.train_iters is {args.train_iters}"
+    if step > args.train_iters or (lines and step == args.train_iters):
+        raise UserError(
+            f"{run} has already trained {step} steps, so none is left for these settings: {listed}. To train "
+            "a new model, set args.save to a new folder. To go on with this one, set args.train_iters above "
+            f"{step}."
+        )
+    if aims and not (args.save or args.allow_new_data):
+        raise UserError(
+            f"The default folder {run} holds another experiment: {'; '.join(aims)}. To train a new model, "
+            f"set args.save to a new folder. To go on with that one in this way, set args.save={run}."
+        )
+    if lines:
+        logger.warning(
+            "The run in %s goes on with other settings, and step %d is kept: %s.", run, step, listed
+        )
+    other_clips = bool(_changes(("data", "args.eval_iters"), before, config))
+    return Change(trains_otherwise, other_clips or not data.has_validation_data(args))
+
+
+def setting(config: dict[str, Any], key: str) -> Any:
+    """The value at a dotted `key`, or its default."""
+    value: Any = config
+    for name in key.split("."):
+        value = (value or {}).get(name)
+    return _DEFAULTS.get(key) if value in (None, [], {}) else value
+
+
+def _changes(keys: tuple[str, ...], before: dict[str, Any], config: dict[str, Any]) -> list[str]:
+    old, new = without_paths(before), without_paths(config)
+    return [line for key in keys for line in differences(key, setting(old, key), setting(new, key))]
+
+
+def _weights_name(config: dict[str, Any]) -> str | None:
+    keys = ("args.load", *(f"{block}.params.ckpt_path" for block in _AUTOENCODERS))
+    return next((str(name) for key in keys if (name := setting(config, key))), None)
+
+
+def _moved(key: str, old: Any, new: Any) -> str:
+    line = f"{key} was {old or 'not set'} and is now {new or 'not set'}"
+    return f"{line}, in another working directory" if old == new else line
