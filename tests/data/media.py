@@ -7,6 +7,8 @@ import av
 import numpy as np
 import torch
 
+from sgm.data import VideoReader
+
 VIDEOS = Path(__file__).parent.parent / "videos"
 RGB = (200, 60, 40)
 
@@ -14,6 +16,11 @@ RGB = (200, 60, 40)
 def levels(frames):
     """`[3, T, H, W]` in [-1, 1] as `[T, H, W, 3]` from 0 to 255."""
     return ((frames + 1) * 127.5).permute(1, 2, 3, 0).numpy()
+
+
+def conversions(path, **options):
+    with VideoReader(path, **options) as reader:
+        return reader.info.conversions
 
 
 def as_frames(pixels):
@@ -66,7 +73,9 @@ def encode(
             tone.sample_rate, tone.pts = 48000, 0
             output.mux(track.encode(tone) + track.encode(None))
         for index, picture in enumerate(pixels):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24")
+            frame = av.VideoFrame.from_ndarray(
+                np.ascontiguousarray(picture), "rgba" if picture.shape[2] == 4 else "rgb24"
+            )
             frame.pts, frame.time_base = index, 1 / Fraction(fps)
             output.mux(stream.encode(frame))
         output.mux(stream.encode(None))

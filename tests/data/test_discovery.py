@@ -30,6 +30,13 @@ def test_folders_are_searched_in_natural_order(tmp_path):
     [
         (["1.png", "2.png", "10.png"], True),
         (["take2_0001.jpg", "take2_0005.JPG"], True),
+        (["0.png", "33.png", "67.png", "100.png"], True),
+        (["IMG_0001.jpg", "IMG_0002.jpg", "IMG_0003.jpg"], True),
+        (["IMG_0001.jpg", "IMG_0057.jpg", "IMG_0212.jpg"], False),
+        (["IMG_0001.jpg", "IMG_0002.jpg", "IMG_0004.jpg"], False),
+        (["DSC00001.JPG", "DSC00057.JPG"], False),
+        (["cat3.png", "cat4.png", "cat19.png", "cat50.png"], False),
+        (["01.png", "1.png"], False),
         (["1.png"], False),
         (["cat.png", "dog.png"], False),
         (["cat1.png", "dog2.png"], False),

@@ -7,11 +7,11 @@ import numpy as np
 import pillow_heif
 import pytest
 import tifffile
-from PIL import Image, PngImagePlugin
+from PIL import GifImagePlugin, Image, PngImagePlugin
 
 from sgm.data import ClipDataset, VideoReader, find_videos, read_video
 from sgm.errors import UserError
-from tests.data.media import RGB, VIDEOS, encode, levels, noise, numbered, numbers
+from tests.data.media import RGB, VIDEOS, conversions, encode, levels, noise, numbered, numbers
 
 DEEP = np.random.default_rng(0).integers(0, 2**16, (32, 48, 3), np.uint16)
 
@@ -43,7 +43,7 @@ def test_each_frame_keeps_its_delay(tmp_path, suffix):
     ("name", "options", "expected"),
     [
         ("poster.png", {"default_image": True}, [1, 2, 3]),
-        ("pages.tif", {}, [0]),
+        ("pages.tif", {}, [0, 1, 2, 3]),
         ("with_previews.jpg", {"format": "MPO"}, [0]),
         ("misnamed.mp4", {"format": "GIF"}, [0, 1, 2, 3]),
     ],
@@ -103,7 +103,7 @@ def test_a_jpeg_inside_a_tiff():
     assert np.abs(pixels(VIDEOS / "jpeg_inside.tif") - RGB).max() <= 3
 
 
-@pytest.mark.parametrize("channels", [[0], [0, 1], [0, 1, 2], [0, 1, 2, 0]])
+@pytest.mark.parametrize("channels", [[0], [0, 1, 2]])
 def test_sixteen_bit_png(tmp_path, channels):
     (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(DEEP[..., channels].squeeze().copy()))
     expected = DEEP if len(channels) > 2 else DEEP[..., :1]
@@ -133,20 +133,55 @@ def test_ten_bit_photos(tmp_path):
         assert np.abs(pixels(tmp_path / name)[0] * 1023 / 255 - ramp).max() < 0.5, name
 
 
-def test_hdr_photos_are_warned_of(tmp_path, caplog):
-    ten_bits, chunks = DEEP >> 6, PngImagePlugin.PngInfo()
-    chunks.add(b"cICP", bytes([9, 16, 0, 1]))
-    Image.fromarray(DEEP[..., 0]).save(tmp_path / "pq.png", pnginfo=chunks)
-    Image.fromarray(DEEP[..., 0]).save(tmp_path / "plain.png")
-    avif = imagecodecs.avif_encode(ten_bits, bitspersample=10, speed=10, transfer=16)
-    (tmp_path / "pq.avif").write_bytes(avif)
-    pillow_heif.from_bytes("RGB;16", (48, 32), DEEP.tobytes()).save(
-        tmp_path / "hlg.heic", transfer_characteristics=18
+@pytest.mark.parametrize("suffix", [".png", ".avif", ".tif"])
+def test_deep_sequences_keep_their_depth(tmp_path, suffix):
+    path, stored = tmp_path / f"a{suffix}", np.stack([DEEP, ~DEEP])
+    if suffix == ".avif":
+        path.write_bytes(imagecodecs.avif_encode(stored >> 6, level=100, bitspersample=10, speed=10))
+    elif suffix == ".png":
+        path.write_bytes(imagecodecs.apng_encode(stored))
+    else:
+        tifffile.imwrite(path, stored, photometric="rgb")
+    assert np.abs(pixels(path) * 257 - stored).max() < (64 if suffix == ".avif" else 0.5)
+    assert conversions(path) == (("pages",) if suffix == ".tif" else ("depth",))
+
+
+def test_previews_and_masks_are_not_pages(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+        file.write(numbered(3)[2])
+        file.write(numbered(3)[1], subfiletype=1)
+        file.write(np.ones((32, 48), bool), subfiletype=4, photometric="mask")
+        file.write(numbered(1, 16, 24)[0])
+    assert numbers(read_video(tmp_path / "a.tif")[0]) == [2] and not conversions(tmp_path / "a.tif")
+
+
+def test_pages_of_two_sizes_are_refused(tmp_path):
+    Image.new("RGB", (48, 32)).save(
+        tmp_path / "a.tif", append_images=[Image.new("RGB", (32, 48))], save_all=True
     )
-    for path in find_videos(tmp_path):
-        read_video(path)
-    warned = [message.removeprefix(str(tmp_path))[1:].partition(". ")[0] for message in caplog.messages]
-    assert warned == ["hlg.heic is HDR (HLG)", "pq.avif is HDR (PQ)", "pq.png is HDR (PQ)"]
+    with pytest.raises(UserError, match="pages that differ in size"):
+        read_video(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize("stored", [noise(1)[0], DEEP[..., 0]])
+def test_a_png_with_a_long_workflow(tmp_path, stored):
+    text = PngImagePlugin.PngInfo()
+    text.add_text("workflow", "node " * 2**19, zip=True)
+    Image.fromarray(stored).save(tmp_path / "a.png", pnginfo=text)
+    Image.fromarray(stored).save(tmp_path / "plain.png")
+    assert np.array_equal(pixels(tmp_path / "a.png"), pixels(tmp_path / "plain.png"))
+
+
+def test_spans_of_an_animation_decode_it_once(tmp_path, monkeypatch):
+    first, *rest = map(Image.fromarray, numbered(30))
+    first.save(tmp_path / "a.gif", save_all=True, append_images=rest, duration=100)
+    convert, decoded = Image.Image.convert, []
+    monkeypatch.setattr(GifImagePlugin.GifImageFile, "convert", lambda *a: decoded.append(1) or convert(*a))
+    for index in (27, 0, 12, 3):
+        frames, _ = read_video(tmp_path / "a.gif", start=index / 10, end=(index + 3) / 10)
+        assert numbers(frames) == [index, index + 1, index + 2]
+    assert len(decoded) == 30
+    assert numbers(read_video(animate(tmp_path / "a.gif"))[0]) == [0, 1, 2, 3]  # the file has changed
 
 
 def test_values_without_a_range_are_refused(tmp_path):

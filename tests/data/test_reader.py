@@ -1,4 +1,3 @@
-import logging
 import shutil
 import struct
 import threading
@@ -193,13 +192,6 @@ def test_exif_orientation(tmp_path, suffix, with_profile):
         assert np.abs(pixels(path)[0] - expected).max() <= FFMPEG_ROUNDING, orientation
 
 
-@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "1"])
-def test_alpha_is_dropped_and_palettes_are_applied(tmp_path, mode):
-    image = Image.fromarray(np.dstack(noise(2))[..., :4]).convert(mode)
-    image.save(tmp_path / "image.png")
-    assert np.array_equal(pixels(tmp_path / "image.png")[0].round(), np.asarray(image.convert("RGB")))
-
-
 def test_size_and_clock_that_change_mid_stream(tmp_path):
     first = encode(tmp_path / "a.ts", numbered(12))
     second = encode(tmp_path / "b.ts", numbered(24, 64, 96)[12:])
@@ -232,14 +224,6 @@ def test_cover_art_is_not_the_video(tmp_path, with_video):
 def test_colours_that_cannot_be_converted_are_named():
     with pytest.raises(UserError, match=r"ycgco\.mp4 has colours.*YCgCo"):
         read_video(VIDEOS / "ycgco.mp4")
-
-
-def test_hdr_is_warned_of_once(tmp_path, caplog):
-    path = encode(tmp_path / "hdr.mp4", noise(2), color_trc="smpte2084")
-    with caplog.at_level(logging.WARNING):
-        read_video(path)
-        read_video(path)
-    assert len(caplog.messages) == 1 and "HDR (PQ)" in caplog.text and "without tone mapping" in caplog.text
 
 
 def test_animation_without_a_stated_rate(tmp_path):

@@ -194,6 +194,7 @@ def frames_with(value):
         ("out.png", {}, [frames_with(0)], "only one frame"),
         ("out.jpg", {"lossless": True}, [], "cannot be lossless"),
         ("out.webm", {"pixel_aspect": 2}, [], "pixel aspect"),
+        ("out.png", {"pixel_aspect": 2}, [], "pixel aspect"),
         ("out.doc", {}, [], r"End it in one of \.mp4"),
     ],
 )

@@ -15,7 +15,6 @@ import numpy as np
 from sgm.data.entries import Entry
 from sgm.data.video.frames import (
     FrameSource,
-    RgbConverter,
     Size,
     Timed,
     VideoInfo,
@@ -24,6 +23,7 @@ from sgm.data.video.frames import (
     select_frames,
 )
 from sgm.data.video.reader import open_source
+from sgm.data.video.rgb import RgbConverter
 from sgm.data.video.spans import within_span
 from sgm.errors import UserError
 from sgm.io.files import as_user_error
@@ -115,7 +115,7 @@ def _seek_clip(entry: Entry, min_size: Size, request: ClipRequest) -> list[np.nd
     with _open(entry, min_size, request.fps) as (source, size):
         convert = RgbConverter(size, source.high_bit_depth, entry.path)
         pictures = _select_clip(entry, request, source.frames, source.info, source.duration())
-        return [convert(*picture) for picture in pictures]
+        return [convert(picture) for picture in pictures]
 
 
 def _decode_whole(entry: Entry, min_size: Size, fps: Fraction | None, free_bytes: int) -> _CachedVideo | None:
@@ -125,7 +125,7 @@ def _decode_whole(entry: Entry, min_size: Size, fps: Fraction | None, free_bytes
             return None
         convert = RgbConverter(size, source.high_bit_depth, entry.path)
         frames = [
-            Timed(frame.start, frame.end, convert(*frame.item).copy())  # the copy drops FFmpeg's padding
+            Timed(frame.start, frame.end, convert(frame.item).copy())  # the copy drops FFmpeg's padding
             for frame in itertools.islice(source.frames(), max_frames + 1)
         ]
         if len(frames) > max_frames or source.spliced:

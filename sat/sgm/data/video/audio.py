@@ -1,5 +1,6 @@
 """Copy the audio of one file into another, in step with the frames that are being written."""
 
+import io
 import math
 import sys
 from collections.abc import Collection, Iterator
@@ -10,6 +11,7 @@ import av
 from av.container import OutputContainer
 
 from sgm.data.video.containers import VideoFile, open_container
+from sgm.data.video.frames import STAMP_ROUNDING
 from sgm.data.video.reader import open_source
 from sgm.errors import UserError
 from sgm.io.archives import FilePath
@@ -18,6 +20,8 @@ from sgm.io.files import as_user_error
 _SAMPLE_RATE = 48000
 _BITS_PER_CHANNEL = 96000  # per second
 _STANDARD_LAYOUTS = {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}
+_PRIMING = 0.06  # seconds; encoders start up to this much early, and their decoders need those packets
+_TRACK_TAGS = ("language", "title")
 _REMOVE_IT = "Remove it with `ffmpeg -i IN -an -c copy OUT`."
 
 
@@ -52,13 +56,21 @@ class AudioCopier:
         self._tracks = [
             t for t in self._input.streams.audio if t.codec_context and t.codec_context.sample_rate
         ]
+        if not self._tracks and any(t.codec_context is None for t in self._input.streams.audio):
+            self.close()
+            raise UserError(f"The sound of {source} is in a codec that FFmpeg cannot decode. {_REMOVE_IT}")
         self._copies: dict[int, av.AudioStream] = {}
         self._encoders: dict[int, _TrackEncoder] = {}
         for track in self._tracks:
-            if track.codec_context.codec.canonical_name in copied and not _changes_midway(source, track):
-                self._copies[track.index] = output.add_stream_from_template(track)
+            is_listed = track.codec_context.codec.canonical_name in copied
+            if is_listed and _can_hold(output.format.name, track) and not _changes_midway(source, track):
+                stream = self._copies[track.index] = output.add_stream_from_template(track)
             else:
                 self._encoders[track.index] = _TrackEncoder(output, encoder, track.codec_context.channels)
+                stream = self._encoders[track.index].stream
+            stream.disposition = track.disposition
+            stream.metadata.update({tag: track.metadata[tag] for tag in _TRACK_TAGS if tag in track.metadata})
+        self._starts: dict[int, float] = {}  # the time of each track's first packet
         self._previous: dict[int, tuple[int, int]] = {}  # each track's last timestamp and its offset
         self._packets = self._read() if self._tracks else iter(())
         self._next = next(self._packets, None)
@@ -88,7 +100,7 @@ class AudioCopier:
         with _audio_errors(self._source):
             for packet in self._input.demux(self._tracks):
                 self._restamp(packet)
-                if self._is_cut and packet.pts is not None and packet.pts + (packet.duration or 0) <= 0:
+                if self._is_cut_out(packet):
                     continue
                 for converted in self._convert(packet):
                     if converted.pts is not None and converted.time_base:
@@ -96,12 +108,23 @@ class AudioCopier:
             for encoder in self._encoders.values():
                 yield from ((self._last_frame, packet) for packet in encoder.finish())
 
+    def _is_cut_out(self, packet: av.Packet) -> bool:
+        """Whether a packet is from before the first frame, or after the end that an edit list sets."""
+        if packet.pts is None or not packet.time_base:
+            return False
+        track_start = self._starts.setdefault(packet.stream.index, float(packet.pts * packet.time_base))
+        if packet.pts + (packet.duration or 0) <= 0:
+            return self._is_cut or track_start < -_PRIMING
+        return packet.is_discard and packet.pts > 0
+
     def _restamp(self, packet: av.Packet) -> None:
         if packet.pts is None or not packet.time_base:
             return
         track = packet.stream.index
         last, shift = self._previous.get(track, (None, -round(self._origin / packet.time_base)))
-        if last is not None and packet.pts + shift <= last:  # a splice; a muxer's clock cannot go back
+        # Packets shorter than a tick of the clock, as TrueHD's are in Matroska, can share a timestamp.
+        least_step = 1 if packet.duration else 0
+        if last is not None and packet.pts + shift < last + least_step:  # a splice: no muxer can go back
             shift = last + (packet.duration or 1) - packet.pts
         packet.pts = packet.dts = pts = packet.pts + shift
         self._previous[track] = pts, shift
@@ -123,7 +146,7 @@ class _TrackEncoder:
     def __init__(self, output: OutputContainer, codec: str, channels: int) -> None:
         stream = output.add_stream(codec, _SAMPLE_RATE)
         assert isinstance(stream, av.AudioStream)
-        self._stream, context = stream, stream.codec_context
+        self.stream, context = stream, stream.codec_context
         context.layout = _STANDARD_LAYOUTS.get(channels, "stereo")
         context.bit_rate = _BITS_PER_CHANNEL * context.channels
         self._resampler = av.AudioResampler()
@@ -134,23 +157,35 @@ class _TrackEncoder:
         # A resampler takes only frames like its first.
         if (audio_format := _audio_format(frame)) != self._input_format:
             yield from self._resample(None)
-            context = self._stream.codec_context
+            context = self.stream.codec_context
             self._resampler = av.AudioResampler(context.format, context.layout, _SAMPLE_RATE)
             self._input_format = audio_format
         yield from self._resample(frame)
 
     def finish(self) -> list[av.Packet]:
-        return [*self._resample(None), *self._stream.encode(None)]
+        return [*self._resample(None), *self.stream.encode(None)]
 
     def _resample(self, frame: av.AudioFrame | None) -> Iterator[av.Packet]:
         for resampled in self._resampler.resample(frame):
             if resampled is None:
                 continue
             # Gaps are kept. Overlaps, as at a splice, are not: a muxer's clock cannot go back.
-            pts = max(self._end, round((resampled.time or 0) * _SAMPLE_RATE))
+            stated = round((resampled.time or 0) * _SAMPLE_RATE)
+            pts = stated if stated > self._end + STAMP_ROUNDING * _SAMPLE_RATE else self._end
             resampled.pts, resampled.time_base = pts, Fraction(1, _SAMPLE_RATE)
             self._end = pts + resampled.samples
-            yield from self._stream.encode(resampled)
+            yield from self.stream.encode(resampled)
+
+
+def _can_hold(muxer: str, track: av.AudioStream) -> bool:
+    """Whether the muxer takes the track as it is. MP4, for one, refuses MP3 below 16 kHz."""
+    try:
+        with av.open(io.BytesIO(), "w", muxer) as trial:
+            trial.add_stream_from_template(track)
+            trial.start_encoding()
+    except av.FFmpegError:
+        return False
+    return True
 
 
 def _changes_midway(source: FilePath, track: av.AudioStream) -> bool:

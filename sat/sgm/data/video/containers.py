@@ -1,16 +1,22 @@
 """Video files, demuxed and decoded with PyAV."""
 
+import io
 import itertools
+import math
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, BinaryIO
+from typing import Any
 
 import av
 from av.container import InputContainer
 from av.stream import Disposition
+from av.video.reformatter import ColorTrc
+from PIL import Image
 
+from sgm.data.video.colours import UNSPECIFIED_MATRIX, assumed_matrix
+from sgm.data.video.filters import apply_filter
 from sgm.data.video.frames import (
     COPY_AGAIN,
     DEFAULT_FPS,
@@ -18,7 +24,7 @@ from sgm.data.video.frames import (
     SIZE_LIMIT,
     FrameSource,
     Orientation,
-    OrientedFrame,
+    Picture,
     Timed,
     VideoInfo,
     as_damaged_file,
@@ -26,19 +32,23 @@ from sgm.data.video.frames import (
     ffmpeg_url,
     has_high_bit_depth,
     parse_rate,
-    warn_if_hdr,
 )
+from sgm.data.video.headers import exr_gamut, is_truncated, stated_margins
+from sgm.data.video.rgb import conversions_of, has_alpha
 from sgm.errors import UserError
 from sgm.io.archives import FilePath, file_size
 
 _MAX_TRANSPORT_GAP = 10.0  # seconds; in MPEG-TS a longer one is a splice, not a pause
 # Prefixes of the decoders that start without a key frame, giving grey frames and no error.
 _LENIENT_DECODERS = ("mpeg", "msmpeg4", "wmv", "h263", "flv")
+# FFmpeg's own decoders of these leave out the alpha that WebM stores beside the picture.
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+_ALPHA_SEARCH = 2**24  # pixels that are decoded at most, to tell whether a video uses its alpha channel
+_FORMATS_WITH_END_TIME = ("matroska,webm", "nut", "asf")  # they state it in place of a duration
+# Their average rate can be too high: AVI's counts empty chunks, and ASF's comes from rounded times.
+_FORMATS_WITH_HIGH_RATE = ("avi", "asf")
 # PyAV 18 must be told to accept tags that are not UTF-8. PyAV 19 always does, and has no such argument.
 _ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
-
-_TRANSPORT_PACKET = 188
-_TRANSPORT_SYNC = b"G"
 
 
 def open_container(path: FilePath) -> InputContainer:
@@ -64,7 +74,7 @@ class VideoFile(FrameSource):
             on_failure.pop_all()
         self._from_start: Iterator[av.VideoFrame] | None = itertools.chain([first], decoded)
 
-    def frames(self, start: float = 0.0) -> Iterator[Timed[OrientedFrame]]:
+    def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
         from_start, self._from_start = self._from_start, None
         # Without an index, or in an open group of pictures, a seek can land late: then aim earlier.
         target, margin = start, 1.0
@@ -85,11 +95,21 @@ class VideoFile(FrameSource):
         count, rate = self._measured
         return float(count / (rate or self.info.fps))
 
+    def conversions(self, start: float = 0.0, end: float = math.inf) -> set[str]:
+        names = conversions_of(self._first, self._path)
+        if self._matrix:
+            names.add("matrix")
+        if self._has_guessed_rate:
+            names.add("rate")
+        if "alpha" not in names and self._may_turn_transparent():
+            names.add("alpha")
+        return names
+
     def close(self) -> None:
         self._container.close()
 
     def _open(self) -> None:
-        cut_short = _is_truncated(self._path)
+        cut_short = is_truncated(self._path)
         try:
             self._container = open_container(self._path)
         except av.FFmpegError as error:
@@ -127,6 +147,10 @@ class VideoFile(FrameSource):
                 f"are above {SIZE_LIMIT}. Copy it again, convert it, or scale it down."
             )
         check_frame_size(decoder.height, decoder.width, self._path)
+        tags = {key.lower(): value for key, value in self._stream.metadata.items()}
+        if tags.get("alpha_mode") == "1" and decoder.name in _ALPHA_DECODERS:
+            decoder = _alpha_decoder(decoder)
+        self._decoder = decoder
         decoder.options = {"max_pixels": str(MAX_PIXELS)}
         if decoder.name == "mjpeg":  # by default it silently fills in the missing part of a picture
             decoder.options["err_detect"] = "explode"
@@ -136,34 +160,86 @@ class VideoFile(FrameSource):
         """Set `info` and the timing attributes, from the header and the first decoded frame."""
         stream, container = self._stream, self._container
         check_frame_size(first.height, first.width, self._path)
-        is_png = stream.codec_context.name in ("png", "apng")
-        self._orientation = Orientation.of(_without_colour_profile(first) if is_png else first, self._path)
+        self._first = self._picture(first)
+        # VP8 is always BT.601, though libvpx does not say so.
+        self._matrix = None if stream.codec_context.name == "vp8" else assumed_matrix(first)
         timestamp = self._timestamp(first)
         self._origin = timestamp or 0.0
         # The first frame's time on the audio's clock. AVI's timestamps run late by the decoder's delay.
         self.start_time = 0.0 if container.format.name == "avi" else self._origin
         self._seekable = timestamp is not None
         self.high_bit_depth = has_high_bit_depth(first)
+        average, guessed = _fraction(stream.average_rate), _fraction(stream.guessed_rate)
+        is_lower = 0 < guessed < average and guessed < 1000
+        self._has_guessed_rate = is_lower and container.format.name in _FORMATS_WITH_HIGH_RATE
         # If the header has no rate, FFmpeg may report the time base's, which is 1000 or more.
         length = first.duration * _fraction(stream.time_base)
-        rates = _fraction(stream.average_rate), _fraction(stream.guessed_rate), length and 1 / length
+        rates = guessed if self._has_guessed_rate else average, guessed, length and 1 / length
         fps = next((rate for rate in rates if rate and rate < 1000), None) or self._measured[1] or DEFAULT_FPS
         aspect = _fraction(stream.sample_aspect_ratio) or Fraction(1)
-        frames = stream.frames or round(self._stated_duration() * fps)
+        frames = (0 if self._has_guessed_rate else stream.frames) or round(self._stated_duration() * fps)
         self.info = VideoInfo(
-            *self._orientation.size(first.height, first.width),
+            *self._first.size,
             fps=fps,
             # A header written to a pipe can hold any number, but no frame takes less than a byte.
             frames=frames if 0 < frames < file_size(self._path) else None,
-            pixel_aspect=1 / aspect if self._orientation.transpose else aspect,
+            pixel_aspect=1 / aspect if self._first.orientation.transpose else aspect,
             has_audio=bool(container.streams.audio),
         )
-        warn_if_hdr(self._path, first.color_trc)
+
+    def _picture(self, first: av.VideoFrame) -> Picture:
+        """Return the first frame with how to display it, which holds for all frames."""
+        margins = stated_margins(self._path, self._stream, first)
+        if self._decoder.name in ("png", "apng"):  # PyAV 18 double-frees the name of a PNG's profile
+            readable = apply_filter(first, "sidedata", "mode=delete:type=ICC_PROFILE")
+            profile = self._png_profile() if self._decoder.name == "png" else None
+        else:
+            readable, stated = first, first.side_data.get("ICC_PROFILE")
+            profile = None if stated is None else bytes(stated)
+        if "DOVI_METADATA" in readable.side_data and first.color_trc == ColorTrc.UNSPECIFIED:
+            raise UserError(
+                f"{self._path} is Dolby Vision with no HDR10 or HLG picture in it, so its colours cannot be "
+                "converted. Convert it with ffmpeg's libplacebo filter."
+            )
+        orientation = Orientation.of(readable, self._path)
+        ignore_alpha = has_alpha(first) and self._is_padded_avi()
+        gamut = exr_gamut(self._path) if self._decoder.name == "exr" else None
+        return Picture(first, orientation, profile, margins, ignore_alpha, gamut)
+
+    def _png_profile(self) -> bytes | None:
+        with open_container(self._path) as container:
+            packet = next(container.demux(container.streams[self._stream.index]))
+            return Image.open(io.BytesIO(bytes(packet))).info.get("icc_profile")
+
+    def _is_padded_avi(self) -> bool:
+        """AVI does not say if a fourth byte is alpha. It is padding if it hides all of the first picture."""
+        if self._container.format.name != "avi":
+            return False
+        with as_damaged_file(self._path), open_container(self._path) as container:
+            for frame in container.decode(video=self._container.streams.video.index(self._stream)):
+                rgba = frame.to_ndarray(format="rgba", threads=1)
+                if rgba[..., 3].any() or (rgba != rgba[0, 0]).any():  # a blank frame could be either
+                    return not rgba[..., 3].any()
+        return True
+
+    def _may_turn_transparent(self) -> bool:
+        """Whether a later frame is not opaque. A video too long to search is taken to have one."""
+        frame = self._first.frame
+        if self._first.ignore_alpha or not has_alpha(frame) or frame.format.has_palette:
+            return False
+        limit = max(1, _ALPHA_SEARCH // (frame.height * frame.width))
+        with suppress(UserError), closing(VideoFile(self._path)) as video:  # reading reports any damage
+            frames = enumerate(video.frames())
+            return any(i >= limit or "alpha" in conversions_of(each.item, self._path) for i, each in frames)
+        return True
 
     def _stated_duration(self) -> float:
         if self._stream.duration and self._stream.time_base:
-            return float(self._stream.duration * self._stream.time_base)
-        return (self._container.duration or 0) / av.time_base
+            stated = float(self._stream.duration * self._stream.time_base)
+        else:
+            stated = (self._container.duration or 0) / av.time_base
+        is_end_time = self._container.format.name in _FORMATS_WITH_END_TIME and stated > self._origin
+        return stated - self._origin if is_end_time else stated
 
     @cached_property
     def _measured(self) -> tuple[int, Fraction | None]:
@@ -175,11 +251,12 @@ class VideoFile(FrameSource):
         span = (max(known, default=0) - min(known, default=0)) * _fraction(self._stream.time_base)
         return len(timestamps), parse_rate(round(float((len(timestamps) - 1) / span), 3)) if span else None
 
-    def _seek(self, time: float, latest: float) -> Iterator[Timed[OrientedFrame]] | None:
+    def _seek(self, time: float, latest: float) -> Iterator[Timed[Picture]] | None:
         """Seek to `time`. Return None unless the first frame decodes and its time is at most `latest`."""
         with suppress(av.FFmpegError, UserError):  # real damage is reported by the sequential read
             ticks = int((self._origin + time) / (self._stream.time_base or 1))
             self._container.seek(ticks, stream=self._stream)
+            self._decoder.flush_buffers()
             packets = self._container.demux(self._stream)
             # MPEG-PS lands within a frame, and guesses wrong timestamps until a later frame has its own.
             if self._container.format.name == "mpeg":
@@ -197,7 +274,7 @@ class VideoFile(FrameSource):
             packets = itertools.dropwhile(lambda p: not p.is_keyframe, packets)
             # An empty packet with a timestamp is a dropped frame, and would end the decoder.
             frames: Iterator[av.VideoFrame] = (
-                frame for p in packets if p.size or p.dts is None for frame in self._stream.decode(p)
+                frame for p in packets if p.size or p.dts is None for frame in self._decoder.decode(p)
             )
             # A packet's key-frame flag can be wrong, as on Xvid's placeholders. Trust the decoder's.
             if self._stream.codec_context.name.startswith(_LENIENT_DECODERS):
@@ -217,7 +294,7 @@ class VideoFile(FrameSource):
         ticks = frame.dts if is_guessed else frame.pts
         return None if ticks is None or not self._stream.time_base else float(ticks * self._stream.time_base)
 
-    def _timed(self, frames: Iterator[av.VideoFrame]) -> Iterator[Timed[OrientedFrame]]:
+    def _timed(self, frames: Iterator[av.VideoFrame]) -> Iterator[Timed[Picture]]:
         """Give the frames increasing times, even if their timestamps jump. Each lasts until the next."""
         step, origin = float(1 / self.info.fps), self._origin
         longest = _MAX_TRANSPORT_GAP if self._container.format.name == "mpegts" else float("inf")
@@ -229,8 +306,10 @@ class VideoFile(FrameSource):
                 origin, time, self.spliced = origin + time - expected, expected, True
             if previous:
                 yield previous._replace(end=time)
-            length = float(frame.duration * (self._stream.time_base or 0)) or step
-            previous = Timed(time, time + length, (frame, self._orientation))
+            if self._matrix and frame.colorspace == UNSPECIFIED_MATRIX:
+                frame.colorspace = self._matrix
+            length = 0 if self._has_guessed_rate else float(frame.duration * (self._stream.time_base or 0))
+            previous = Timed(time, time + (length or step), self._first._replace(frame=frame))
         if previous:
             yield previous
 
@@ -240,73 +319,10 @@ def _fraction(ratio: Any) -> Fraction:
     return Fraction(ratio.numerator, ratio.denominator) if ratio else Fraction(0)
 
 
-def _without_colour_profile(frame: av.VideoFrame) -> av.VideoFrame:
-    """Return a copy whose `side_data` is safe to read: PyAV 18 double-frees a PNG profile's name."""
-    graph = av.filter.Graph()
-    graph.threads = 1
-    source = graph.add_buffer(
-        width=frame.width, height=frame.height, format=frame.format, time_base=frame.time_base
-    )
-    graph.link_nodes(source, graph.add("sidedata", "mode=delete:type=ICC_PROFILE"), graph.add("buffersink"))
-    graph.vpush(frame)
-    return graph.vpull()
-
-
-def _is_truncated(path: FilePath) -> bool:
-    """Return whether the file ends before the length in bytes that its container states.
-
-    PyAV does not expose that length. It reads most truncated files to their last whole packet and reports a
-    normal end, and frame counts and durations are too often wrong in intact files to tell.
-    """
-    with path.open("rb") as file:
-        size = file_size(path)
-        head = file.read(3 * _TRANSPORT_PACKET)
-        if head[4:8] in (b"ftyp", b"moov", b"mdat", b"wide", b"free"):
-            return _mp4_is_truncated(file, size)
-        if head.startswith(b"\x1a\x45\xdf\xa3"):
-            return _matroska_is_truncated(file, size)
-        if head.startswith(b"RIFF"):
-            return _riff_is_truncated(file, size)
-        return head[::_TRANSPORT_PACKET] == 3 * _TRANSPORT_SYNC and size % _TRANSPORT_PACKET != 0
-
-
-def _mp4_is_truncated(file: BinaryIO, size: int) -> bool:
-    position = 0
-    while position + 8 <= size:
-        file.seek(position)
-        length, kind = int.from_bytes(file.read(4)), file.read(4)
-        if length == 1:
-            length = int.from_bytes(file.read(8))
-        if length < 8:  # the box runs to the end of the file
-            return False
-        position += length
-        if position > size:
-            return kind in (b"mdat", b"moov", b"moof")  # some cameras append data that is not a box
-    return False
-
-
-def _matroska_is_truncated(file: BinaryIO, size: int) -> bool:
-    position = 0
-    for _element in ("EBML header", "Segment"):
-        file.seek(position + 4)
-        field = file.read(8)
-        if not field:
-            return True
-        width = min(8, 9 - field[0].bit_length())  # leading zeros count the bytes that follow
-        unknown = (1 << 7 * width) - 1
-        length = int.from_bytes(field[:width]) & unknown
-        if length == unknown:  # a live recording
-            return False
-        position += 4 + width + length
-    return position > size
-
-
-def _riff_is_truncated(file: BinaryIO, size: int) -> bool:
-    position = 0
-    while position < size:  # an AVI above 1 GB is a row of RIFF chunks
-        file.seek(position)
-        kind, length = file.read(4), int.from_bytes(file.read(4), "little")
-        if kind != b"RIFF" or length == 0xFFFFFFFF:  # written to a pipe
-            return False
-        position += 8 + length
-    return position > size
+def _alpha_decoder(native: av.VideoCodecContext) -> av.VideoCodecContext:
+    """Return libvpx's decoder in place of FFmpeg's own, with the tags that the container gave that one."""
+    decoder = av.CodecContext.create(_ALPHA_DECODERS[native.name], "r")
+    assert isinstance(decoder, av.VideoCodecContext)
+    decoder.colorspace, decoder.color_range = native.colorspace, native.color_range
+    decoder.color_primaries, decoder.color_trc = native.color_primaries, native.color_trc
+    return decoder

@@ -3,6 +3,7 @@
 Paths are strings here, since making a `Path` for each of a million files takes longer than finding them.
 """
 
+import itertools
 import logging
 import os
 import re
@@ -30,6 +31,8 @@ CAPTION_SUFFIX = ".txt"
 
 _SYSTEM_FOLDERS = ("lost+found", "System Volume Information", "$RECYCLE.BIN")  # at the top of a disk
 _NUMBERS = re.compile(r"(\d+)")
+_LAST_NUMBER = re.compile(r"\d+(?=\D*$)")
+_CAMERA_NAME = re.compile(r"(img_|_mg_|_?dsc[_fn]?|dji_|gopr|imgp|pict|p)\d{4,}\.", re.IGNORECASE)
 
 
 def suffix_of(name: str) -> str:
@@ -104,12 +107,24 @@ class _Listing(NamedTuple):
 
     @property
     def are_frames(self) -> bool:
-        """Whether the files are uncaptioned images, two or more, whose names differ only in a number."""
+        """Whether the files are uncaptioned images, two or more, whose names differ only in a count."""
         if len(self.files) < 2 or not all(suffix_of(name) in IMAGE_SUFFIXES for name in self.files):
             return False
         if any(name.rpartition(".")[0] + CAPTION_SUFFIX in self.captions for name in self.files):
             return False
-        return len({re.sub(r"\d+(?=\D*$)", "/", name.lower()) for name in self.files}) == 1
+        patterns = {_LAST_NUMBER.sub("/", name.lower()) for name in self.files}
+        return len(patterns) == 1 and "/" in patterns.pop() and _count_evenly(self.files)
+
+
+def _count_evenly(names: list[str]) -> bool:
+    """Whether the last numbers of sorted names rise as frames' do, and not as chosen photos' do."""
+    numbers = [int(_NUMBERS.findall(name)[-1]) for name in names]
+    gaps = [after - before for before, after in itertools.pairwise(numbers)]
+    if _CAMERA_NAME.match(names[0]):  # a time lapse has no gaps
+        return set(gaps) == {1}
+    is_regular = max(gaps) - min(gaps) <= min(gaps) // 10  # the numbers may be rounded times
+    lacks_a_few = 2 * gaps.count(1) >= len(gaps)
+    return min(gaps) > 0 and (is_regular or lacks_a_few)
 
 
 @lru_cache(maxsize=64)  # listing a long video's frames takes longer than reading a clip of them

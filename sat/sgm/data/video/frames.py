@@ -1,45 +1,29 @@
 """Decoded frames: their rates and times, their sizes and orientation, and their conversion to tensors."""
 
-import errno
-import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
 from typing import Generic, NamedTuple, TypeVar
 
 import av
 import numpy as np
 import torch
-from av.video.reformatter import ColorTrc, Interpolation, VideoReformatter
 
 from sgm.errors import UserError
 from sgm.io.archives import FilePath, Member
 from sgm.io.files import as_user_error
 
-logger = logging.getLogger(__name__)
-
 T = TypeVar("T")
 Size = tuple[int, int]  # height, width
+Gamut = tuple[float, ...]  # x and y of white, red, green and blue
 Rate = Fraction | float | str  # frames a second
 
 MAX_SIDE = 32768
 MAX_PIXELS = 2**27  # 16K video fits
 SIZE_LIMIT = f"the limit of {MAX_SIDE} pixels a side and {MAX_PIXELS:,} a frame"
-
-# Without these flags swscale rounds down and shares one chroma sample between two RGB pixels.
-EXACT_BICUBIC = (
-    Interpolation.BICUBIC
-    | Interpolation.ACCURATE_RND
-    | Interpolation.FULL_CHR_H_INT
-    | Interpolation.FULL_CHR_H_INP
-)
-_REPEATED_CHROMA = ("yuv420p", "yuvj420p", "yuva420p", "yuv422p", "yuvj422p")
-_RARE_MATRICES = {8: "YCgCo", 10: "BT.2020 with constant luminance", 14: "ICtCp"}  # by H.273's numbers
-_HDR_TRANSFERS = {int(ColorTrc.SMPTE2084): "PQ", int(ColorTrc.ARIB_STD_B67): "HLG"}
 
 STAMP_ROUNDING = 0.001  # seconds; the precision of Matroska's timestamps
 DEFAULT_FPS = Fraction(25)  # for images, which have none; FFmpeg's choice too
@@ -58,6 +42,7 @@ class VideoInfo:
         has_audio: Whether the file has an audio track.
         conversions: The sorted names of what reading does to this file beyond plain decoding, such as
             "alpha" or "hdr". Most files have none. A stored latent is stale if its record of them differs.
+            `VideoReader` fills them in.
     """
 
     height: int
@@ -112,7 +97,47 @@ class Orientation:
         return pixels[:: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1]
 
 
-OrientedFrame = tuple[av.VideoFrame, Orientation]
+class Margins(NamedTuple):
+    """The rows and columns of a stored frame that are not displayed."""
+
+    top: int = 0
+    bottom: int = 0
+    left: int = 0
+    right: int = 0
+
+    def size(self, height: int, width: int) -> Size:
+        """Return the size that remains of a stored size."""
+        return height - self.top - self.bottom, width - self.left - self.right
+
+    def apply(self, pixels: np.ndarray) -> np.ndarray:
+        """Return a view of what remains of stored pixels, `[H, W, channels]`."""
+        height, width = self.size(*pixels.shape[:2])
+        return pixels[self.top : self.top + height, self.left : self.left + width]
+
+
+class Picture(NamedTuple):
+    """A frame as it is stored, with what its file says about how to display it.
+
+    Attributes:
+        frame: The pixels, with their colour tags.
+        orientation: The turn or flip, which follows the crop.
+        profile: An ICC profile.
+        margins: The container's crop.
+        ignore_alpha: Whether the frame's fourth channel is only padding.
+        gamut: The primaries, where the file states them as chromaticities.
+    """
+
+    frame: av.VideoFrame
+    orientation: Orientation = Orientation()
+    profile: bytes | None = None
+    margins: Margins = Margins()
+    ignore_alpha: bool = False
+    gamut: Gamut | None = None
+
+    @property
+    def size(self) -> Size:
+        """The displayed size."""
+        return self.orientation.size(*self.margins.size(self.frame.height, self.frame.width))
 
 
 class FrameSource(ABC):
@@ -124,12 +149,16 @@ class FrameSource(ABC):
     spliced = False  # its timestamps jump, so times after a seek differ from times read in order
 
     @abstractmethod
-    def frames(self, start: float = 0.0) -> Iterator[Timed[OrientedFrame]]:
+    def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
         """Yield frames to the end, from one at or before `start`. A new call invalidates the last."""
 
     @abstractmethod
     def duration(self) -> float:
         """Estimate the length in seconds, without decoding."""
+
+    @abstractmethod
+    def conversions(self, start: float = 0.0, end: float = math.inf) -> set[str]:
+        """Return the names for `VideoInfo.conversions`, of the frames between two times."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -149,22 +178,6 @@ def as_damaged_file(path: FilePath) -> AbstractContextManager[None]:
 
 def has_high_bit_depth(frame: av.VideoFrame) -> bool:
     return any(component.bits > 8 for component in frame.format.components)
-
-
-def warn_if_hdr(path: FilePath, transfer: int | None) -> None:
-    """Warn, once for each file, if `transfer` (an H.273 transfer function) is PQ or HLG."""
-    if transfer in _HDR_TRANSFERS:
-        _warn_once_of_hdr(path, _HDR_TRANSFERS[transfer])
-
-
-@cache
-def _warn_once_of_hdr(path: FilePath, transfer: str) -> None:
-    logger.warning(
-        "%s is HDR (%s). Its values are read as stored, without tone mapping, and treated as SDR, "
-        "so the picture looks washed out. Tone-map it first to avoid that.",
-        path,
-        transfer,
-    )
 
 
 def parse_rate(fps: Rate) -> Fraction:
@@ -215,58 +228,6 @@ def parse_size(size: int | Size) -> Size:
             check_frame_size(height, width, "size")
             return height, width
     raise UserError(f"size must be a positive whole number or [height, width], not {size!r}.")
-
-
-class RgbConverter:
-    """Converts frames to upright `[H, W, 3]` arrays of `size`: uint16 if `high_bit_depth`, else uint8."""
-
-    def __init__(self, size: Size, high_bit_depth: bool, label: object) -> None:
-        self._size, self._high_bit_depth, self._label = size, high_bit_depth, label
-        self._format = "rgb48le" if high_bit_depth else "rgb24"
-        self._reformatter = VideoReformatter()
-
-    def __call__(self, frame: av.VideoFrame, orientation: Orientation) -> np.ndarray:
-        try:
-            return orientation.apply(self._to_rgb(frame, *orientation.size(*self._size)))
-        except av.FFmpegError as error:
-            if error.errno != errno.ENOTSUP:
-                raise
-            matrix = _RARE_MATRICES.get(frame.colorspace, frame.colorspace)
-            raise UserError(
-                f"{self._label} has colours that FFmpeg cannot convert to RGB ({frame.format.name}, colour "
-                f"matrix {matrix}). Convert it to BT.709, as with ffmpeg's zscale filter."
-            ) from error
-
-    def _to_rgb(self, frame: av.VideoFrame, height: int, width: int) -> np.ndarray:
-        flags = EXACT_BICUBIC
-        if (height, width) != (frame.height, frame.width):
-            if frame.interlaced_frame:  # swscale would resize each field alone, and keep the combing
-                frame = av.VideoFrame.from_ndarray(frame.to_ndarray(format=self._format), self._format)
-        elif self._high_bit_depth:
-            # ffmpeg's default filter, whose rounding is harmless at 16 bits. Unlike the ffmpeg program,
-            # we follow the chroma position that the file states.
-            flags = Interpolation.BICUBIC
-        elif frame.format.name in _REPEATED_CHROMA and frame.height % 2 == 0:
-            frame = _repeat_chroma(frame)
-        rgb = self._reformatter.reformat(frame, width, height, self._format, interpolation=flags, threads=1)
-        return rgb.to_ndarray()
-
-
-def _repeat_chroma(frame: av.VideoFrame) -> av.VideoFrame:
-    """Convert the frame to 4:4:4 by repeating each chroma sample.
-
-    FFmpeg does the same, but its fast path also darkens the picture by one or two levels, which adds up each
-    time a video is read and written.
-    """
-    planes = np.empty((3, frame.height, frame.width), np.uint8)
-    for index, plane in enumerate(frame.planes[:3]):
-        samples = np.frombuffer(bytes(plane), np.uint8).reshape(plane.height, -1)[:, : plane.width]
-        if index:
-            samples = samples.repeat(2, axis=1).repeat(frame.height // plane.height, axis=0)
-        planes[index] = samples[:, : frame.width]
-    full = av.VideoFrame.from_ndarray(planes, "yuvj444p" if "yuvj" in frame.format.name else "yuv444p")
-    full.colorspace, full.color_range = frame.colorspace, frame.color_range
-    return full
 
 
 def covering_size(size: Size, pixel_aspect: Fraction, min_size: Size) -> Size:

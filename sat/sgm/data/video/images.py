@@ -1,81 +1,120 @@
 """Stills and animations, read with Pillow. FFmpeg loses frames, tiles or the whole picture in many."""
 
+import bisect
 import errno
 import io
 import itertools
+import math
 from collections.abc import Iterator
 from contextlib import suppress
+from fractions import Fraction
+from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import av
-import imagecodecs
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, GifImagePlugin, Image, TiffImagePlugin
+from PIL import ExifTags, GifImagePlugin, Image, PngImagePlugin, TiffImagePlugin
 
+from sgm.data.video.colours import Colours, apply_profile
+from sgm.data.video.deep_images import deep_frames
 from sgm.data.video.frames import (
     DEFAULT_FPS,
     SIZE_LIMIT,
     FrameSource,
     Orientation,
-    OrientedFrame,
+    Picture,
     Timed,
     VideoInfo,
     as_damaged_file,
     check_frame_size,
-    ffmpeg_url,
     has_high_bit_depth,
     parse_rate,
-    warn_if_hdr,
 )
+from sgm.data.video.image_colours import StatedColours, stated_colours
+from sgm.data.video.rgb import conversions_of
+from sgm.data.video.spool import Spool
 from sgm.errors import UserError
-from sgm.io.archives import FilePath
+from sgm.io.archives import FilePath, on_disk
+from sgm.io.files import as_user_error
 
 pillow_heif.register_heif_opener()
+# A workflow can exceed Pillow's limit on one chunk of text. Its limit on all of them, 64 MiB, still holds.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
-_ANIMATION_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")  # the others' further images are pages or previews
-_FORMATS = (*_ANIMATION_FORMATS, "JPEG", "BMP", "TIFF", "HEIF")
+_ANIMATION_FORMATS = ("GIF", "PNG", "WEBP", "AVIF", "TIFF")  # the others name their one main image
+_FORMATS = (*_ANIMATION_FORMATS, "JPEG", "BMP", "HEIF")
 _MOTION_JPEG = (".mjpeg", ".mjpg")  # a row of JPEGs, of which Pillow would read the first
 _DEFAULT_DELAY = 100  # milliseconds; what browsers give a frame that states none
+_REDUCED_OR_MASK = 0b101  # bits of a TIFF page's NewSubfileType
+_SHARED_BY_PAGES = (
+    ExifTags.Base.ImageWidth,
+    ExifTags.Base.ImageLength,
+    ExifTags.Base.BitsPerSample,
+    ExifTags.Base.Orientation,
+    ExifTags.Base.InterColorProfile,
+)
+_PREVIEW_AREA = 1 / 3  # of the largest page's; a smaller page is a preview even if it does not say so
+
+
+class _Decoded(NamedTuple):
+    """A picture, its delay in milliseconds unless it is a page, and the names of its conversions."""
+
+    picture: Picture
+    delay: float | None
+    conversions: set[str]
+
+
+class _Sequence(NamedTuple):
+    """All of a file's pictures. In an animation, `times` are when each starts and the last ends."""
+
+    pictures: Spool | list[Picture]
+    times: list[float] | None
+    conversions: list[set[str]]
 
 
 class ImageFile(FrameSource):
-    """A still or an animation. Opening decodes all of it, since only the frames hold their delays."""
+    """A still, an animation, or pages at `fps`. Opening decodes it all: only frames hold their delays."""
 
-    def __init__(self, path: FilePath, image: Image.Image) -> None:
-        self._path = path
+    def __init__(self, path: FilePath, image: Image.Image, fps: Fraction) -> None:
         with as_damaged_file(path), image:
-            _check_gif_trailer(image, path)
-            decoded = _decode_frames(image, path)
-            self._first, delay = next(decoded)
-            delays = [delay, *(delay for _, delay in decoded)]
-        fps = parse_rate(1000 * len(delays) / sum(delays)) if len(delays) > 1 else DEFAULT_FPS
-        ends = [end / 1000 for end in itertools.accumulate(delays)] if len(delays) > 1 else [float(1 / fps)]
-        self._times = [0.0, *ends]
-        frame, orientation = self._first
-        self.info = VideoInfo(*orientation.size(frame.height, frame.width), fps, len(delays))
-        self.high_bit_depth = has_high_bit_depth(frame)
-        if self.high_bit_depth:
-            warn_if_hdr(path, _transfer_function(image, path))
+            if _has_several_images(image):
+                status = on_disk(path).stat()
+                version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+                sequence = _decode_sequence(path, version)
+            else:
+                (still,) = _decode(image, path)
+                sequence = _Sequence([still.picture], None, [still.conversions])
+        self._pictures, self._conversions = sequence.pictures, sequence.conversions
+        count = len(self._conversions)
+        if sequence.times:
+            fps = parse_rate(count / sequence.times[-1])
+        elif count == 1:
+            fps = DEFAULT_FPS
+        self._times = sequence.times or [float(index / fps) for index in range(count + 1)]
+        first = self._pictures[0]
+        self.info = VideoInfo(*first.size, fps, count)
+        self.high_bit_depth = has_high_bit_depth(first.frame)
 
-    def frames(self, start: float = 0.0) -> Iterator[Timed[OrientedFrame]]:
-        """Yield all frames, whatever `start` is, since each is drawn over the one before."""
-        for (begin, end), picture in zip(itertools.pairwise(self._times), self._pictures(), strict=True):
-            yield Timed(begin, end, picture)
+    def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
+        for index in self._indices(start, math.inf):
+            yield Timed(self._times[index], self._times[index + 1], self._pictures[index])
 
     def duration(self) -> float:
         return self._times[-1]
 
-    def close(self) -> None:
-        """The file is open only while frames are read."""
+    def conversions(self, start: float = 0.0, end: float = math.inf) -> set[str]:
+        return set().union(*(self._conversions[index] for index in self._indices(start, end)))
 
-    def _pictures(self) -> Iterator[OrientedFrame]:
-        if self.info.frames == 1:
-            yield self._first
-            return
-        with as_damaged_file(self._path), Image.open(_for_pillow(self._path)) as image:
-            yield from (picture for picture, _ in _decode_frames(image, self._path))
+    def close(self) -> None:
+        """The file is open only while it is decoded."""
+
+    def _indices(self, start: float, end: float) -> range:
+        """The frames that are on screen between two times, or the last one."""
+        count = len(self._conversions)
+        first = bisect.bisect_right(self._times, start, 1, count) - 1
+        return range(first, bisect.bisect_left(self._times, end, first + 1, count))
 
 
 def open_image(path: FilePath) -> Image.Image | None:
@@ -91,28 +130,109 @@ def open_image(path: FilePath) -> Image.Image | None:
 
 
 def is_animation(path: FilePath) -> bool:
-    """Return whether `path` is an animated image. An unreadable file gives False, and fails when read."""
+    """Return whether an image has several frames. An unreadable file gives False, and fails when read."""
     with suppress(Exception):
         if path.is_file() and (image := open_image(path)):
             with image:
-                return _is_animated(image)
+                return _has_several_images(image) and (image.format != "TIFF" or len(_pages(image)) > 1)
     return False
+
+
+def is_plain_still(path: FilePath) -> bool:
+    """Return whether the header shows that an image needs no conversion."""
+    with as_damaged_file(path):
+        if (image := open_image(path)) is None:
+            return False
+        with image:
+            if image.has_transparency_data or image.mode == "CMYK" or _has_several_images(image):
+                return False
+            sample = _picture(np.zeros((1, 1, 3), np.uint8), Orientation(), stated_colours(image, path))
+    return not Colours.of(sample, path).conversion
 
 
 def _for_pillow(path: FilePath) -> Path | BinaryIO:
     return path if isinstance(path, Path) else path.open()
 
 
-def _decode_frames(image: Image.Image, path: FilePath) -> Iterator[tuple[OrientedFrame, float]]:
-    """Yield each frame with the number of milliseconds for which it is shown."""
+def _has_several_images(image: Image.Image) -> bool:
+    return image.format in _ANIMATION_FORMATS and getattr(image, "is_animated", False)
+
+
+@lru_cache(maxsize=16)  # each frame is drawn over the one before, so every span would decode all before it
+def _decode_sequence(path: FilePath, version: tuple[int, ...]) -> _Sequence:
+    """Decode a file of several images. `version` changes when the file does."""
+    delays: list[float | None] = []
+    conversions: list[set[str]] = []
+
+    def pictures() -> Iterator[Picture]:
+        with as_damaged_file(path), Image.open(_for_pillow(path)) as image:
+            for picture, delay, names in _decode(image, path):
+                delays.append(delay)
+                conversions.append(names)
+                yield picture
+
+    with as_user_error(f"The frames of {path} cannot be stored", "Set TMPDIR to a folder with free space."):
+        decoded = pictures()
+        spool = Spool(next(decoded), decoded)
+    ends = [end / 1000 for end in itertools.accumulate(filter(None, delays))]
+    return _Sequence(spool, [0.0, *ends] if len(ends) > 1 else None, conversions)
+
+
+def _decode(image: Image.Image, path: FilePath) -> Iterator[_Decoded]:
+    """Yield the file's frames in order."""
     check_frame_size(image.height, image.width, path)
-    if not _is_animated(image):
-        yield _high_bit_depth_frame(image, path) or _frame(image), _DEFAULT_DELAY
-        return
-    # An APNG may start with a still for viewers that cannot play it.
-    for index in range(bool(image.info.get("default_image")), getattr(image, "n_frames", 1)):
+    _check_gif_trailer(image, path)
+    is_sequence = _has_several_images(image)
+    is_paged = is_sequence and image.format == "TIFF"
+    indices = _frame_indices(image, path) if is_sequence else [image.tell()]
+    colours = stated_colours(image, path)
+    deep = deep_frames(image, path, indices)
+    for index in indices:
         image.seek(index)
-        yield _frame(image), image.info.get("duration") or _DEFAULT_DELAY
+        names = {"pages"} if is_paged and indices != [0] else set()
+        if (pixels := next(deep, None)) is not None:
+            names |= {"depth"} if is_sequence and not is_paged else set()
+        elif image.mode == "CMYK" and colours.profile:
+            pixels = apply_profile(np.asarray(image), colours.profile)
+            names.add("profile")
+        else:
+            pixels = np.asarray(image.convert("RGBA"))
+        picture = _picture(pixels, _orientation(image), colours)
+        delay = None if is_paged else image.info.get("duration") or _DEFAULT_DELAY
+        yield _Decoded(picture, delay, names | conversions_of(picture, path))
+
+
+def _frame_indices(image: Image.Image, path: FilePath) -> list[int]:
+    if image.format != "TIFF":
+        # An APNG may start with a still for viewers that cannot play it.
+        return list(range(bool(image.info.get("default_image")), getattr(image, "n_frames", 1)))
+    pages = _pages(image)
+    if len(set(pages.values())) > 1:
+        raise UserError(
+            f"{path} has pages that differ in size or colours, so they are not frames of one video. Save "
+            "each page as a file of its own."
+        )
+    image.seek(min(pages))
+    check_frame_size(image.height, image.width, path)
+    return list(pages)
+
+
+def _pages(image: Image.Image) -> dict[int, tuple]:
+    """Return the indices of a TIFF's pages that are not previews, each with the tags that frames share."""
+    assert isinstance(image, TiffImagePlugin.TiffImageFile)
+    areas, shared = {}, {}
+    with suppress(EOFError):
+        for index in itertools.count():
+            with suppress(SyntaxError):  # Pillow cannot decode a mask, but has read its tags
+                image.seek(index)
+            tags = image.tag_v2
+            shared[index] = tuple(tags.get(tag) for tag in _SHARED_BY_PAGES)
+            is_preview = tags.get(ExifTags.Base.NewSubfileType, 0) & _REDUCED_OR_MASK
+            areas[index] = (
+                0 if is_preview else tags[ExifTags.Base.ImageWidth] * tags[ExifTags.Base.ImageLength]
+            )
+    least = _PREVIEW_AREA * max(areas.values())
+    return {index: shared[index] for index, area in areas.items() if area > least} or {0: shared[0]}
 
 
 def _check_gif_trailer(image: Image.Image, path: FilePath) -> None:
@@ -131,59 +251,12 @@ class _StrictFile(io.BufferedReader):
         return super().read(size)
 
 
-def _transfer_function(image: Image.Image, path: FilePath) -> int | None:
-    """Return the H.273 number of the file's transfer function. Pillow gives it only for HEIF."""
-    if image.format in ("PNG", "AVIF"):
-        with av.open(ffmpeg_url(path), format="png_pipe" if image.format == "PNG" else "mp4") as container:
-            return container.streams.video[0].codec_context.color_trc
-    return image.info.get("nclx_profile", {}).get("transfer_characteristics")
-
-
-def _is_animated(image: Image.Image) -> bool:
-    return image.format in _ANIMATION_FORMATS and getattr(image, "is_animated", False)
-
-
-def _frame(image: Image.Image) -> OrientedFrame:
-    return av.VideoFrame.from_ndarray(np.asarray(image.convert("RGBA")), "rgba"), _orientation(image)
-
-
-def _high_bit_depth_frame(image: Image.Image, path: FilePath) -> OrientedFrame | None:
-    """Decode a still of over 8 bits a channel, which Pillow would reduce to 8. Otherwise return None."""
-    if image.mode in ("I", "F"):
-        raise UserError(f"{path} holds 32-bit or signed values, which have no set range. Save it in 16 bits.")
-    if (bits := _bit_depth(image, path)) <= 8:
-        return None
-    pixels = np.atleast_3d(_decode_high_bit_depth(image, path.read_bytes()))
-    if pixels.dtype != np.uint16:  # the depth was that of another image in the file, such as a gain map
-        return None
-    rgb = pixels[..., [0, 1, 2] if pixels.shape[2] >= 3 else [0, 0, 0]]
-    levels = (rgb * np.float32(65535 / (2**bits - 1))).round().astype(np.uint16, order="C")
-    return av.VideoFrame.from_ndarray(levels, "rgb48le"), _orientation(image)
-
-
-def _bit_depth(image: Image.Image, path: FilePath) -> int:
-    if isinstance(image, TiffImagePlugin.TiffImageFile) and image.mode != "CMYK":
-        return max(image.tag_v2.get(ExifTags.Base.BitsPerSample, [1]))
-    if image.format == "PNG":
-        return 16 if ";16" in str(getattr(image, "tile", "")) else 8
-    if image.format == "AVIF":  # Pillow does not tell
-        with av.open(ffmpeg_url(path), format="mp4") as container:
-            pixel_format = container.streams.video[0].codec_context.format
-        return pixel_format.components[0].bits if pixel_format else 8
-    return image.info.get("bit_depth", 8)
-
-
-def _decode_high_bit_depth(image: Image.Image, data: bytes) -> np.ndarray:
-    """Return the stored values, `[H, W]` or `[H, W, channels]`."""
-    if isinstance(image, TiffImagePlugin.TiffImageFile):
-        pixels = imagecodecs.tiff_decode(data)
-        if image.tag_v2.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white
-            return ~pixels
-        is_planar = image.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2 and pixels.ndim == 3
-        return np.moveaxis(pixels, 0, -1) if is_planar else pixels
-    if image.format == "HEIF":
-        return np.array(pillow_heif.open_heif(data, convert_hdr_to_8bit=False, hdr_to_16bit=False))
-    return imagecodecs.png_decode(data) if image.format == "PNG" else imagecodecs.avif_decode(data)
+def _picture(pixels: np.ndarray, orientation: Orientation, colours: StatedColours) -> Picture:
+    """Wrap uint8 or uint16 `[H, W, 3 or 4]`."""
+    formats = ("rgb24", "rgba") if pixels.dtype == np.uint8 else ("rgb48le", "rgba64le")
+    frame = av.VideoFrame.from_ndarray(pixels, formats[pixels.shape[2] - 3])
+    frame.color_primaries, frame.color_trc = colours.primaries, colours.transfer
+    return Picture(frame, orientation, colours.profile)
 
 
 def _orientation(image: Image.Image) -> Orientation:

@@ -19,10 +19,10 @@ from sgm.data.video.containers import VideoFile
 from sgm.data.video.discovery import numbered_frames
 from sgm.data.video.frames import (
     DEFAULT_FPS,
+    STAMP_ROUNDING,
     FrameSource,
-    OrientedFrame,
+    Picture,
     Rate,
-    RgbConverter,
     Size,
     Timed,
     as_damaged_file,
@@ -35,7 +35,8 @@ from sgm.data.video.frames import (
     select_frames,
     to_tensor,
 )
-from sgm.data.video.images import ImageFile, open_image
+from sgm.data.video.images import ImageFile, is_plain_still, open_image
+from sgm.data.video.rgb import RgbConverter
 from sgm.data.video.spans import Time, parse_span, within_span
 from sgm.errors import UserError
 from sgm.io.archives import FilePath, as_file_path, on_disk
@@ -98,10 +99,11 @@ class VideoReader:
         with as_user_error(f"{self.path} cannot be read"), ExitStack() as on_failure:
             whole = on_failure.enter_context(closing(open_source(self.path, self._fps)))
             self._source = within_span(whole, span, self.path)
+            conversions = tuple(sorted(self._source.conversions()))
             on_failure.pop_all()
         self._decoder = ThreadPoolExecutor(1, "video-reader")
 
-        info, self.start = self._source.info, self._source.origin
+        info, self.start = replace(self._source.info, conversions=conversions), self._source.origin
         self._resized = info.height, info.width
         if sizes:
             min_size = nearest_bucket(info, sizes)
@@ -155,7 +157,7 @@ class VideoReader:
             frames = select_frames(source.frames(), source.info.fps, self._fps)
             chosen = itertools.islice(frames, self._max_frames)
             while chunk := list(itertools.islice(chosen, length)):
-                pictures = [crop(convert(*picture), size) for _, picture in chunk]
+                pictures = [crop(convert(picture), size) for _, picture in chunk]
                 yield [self.start + time for time, _ in chunk], join(pictures)
 
 
@@ -181,13 +183,13 @@ def read_video(
 
 
 def open_source(path: FilePath, fps: Fraction | None = None) -> FrameSource:
-    """Open a video, an image or a folder of frames. `fps` is the rate to assume for a folder."""
+    """Open a video, an image or a folder of frames. `fps` is the rate to assume for a folder or for pages."""
     if isinstance(path, Path) and is_folder(path):
         return FrameFolder(path, fps or DEFAULT_FPS)
     check_input(on_disk(path))
     with as_damaged_file(path):
         image = open_image(path)
-    return VideoFile(path) if image is None else ImageFile(path, image)
+    return VideoFile(path) if image is None else ImageFile(path, image, fps or DEFAULT_FPS)
 
 
 class FrameFolder(FrameSource):
@@ -198,13 +200,13 @@ class FrameFolder(FrameSource):
         if not self._names:
             raise UserError(
                 f"{folder} is not a folder of numbered frames (uncaptioned images whose names differ only in "
-                "a number). Name one video."
+                "an evenly rising number). Name one video, or number the frames without gaps."
             )
         with closing(open_source(folder / self._names[0])) as first:
             self.info = replace(first.info, fps=fps, frames=len(self._names))
             self.high_bit_depth = first.high_bit_depth
 
-    def frames(self, start: float = 0.0) -> Iterator[Timed[OrientedFrame]]:
+    def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
         fps = self.info.fps
         for index in range(int(start * fps), len(self._names)):
             file = self._folder / self._names[index]
@@ -224,6 +226,18 @@ class FrameFolder(FrameSource):
 
     def duration(self) -> float:
         return float(len(self._names) / self.info.fps)
+
+    def conversions(self, start: float = 0.0, end: float = math.inf) -> set[str]:
+        """Those of the first frame that has any. Only frames whose headers allow one are decoded."""
+        fps = self.info.fps
+        stop = math.ceil(min(end * fps, len(self._names)) - STAMP_ROUNDING)
+        for name in self._names[round(start * fps) : stop]:
+            if is_plain_still(self._folder / name):
+                continue
+            with closing(open_source(self._folder / name)) as image:
+                if names := image.conversions():
+                    return names
+        return set()
 
     def close(self) -> None:
         """Each image is closed once it is read."""

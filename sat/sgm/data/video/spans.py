@@ -9,7 +9,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import NamedTuple
 
-from sgm.data.video.frames import STAMP_ROUNDING, FrameSource, OrientedFrame, Timed
+from sgm.data.video.frames import STAMP_ROUNDING, FrameSource, Picture, Timed
 from sgm.errors import UserError
 
 Time = float | str | timedelta
@@ -76,12 +76,12 @@ class _SpanSource(FrameSource):
                 f"{label} has no frame in its span, {span.suffix[1:]} s: it is {source.duration():g} s "
                 "long. Check the start and the end, which are not frame numbers."
             )
-        self._from_start: Iterator[Timed[OrientedFrame]] | None = itertools.chain([first], frames)
+        self._from_start: Iterator[Timed[Picture]] | None = itertools.chain([first], frames)
         self.origin, self.high_bit_depth = first.start, source.high_bit_depth
         count = source.info.frames and max(1, math.ceil((self.duration() - STAMP_ROUNDING) * source.info.fps))
         self.info = replace(source.info, frames=count)
 
-    def frames(self, start: float = 0.0) -> Iterator[Timed[OrientedFrame]]:
+    def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
         frames, self._from_start = self._from_start, None
         if frames is None or start > 0:
             frames = self._in_span(self.origin + start)
@@ -92,10 +92,13 @@ class _SpanSource(FrameSource):
     def duration(self) -> float:
         return max(0.0, min(self._span.end, self._source.duration()) - self.origin)
 
+    def conversions(self, start: float = 0.0, end: float = math.inf) -> set[str]:
+        return self._source.conversions(self.origin + start, min(self._span.end, self.origin + end))
+
     def close(self) -> None:
         self._source.close()
 
-    def _in_span(self, seek_to: float) -> Iterator[Timed[OrientedFrame]]:
+    def _in_span(self, seek_to: float) -> Iterator[Timed[Picture]]:
         # Both bounds move alike, so that spans which touch share out the frames between them.
         start, end = (time - STAMP_ROUNDING for time in self._span)
         frames = itertools.takewhile(lambda frame: frame.start < end, self._source.frames(max(0, seek_to)))

@@ -20,7 +20,6 @@ from PIL import Image
 
 from sgm.data.video.audio import open_audio
 from sgm.data.video.frames import (
-    EXACT_BICUBIC,
     STAMP_ROUNDING,
     Rate,
     Size,
@@ -28,6 +27,7 @@ from sgm.data.video.frames import (
     parse_rate,
     to_pixels,
 )
+from sgm.data.video.rgb import EXACT_BICUBIC
 from sgm.errors import UserError
 from sgm.io.archives import FilePath, as_file_path
 from sgm.io.files import PathLike, atomic_output
@@ -244,8 +244,12 @@ def check_format(path: Path, lossless: bool, pixel_aspect: Fraction) -> None:
         )
     if lossless and IMAGE_OPTIONS.get(suffix) is _JPEG:
         raise UserError(f"{path} cannot be lossless, because JPEG is not. Name it .png.")
-    if suffix == ".webm" and pixel_aspect != 1:  # only the container could hold it, and PyAV cannot set that
-        raise UserError(f"{path} cannot keep the source's pixel aspect of {pixel_aspect}. Name it .mp4.")
+    # Viewers show an image's pixels square. In WebM only the container holds it, and PyAV cannot set that.
+    if pixel_aspect != 1 and (suffix == ".webm" or suffix in IMAGE_OPTIONS):
+        raise UserError(
+            f"{path} cannot keep the source's pixel aspect of {pixel_aspect}. Name it .mp4, or read the "
+            "source at a size, which makes its pixels square."
+        )
 
 
 def _save_image(path: Path, pixels: np.ndarray) -> None:
