@@ -56,9 +56,11 @@ def test_a_folder_gives_only_the_names_within_it(encode, private, tmp_path, monk
 def test_a_list_names_no_folder_outside_its_own_and_may_move(start, encode, private, tmp_path):
     make_clip(private.with_name("other") / "a.mp4", 1, 8, 8, seed=7)
     make_clip(tmp_path / "lists/near/c.mp4", 1, 8, 8)
+    private.with_name("broken").mkdir()
+    (private.with_name("broken") / "a.mp4").write_text("no video")
 
     def listed(home):
-        rows = [f"{home}/annika/clients/{name}/a.mp4" for name in ("acme", "other")]
+        rows = [f"{home}/annika/clients/{name}/a.mp4" for name in ("acme", "other", "broken", "missing")]
         rows = [start.format(tmp_path) + row for row in rows]
         (tmp_path / "lists/all.txt").write_text("\n".join([*rows, "near/c.mp4"]))
         return tmp_path / "lists/all.txt"

@@ -65,7 +65,7 @@ def test_a_recorded_scale_of_one_is_unknown_until_it_is_given(vae):
 
 
 def test_only_the_picture_that_is_read_differently_is_stale(vae):
-    assert set(encoded(vae, VIDEOS, "unit_scale")) <= {"logo.png"}
+    assert encoded(vae, VIDEOS, "unit_scale") == ["logo.png"]
     assert encoded(vae, VIDEOS, "unit_scale") == []
     assert "home" not in Path("unit_scale/manifest.json").read_text()
 
