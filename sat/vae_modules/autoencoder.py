@@ -1,6 +1,7 @@
 """The autoencoder: an encoder, a regulariser and a decoder, run under a plan."""
 
 import inspect
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -158,6 +159,8 @@ class VideoAutoencoder(nn.Module):
 
     def set_scaling_factor(self, factor: float) -> None:
         """Replace the `scaling_factor` of `latent_scale`, as a config's `model.scale_factor` does."""
+        if not 0 < factor < math.inf:
+            raise UserError(f"The latent's scaling factor is {factor}. Give a positive, finite number.")
         self.latent_scale = replace(self.latent_scale, scaling_factor=factor, is_measured=False)
 
     @property

@@ -63,8 +63,6 @@ def load_vae(
         return vae.to(device, dtype).eval()
 
     saved = open_source(source, variant, ema, revision, subfolder)
-    if saved.assumptions and config is None:
-        logger.warning("%s", saved.assumptions)
     if config is None:
         config = saved.architecture()
     elif saved.trained is not None:

@@ -93,11 +93,13 @@ def test_what_diffusers_cannot_express_is_refused(tmp_path, networks, option, va
 
 def test_saving_over_a_model_replaces_its_shards_and_nothing_else(saved):
     _, folder = saved(options={"max_shard_size": "50KB"})
-    (folder / "README.md").write_text("A model card.")
+    kept = {"README.md", "diffusion_pytorch_model-00001-of-00099.safetensors"}  # no index names it
+    for name in kept:
+        (folder / name).write_text("The user's.")
     vae = from_scratch("cogvideox")
     vae.save_pretrained(folder)
     names = {file.name for file in folder.iterdir()}
-    assert names == {"README.md", "config.json", "diffusion_pytorch_model.safetensors"}
+    assert names == {*kept, "config.json", "diffusion_pytorch_model.safetensors"}
     assert len({file.stat().st_mode for file in folder.iterdir()}) == 1
     assert_same_weights(load_vae(folder), vae)
 
@@ -204,12 +206,44 @@ def test_wans_single_file_keeps_a_narrow_decoder(tmp_path, family):
     assert_same_weights(loaded, vae)
 
 
-def test_a_scale_that_wans_file_would_lose_is_warned_of(tmp_path, caplog):
+def test_wans_file_takes_the_published_scale(tmp_path):
     vae = from_scratch("wan21", z_dim=16)
-    for scale, warnings in ((WAN_2_1_SCALE, 0), (LatentScale(0.5), 1)):
-        vae.latent_scale = scale
-        export_model(vae, tmp_path / "wan.safetensors")
-        assert caplog.text.count("holds no latent scale") == warnings
+    vae.latent_scale = WAN_2_1_SCALE
+    export_model(vae, tmp_path / "wan.pth")
+    assert load_vae(tmp_path / "wan.pth").latent_scale == WAN_2_1_SCALE
+
+
+@pytest.mark.parametrize("change", [{"norm_groups": 8}, {"temporal_compress_times": 2}])
+def test_a_sat_file_that_would_reload_as_another_model_is_refused(tmp_path, change):
+    vae = from_scratch("cogvideox", **{"ch": 32, "ch_mult": [1, 1, 1], "norm_groups": 32} | change)
+    with pytest.raises(UserError, match=f"cannot express this model: `{min(change)}`"):
+        save_sat(vae, tmp_path / "3d-vae.pt")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"config.json": '{"_class_name": "WanTransformer3DModel"}'},
+        {"config.json": "my own notes"},
+        {"diffusion_pytorch_model.safetensors": "the only copy"},
+        {"config.json": '{"_class_name": "AutoencoderKLQwenImage"}', "../model_index.json": "{}"},
+    ],
+)
+def test_a_folder_with_another_model_is_left_alone(tmp_path, files):
+    (folder := tmp_path / "vae").mkdir()
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    with pytest.raises(UserError, match="another folder"):
+        from_scratch("wan21").save_pretrained(folder)
+    assert {name: (folder / name).read_text() for name in files} == files
+
+
+def test_a_whole_checkpoint_is_not_replaced_by_its_vae(tmp_path):
+    torch.save({"vae.decoder.a": torch.ones(1), "model.b": torch.ones(1)}, tmp_path / "all.pth")
+    for family in ("wan21", "cogvideox"):
+        with pytest.raises(UserError, match=r"more than a VAE, such as model\.b"):
+            from_scratch(family).save_pretrained(tmp_path / "all.pth")
+    assert "model.b" in read_tensors(tmp_path / "all.pth")
 
 
 def test_what_no_single_file_can_express_is_refused(tmp_path):

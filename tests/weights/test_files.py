@@ -1,7 +1,11 @@
+from argparse import Namespace
+from collections import OrderedDict, defaultdict, deque
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from safetensors.torch import save_file
 
 from sgm.errors import UserError
@@ -85,3 +89,24 @@ def test_bad_json_is_refused(tmp_path, text, cause):
 def test_json_may_have_a_byte_order_mark(tmp_path):
     (tmp_path / "config.json").write_text('{"a": 1}\r\n', encoding="utf-8-sig")
     assert read_json(tmp_path / "config.json") == {"a": 1}
+
+
+class Hyperparameters(dict):
+    pass
+
+
+def test_a_training_checkpoints_tensors_load_and_nothing_in_it_runs(tmp_path):
+    checkpoint = {
+        "callbacks": {TouchesOnLoad: {"best": torch.ones(()), "hook": TouchesOnLoad(tmp_path / "ran")}},
+        "hyper_parameters": Hyperparameters(config=OmegaConf.create({"a": [1]}), rate=np.float64(1)),
+        "loops": [deque([1]), defaultdict(list, a=[1]), Namespace(path=tmp_path), {1}, np.ones(2)],
+        "state_dict": OrderedDict(TENSORS, a=torch.nn.Parameter(TENSORS["a"])),
+    }
+    torch.save(checkpoint, tmp_path / "last.ckpt")
+    torch.testing.assert_close(read_tensors(tmp_path / "last.ckpt"), TENSORS, rtol=0, atol=0)
+
+    checkpoint["state_dict"]["c"] = TouchesOnLoad(tmp_path / "ran")
+    torch.save(checkpoint, tmp_path / "last.ckpt")
+    with pytest.raises(UserError, match="pickled objects"):
+        read_tensors(tmp_path / "last.ckpt")
+    assert not (tmp_path / "ran").exists()

@@ -1,7 +1,5 @@
 """Qwen-Image, Flux.2, HunyuanVideo 1.5 and LTX: export, latent scales, and the publishers' single files."""
 
-import logging
-import re
 from pathlib import Path
 
 import diffusers
@@ -22,6 +20,7 @@ from tests.weights.helpers import assert_same_result, assert_same_weights
 from vae_modules import load_vae
 from vae_modules.weights.matching import name_weights
 from vae_modules.weights.registry import family_of_model
+from vae_modules.weights.wan import WAN_2_1_SCALE
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "models"
 
@@ -147,7 +146,7 @@ def test_a_whole_ltx_checkpoint_gives_its_vae_and_statistics(tmp_path, caplog):
     loaded = load_vae(tmp_path / "ltx-2.safetensors")
     assert_same_result(loaded, reference)
     assert loaded.latent_scale == vae.latent_scale
-    assert "Assuming that it is LTX-2's: its decoder looks ahead, pads with reflect" in caplog.text
+    assert not caplog.records
 
 
 def test_tencents_file_loads(tmp_path):
@@ -185,15 +184,8 @@ def as_stability_saves_it(reference, naming=2):
     return {key: value[..., None, None] if value.ndim == 2 else value for key, value in tensors.items()}
 
 
-@pytest.mark.parametrize(
-    ("options", "prefix", "scale", "notice"),
-    [
-        ({}, "", LatentScale(0.18215), r"Stable Diffusion's.*sdxl\.yaml"),
-        ({}, "first_stage_model.", LatentScale(0.18215), "Stable Diffusion's"),
-        (NO_QUANT_CONVS, "", LatentScale(0.3611, 0.1159), "Flux's"),
-    ],
-)
-def test_an_image_vae_loads_from_its_single_file(options, prefix, scale, notice, tmp_path, caplog):
+@pytest.mark.parametrize(("options", "prefix"), [({}, ""), ({}, "first_stage_model."), (NO_QUANT_CONVS, "")])
+def test_an_image_vae_loads_from_its_single_file(options, prefix, tmp_path, caplog):
     reference = tiny_diffusers_model("image", **TWO_LEVELS, **options)
     tensors = {prefix + key: tensor for key, tensor in as_stability_saves_it(reference).items()}
     torch.testing.assert_close(
@@ -205,13 +197,10 @@ def test_an_image_vae_loads_from_its_single_file(options, prefix, scale, notice,
     save_file(tensors | others, tmp_path / "ae.safetensors")
     vae = load_vae(tmp_path / "ae.safetensors")
     assert_same_weights(vae, load_vae(reference))
-    assert vae.latent_scale == scale
-    assert re.search(notice, caplog.text)
+    assert not vae.has_latent_scale and not caplog.records
 
 
-def test_the_shipped_config_tells_sdxl_from_stable_diffusion_but_leaves_a_folders_scale(
-    tmp_path, caplog, saved
-):
+def test_the_shipped_config_tells_sdxl_from_stable_diffusion_but_leaves_a_folders_scale(tmp_path, saved):
     reference, folder = saved("image", **TWO_LEVELS, scaling_factor=0.5)
     save_file(as_stability_saves_it(reference), tmp_path / "sdxl_vae.safetensors")
     sizes = [
@@ -219,9 +208,7 @@ def test_the_shipped_config_tells_sdxl_from_stable_diffusion_but_leaves_a_folder
         for key in ("block_out_channels=[32,64]", "layers_per_block=1")
     ]
     config = load_config([CONFIGS / "sdxl.yaml"], sizes).get("model")
-    with caplog.at_level(logging.INFO):
-        assert load_vae(tmp_path / "sdxl_vae.safetensors", config=config).latent_scale == LatentScale(0.13025)
-    assert "Assuming" not in caplog.text
+    assert load_vae(tmp_path / "sdxl_vae.safetensors", config=config).latent_scale == LatentScale(0.13025)
     assert load_vae(folder, config=config).latent_scale == LatentScale(0.5)
 
 
@@ -238,11 +225,12 @@ def test_flux2s_file_loads_with_its_statistics(in_diffusers_names, tmp_path):
     assert (vae.architecture, vae.latent_scale) == (expected.architecture, expected.latent_scale)
 
 
-def test_the_shipped_config_tells_qwen_image_from_wan(tmp_path, caplog):
-    reference = tiny_diffusers_model("qwen", z_dim=16, latents_mean=[0.0] * 16, latents_std=[1.0] * 16)
+def test_the_shipped_config_tells_qwen_image_from_wan(tmp_path):
+    reference = tiny_diffusers_model(
+        "qwen", z_dim=16, latents_mean=WAN_2_1_SCALE.mean, latents_std=WAN_2_1_SCALE.std
+    )
     load_vae(reference).save_pretrained(tmp_path / "qwen.safetensors")
     assert family_of_model(load_vae(tmp_path / "qwen.safetensors")).diffusers_class == "AutoencoderKLWan"
-    assert "qwen_image.yaml" in caplog.text
     sizes = [f"model.params.encoder_config.params.{key}" for key in ("base_dim=4", "num_res_blocks=1")]
     vae = load_vae(
         tmp_path / "qwen.safetensors", config=load_config([CONFIGS / "qwen_image.yaml"], sizes).get("model")

@@ -7,7 +7,9 @@ import errno
 import os
 import pickle
 import zipfile
+from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from sgm.errors import UserError
+from sgm.io import inert_pickle
 from sgm.io.files import PathLike, check_input
 
 Tensors = dict[str, torch.Tensor]
@@ -23,8 +26,13 @@ Tensors = dict[str, torch.Tensor]
 _ZIP_START = b"PK\x03\x04"
 _PICKLE_START = b"\x80"
 _SAFETENSORS_MARK = b"\0\0\0\0{"  # the high half of its JSON header's 8-byte length, and that header's start
+_TEXT_ENTRY = "__metadata__"  # in a state dict's `_metadata`, whose other entries are its modules'
 # The keys under which CogVideoX's files and SAT's checkpoints keep their weights.
 _WRAPPERS = ("state_dict", "module")
+
+
+class _PickledObjectsError(UserError):
+    """PyTorch's own safe reader refuses the file."""
 
 
 def read_tensors(path: PathLike) -> Tensors:
@@ -46,11 +54,20 @@ def read_tensors(path: PathLike) -> Tensors:
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    """Return the text in the header of a file that `read_tensors` has read. Only safetensors has any."""
-    if _start_of(path)[4:] != _SAFETENSORS_MARK:
-        return {}
-    with safe_open(path, "pt") as file:
-        return file.metadata() or {}
+    """Return the text of a file that `read_tensors` has read: its header's, or that of `with_metadata`."""
+    if _start_of(path)[4:] == _SAFETENSORS_MARK:
+        with safe_open(path, "pt") as file:
+            return file.metadata() or {}
+    with suppress(UserError, AttributeError, KeyError, TypeError, ValueError):  # it is another program's
+        return dict(read_torch(path)._metadata[_TEXT_ENTRY]) if can_map(path) else {}
+    return {}
+
+
+def with_metadata(tensors: Tensors, metadata: Mapping[str, str]) -> Tensors:
+    """Return a state dict for `write_torch` that carries text where `load_state_dict` passes over it."""
+    state = OrderedDict(tensors)
+    state._metadata = {_TEXT_ENTRY: dict(metadata)}  # type: ignore[attr-defined]
+    return state
 
 
 def check_safetensors_path(path: Path) -> None:
@@ -80,7 +97,7 @@ def read_torch(path: Path) -> Any:
     except pickle.UnpicklingError as error:
         if "GLOBAL" not in str(error):
             raise _damaged(path) from error
-        raise UserError(
+        raise _PickledObjectsError(
             f"{path} holds pickled objects, and loading those could run code. "
             "If you trust the file, load it yourself and save its tensors alone."
         ) from error
@@ -88,12 +105,12 @@ def read_torch(path: Path) -> Any:
         raise _damaged(path) from error
 
 
-def write_safetensors(tensors: Tensors, path: Path) -> None:
+def write_safetensors(tensors: Tensors, path: Path, metadata: Mapping[str, str] | None = None) -> None:
     """Write contiguous `tensors` to `path` as safetensors."""
     path.touch()
     mode = path.stat().st_mode
     try:
-        save_file(tensors, path, metadata={"format": "pt"})
+        save_file(tensors, path, metadata={"format": "pt", **(metadata or {})})
     except SafetensorError as error:
         raise OSError(errno.ENOSPC if "No space" in str(error) else errno.EIO, str(error)) from error
     path.chmod(mode)  # safetensors leaves a file that only its owner can read
@@ -110,18 +127,41 @@ def write_torch(contents: Mapping[str, Any], path: Path) -> None:
 
 
 def _read_torch_tensors(path: Path) -> Tensors:
-    content = read_torch(path)
+    try:
+        content = read_torch(path)
+    except _PickledObjectsError:
+        if (content := _weights_beside_objects(path)) is None:
+            raise
     if isinstance(content, torch.Tensor):
         return {"tensor": content}
     if not isinstance(content, dict):
         raise UserError(f"{path} holds a {type(content).__name__}, not named tensors. Check the path.")
-    content = next((content[key] for key in _WRAPPERS if isinstance(content.get(key), dict)), content)
+    content = _wrapped_weights(content) or content
     return {str(name): value for name, value in content.items() if isinstance(value, torch.Tensor)}
 
 
 def _start_of(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(9)
+
+
+def _wrapped_weights(content: Any) -> dict[Any, Any] | None:
+    entries = (content.get(key) for key in _WRAPPERS) if isinstance(content, dict) else ()
+    return next((entry for entry in entries if isinstance(entry, dict)), None)
+
+
+def _weights_beside_objects(path: Path) -> Tensors | None:
+    """The state dict of a training checkpoint, such as Lightning's, if it holds nothing but tensors."""
+    if not _start_of(path).startswith(_ZIP_START):  # the older format has steps beyond its pickle
+        return None
+    try:
+        content = torch.load(
+            path, map_location="cpu", pickle_module=inert_pickle, weights_only=False, mmap=can_map(path)
+        )
+    except Exception:  # a pickle that cannot do without its objects may raise anything
+        return None
+    weights = _wrapped_weights(content)
+    return weights if weights and all(isinstance(value, torch.Tensor) for value in weights.values()) else None
 
 
 def _is_utf8(path: Path) -> bool:

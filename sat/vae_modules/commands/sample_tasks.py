@@ -33,7 +33,8 @@ from sgm.metrics.comparison import strip_paths
 from sgm.parallel import Plan, start_distributed
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.sample_context import SampleContext
-from vae_modules.weights.export import SINGLE_FILE_SUFFIXES, check_not_pipeline, export_model
+from vae_modules.weights.export import SINGLE_FILE_SUFFIXES, export_model
+from vae_modules.weights.replacing import check_not_pipeline
 
 logger = logging.getLogger(__name__)
 

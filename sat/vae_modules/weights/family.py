@@ -57,6 +57,8 @@ class Family(ABC):
     diffusers_defaults: ClassVar[Params]
     # The names of the original weight files in the publisher's repositories.
     published_files: ClassVar[tuple[str, ...]] = ()
+    # The `_class_name` in the publisher's own folders, which are laid out as diffusers' are.
+    published_classes: ClassVar[tuple[str, ...]] = ()
     # Prefixes of the tensors in this family's files that are not the networks', such as latent statistics.
     other_tensors: ClassVar[tuple[str, ...]] = ()
 
@@ -87,7 +89,10 @@ class Family(ABC):
         return None
 
     def assumptions(self, encoder: Params, decoder: Params) -> str | None:
-        """Return what `infer` assumed for these params beyond their shapes, to follow "Assuming that"."""
+        """Return what these params assume that neither shapes nor the publisher's releases settle.
+
+        It follows "that" in a sentence. Such a file loads only with a config.
+        """
         return None
 
     def read_scale(self, config: Params) -> LatentScale:

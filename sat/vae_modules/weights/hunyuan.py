@@ -29,6 +29,7 @@ class Hunyuan(Family):
     diffusers_class = "AutoencoderKLHunyuanVideo15"
     encoder_target = "vae_modules.hunyuan.HunyuanEncoder"
     decoder_target = "vae_modules.hunyuan.HunyuanDecoder"
+    published_classes = ("AutoencoderKLConv3D",)
     diffusers_defaults: ClassVar[Params] = {
         "in_channels": 3,
         "out_channels": 3,

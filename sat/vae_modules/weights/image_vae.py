@@ -29,15 +29,8 @@ _LEGACY_PROJECTIONS = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.
 _ORIGINAL_ATTENTION = {"group_norm": "norm", "to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "proj_out"}
 _BATCH_NORM = ("bn.running_mean", "bn.running_var")
 
-# A single file holds no scale. By its latent's channels: whose it is taken for, and who has the same shapes.
-_ASSUMED = {
-    4: (
-        LatentScale(0.18215),
-        "Stable Diffusion's",
-        "SDXL's has the same shapes and another scale (sdxl.yaml)",
-    ),
-    16: (LatentScale(0.3611, 0.1159), "Flux's", "Stable Diffusion 3's has the same shapes and another scale"),
-}
+# Hard-coded in each publisher's code, and in every released config. The weights' shapes do not reveal it.
+_NORM_GROUPS = 32
 
 
 class ImageVae(Family):
@@ -108,20 +101,24 @@ class ImageVae(Family):
         return lift_quant_convs(key)
 
     def namings(self) -> list[Naming]:
-        return [self.diffusers_key, _legacy_key, _original_key, _original_key_with_own_quant_convs]
+        return [
+            self.diffusers_key,
+            _legacy_key,
+            _original_key,
+            _original_key_with_own_quant_convs,
+            _mixed_key,
+        ]
 
     def infer(self, tensors: Tensors) -> tuple[Params, Params, LatentScale] | None:
         if (networks := _infer_networks(tensors)) is None or _BATCH_NORM[0] in tensors:
             return None
-        return *networks, _ASSUMED[channels][0] if (
-            channels := networks[0]["latent_channels"]
-        ) in _ASSUMED else LatentScale.unknown()
+        return *networks, LatentScale.unknown()  # several models have these shapes: see `recognition`
 
     def assumptions(self, encoder: Params, decoder: Params) -> str | None:
-        if (assumed := _ASSUMED.get(encoder["latent_channels"])) is None:
-            return None
-        scale, whose, other = assumed
-        return f"it is {whose}, whose latents are scaled by {scale.scaling_factor}. {other}"
+        widths = [*encoder["block_out_channels"], *decoder["block_out_channels"]]
+        if any(width % _NORM_GROUPS for width in widths):
+            return f"it has {_NORM_GROUPS} norm groups, which do not divide its widths"
+        return None
 
 
 class Flux2(ImageVae):
@@ -169,9 +166,6 @@ class Flux2(ImageVae):
         config = self.diffusers_defaults | {"latent_channels": networks[0]["latent_channels"]}
         return *networks, self.read_buffers(config, tensors)
 
-    def assumptions(self, encoder: Params, decoder: Params) -> None:
-        return None
-
     def read_scale(self, config: Params) -> LatentScale:
         return LatentScale()
 
@@ -212,6 +206,14 @@ def _original_key_with_own_quant_convs(key: str, params: Params) -> str:
         (r"samplers\.0", "sample"),
         ("conv_shortcut", "nin_shortcut"),
         ("conv_norm_out", "norm_out"),
+    )
+
+
+def _mixed_key(key: str, params: Params) -> str:
+    """Trainers that convert back from diffusers leave its names on the attention's projections."""
+    projections = {theirs: ours for ours, theirs in _ORIGINAL_ATTENTION.items()}
+    return rename(
+        _original_key(key, params), (r"(?<=attn_1\.)([qkv]|proj_out)", lambda match: projections[match[0]])
     )
 
 

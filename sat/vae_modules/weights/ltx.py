@@ -165,12 +165,17 @@ class _Lightricks(Family):
         config = vae_config(metadata)
         return None if config is None else stated_params(config, encoder, decoder)
 
-    def assumptions(self, encoder: Params, decoder: Params) -> str:
-        shortcuts = "have" if any(decoder["upsample_residual"]) else "have no"
-        return (
-            f"it is {self.name}'s: its decoder looks ahead, pads with {decoder['padding_mode']}, and its "
-            f"upsamplers {shortcuts} shortcuts"
+    def assumptions(self, encoder: Params, decoder: Params) -> str | None:
+        # A release's upsamplers tell its version, and so its padding and its shortcuts.
+        factors, is_uniform = (
+            set(decoder["upsample_factor"]),
+            set(decoder["steps"]) <= {"spatiotemporal", "none"},
         )
+        is_0_9_0 = is_uniform and factors == {1} and not decoder["timestep_conditioning"]
+        is_2_3 = not is_uniform and _is_ltx2(encoder, decoder)
+        if is_0_9_0 or is_2_3 or all(decoder["upsample_residual"]):
+            return None
+        return "its upsamplers have no shortcuts, and no release has ones of these shapes"
 
 
 class LTXVideo(_Lightricks):

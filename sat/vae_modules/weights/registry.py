@@ -86,6 +86,12 @@ def family_of_class(diffusers_class: object) -> Family:
     raise UserError(f"{diffusers_class} is not a supported model. Supported: {supported()}.")
 
 
+def family_of_config(config: Params) -> Family | None:
+    """Return the family whose class, diffusers' or its publisher's own, a `config.json` names."""
+    name = config.get("_class_name")
+    return next((f for f in FAMILIES if name == f.diffusers_class or name in f.published_classes), None)
+
+
 def family_of_model(vae: Autoencoder) -> Family | None:
     """Return the family of both networks, or None if they are custom or of different families."""
     targets = [target_of(vae.encoder), target_of(vae.decoder)]

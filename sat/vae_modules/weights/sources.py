@@ -3,9 +3,10 @@
 import difflib
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,17 +17,18 @@ from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PathLike, user_path
 from sgm.io.tensor_files import Tensors, read_metadata, read_tensors
 from sgm.training.checkpoint import is_run, read_model
-from vae_modules.weights.family import Autoencoder, Family, Params
-from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM, Folder, HubFolder, read_json
+from vae_modules.weights.family import Autoencoder, Family, Params, read_number
+from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM, Folder, read_json
 from vae_modules.weights.matching import match_weights, own_weights
-from vae_modules.weights.registry import FAMILIES, check_own_classes, family_of_class, supported
+from vae_modules.weights.registry import check_own_classes, family_of_class, family_of_config
+from vae_modules.weights.single_files import infer_model, split_checkpoint
 
 logger = logging.getLogger(__name__)
 
 _HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".sft")
-# Under which a whole diffusion checkpoint keeps its VAE.
-_VAE_PREFIXES = ("first_stage_model.", "vae.")
+_CHECKPOINT_WEIGHTS = "mp_rank_"  # how a checkpoint's file of weights begins
+_GIVE_CONFIG = "Give the model's config, such as one in configs/models/: `--base`, or `config=` in Python"
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,6 @@ class Source:
         latent_scale: The latent scale that it records.
         diffusers_config: The options of its diffusers config, if it has one.
         is_bare: Whether it is a file of weights with no config.
-        assumptions: What was assumed of such a file, as a sentence.
         buffered_scale: Returns the latent scale with any statistics that are among the tensors.
         trained: A run's architecture, unchecked, for the settings that a user's config leaves out.
     """
@@ -51,25 +52,22 @@ class Source:
     latent_scale: LatentScale = field(default_factory=LatentScale.unknown)
     diffusers_config: Params = field(default_factory=dict)
     is_bare: bool = False
-    assumptions: str | None = None
     buffered_scale: Callable[[Tensors], LatentScale] | None = None
     trained: Params | None = None
 
     def describe(self, vae: Autoencoder, tensors: Tensors | None) -> None:
         """Give `vae`, which holds these weights, what else the source says of them."""
-        vae.latent_scale = self._scale_for(vae, tensors)
+        recorded = self.recorded_scale(tensors)
+        yields_to_config = self.is_bare or not recorded.is_known
+        vae.latent_scale = vae.stated_scale if vae.stated_scale and yields_to_config else recorded
         vae.source_config = self.diffusers_config
         vae.is_loaded = True
 
-    def _scale_for(self, vae: Autoencoder, tensors: Tensors | None) -> LatentScale:
-        """Return the latent scale of these weights in `vae`. Its config may state a bare file's."""
-        if self.is_bare and vae.stated_scale is not None:
-            return vae.stated_scale
-        return (
-            self.latent_scale
-            if tensors is None or self.buffered_scale is None
-            else self.buffered_scale(tensors)
-        )
+    def recorded_scale(self, tensors: Tensors | None) -> LatentScale:
+        """Return the latent scale, with any statistics that are among its `tensors`."""
+        if tensors is None or self.buffered_scale is None:
+            return self.latent_scale
+        return self.buffered_scale(tensors)
 
 
 def open_source(
@@ -91,6 +89,8 @@ def open_source(
         config = {**source.config, "_class_name": name}  # type: ignore[dict-item]
         return _diffusers_source(name, config, lambda: dict(own_weights(source)))
     if on_hub:
+        from vae_modules.weights.hub import HubFolder  # slow to import, and a local model never needs it
+
         return _folder_source(HubFolder(str(source), subfolder or "", revision), variant)
     path = user_path(source) / (subfolder or "")
     if is_run(path):
@@ -136,6 +136,9 @@ def is_weight_file(source: PathLike) -> bool:
 def _folder_source(folder: Folder, variant: str | None) -> Source:
     if folder.published_file is not None:
         return _file_source(folder.published_file)
+    if family := _publishers_family(folder.config):
+        source = _bare_source(folder.source, folder.read_weights(variant), {})
+        return replace(_with_publishers_scale(source, family, folder.config), is_bare=False)
     return _diffusers_source(folder.source, folder.config, lambda: folder.read_weights(variant))
 
 
@@ -189,51 +192,56 @@ def _run_source(path: Path, ema: bool) -> Source:
 
 
 def _file_source(path: Path) -> Source:
-    tensors = _without_other_models(read_tensors(path))
+    source = _bare_source(str(path), read_tensors(path), read_metadata(path))
+    config = _config_beside(path)
+    if family := _publishers_family(config):
+        return _with_publishers_scale(source, family, config)
+    if family_of_config(config):
+        described = _diffusers_source(str(path), config, source.tensors)
+    elif path.name.startswith(_CHECKPOINT_WEIGHTS) and is_run(path.parent):
+        described = _run_source(path.parent, ema=True)
+    else:
+        return source
+    refusal = _refusal(path, "the files beside it describe it.", f"Give its folder, {path.parent}")
+    return replace(described, architecture=refusal, is_bare=True)
+
+
+def _bare_source(name: str, contents: Tensors, metadata: Mapping[str, str]) -> Source:
+    tensors, others = split_checkpoint(contents)
     try:
-        if path.name.startswith(WEIGHTS_STEM) and _is_diffusers_vae(path.parent):
-            raise UserError(f"it is described by the {CONFIG_NAME} beside it.")
-        family, (encoder, decoder, scale) = _infer(tensors)
-        stated = family.read_header(read_metadata(path), encoder, decoder)
+        model = infer_model(tensors, others, metadata)
     except UserError as error:
-        fix = "Give the model's config: `--base`, or `config=` in Python"
-        if path.name.startswith(WEIGHTS_STEM) and path.with_name(CONFIG_NAME).is_file():
-            fix = f"Give its folder, {path.parent}"
-        message = f"Cannot tell the architecture of {path}: {error} {fix}."
-
-        def refuse() -> Params:
-            raise UserError(message)
-
-        return Source(str(path), refuse, lambda: tensors, is_bare=True)
-    architecture = family.architecture(*stated or (encoder, decoder))
-    assumed = None if stated else family.assumptions(encoder, decoder)
-    notice = assumed and (
-        f"{path} holds weights alone. Assuming that {assumed}. For another model, give its config from "
-        "configs/models/: `--base`, or `config=` in Python."
-    )
-    return Source(str(path), lambda: architecture, lambda: tensors, scale, is_bare=True, assumptions=notice)
+        return Source(name, _refusal(name, str(error)), lambda: tensors, is_bare=True)
+    architecture = partial(model.family.architecture, model.encoder, model.decoder)
+    refusal = model.doubt and _refusal(name, f"nothing in it shows that {model.doubt}.")
+    return Source(name, refusal or architecture, lambda: tensors, model.scale, is_bare=True)
 
 
-def _without_other_models(tensors: Tensors) -> Tensors:
-    for prefix in _VAE_PREFIXES:
-        if any(key.startswith(f"{prefix}decoder.") for key in tensors):
-            return {
-                key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)
-            }
-    return tensors
+def _refusal(name: PathLike, reason: str, fix: str = _GIVE_CONFIG) -> Callable[[], Params]:
+    def refuse() -> Params:
+        raise UserError(f"Cannot tell the architecture of {name}: {reason} {fix}.")
+
+    return refuse
 
 
-def _is_diffusers_vae(folder: Path) -> bool:
-    with suppress(UserError):
-        return bool(family_of_class(read_json(folder / CONFIG_NAME).get("_class_name")))
-    return False
+def _config_beside(path: Path) -> Params:
+    with suppress(UserError):  # there is none, or it is damaged
+        return read_json(path.with_name(CONFIG_NAME)) if path.name.startswith(WEIGHTS_STEM) else {}
+    return {}
 
 
-def _infer(tensors: Tensors) -> tuple[Family, tuple[Params, Params, LatentScale]]:
-    for family in FAMILIES:
-        if inferred := family.infer(tensors):
-            return family, inferred
-    raise UserError(f"its weights have no names that a publisher's file has. Supported: {supported()}.")
+def _publishers_family(config: Params) -> Family | None:
+    """The family of a config that is for its publisher's class. The weights' shapes then tell the rest."""
+    family = family_of_config(config)
+    return family if family and config["_class_name"] in family.published_classes else None
+
+
+def _with_publishers_scale(source: Source, family: Family, config: Params) -> Source:
+    try:
+        shift = read_number({"shift_factor": None} | config, "shift_factor", 0.0)
+        return replace(source, latent_scale=replace(family.read_scale(config), shift_factor=shift))
+    except UserError as error:
+        raise UserError(f"Cannot load {source.name}: {error}") from None
 
 
 def _is_hub_id(source: PathLike | nn.Module) -> bool:

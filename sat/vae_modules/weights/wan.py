@@ -47,7 +47,8 @@ WAN_2_2_SCALE = LatentScale(
          0.3971, 1.0600, 0.3943, 0.5537, 0.5444, 0.4089, 0.7468, 0.7744),
 )
 # fmt: on
-_SCALE_BY_CHANNELS = {16: WAN_2_1_SCALE, 48: WAN_2_2_SCALE}
+# By `z_dim` and `is_residual`. Qwen-Image's are Wan 2.1's.
+_PUBLISHED_SCALES = {(16, False): WAN_2_1_SCALE, (48, True): WAN_2_2_SCALE}
 
 # A block of the original encoder. Wan 2.2 nests them by level, and Wan 2.1 keeps one list.
 _ENCODER_BLOCK = r"encoder((?:\.downsamples\.\d+)+)\.(residual|resample|time_conv)\."
@@ -150,7 +151,8 @@ class Wan(Family):
             "patch_size": patch_size,
         }
         decoder = encoder | {"base_dim": infer_size(tensors, r"decoder\.conv1\.") // encoder["dim_mult"][-1]}
-        return encoder, decoder, _SCALE_BY_CHANNELS.get(encoder["z_dim"], LatentScale.unknown())
+        scale = _PUBLISHED_SCALES.get((encoder["z_dim"], encoder["is_residual"]), LatentScale.unknown())
+        return encoder, decoder, scale
 
     def read_scale(self, config: Params) -> LatentScale:
         config = self.diffusers_defaults | config
@@ -162,10 +164,6 @@ class Wan(Family):
         # Wan's config has no factor and no shift, so they fold into the statistics.
         means, stds = scale.as_statistics(channels)
         return {"latents_mean": means, "latents_std": stds}
-
-    def assumptions(self, encoder: Params, decoder: Params) -> str | None:
-        is_wan_2_1 = encoder["z_dim"] == 16 and not encoder["is_residual"]
-        return "it is Wan 2.1's. Qwen-Image's has the same shapes (qwen_image.yaml)" if is_wan_2_1 else None
 
 
 class QwenImage(Wan):

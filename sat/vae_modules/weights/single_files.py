@@ -1,0 +1,84 @@
+"""What a file of weights says of its model: the architecture, and the latent scale if it shows one."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
+from sgm.io.tensor_files import Tensors
+from vae_modules.weights.family import Family, Params
+from vae_modules.weights.image_vae import ImageVae
+from vae_modules.weights.recognition import recognise_scale
+from vae_modules.weights.registry import FAMILIES, supported
+from vae_modules.weights.state_dicts import in_publishers_names
+
+# Where an export keeps a scale that no publisher's code supplies.
+SCALE_KEY = "halo_vae.latent_scale"
+
+# Under which a whole checkpoint, or a wrapper of PyTorch's, keeps the VAE.
+_VAE_PREFIXES = ("first_stage_model.", "vae.", "module.", "_orig_mod.")
+
+
+@dataclass(frozen=True)
+class Inferred:
+    """A model as its file shows it.
+
+    Attributes:
+        encoder, decoder: The networks' params.
+        doubt: What these params take for granted that the file does not show, to follow "that".
+    """
+
+    family: Family
+    encoder: Params
+    decoder: Params
+    scale: LatentScale
+    doubt: str | None
+
+
+def split_checkpoint(tensors: Tensors) -> tuple[Tensors, Tensors]:
+    """Return a file's VAE without its prefix, and the tensors of any other models."""
+    for prefix in _VAE_PREFIXES:
+        if any(key.startswith(f"{prefix}decoder.") for key in tensors):
+            vae = {
+                key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)
+            }
+            return vae, {key: value for key, value in tensors.items() if not key.startswith(prefix)}
+    return tensors, {}
+
+
+def infer_model(vae: Tensors, others: Tensors, metadata: Mapping[str, str]) -> Inferred:
+    """Describe the parts that `split_checkpoint` gave, with the `metadata` in their file's header.
+
+    Raises:
+        UserError: With the end of a sentence about the file, if it is of no known family.
+    """
+    family, (encoder, decoder, scale) = _from_shapes(vae)
+    stated = family.read_header(metadata, encoder, decoder)
+    doubt = None if stated else family.assumptions(encoder, decoder)
+    if SCALE_KEY in metadata:
+        scale = _read_record(metadata[SCALE_KEY])
+    elif type(family) is ImageVae:
+        scale = recognise_scale(vae, others, metadata)
+    return Inferred(family, *stated or (encoder, decoder), scale, doubt)
+
+
+def _from_shapes(tensors: Tensors) -> tuple[Family, tuple[Params, Params, LatentScale]]:
+    for family in FAMILIES:
+        if inferred := family.infer(tensors):
+            return family, inferred
+    renamed = in_publishers_names(tensors)
+    for family in FAMILIES:
+        if inferred := renamed and family.infer(renamed):
+            inferred[0].pop("norm_window", None)  # SAT's, where the default is diffusers'
+            return family, inferred
+    raise UserError(
+        f"its weights have no names that a publisher or diffusers uses. Supported: {supported()}."
+    )
+
+
+def _read_record(text: str) -> LatentScale:
+    try:
+        return LatentScale.from_record(json.loads(text))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise UserError(f"the `{SCALE_KEY}` in its header is damaged.") from error
