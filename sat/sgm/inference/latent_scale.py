@@ -89,8 +89,8 @@ class LatentScale:
         if not self.is_known:
             raise UserError(
                 f"{use} needs the model's latent scale, which is unknown: its source does not state one. "
-                "Give the one that its diffusion model expects: the model's config from configs/models/ as "
-                "`--base`, or model.scale_factor=..., or `vae.set_scaling_factor(...)` in Python."
+                "Give the one that its diffusion model expects: model.scale_factor=..., or an image VAE's "
+                "config from configs/models/ as `--base`, or `vae.set_scaling_factor(...)` in Python."
             )
 
     def apply(self, z: Tensor) -> Tensor:
