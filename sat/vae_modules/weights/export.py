@@ -156,7 +156,8 @@ def _wans_metadata(vae: Autoencoder, published: LatentScale) -> dict[str, str]:
     if not published.is_known:
         return {SCALE_KEY: json.dumps(scale.to_record())}
     if scale.is_known:
-        fits = torch.allclose(*(torch.tensor(each.as_statistics(channels)) for each in (scale, published)))
+        ours, theirs = (torch.tensor(each.as_statistics(channels)) for each in (scale, published))
+        fits = torch.allclose(ours, theirs)
     else:
         fits = not vae.is_loaded  # no diffusion model expects another
     if not fits:

@@ -415,7 +415,8 @@ def _infer(tensors: Tensors) -> tuple[Params, Params, LatentScale] | None:
     decoder["padding_mode"] = "reflect" if has_shortcuts and _is_ltx2(encoder, decoder) else "zeros"
     scale = LatentScale.unknown()
     if _ORIGINAL_STATISTICS[1] in tensors:
-        scale = LatentScale(1.0, 0.0, *read_statistics(tensors, _ORIGINAL_STATISTICS, channels))
+        mean, std = read_statistics(tensors, _ORIGINAL_STATISTICS, channels)
+        scale = LatentScale(mean=mean, std=std)
     return shared | encoder, shared | decoder, scale
 
 

@@ -67,9 +67,9 @@ def _from_shapes(tensors: Tensors) -> tuple[Family, tuple[Params, Params, Latent
     for family in FAMILIES:
         if inferred := family.infer(tensors):
             return family, inferred
-    renamed = in_publishers_names(tensors)
+    renamed = in_publishers_names(tensors) or {}
     for family in FAMILIES:
-        if inferred := renamed and family.infer(renamed):
+        if inferred := family.infer(renamed):
             inferred[0].pop("norm_window", None)  # SAT's, where the default is diffusers'
             return family, inferred
     raise UserError(
