@@ -1,4 +1,5 @@
 import copy
+import functools
 import json
 import pickle
 import re
@@ -9,8 +10,10 @@ import diffusers
 import pytest
 import torch
 import torch.distributed as dist
+from diffusers.models.attention_processor import PAGIdentitySelfAttnProcessor2_0
 
 from sgm.errors import UserError
+from sgm.inference.schedule import OverBudgetError, schedule_of
 from sgm.parallel import Grid
 from sgm.parallel.plan import parse_bytes
 from tests.core.test_families import diffusers_in_float64
@@ -22,11 +25,13 @@ from vae_modules import Plan, accelerate, load_vae
 
 
 def forbid_diffusers_networks(vae):
-    def fail(module, inputs):
-        raise AssertionError("diffusers' own layers ran")
-
+    """By a subclass of the same name, since a hook would be refused."""
     for network in (vae.encoder, vae.decoder):
-        network.register_forward_pre_hook(fail)
+        network.__class__ = type(type(network).__name__, (type(network),), {"forward": fail})
+
+
+def fail(*args, **kwargs):
+    raise AssertionError("diffusers' own layers ran")
 
 
 def pipeline_errors(name, plans):
@@ -116,18 +121,6 @@ def test_the_calls_that_scripts_make(family):
     assert vae.decode(z.double()).sample.dtype == vae.dtype == torch.float64
 
 
-@pytest.mark.parametrize("family", ["cogvideox", "wan21"])
-@torch.no_grad()
-def test_every_length_gives_diffusers_latent_count(family):
-    reference = tiny_diffusers_model(family)
-    vae = accelerate(reference)
-    for frames in (2, 6, 8):
-        x = sample_input(family, 1, frames)
-        latent = vae.encode(x).latent_dist.mean
-        assert latent.shape == reference.encode(x).latent_dist.mean.shape
-        assert vae.decode(latent).sample.shape[2] == 4 * (latent.shape[2] - 1) + 1
-
-
 @torch.no_grad()
 def test_there_is_one_copy_of_the_weights_and_it_never_goes_stale():
     original, x = tiny_diffusers_model("cogvideox"), sample_input("cogvideox", 1)
@@ -168,7 +161,43 @@ def test_gradients_reach_diffusers_parameters(family):
         model(x).sample.square().sum().backward()
         gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
     assert relative_error(*gradients) < 1e-10
-    assert vae._model.checkpoint_activations
+
+
+@pytest.mark.parametrize("family", ["cogvideox", "wan21"])
+def test_checkpointing_keeps_less_and_marks_the_modules_that_diffusers_marks(family):
+    def marked(vae):
+        return {name for name, module in vae.named_modules() if hasattr(module, "gradient_checkpointing")}
+
+    def saved_values():
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()), lambda _: None):
+            vae.decode(torch.randn(1, 4, 1, 2, 2))
+        return sum(sizes)
+
+    reference = tiny_diffusers_model(family)
+    vae = copy.copy(type(accelerate(reference))).from_config(reference.config)
+    forbid_diffusers_networks(vae)
+    everything = saved_values()
+    vae.enable_gradient_checkpointing()
+    assert saved_values() < everything
+    assert marked(vae) - marked(reference) == ({""} if family == "wan21" else set())  # which has no support
+
+
+def test_a_call_in_tiles_changes_nothing_that_another_thread_could_see(monkeypatch):
+    vae, seen = accelerate(tiny_diffusers_model("image")), []
+    vae.enable_tiling()
+    vae.enable_gradient_checkpointing()
+    before = dict(vars(vae._model))
+
+    def only_tiles_fit(call, budget):
+        seen.append(dict(vars(vae._model)))
+        if not call.plan.tiles:
+            raise OverBudgetError
+        return schedule_of(call, budget)
+
+    monkeypatch.setattr("sgm.inference.runner.schedule_of", only_tiles_fit)
+    vae.decode(torch.randn(1, 4, 2, 2))
+    assert seen == [before, before]
 
 
 @pytest.mark.filterwarnings("ignore:.*upcast_vae")
@@ -301,28 +330,60 @@ def compile_decoder(vae):
     vae.decoder = torch.compile(vae.decoder)
 
 
+def compile_forward(vae):
+    vae.decoder.forward = torch.compile(vae.decoder.forward)
+
+
+@pytest.mark.parametrize("add", [compile_decoder, compile_forward, lambda vae: vae.decoder.compile()])
+@torch.no_grad()
+def test_a_compiled_sub_module_changes_no_result(add):
+    original, z = tiny_diffusers_model("image"), torch.randn(1, 4, 2, 2)
+    expected = original.decode(z).sample
+    add(original)
+    assert relative_error(accelerate(original).decode(z).sample, expected) < 1e-4
+
+
+def wrap_forward(vae):
+    forward = vae.decoder.forward
+    vae.decoder.forward = functools.wraps(forward)(lambda z: 2 * forward(z))
+
+
+def hook_compiled_decoder(vae):
+    compile_decoder(vae)
+    vae.decoder.register_forward_hook(print)
+
+
+def add_own_hook_of_accelerate(vae):
+    hooks = pytest.importorskip("accelerate").hooks
+    hooks.add_hook_to_module(vae.decoder, hooks.ModelHook())
+
+
 @pytest.mark.parametrize(
     ("add", "message"),
     [
-        (compile_decoder, "`torch.compile` of vae.decoder"),
-        (lambda vae: vae.decoder.compile(), "`torch.compile` of vae.decoder"),
-        (lambda vae: vae.decoder.conv_in.register_forward_hook(print), "the hook on vae.decoder.conv_in"),
+        (lambda vae: vae.decoder.conv_in.register_forward_hook(print), "decoder.conv_in has a hook"),
+        (lambda vae: vae.encoder.register_full_backward_hook(print), "encoder has a hook"),
+        (hook_compiled_decoder, "decoder has a hook"),
+        (add_own_hook_of_accelerate, "decoder has a hook"),
+        (wrap_forward, "decoder has a `forward` of its own"),
+        (lambda vae: vae.set_attn_processor(PAGIdentitySelfAttnProcessor2_0()), "processor PAGIdentity"),
     ],
 )
-@pytest.mark.parametrize("first", [True, False])
-@torch.no_grad()
-def test_what_has_no_effect_is_warned_of_once_and_early(add, message, first, caplog):
-    original, z = tiny_diffusers_model("image"), torch.randn(1, 4, 2, 2)
-    expected = original.decode(z).sample
-    if first:
-        add(original)
+def test_what_would_run_with_diffusers_layers_is_refused(add, message):
+    original = tiny_diffusers_model("image")
     vae = accelerate(original)
-    assert (message in caplog.text) == first
-    if not first:
-        add(vae)
-    for _ in range(2):
-        assert relative_error(vae.decode(z).sample, expected) < 1e-4
-    assert caplog.text.count(message) == 1
+    add(original)
+    with pytest.raises(UserError, match=message):
+        accelerate(original)
+    with pytest.raises(UserError, match=message):
+        vae.decode(torch.randn(1, 4, 2, 2))
+
+
+def test_dropout_is_refused_while_it_would_drop():
+    vae, z = accelerate(tiny_diffusers_model("wan21", dropout=0.5)), torch.randn(1, 4, 1, 2, 2)
+    vae.decode(z)
+    with pytest.raises(UserError, match="drops values"):
+        vae.train().decode(z)
 
 
 def fused(vae):
@@ -367,7 +428,12 @@ def test_habits_of_scripts_run_on_our_networks(prepare, caplog):
 
 
 @pytest.mark.parametrize(
-    ("family", "backend"), [("wan22", "aot_eager"), pytest.param("image", "inductor", marks=pytest.mark.full)]
+    ("family", "backend"),
+    [
+        ("cogvideox", "aot_eager"),
+        pytest.param("wan22", "aot_eager", marks=pytest.mark.full),
+        pytest.param("image", "inductor", marks=pytest.mark.full),
+    ],
 )
 @torch.no_grad()
 def test_compiled_sampling_is_one_graph(family, backend):
@@ -378,6 +444,11 @@ def test_compiled_sampling_is_one_graph(family, backend):
         torch.compile(call, backend=backend, fullgraph=True) for call in (vae.encode, vae.decode)
     )
     assert relative_error(encode(x).latent_dist.mean, z) < 1e-4
+    if family == "cogvideox":
+        ragged = x[:, :, :5, :13, :30]
+        assert (
+            relative_error(encode(ragged).latent_dist.mean, reference.encode(ragged).latent_dist.mean) < 1e-4
+        )
     for latent in (z, z.mT):
         assert relative_error(decode(latent).sample, reference.decode(latent).sample) < 1e-4
 

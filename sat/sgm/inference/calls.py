@@ -17,6 +17,7 @@ from sgm.parallel.boxes import Shape, ceil_div
 from sgm.parallel.execution import Conditions
 from sgm.parallel.grid import Grid
 from sgm.parallel.plan import Plan
+from sgm.parallel.region import Framing
 
 Options = Mapping[str, object]
 
@@ -37,6 +38,7 @@ class Call:
         together: All the networks that the video passes through, so that one budget covers them.
         options: The caller's own settings, on which the ranks must agree.
         horizon: Of a stream: the latents for which history that grows is counted.
+        framing: Of a whole clip: how it lies on its latents.
     """
 
     network: Network
@@ -50,6 +52,7 @@ class Call:
     together: Sequence[Network] = ()
     options: Options | None = None
     horizon: int = HORIZON
+    framing: Framing = field(default_factory=Framing)
 
     @functools.cached_property
     def work(self) -> Workload:
@@ -59,13 +62,14 @@ class Call:
         return Workload(
             networks=self.together or [self.network],
             batch=batch,
-            latents=None if self.is_stream else scale.latents(frames),
+            latents=None if self.is_stream else self.framing.latents(scale, frames),
             rows=ceil_div(height, scale.space),
             columns=ceil_div(width, scale.space),
             dtype=like.dtype,
             device=like.device,
             gradients=self.gradients,
             horizon=self.horizon,
+            framing=self.framing,
         )
 
     @property

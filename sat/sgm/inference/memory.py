@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-from sgm.inference.workload import Schedule, Shape, Step, Workload, leading_latents
+from sgm.inference.workload import Schedule, Shape, Step, Workload
 from sgm.kernels.choice import BACKENDS
 from sgm.kernels.cost import WEIGHT_SLICES, cpu_rates
 from sgm.parallel.boxes import balanced_cuts, ceil_div
 from sgm.parallel.plan import Plan
-from sgm.parallel.region import Scale
+from sgm.parallel.region import Framing, Scale
 
 TILED_LATENTS = 8
 """Tiles run this many new latents at a time."""
@@ -58,7 +58,8 @@ def estimate(work: Workload, schedule: Schedule, plan: Plan) -> Usage:
     result = steps[-1].output if not work.gradients else video
 
     def whole(x: Shape, latents: int) -> int:
-        return work.batch * x.channels * x.scale.frames(latents) * work.rows * work.columns * x.scale.space**2
+        frames = work.framing.frames(x.scale, latents)
+        return work.batch * x.channels * frames * work.rows * work.columns * x.scale.space**2
 
     # The result exists twice while its chunks are joined or clamped, and so does its gradient.
     kept = (4 if schedule.backward_by_chunks else 2) * whole(result, work.latents or 0) * itemsize
@@ -134,12 +135,8 @@ class _Piece:
     columns: int
 
     @functools.cached_property
-    def lead(self) -> int:
-        return max(map(leading_latents, self.work.networks))
-
-    @functools.cached_property
     def chunk_latents(self) -> int:
-        limits = (self.work.latents, self.schedule.chunk and self.schedule.chunk + self.lead)
+        limits = (self.work.latents, self.schedule.chunk and self.schedule.chunk + self.work.leading)
         return min(limit for limit in limits if limit)
 
     @functools.cached_property
@@ -147,7 +144,7 @@ class _Piece:
         if self.work.latents is None:
             return math.inf
         length = self.schedule.chunk or self.work.latents
-        count = max(1, ceil_div(self.work.latents - self.lead, length))
+        count = max(1, ceil_div(self.work.latents - self.work.leading, length))
         return count + (count > 1) * ceil_div(self.work.lag, length)  # and those that flush the layers
 
     @property
@@ -165,8 +162,9 @@ class _Piece:
 
     def bytes(self, x: Shape) -> int:
         """Of one chunk of one micro-batch."""
-        later = self.lead if self.chunks > 1 else None
-        return _most_frames(x.scale.time, self.chunk_latents, later, self.time_ranks) * self.frame_bytes(x)
+        later = self.work.leading if self.chunks > 1 else None
+        frames = _most_frames(self.work.framing, x.scale, self.chunk_latents, later, self.time_ranks)
+        return frames * self.frame_bytes(x)
 
     def is_spilled(self, x: Shape) -> bool:
         return x.spill_size >= self.schedule.min_stage_size
@@ -307,8 +305,8 @@ class _Piece:
 
 
 @functools.cache
-def _most_frames(time_scale: int, latents: int, later_start: int | None, ranks: int) -> int:
+def _most_frames(framing: Framing, scale: Scale, latents: int, later_start: int | None, ranks: int) -> int:
     """The longest piece of the first chunk, and of later ones, which are `later_start` latents shorter."""
     spans = [(0, latents), *([] if later_start is None else [(1, 1 + latents - later_start)])]
-    cuts = (map(Scale(time_scale).frames, balanced_cuts(*span, ranks)) for span in spans)
+    cuts = ([framing.frames(scale, cut) for cut in balanced_cuts(*span, ranks)] for span in spans)
     return max(stop - start for edges in cuts for start, stop in itertools.pairwise(edges))

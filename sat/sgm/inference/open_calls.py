@@ -44,6 +44,7 @@ class OpenCall:
                 self._backend,
                 spill,
                 call.conditions.of_clips(clips),
+                call.framing,
             )
             for clips in _micro_batches(call.shape[0], schedule.micro_batch)
         ]

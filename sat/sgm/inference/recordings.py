@@ -151,8 +151,8 @@ class Recordings:
         time, *space = region.cuts
         start, stop = time[0], time[-1]
         return (
-            (region.grid.shape, region.grid.rank, region.scale),
-            (min(start, self._settled), self._window.starts_at(start)),
+            (region.grid.shape, region.grid.rank, region.scale, region.framing),
+            (min(start, self._settled), self._window.starts_at(start, region.framing.leading)),
             (tuple(cut - start for cut in time), *space),
             (region.lag, (stop if region.end is None else min(stop, region.end)) - start),
             region.execution.history.future is None,

@@ -71,8 +71,8 @@ class Runner:
 
         Args:
             x: [B, C, T, H, W]. A size that is not a whole number of latents is padded by repeating the edge.
-            settings: `checkpoint`, `together` and `options`, as in `Call`. For a network that takes them,
-                `timestep` and `noise`, which by default is drawn from rank 0's global generator.
+            settings: `checkpoint`, `together`, `options` and `framing`, as in `Call`. If the network takes
+                them, `timestep` and `noise`, which by default is drawn from rank 0's global generator.
 
         Returns:
             [B, C', T', H', W'], on the network's device.

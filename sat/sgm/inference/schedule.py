@@ -9,7 +9,7 @@ from typing import Any
 from sgm.errors import UserError
 from sgm.inference.calls import Call
 from sgm.inference.memory import estimate, history_within
-from sgm.inference.workload import Schedule, Workload, leading_latents
+from sgm.inference.workload import Schedule, Workload
 from sgm.parallel.boxes import ceil_div
 from sgm.parallel.plan import Plan, format_bytes
 from sgm.parallel.volume import default_slice_bytes
@@ -170,8 +170,7 @@ def _spilling(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Schedule
 
 def is_one_chunk(work: Workload, chunk: int | None) -> bool:
     """Whether chunks of this length leave the clip whole."""
-    lead = max(map(leading_latents, work.networks))
-    return work.latents is not None and (chunk or work.latents) + lead >= work.latents
+    return work.latents is not None and (chunk or work.latents) + work.leading >= work.latents
 
 
 def _any_chunks(work: Workload, plan: Plan) -> list[int | None]:

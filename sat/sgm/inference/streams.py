@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from sgm.parallel.grid import Grid
 from sgm.parallel.history import History
 from sgm.parallel.pages import reusing_pages
 from sgm.parallel.plan import Plan
-from sgm.parallel.region import Region, Scale
+from sgm.parallel.region import Framing, Region, Scale
 from sgm.parallel.sharding import first_ranks, join, take
 from sgm.parallel.spill import Activation, Spill, on_device
 
@@ -46,6 +46,7 @@ class Stream:
     backend: Backend
     spill: Spill | None = None
     conditions: Conditions = field(default_factory=Conditions)
+    framing: Framing = field(default_factory=Framing)
     position: int = 0  # latents done
     end: int | None = None  # the video's length in latents, once its last frames have come
     _past: dict[Hashable, Activation] = field(default_factory=dict, init=False)
@@ -70,8 +71,10 @@ class Stream:
         """How many frames of input the next chunk takes."""
         if self.chunk is None:
             return None
-        stop = self.position + self.chunk + (0 if self.position else leading_latents(self.network))
-        return self.scale.frames(stop) - self.scale.frames(self.position)
+        stop = (
+            self.position + self.chunk + (0 if self.position else leading_latents(self.network, self.framing))
+        )
+        return self._frames_of(range(self.position, stop))
 
     def feed(self, x: Tensor, last: bool) -> Tensor:
         """The output for the next frames, `x`. Unless they are the `last`, they must end a norm window.
@@ -92,10 +95,11 @@ class Stream:
 
         After the `last` frames come chunks with none, until the layers that look ahead have given all theirs.
         """
-        scale, start, chunks = self.scale, 0, []
+        done = self._frames_of(range(self.position))
+        start, chunks = 0, []
         while start < frames:
             stop = min(frames, start + (self.next_frames or frames))
-            latents = range(self.position, scale.latents(scale.frames(self.position) + stop - start))
+            latents = range(self.position, self.framing.latents(self.scale, done + stop))
             chunks.append(Chunk(slice(start, stop), latents, False))
             start, self.position = stop, latents.stop
         if not last:
@@ -114,13 +118,14 @@ class Stream:
         is_late = self.lag and not (chunk.is_last and chunk.latents.start == 0)
         region = Region.balanced(
             self.grid,
-            Box(chunk.latents, *(range(length // self.scale.space) for length in x.shape[3:])),
+            Box(chunk.latents, *(range(side // self.scale.space) for side in self._whole_sides(x))),
             Execution(
                 self.schedule.slice_bytes, self.backend, history, self.conditions, self.schedule.checkpoint
             ),
             scale=self.scale,
             lag=0 if is_late else None,
             end=self.end if is_late else None,
+            framing=self.framing,
         )
         piece = take(first_ranks(x.to(like.device, like.dtype), self.grid), region)
         piece = piece.to(like.dtype, memory_format=torch.channels_last_3d)
@@ -139,15 +144,22 @@ class Stream:
         return self.run(x, chunk, history)
 
     def _padded(self, x: Tensor, chunk: Chunk) -> Tensor:
-        """`x` with its last frame, row and column repeated until it is a whole number of latents."""
-        scale = self.scale
-        frames = x.shape[2] and scale.frames(chunk.latents.stop) - scale.frames(chunk.latents.start)
-        for dim, length in enumerate(
-            (frames, *(side + -side % scale.space for side in x.shape[3:])), start=2
-        ):
-            if missing := length - x.shape[dim]:
+        """`x` with its last frame, row and column repeated until it fills its latents."""
+        frames = x.shape[2] and self._frames_of(chunk.latents) - x.shape[2]
+        sides = (-side % self.scale.space for side in self._whole_sides(x))
+        for dim, missing in enumerate((frames, *sides), start=2):
+            if missing:
                 x = torch.cat([x] + [x.narrow(dim, -1, 1)] * missing, dim)
         return x
+
+    def _frames_of(self, latents: range) -> int:
+        """How many frames of input these latents stand for."""
+        return self.framing.frames(self.scale, latents.stop) - self.framing.frames(self.scale, latents.start)
+
+    def _whole_sides(self, x: Tensor) -> list[int]:
+        """The height and width of `x` without the framing's excess."""
+        excess = self.framing.excess_pixels(self.scale)
+        return [side - pixels for side, pixels in zip(x.shape[3:], excess, strict=True)]
 
 
 @dataclass
@@ -171,14 +183,22 @@ class TiledStream(Stream):
     def _step(self, x: Tensor, chunk: Chunk) -> Tensor:
         in_scale, out_scale = self.scale, self.network.out_scale
         x, old = self._padded(x, chunk), 0
+        framing = self.framing
         if self._context is not None:
+            framing = Framing(excess=framing.excess)  # the context begins as an ordinary video does
             old = in_scale.latents(self._context.shape[2])
             x = torch.cat([self._context, x], dim=2)
         self._context = x[:, :, -in_scale.frames(1 + self._whole_windows(TILED_CONTEXT)) :].clone()
 
         def run_tile(tile: Tensor) -> Tensor:
+            # Only the last tile along each side holds the excess.
+            rows, columns = (
+                excess if side % in_scale.space else 0
+                for excess, side in zip(framing.excess, tile.shape[3:], strict=True)
+            )
+            own = replace(framing, excess=(rows, columns))
             alone = Stream(
-                self.network, Grid(), self.plan, self.schedule, self.backend, None, self.conditions
+                self.network, Grid(), self.plan, self.schedule, self.backend, None, self.conditions, own
             )
             return alone.feed(tile, last=True)
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from sgm.layers.attention import CausalAttention
 from sgm.layers.conv import Conv, Delay
 from sgm.layers.network import Chain, Network, Stage, spill_size, total_zoom
-from sgm.parallel.region import Scale
+from sgm.parallel.region import Framing, Scale
 from sgm.parallel.windows import FRAME
 
 
@@ -67,6 +67,7 @@ class Workload:
     device: torch.device
     gradients: bool = False
     horizon: int = 1  # of a stream: the latents for which history that grows is counted
+    framing: Framing = field(default_factory=Framing)
 
     @functools.cached_property
     def steps(self) -> list[list[Step]]:
@@ -82,6 +83,11 @@ class Workload:
     def grows(self) -> bool:
         """Whether the history grows with the video's length."""
         return any(step.growing.channels for steps in self.steps for step in steps)
+
+    @functools.cached_property
+    def leading(self) -> int:
+        """The latents that the first chunk has more than the others."""
+        return max(leading_latents(network, self.framing) for network in self.networks)
 
     @functools.cached_property
     def lag(self) -> int:
@@ -105,9 +111,10 @@ class Workload:
         return max(self.networks[0].in_scale.time, self.networks[0].out_scale.time)
 
 
-def leading_latents(network: Network) -> int:
-    """What the first chunk has more than the others: latent 0, unless it is like any other."""
-    return int(network.window != FRAME or max(network.in_scale.time, network.out_scale.time) != 1)
+def leading_latents(network: Network, framing: Framing) -> int:
+    """What the first chunk has more than the others: as a rule latent 0, unless it is like any other."""
+    is_apart = network.window != FRAME or max(network.in_scale.time, network.out_scale.time) != 1
+    return framing.leading if is_apart else 0
 
 
 def keeps_head_input(network: Network) -> bool:

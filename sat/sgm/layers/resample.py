@@ -40,14 +40,14 @@ def coarsen(
         fill: What completes frame 0's cell.
     """
     shape = (x.shape[0], channels, *region.zoomed((1 / time, 1 / space)).box.shape)
-    return Deferred(Coarsen((time, space, space), (time - 1) * region.first, fill, combine), shape, x)
+    return Deferred(Coarsen((time, space, space), region.missing_frames(time), fill, combine), shape, x)
 
 
 def average(
     x: Activation, region: Region, time: int, space: int, averages: Averages, fill: FirstCell = "first"
 ) -> Deferred:
     """`coarsen` by taking means, for which a backend may have a kernel."""
-    op = backend_of(region, x).average((time, space, space), (time - 1) * region.first, fill, averages)
+    op = backend_of(region, x).average((time, space, space), region.missing_frames(time), fill, averages)
     return Deferred(op, (x.shape[0], averages.channels, *region.zoomed((1 / time, 1 / space)).box.shape), x)
 
 
@@ -68,11 +68,10 @@ def refine(
             axis of length 1 is repeated.
         split_first: The same for frame 0, if its channels are laid out otherwise.
     """
-    op = Refine(
-        (time, space, space), ((time - 1) * region.first, 0, 0), split, split_first if region.first else None
-    )
-    shape = (x.shape[0], channels, *region.zoomed((time, space)).box.shape)
-    return Deferred(op, shape, x)
+    fine = region.zoomed((time, space))
+    leads = (fine.missing_frames(time), 0, 0)
+    op = Refine((time, space, space), leads, split, split_first if region.first else None)
+    return Deferred(op, (x.shape[0], channels, *fine.box.shape), x)
 
 
 def cells_for(
@@ -82,9 +81,10 @@ def cells_for(
 
     `overhang` pixels of the first row and column of cells lie outside the piece.
     """
-    leads = ((time - 1) * region.first, overhang, overhang)
+    fine = region.zoomed((time, space))
+    leads = (fine.missing_frames(time), overhang, overhang)
     op = backend_of(region, x).interleave((time, space, space), leads, phases)
-    return Cells(op, (x.shape[0], channels // math.prod(phases), *region.zoomed((time, space)).box.shape))
+    return Cells(op, (x.shape[0], channels // math.prod(phases), *fine.box.shape))
 
 
 def interleave(x: Activation, region: Region, time: int, space: int, phases: Shape) -> Activation:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -44,6 +45,40 @@ class Scale(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Framing:
+    """How a video lies on its latents, at every depth. By default latent 0 is frame 0, and sides are whole.
+
+    Any other framing reproduces code whose result depends on the input's size, as diffusers' does.
+
+    Attributes:
+        first_share: Latent 0's frames, as a share of another latent's. It has at least one.
+        leading: The latents by which the first norm window is longer than the others.
+        excess: The rows and the columns beyond the last whole latent, in latents. Negative if that latent
+            falls short. Each depth has the whole pixels of them.
+    """
+
+    first_share: Fraction | int = 0
+    leading: int = 1
+    excess: tuple[Fraction | int, Fraction | int] = (0, 0)
+
+    def first_frames(self, scale: Scale) -> int:
+        """How many frames latent 0 stands for."""
+        return max(1, math.ceil(self.first_share * scale.time))
+
+    def frames(self, scale: Scale, latents: int) -> int:
+        """`scale.frames`, under this framing."""
+        return latents and scale.frames(latents) + self.first_frames(scale) - 1
+
+    def latents(self, scale: Scale, frames: int) -> int:
+        """`scale.latents`, under this framing."""
+        return frames and scale.latents(max(1, frames - self.first_frames(scale) + 1))
+
+    def excess_pixels(self, scale: Scale) -> list[int]:
+        """The rows and the columns of `excess`."""
+        return [int(share * scale.space) for share in self.excess]
+
+
+@dataclass(frozen=True)
 class Region:
     """Which part of the whole video a tensor is: one rank's piece of one chunk, at one depth of a network.
 
@@ -57,6 +92,7 @@ class Region:
         lag: The frames by which this depth is behind the cuts, since layers before it look ahead into chunks
             that are yet to come. None if the chunk is the whole video, or no layer looks ahead.
         end: With a lag, the video's length in latents once it is known. Cuts beyond it flush the layers.
+        framing: How the video lies on its latents.
 
     Example:
         >>> y = conv(x, Region.of_shards(x, Grid()))  # a layer on its own, in one process
@@ -68,6 +104,7 @@ class Region:
     scale: Scale = field(default_factory=Scale)
     lag: int | None = None
     end: int | None = None
+    framing: Framing = field(default_factory=Framing)
 
     @classmethod
     def balanced(cls, grid: Grid, latents: Box, execution: Execution, **settings: Any) -> Self:
@@ -108,12 +145,16 @@ class Region:
     def boxes(self) -> list[Box]:
         """Every rank's frames and pixels at this depth."""
         time, *space = self.cuts
-        pixels = ([cut * self.scale.space for cut in axis] for axis in space)
-        return boxes_between([[*map(self._frame_at, time)], *pixels])
+        pixels = (
+            [cut * self.scale.space + excess * (cut == axis[-1]) for cut in axis]
+            for axis, excess in zip(space, self.framing.excess_pixels(self.scale), strict=True)
+        )
+        return boxes_between([[*map(self.frame_at, time)], *pixels])
 
-    def _frame_at(self, cut: int) -> int:
-        frame = max(0, self.scale.frames(cut) - (self.lag or 0))
-        return frame if self.end is None else min(frame, self.scale.frames(self.end))
+    def frame_at(self, cut: int) -> int:
+        """The frame at this depth with which the latent `cut` begins."""
+        frame = max(0, self.framing.frames(self.scale, cut) - (self.lag or 0))
+        return frame if self.end is None else min(frame, self.framing.frames(self.scale, self.end))
 
     @property
     def box(self) -> Box:
@@ -129,6 +170,10 @@ class Region:
     def first(self) -> int:
         """1 if this piece holds frame 0, else 0."""
         return int(0 in self.box.time)
+
+    def missing_frames(self, time: int) -> int:
+        """What this piece lacks of a whole first cell, when its frames are grouped in cells of `time`."""
+        return self.first and -self.framing.first_frames(self.scale) % time
 
     def routes(self, wanted: Sequence[Sequence[Box]]) -> Routes:
         """Routes from the ranks' own boxes to `wanted`, which lists the boxes that each rank is to get."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
@@ -32,11 +33,11 @@ class NormWindow:
             )
         return cls(setting // time_factor)
 
-    def starts_at(self, latent: int) -> bool:
-        """Whether a chunk may begin at this latent."""
+    def starts_at(self, latent: int, leading: int = 1) -> bool:
+        """Whether a chunk may begin at this latent. The first window has `leading` latents more."""
         if latent == 0 or self.latents == 0:
             return True
-        return self.latents is not None and latent > 1 and (latent - 1) % self.latents == 0
+        return self.latents is not None and latent > leading and (latent - leading) % self.latents == 0
 
     @classmethod
     def covering(cls, windows: Iterable[Self]) -> Self:
@@ -64,13 +65,14 @@ def pool_moments(mean: Tensor, variance: Tensor, region: Region, window: NormWin
     """
     grid, own = region.grid, region.box.time
     latents, frames = region.cuts[0], own
-    if not window.starts_at(latents[0]):
+    starts_at = partial(window.starts_at, leading=region.framing.leading)
+    if not starts_at(latents[0]):
         raise UserError(
             f"A chunk begins at latent {latents[0]}, inside a norm's window. Give that norm a `window` "
             "attribute, or set the network's `window` to the widest of its norms'."
         )
     bands = grid.size // grid.shape[0]
-    if bands > 1 or not all(window.starts_at(cut) or cut == latents[-1] for cut in latents):
+    if bands > 1 or not all(starts_at(cut) or cut == latents[-1] for cut in latents):
         frames = region.chunk.time
         band = grid.rank % bands
         place = (0, 0, own.start - frames.start, frames.stop - own.stop, 0, 0, band, bands - band - 1)
@@ -81,7 +83,7 @@ def pool_moments(mean: Tensor, variance: Tensor, region: Region, window: NormWin
     among = range(own.start - frames.start, own.stop - frames.start)
     if window == FRAME or not own:
         return Moments(mean, variance, range(len(frames) + 1), among)
-    starts = map(region.scale.frames, filter(window.starts_at, range(latents[0] + 1, latents[-1])))
+    starts = map(region.frame_at, filter(starts_at, range(latents[0] + 1, latents[-1])))
     inner = (start - frames.start for start in starts if frames.start < start < frames.stop)
     return Moments(mean, variance, (0, *inner, len(frames)), among)
 
