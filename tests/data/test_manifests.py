@@ -56,7 +56,7 @@ TABLES = {
     "padded.csv": CSV.replace('ball"', 'ball" ').replace("007", '"007"\t'),
     "times.csv": CSV.replace("start,end", "start_time,end_time"),
     "units.csv": CSV.replace("start,end", "Start Time (seconds),stopSec,Start Frame"),
-    "others.csv": CSV.replace("start,end", "start,end,start_time,media_path,duration"),
+    "others.csv": CSV.replace("start,end", "start,end,start_time,media_path,filename,duration"),
     "dataset.json": json.dumps(OBJECTS, indent=2).replace("file_name", "media_path"),
     "lines.json": "\n".join(map(json.dumps, OBJECTS)),
     "lines.jsonl": "\r\n\n".join(map(json.dumps, OBJECTS)).encode("utf-8-sig"),

@@ -64,12 +64,17 @@ def test_named_columns_reach_the_manifest(model, private, tmp_path):
     assert (row["source"], row["caption"]) == ("a.mp4", "a cat")
 
 
-@pytest.mark.parametrize("suffix", [".json", ".md", ".csv"])
-def test_a_comparison_names_no_private_folder(suffix, model, private, tmp_path):
-    made = make_clip(private.with_name("codec") / "a.mp4", frames=1).parent
-    flags = {"load": model, "input": private, "reconstructions": made, "perceptual": "none"}
+@pytest.mark.parametrize(
+    ("suffix", "is_listed"), [(".json", False), (".json", True), (".md", True), (".csv", False)]
+)
+def test_a_comparison_names_no_private_folder(suffix, is_listed, model, private, tmp_path):
+    made = private.with_name("codec")
+    make_clip(made / f"{PRIVATE}/x/a.mp4" if is_listed else made / "a.mp4", frames=1)
+    (tmp_path / "lists").mkdir()
+    (tmp_path / "lists/all.txt").write_text(str(private))
+    flags = {"load": model, "input": "lists/all.txt" if is_listed else private, "reconstructions": made}
     with pytest.raises(UserError, match="files failed"):
-        run(task="evaluate", output=f"public/t{suffix}", **flags)
+        run(task="evaluate", output=f"public/t{suffix}", perceptual="none", **flags)
     assert files_in(tmp_path / "public") == [f"t.1-{model.name}.png", "t.2-codec.png", f"t{suffix}"]
     text = (tmp_path / f"public/t{suffix}").read_text(encoding="utf-8")
     assert "codec" in text

@@ -12,6 +12,7 @@ from sgm.config import load_config
 from sgm.data import ClipDataset, read_video
 from sgm.errors import UserError
 from sgm.training.checkpoint import find_checkpoint, list_checkpoints
+from tests.data.media import VIDEOS
 from tests.marks import full
 from tests.reference import TINY as FAMILIES
 from tests.reference import tiny_diffusers_model
@@ -137,6 +138,17 @@ def test_the_defaults_and_a_stated_scale_hold_in_a_file_that_also_serves_samplin
     assert load_vae(run).latent_scale.scaling_factor == 0.7
     optimizer = list_checkpoints(run)[0].record()["config"]["deepspeed"]["optimizer"]
     assert optimizer == {"target": "torch.optim.AdamW", "params": {"lr": 1e-4}}
+
+
+def test_a_manifests_columns_are_flags_and_another_column_is_other_data(tmp_path):
+    table, run = tmp_path / "m.csv", tmp_path / "run"
+    table.write_text(f"clip,other,text,prompt\n{VIDEOS / 'clean.mp4'},{VIDEOS / 'wide_pixels.mp4'},x,y\n")
+    words = [f"args.train_data={table}", "args.train_iters=0", "args.caption_column=text"]
+    train(run, *words, "args.path_column=clip")
+    assert list_checkpoints(run)[0].record()["config"]["data"]["params"]["path_column"] == "clip"
+    with pytest.raises(UserError, match=r"path_column was .*allow_new_data"):
+        train(run, *words, "args.path_column=other")
+    assert read_command_line(["--path-column", "clip"]).get("args.path_column") == "clip"
 
 
 def test_the_seed_is_also_a_flag():

@@ -9,14 +9,11 @@ from sgm.errors import UserError
 
 PATH_KEYS = ("path", "video", "video_path", "image_path", "file", "file_name")
 
-# The names of each role, in groups. A group counts only in a table that has none of an earlier one.
-_SECONDS = r"(clip|scene|segment|time|t)?(%s)(time|timestamp|timecode|t)?(seconds?|secs?|s)?"
-_NAMES = {
-    "path": ("|".join(PATH_KEYS).replace("_", ""), "mediapath|image"),
-    "caption": ("|".join(CAPTION_KEYS),),
-    "start": ("start", _SECONDS % "start|begin"),
-    "end": ("end", _SECONDS % "end|stop"),
-}
+_USUAL = {"path": PATH_KEYS, "caption": CAPTION_KEYS, "start": ("start",), "end": ("end",)}
+
+# These match a heading's letters and digits, and count only in a table that has none of the usual names.
+_SECONDS = "(clip|scene|segment|time|t)?(%s)(time|timestamp|timecode|t)?(seconds?|secs?|s)?"
+_ALSO = {"path": "mediapath|image", "start": _SECONDS % "start|begin", "end": _SECONDS % "end|stop"}
 _UNIT = (
     "(clip|scene|segment|shot|video|cut|trim|time|timestamp|timecode|tc|ts|pts|point|pos|position|at"
     "|frames?|idx|index|number|num|no|offset|(milli)?seconds?|m?secs?|ms|us|ns|minutes?|mins?){0,3}"
@@ -56,7 +53,7 @@ class Columns:
 
     def role_of(self, heading: str) -> str | None:
         """What a column with this heading could hold."""
-        return next((role for role in _NAMES if self._candidates(role, (heading,))), None)
+        return next((role for role in _USUAL if self._candidates(role, (heading,))), None)
 
     def find(self, headings: tuple[str, ...]) -> Places:
         """The place of each role among `headings`. Whatever is ambiguous raises `UserError`."""
@@ -72,7 +69,7 @@ class Columns:
             raise UserError(f"There is no column {self._named['caption']!r}. Check --caption-column.")
 
     def _find(self, headings: tuple[str, ...]) -> Places:
-        found = {role: self._candidates(role, headings) for role in _NAMES}
+        found = {role: self._candidates(role, headings) for role in _USUAL}
         known = {index for indices in found.values() for index in indices}
         others = [heading for index, heading in enumerate(headings) if index not in known]
         unclear = _unclear_spans(others, bool(found["start"]), bool(found["end"]))
@@ -84,7 +81,7 @@ class Columns:
         for role, indices in found.items():
             if len(indices) > 1:
                 names = " and ".join(repr(headings[index]) for index in indices)
-                choice = f", or choose it with {_flag(role)}" if role in ("path", "caption") else ""
+                choice = f", or choose it with --{role}-column" if role in ("path", "caption") else ""
                 raise UserError(f"The columns {names} could each be the {role}. Keep only one{choice}.")
         if unclear:
             raise UserError(
@@ -98,27 +95,29 @@ class Columns:
         if name := self._named.get(role):
             exact = [index for index, heading in enumerate(headings) if heading == name]
             return exact or [index for index, each in enumerate(headings) if _key(each) == _key(name)]
-        free = {index: _key(each) for index, each in enumerate(headings) if each not in self._named.values()}
-        groups = ([i for i, key in free.items() if re.fullmatch(names, key)] for names in _NAMES[role])
-        return next(filter(None, groups), [])
+        free = {index: each for index, each in enumerate(headings) if each not in self._named.values()}
+        usual = [index for index, each in free.items() if _snake_case(each) in _USUAL[role]]
+        if usual or role not in _ALSO:
+            return usual
+        return [index for index, each in free.items() if re.fullmatch(_ALSO[role], _key(each))]
 
     def _no_path(self, headings: tuple[str, ...]) -> UserError:
         listed = reprlib.repr(list(headings))
         if name := self._named.get("path"):
-            return UserError(f"None of the columns {listed} is {name!r}. Check {_flag('path')}.")
+            return UserError(f"None of the columns {listed} is {name!r}. Check --path-column.")
         return UserError(
             f"None of the columns {listed} is the path. Start the table with a header, and name that column "
-            f"with {_flag('path')}, or call it one of: {', '.join(PATH_KEYS)}."
+            f"with --path-column, or call it one of: {', '.join(PATH_KEYS)}."
         )
+
+
+def _snake_case(heading: str) -> str:
+    return re.sub(r"[\s-]+", "_", heading.strip().casefold())
 
 
 def _key(heading: str) -> str:
     """`Start Time (s)` becomes `starttimes`."""
     return re.sub(r"[\W_]+", "", heading.casefold())
-
-
-def _flag(role: str) -> str:
-    return f"--{role}-column (in training, data.params.{role}_column)"
 
 
 def _unclear_spans(headings: list[str], has_start: bool, has_end: bool) -> list[str]:

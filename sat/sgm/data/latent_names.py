@@ -51,6 +51,11 @@ def name_privately(files: list[InputFile]) -> list[InputFile]:
     return [replace(file, name=name(file)) for file in files]
 
 
+def private_name(file: InputFile) -> str:
+    """The name that `name_privately` gives one file."""
+    return name_privately([file])[0].name
+
+
 def _relative(path: Path, folder: Path) -> str:
     try:
         return os.path.relpath(path, folder)

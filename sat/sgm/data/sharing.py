@@ -13,10 +13,11 @@ import torch
 from tqdm import tqdm
 
 from sgm.data.inputs import InputFile
+from sgm.data.latent_names import private_name
 from sgm.errors import UserError
 from sgm.inference.replica import Replica, StreamingVAE
 from sgm.io.archives import file_size
-from sgm.io.privacy import without_folders
+from sgm.io.privacy import folder_within, without_folders
 from sgm.parallel import distributed
 from sgm.parallel.distributed import ProcessGroup
 
@@ -42,10 +43,15 @@ class FileResults(Generic[T]):
 
     def failure_records(self) -> list[dict[str, str]]:
         """The failures as manifests and evaluations list them, with files named only as within the input."""
-        return [
-            {"source": file.name, "reason": without_folders(reason, file.path, file.video_name)}
-            for file, reason in self.failed.items()
-        ]
+        return [_failure_record(file, reason) for file, reason in self.failed.items()]
+
+
+def _failure_record(file: InputFile, reason: str) -> dict[str, str]:
+    name = private_name(file)
+    reason = without_folders(reason, file.path, file.name)
+    if folder := folder_within(file.name):
+        reason = reason.replace(folder, folder_within(name))
+    return {"source": name, "reason": reason}
 
 
 class Outcomes(Generic[T]):

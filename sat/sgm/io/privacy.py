@@ -18,7 +18,7 @@ def without_folders(text: str, path: PathLike, name: str) -> str:
     That file and those beside it are named as within the data set. Any other path that leads out of the
     working directory keeps only what follows its last folder.
     """
-    folder, inner = Path(path).parent, name[: name.rfind("/") + 1]
+    folder, inner = Path(path).parent, folder_within(name)
     spellings = {os.path.join(each, "") for each in (folder, folder.absolute(), real_path(folder))}  # noqa: PTH118
     longest_first = "|".join(map(re.escape, sorted(spellings - {os.sep}, key=len, reverse=True)))
     if longest_first:
@@ -29,6 +29,11 @@ def without_folders(text: str, path: PathLike, name: str) -> str:
         end = max((end for end in ends if is_folder(text[start:end])), default=start)
         text = text[:start] + text[end:]
     return text
+
+
+def folder_within(name: str) -> str:
+    """`a/b/` for `a/b/x.mp4`, and "" for `x.mp4`."""
+    return name[: name.rfind("/") + 1]
 
 
 def short_names(names: Sequence[str]) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sgm.data.latent_names import private_name
 from sgm.data.outputs import write_report
 from sgm.data.video.writer import write_video
 from sgm.io.files import PathLike, atomic_output
@@ -49,10 +50,10 @@ class Comparison:
     @property
     def left_out(self) -> dict[str, str]:
         """The name of each clip that is not in the table, and why."""
-        reasons = {file.name: why for row in self.rows.values() for file, why in row.left_out.items()}
+        reasons = {file: why for row in self.rows.values() for file, why in row.left_out.items()}
         for name, row in self._shown.items():
-            reasons |= {file.name: f"failed for {name}" for file in row.failed}
-        return reasons
+            reasons |= dict.fromkeys(row.failed, f"failed for {name}")
+        return {private_name(file): why for file, why in reasons.items()}
 
     def table(self) -> str:
         """The table as aligned text. A mean is followed by half the width of its 95% interval."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sgm.data.inputs import InputFile
+from sgm.data.latent_names import private_name
 from sgm.data.outputs import write_report
 from sgm.data.sharing import FileResults
 from sgm.io.files import PathLike
@@ -124,9 +125,14 @@ class Evaluation(FileResults[ClipScores]):
             "latents": {"mean": latents.mean.tolist(), "std": latents.std.tolist()}
             if latents.count
             else None,
-            "clips": [{"source": file.name, "frames": c.frames, **c.scores} for file, c in self.done.items()],
+            "clips": [
+                {"source": private_name(file), "frames": c.frames, **c.scores}
+                for file, c in self.done.items()
+            ],
             "failed": self.failure_records(),
-            "left_out": [{"source": file.name, "reason": reason} for file, reason in self.left_out.items()],
+            "left_out": [
+                {"source": private_name(file), "reason": reason} for file, reason in self.left_out.items()
+            ],
             "intervals": self.intervals,
             "distances": self.distances,
             "compression": self.compression,

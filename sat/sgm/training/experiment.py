@@ -107,14 +107,16 @@ def check_change(config: dict[str, Any], args: TrainArgs, checkpoint: Checkpoint
     data = DataRecord.read(checkpoint)
     aims, means = (_changes(keys, before, config) for keys in (_AIM_KEYS, _MEANS_KEYS))
     lines = aims + means
+    moves = _changes(("data.params.path_column",), before, config)
     if not data.has_training_data(args):
-        line = _moved("args.train_data", source_names(before, "train_data"), args.train_data)
+        moves.append(_moved("args.train_data", source_names(before, "train_data"), args.train_data))
+    if line := "; ".join(moves):
         if (data.train or step > 0) and not args.allow_new_data:
             raise UserError(
                 f"{run} holds a run on other data: {line}. To train a new model, set args.save to a new "
                 "folder. To go on with this one, on the new or moved data, set args.allow_new_data=true."
             )
-        lines.insert(0, line)
+        lines = list(dict.fromkeys(moves + lines))
     trains_otherwise = bool(lines)
     if not data.has_validation_data(args) and (data.valid or args.valid_data):
         lines.append(_moved("args.valid_data", source_names(before, "valid_data"), args.valid_data))

@@ -87,6 +87,8 @@ def read_command_line(argv: Sequence[str] | None = None) -> Config:
     parser = CommandParser(description=_DESCRIPTION)
     parser.add_argument("--version", action="version", version=VERSION)
     parser.add_argument("--seed", type=int, metavar="N", help="fixes the initial weights, data and noise")
+    parser.add_argument("--path-column", metavar="NAME", help="the manifests' column that holds the paths")
+    parser.add_argument("--caption-column", metavar="NAME", help="their captions' column, if two could be")
     return parse_command_line(parser, argv)
 
 
@@ -207,6 +209,10 @@ def _fill_defaults(config: Config) -> None:
         block = config.get(key) or {}
         if isinstance(block, dict) and "target" not in block:
             _set_default(config, f"{key}.target", target)
+    for name in ("path_column", "caption_column"):  # flags of both commands
+        if config.get("data.target") == _DEFAULT_TARGETS["data"] and (column := config.get(f"args.{name}")):
+            _set_default(config, f"data.params.{name}", column)
+            config.remove(f"args.{name}")
     params = config.get("deepspeed.optimizer.params") or {}
     is_default = config.get("deepspeed.optimizer.target") == DEFAULT_OPTIMIZER
     if is_default and isinstance(params, dict) and "lr" not in params:
