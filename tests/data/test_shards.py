@@ -118,6 +118,16 @@ def test_an_unsorted_archive_keeps_its_captions_and_a_doubled_file_is_refused(tm
         find_videos(write_files(path, ["a.mp4", "a.txt", "a.mp4"]))
 
 
+def test_shards_beside_loose_files_are_left_out_only_if_they_are_copies(tmp_path):
+    for name in ("a.mp4", "checkpoint.pth.tar"):
+        (tmp_path / name).write_text("loose")
+    write_files(tmp_path / "s.tar", ["clips/a.mp4", "clips/a.txt"])
+    assert find_videos(tmp_path) == [tmp_path / "a.mp4"]
+    write_files(tmp_path / "s.tar", ["a.mp4", "b.mp4"])
+    with pytest.raises(UserError, match=r"both loose files and others in shards, such as .*b\.mp4"):
+        find_videos(tmp_path)
+
+
 def test_the_caption_column_is_a_key_of_the_json(tmp_path):
     path = write_shard(
         tmp_path / "s.tar", [{"__key__": "a", "mp4": b"x", "txt": "short", "json": {"long": "a cat"}}]

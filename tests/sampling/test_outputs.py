@@ -34,7 +34,11 @@ def belongings(model, tmp_path_factory):
     torch.save(torch.zeros(1, 4, 1, 2, 2), folder / "z.pt")
     vae, training = load_vae(model), CheckpointManager(folder / "run")
     training.claim(None)
-    record = {"architecture": vae.architecture, "latent_scale": {}, "source_config": {}}
+    record = {
+        "architecture": vae.architecture,
+        "latent_scale": vae.latent_scale.to_record(),
+        "source_config": {},
+    }
     for step in ("1", "2"):
         Checkpoint(folder / "run" / step).write(record, vae.state_dict(), {}, {})
     training.publish(2, None)

@@ -169,23 +169,46 @@ def _read_source(path: Path, search: Search) -> Iterator[Entry]:
 
 
 def _read_folder(folder: Path, search: Search) -> Iterator[Entry]:
+    has_loose_files = False
+    for entry in _read_loose_files(folder, search):
+        has_loose_files = True
+        yield entry
+    shards = list(map(Path, walk(folder, frame_folders=False, suffixes={SHARD_SUFFIX})))
+    if not has_loose_files:
+        for shard in shards:
+            yield from _read_source(shard, search)
+    elif shards:
+        _require_copies(shards, folder)
+
+
+def _read_loose_files(folder: Path, search: Search) -> Iterator[Entry]:
     tables = FolderTables(folder, search.new_columns, search.captions)
-    found = None
     for found in walk(folder, search.frame_folders):
-        # Numbered images that have captions of their own are stills.
-        are_stills = Entry(found).is_frame_folder and tables.has_captions_in(found)
-        for file in (
-            (join_path(found, name) for name in numbered_frames(Path(found))) if are_stills else [found]
-        ):
+        files = [found]
+        if Entry(found).is_frame_folder and tables.has_captions_in(found):  # so they are stills
+            files = [join_path(found, name) for name in numbered_frames(Path(found))]
+        for file in files:
             rows = tables.rows_of(file)
             yield from rows
             # A caption beside the file is that of the whole video.
             if not rows or any(row.span == WHOLE for row in rows):
                 yield _loose_file(file, search)
     tables.check_used()
-    if found is None:  # an archive beside loose videos is more likely a copy of them
-        for shard in walk(folder, frame_folders=False, suffixes={SHARD_SUFFIX}):
-            yield from _read_source(Path(shard), search)
+
+
+def _require_copies(shards: list[Path], folder: Path) -> None:
+    """Archives beside loose files are left out, which is right only if those were extracted from them."""
+    loose = {Path(file).name for file in walk(folder, frame_folders=False)}
+    for shard in shards:
+        try:
+            members = [Path(entry.path) for entry in read_shard(shard, captions=False)]
+        except UserError:  # not a shard, such as PyTorch's checkpoint.pth.tar
+            continue
+        if packed := next((member for member in members if member.name not in loose), None):
+            raise UserError(
+                f"{folder} holds both loose files and others in shards, such as {packed}. "
+                "Name the shards themselves, or move the kind that you do not mean."
+            )
 
 
 def _loose_file(file: str, search: Search) -> Entry:
