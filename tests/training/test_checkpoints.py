@@ -319,6 +319,7 @@ def test_data_with_a_weight_or_a_pattern_is_known_by_where_it_is(source, tmp_pat
 def test_only_the_runs_own_files_are_deleted(run, data, tmp_path):
     theirs = ["3/notes.txt", "3/diffusers/config.json", "1/mp_rank_00_model_states.pt"]
     theirs += [".partial-0a/config.json", ".partial-0b.mp4", "latents/.partial-0c.safetensors"]  # other jobs'
+    theirs += [".partial-0d.json"]
     ours = [".partial-1a/checkpoint.json", ".partial-1b", "validation/.partial-1c.mp4"]
     for name in theirs + ours:
         (run / name).parent.mkdir(exist_ok=True)

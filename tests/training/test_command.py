@@ -292,6 +292,7 @@ def test_a_run_of_steps_that_are_not_finite_stops_the_job(tmp_path, data):
         ("args.variant=fp16", r"args\.variant: it chooses among the weights of args\.load"),
         ("args.batch_size=4", r"args\.batch_size: .*Use deepspeed\.train_batch_size"),
         ("args.student_width=0.5", r"needs args\.teacher"),
+        ("model.params.latent_scale.scaling_factor=2", "only a bare weight file takes it"),
         ("data.params.seed=3", r"data\.params\.seed: set args\.seed"),
         ("data.params.buckets=[{frames: 5, size: 16}]", r"num_frames: data\.params\.buckets overrules"),
         ("args={lr_decay_style: linear, lr_decay_ratio: 0.5}", r"lr_decay_ratio: .* overrules"),

@@ -199,17 +199,9 @@ RESUMED += ["deepspeed.zero_optimization.reduce_bucket_size=100000", f"{ADVERSAR
 RESUMED += ["args.param_groups=[{match: '*.bias', weight_decay: 0.1}, {match: '*.log_variance', lr: 0.1}]"]
 
 
-_THREE = [
-    *GAN,
-    "args.train_iters=2",
-    "deepspeed.train_batch_size=3",
-    "deepspeed.optimizer.target=torch.optim.SGD",
-]
-_THREE += ["deepspeed.optimizer.params.lr=0.05"]
-UNEVEN = {
-    "short": _THREE,
-    "empty": [*_THREE, "deepspeed.train_micro_batch_size_per_gpu=1", f"{ADVERSARIAL}.adaptive=false"],
-}
+# Of two replicas one is short of a clip, and of four one has none.
+UNEVEN = [*GAN, "args.train_iters=2", "deepspeed.train_batch_size=3"]
+UNEVEN += ["deepspeed.optimizer={target: torch.optim.SGD, params: {lr: 0.05}}"]
 
 
 def run_commands(folder, data):
@@ -231,12 +223,6 @@ def run_commands(folder, data):
         f"plan.width={dist.get_world_size() // 2}",
         "deepspeed.zero_optimization.stage=1",
     )
-
-
-def run_uneven_batches(folder, data):
-    """Three clips, in one pass or one at a time, so that a replica is short of a clip or has none."""
-    for name, words in UNEVEN.items():
-        train(folder / name, data, *words)
 
 
 def refusal_of_a_plain_discriminator(folder, data):
@@ -272,7 +258,7 @@ def wait_for_absent_ranks(resnet_folder):
 def on_each_rank(cases, stages, folder, data, resnet_folder):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or DeepSpeed would move the models to a GPU
     run_commands(folder, data)
-    run_uneven_batches(folder, data)
+    train(folder / "uneven", data, *UNEVEN)
     bad_steps = {zero: run_bad_steps(zero, resnet_folder) for zero in stages}
     results = {name: run_case(case, resnet_folder) for name, case in cases.items()}
     results |= {"refusal": refusal_of_a_plain_discriminator(folder, data), "codes": share_of_codes()}
@@ -356,10 +342,9 @@ def test_the_codes_in_use_are_those_of_all_ranks_since_the_last_count(world, lau
 
 
 @each_launch
-@pytest.mark.parametrize("name", UNEVEN)
-def test_a_batch_that_the_replicas_cannot_share_evenly_is_kept(world, name, launched, data, tmp_path):
-    train(tmp_path, data, *UNEVEN[name])
-    torch.testing.assert_close(everything_saved(launched(world)[0] / name), everything_saved(tmp_path))
+def test_a_batch_that_the_replicas_cannot_share_evenly_is_kept(world, launched, data, tmp_path):
+    train(tmp_path, data, *UNEVEN)
+    torch.testing.assert_close(everything_saved(launched(world)[0] / "uneven"), everything_saved(tmp_path))
 
 
 @each_launch

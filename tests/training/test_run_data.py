@@ -71,6 +71,7 @@ def test_a_new_run_uses_stills_and_a_released_one_takes_the_samples_that_it_had(
     assert drawn(data.train) == drawn(ClipDataset([videos], num_frames=5, size=16))
 
 
+@pytest.mark.full
 def test_a_run_inside_its_data_folder_resumes_on_the_same_samples(videos, tmp_path, caplog):
     words = [f"args.train_data={videos}", "args.lr_decay_iters=2"]
     with caplog.at_level("INFO", "sgm"):

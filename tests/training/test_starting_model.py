@@ -1,5 +1,6 @@
 """A run that starts from a trained model: its architecture, its latent scale, and who may resume it."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -18,6 +19,7 @@ from vae_modules import load_vae
 from vae_modules.commands import train as command
 from vae_modules.regularizers import FSQRegularizer
 from vae_modules.weights.export import save_sat
+from vae_modules.weights.runs import as_taught
 
 RELEASED = Path(__file__).parent / "released/run"
 FSQ = "model.params.regularizer_config="
@@ -66,6 +68,7 @@ def test_a_published_scale_is_kept_and_its_deviation_logged(published, tmp_path,
     assert float(logged[-1]) == pytest.approx(deviation(tuned, clips), rel=1e-3)
 
 
+@pytest.mark.full
 def test_an_unknown_scale_stays_unknown_until_asked_for(published, tmp_path, data, clips):
     source = load_vae(published)
     save_sat(source, tmp_path / "3d-vae.pt")
@@ -82,6 +85,22 @@ def test_a_measured_scale_is_measured_again_only_when_the_encoder_trains(tmp_pat
     assert tune(tmp_path / "decoder", RELEASED, data, "args.decoder_only=true", steps=1).latent_scale == scale
     whole = tune(tmp_path / "whole", tmp_path / "decoder", data, steps=1)
     assert whole.latent_scale != scale and deviation(whole, clips) == pytest.approx(1, rel=1e-4)
+
+
+def test_a_released_run_that_froze_its_encoder_by_groups_did_not_measure_its_scale(tmp_path):
+    record = json.loads((RELEASED / "2/checkpoint.json").read_text())
+    record["config"]["args"]["param_groups"] = [{"match": "encoder.*", "frozen": True}]
+    (tmp_path / "checkpoint.json").write_text(json.dumps(record))
+    origins = [Checkpoint(each).record()["latent_scale"].get("origin") for each in (RELEASED / "2", tmp_path)]
+    assert origins == ["measured", None]
+
+
+def test_a_released_students_teacher_keeps_its_timestep():
+    teacher = load_vae(tiny_diffusers_model("ltx095")).architecture
+    records = {"architecture": teacher}, {"architecture": teacher, "teacher_architecture": teacher}
+    decoders = [as_taught(teacher, record)["params"]["decoder_config"] for record in records]
+    assert decoders[0]["params"]["timestep"] == 0
+    assert decoders[1] == teacher["params"]["decoder_config"] != decoders[0]
 
 
 def test_the_model_section_applies_where_the_weights_fit(tmp_path):
@@ -106,6 +125,7 @@ def test_other_networks_are_refused_and_only_the_unedited_quick_model_yields(tmp
         train(tmp_path / "other", f"args.teacher={RELEASED}", FSQ, "args.train_iters=0", files=[], shrink=[])
 
 
+@pytest.mark.full
 def test_another_start_never_resumes_the_run(tmp_path, data):
     train(tmp_path / "first", data, "args.train_iters=0")
     shutil.copytree(tmp_path / "first", tmp_path / "second")

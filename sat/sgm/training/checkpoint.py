@@ -21,6 +21,7 @@ import uuid
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO, Any
 
@@ -141,7 +142,10 @@ def _scale_of_format_1(record: dict[str, Any]) -> LatentScale:
     """A run of format 1 measured its scale, unless it was given a factor or left the encoder as it was."""
     scale = LatentScale.from_record(record["latent_scale"], is_stated=bool(record["source_config"]))
     args, model = (record.get("config", {}).get(section) or {} for section in ("args", "model"))
-    was_kept = args.get("decoder_only") or args.get("teacher") or model.get("scale_factor") is not None
+    frozen = [group["match"] for group in args.get("param_groups") or () if group.get("frozen")]
+    patterns = [pattern for match in frozen for pattern in ([match] if isinstance(match, str) else match)]
+    is_frozen = args.get("decoder_only") or any(fnmatchcase("encoder.", pattern) for pattern in patterns)
+    was_kept = is_frozen or args.get("teacher") or model.get("scale_factor") is not None
     return replace(scale, is_measured=not was_kept)
 
 
@@ -271,13 +275,14 @@ class CheckpointManager:
 
     def claim(self, resume: Checkpoint | None) -> None:
         """Create and lock the folder, delete partial files, and set aside checkpoints after `resume`."""
-        if not (self.path / RUN_MARKER).exists():
+        is_new = not (self.path / RUN_MARKER).exists()
+        if is_new:
             self._write(RUN_MARKER, json.dumps({"format_version": FORMAT_VERSION}))
         if self._lock is None:
             self._take_lock()
             if list_checkpoints(self.path):
                 raise UserError(f"Another job has trained in {self.path} meanwhile. Run again to resume it.")
-        self._delete_partial_files()
+        self._delete_partial_files(is_new)
         if resume is None:
             return
         for checkpoint in list_checkpoints(self.path):
@@ -327,12 +332,12 @@ class CheckpointManager:
         progress = good.record()["progress"] if good else {}
         self.publish(progress.get("step"), progress.get("best_step"))
 
-    def _delete_partial_files(self) -> None:
+    def _delete_partial_files(self, is_new: bool) -> None:
         """Delete what a killed job was writing. Other commands may be writing in the run's folder too."""
         for path in list(self.path.glob(f"{PARTIAL_PREFIX}*")):
             if (path / _RECORD).is_file():  # a checkpoint's first file
                 shutil.rmtree(path)
-            elif path.is_file() and path.suffix in ("", ".json"):  # a pointer, or the marker
+            elif path.is_file() and path.suffix == (".json" if is_new else ""):  # the marker, or a pointer
                 path.unlink(missing_ok=True)
         for folder in (VALIDATION_FOLDER, f"{CLIPS_FOLDER}/*"):
             for video in list(self.path.glob(f"{folder}/{PARTIAL_PREFIX}*.mp4")):

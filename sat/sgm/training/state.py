@@ -169,6 +169,8 @@ class TrainState:
             "source_config": self.model.source_config,
             "loss_scale": dataclasses.asdict(self.precision.loss_scale),
         }
+        if self.teacher is not None:
+            record["teacher_architecture"] = self.teacher.architecture
         raw_weights = {name: weights[name] for name in self._ema.weights}
         return record, weights | _copied(self._ema.weights), raw_weights, training
 

@@ -13,6 +13,7 @@ from sgm.training.places import without_paths
 from sgm.training.settings import TrainArgs
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.commands.settings import COGVIDEOX_KEYS, OUR_KEYS
+from vae_modules.weights.sources import is_weight_file
 
 logger = logging.getLogger(__name__)
 
@@ -93,6 +94,10 @@ def _never_read(config: Config) -> Iterator[tuple[str, str]]:
     for params in ("model.params", "model.first_stage_config.params"):
         if config.get("model.loss_config") and config.get(f"{params}.loss_config.target") != NO_LOSS:
             yield f"{params}.loss_config", "model.loss_config overrules it. Set one of them to null"
+        weights = config.get("args.load") or config.get(f"{params}.ckpt_path")
+        is_bare = bool(weights) and not has_teacher and is_weight_file(str(weights))
+        if config.origin(f"{params}.latent_scale") == COMMAND_LINE and not is_bare:
+            yield f"{params}.latent_scale", "only a bare weight file takes it. Set model.scale_factor"
         if has_teacher:
             yield f"{params}.ckpt_path", "a student starts from args.teacher and args.load. Set it to null"
         if has_teacher and has_width and config.get(f"{params}.decoder_config"):

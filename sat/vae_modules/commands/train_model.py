@@ -25,7 +25,7 @@ from vae_modules.distillation import build_student
 from vae_modules.loading import load_vae
 from vae_modules.weights.family import AUTOENCODER, Params
 from vae_modules.weights.registry import ForeignClassError
-from vae_modules.weights.runs import as_trained, with_trained_encoder
+from vae_modules.weights.runs import as_taught, as_trained
 from vae_modules.weights.sources import is_weight_file, open_source
 
 _ENCODER, _DECODER, _REGULARIZER = _PARTS = ("encoder_config", "decoder_config", "regularizer_config")
@@ -93,7 +93,7 @@ def load_teacher(
     load = partial(load_vae, args.teacher, **args.weight_choice)
     config = None
     if resume:
-        config = with_trained_encoder(load(device="meta").architecture, resume.record()["architecture"])
+        config = as_taught(load(device="meta").architecture, resume.record())
     teacher = load(device=device, plan=settings.plan, config=config)
     if settings.model.scale_factor is not None:
         teacher.set_scaling_factor(settings.model.scale_factor)

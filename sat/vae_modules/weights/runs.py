@@ -19,11 +19,19 @@ def as_trained(config: Mapping[str, Any], architecture: Params) -> Params:
     return {**config, "params": parts}
 
 
-def with_trained_encoder(teacher: Params, student: Params) -> Params:
-    """Return a teacher's architecture, with its encoder set as it was when a run's student shared it."""
-    encoder = teacher["params"]["encoder_config"]
-    params = encoder["params"] | _trained_params(encoder, student["params"]["encoder_config"])
-    return teacher | {"params": teacher["params"] | {"encoder_config": encoder | {"params": params}}}
+def as_taught(teacher: Params, record: Params) -> Params:
+    """Return a teacher's architecture, set as it was for the student whose checkpoint has this `record`."""
+    parts = teacher["params"]
+    # Format 1 has only the encoder, which the student shares. Its teachers decoded at timestep 0.
+    decoder = parts["decoder_config"]
+    untimed = decoder | {"params": {"timestep": 0.0} if "timestep" in decoder["params"] else {}}
+    first_format = record["architecture"]["params"] | {"decoder_config": untimed}
+    taught = record["teacher_architecture"]["params"] if "teacher_architecture" in record else first_format
+    networks = {
+        name: parts[name] | {"params": parts[name]["params"] | _trained_params(parts[name], taught[name])}
+        for name in ("encoder_config", "decoder_config")
+    }
+    return teacher | {"params": parts | networks}
 
 
 def _trained_params(given: Mapping[str, Any], trained: Params) -> Params:
