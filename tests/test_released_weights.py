@@ -107,3 +107,16 @@ def test_offline_and_without_a_cached_copy_these_tests_skip(tmp_path, monkeypatc
     monkeypatch.setattr("tests.released_weights.fetch", released_weights.fetch.__wrapped__)
     with pytest.raises(pytest.skip.Exception, match="is not cached"):
         released_folder("sdxl")
+
+
+@FULL
+@pytest.mark.parametrize(
+    ("name", "computes_in"), [("sdxl", torch.float32), ("stable_diffusion", torch.float16)]
+)
+def test_float16_is_close_to_diffusers_in_float32(name, computes_in):
+    video, model = real_video(1, 64), released_diffusers_model(name)
+    vae = load_vae(released_folder(name), torch.float16)
+    z = vae.encode(video, sample=False)
+    assert (z.dtype, vae.last_layer.dtype) == (torch.float16, computes_in)
+    assert relative_error(z, encode_frames(model, video)[:, :4]) < 1e-2
+    assert relative_error(vae.decode(z)[:, :, 0], model.decode(z[:, :, 0].float()).sample) < 1e-2

@@ -32,6 +32,7 @@ from sgm.parallel.region import Region, Scale
 from sgm.parallel.sharding import join, take
 from sgm.parallel.volume import default_slice_bytes
 from sgm.parallel.windows import CLIP
+from vae_modules.image_vae import ImageDecoder, ImageEncoder, asks_for_float32
 from vae_modules.regularizers import DiagonalGaussianRegularizer, draw_seeds, input_channels, without_sampling
 from vae_modules.weights import load_into
 from vae_modules.weights.export import export_model
@@ -64,7 +65,6 @@ class VideoAutoencoder(nn.Module):
 
     Attributes:
         latent_scale: The `LatentScale` that the model's diffusion model expects. It may be unknown.
-        source_config: The diffusers config that the model was loaded from, kept for export.
         is_loaded: Whether its weights came from a saved model, and not from its config alone.
         checkpoint_activations: Whether the backward pass recomputes activations to save memory.
 
@@ -97,7 +97,7 @@ class VideoAutoencoder(nn.Module):
         self.loss_config = None if loss_config is None else _plain(loss_config)
         self.stated_scale = None if latent_scale is None else _read_scale(latent_scale)
         self.latent_scale = self.stated_scale or LatentScale.unknown()
-        self.source_config: dict[str, Any] = {}
+        self.source_config = {}
         self.is_loaded = False
         self.checkpoint_activations = False
         self._open_streams: dict[int, OpenCall] = {}  # by thread, from `clear_fake_cp_cache=False`
@@ -115,6 +115,18 @@ class VideoAutoencoder(nn.Module):
         self._open_streams = {}
 
     @property
+    def source_config(self) -> dict[str, Any]:
+        """The diffusers config that the model was loaded from, kept for export and for its `force_upcast`."""
+        return self._source_config
+
+    @source_config.setter
+    def source_config(self, config: dict[str, Any]) -> None:
+        self._source_config = config
+        for network in (self.encoder, self.decoder):
+            if isinstance(network, ImageEncoder | ImageDecoder):
+                network.overflows_float16 = asks_for_float32(config)
+
+    @property
     def grid(self) -> Grid:
         """The ranks that share each clip with this one."""
         return self.runner.grid
@@ -130,7 +142,8 @@ class VideoAutoencoder(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.last_layer.dtype
+        """The type of its results. A model that would overflow float16 keeps its weights in float32."""
+        return self.decoder.result_dtype
 
     @property
     def time_factor(self) -> int:
@@ -413,7 +426,9 @@ class VideoAutoencoder(nn.Module):
         rows, columns = (ceil_div(length, self.space_factor) for length in (height, width))
         on_gpu = device.type == "cuda" and torch.cuda.is_available()
         budget = plan.memory_bytes or (free_memory(device) if on_gpu else None)
-        work = Workload(networks[task], batch, at_once, rows, columns, self.dtype, device, gradients)
+        work = Workload(
+            networks[task], batch, at_once, rows, columns, self.last_layer.dtype, device, gradients
+        )
         return describe(work, plan, budget, latents, gradients and self.checkpoint_activations)
 
     def save_pretrained(self, folder: PathLike) -> None:

@@ -93,6 +93,7 @@ def _state_for(vae: Any, plan: Plan | None) -> dict[str, Any]:
     diffusers_class = getattr(vae, "_diffusers_class", type(vae))
     with torch.device("meta"):
         stock = diffusers_class.from_config(model.source_config)
+    model.encoder.overflows_float16 = model.decoder.overflows_float16 = False  # the pipeline upcasts
     layout = layout_of(stock)
     arguments = decode_arguments(stock)
     check_call_path(stock, "return_dict" in arguments)

@@ -3,7 +3,8 @@
 It takes videos, and handles each frame independently.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,19 @@ from sgm.layers.attention import attend_frames
 from sgm.layers.blocks import Downsample, Middle, Upsample, announce_group_norms
 from sgm.layers.network import stages_in
 from sgm.parallel import Region
+
+_STABLE_DIFFUSION_SCALE = 0.18215
+
+
+def asks_for_float32(config: Mapping[str, Any]) -> bool:
+    """Whether an image VAE with this diffusers config, which may be empty, must not compute in float16.
+
+    Stable Diffusion's configs and SDXL's are older than `force_upcast`, and only SDXL's pipelines apply its
+    default. The scale tells the two apart.
+    """
+    scale = config.get("scaling_factor", _STABLE_DIFFUSION_SCALE)
+    is_stable_diffusion = config.get("_class_name") == "AutoencoderKL" and scale == _STABLE_DIFFUSION_SCALE
+    return bool(config.get("force_upcast", not is_stable_diffusion))
 
 
 class Attention(Stage):
@@ -48,6 +62,8 @@ class _ImageNetwork(Network):
         quant_conv: Add a 1x1 convolution next to the latent. Flux has none.
         mid_attention: Add self-attention to the middle block.
     """
+
+    overflows_float16 = True  # SDXL's weights do, and only a source's config can say that these do not
 
     def __init__(
         self,

@@ -39,7 +39,8 @@ def load_vae(
         source: A run's folder or one checkpoint in it; a publisher's single file, or a whole checkpoint; a
             folder or Hugging Face id with such a file, a diffusers VAE or a pipeline; or a diffusers model,
             which is copied. None builds `config` as it stands: from its `ckpt_path`, or else untrained.
-        dtype: The type of the weights, which is also the type to compute in.
+        dtype: The type of the weights, which is also the type to compute in. An image VAE that may
+            overflow float16 only returns that type, and computes in float32.
         device: "meta" builds the model and reads no weights.
         plan: How to run. A run's own plan is never inherited.
         config: `target` and `params` of the autoencoder, in place of the source's architecture.
@@ -67,7 +68,9 @@ def load_vae(
         config = saved.architecture()
     elif saved.trained is not None:
         config = as_trained(config, saved.trained)
-    vae = _instantiate(config, plan, "meta").to(dtype)
+    vae = _instantiate(config, plan, "meta")
+    vae.source_config = saved.diffusers_config  # before the cast, which its `force_upcast` decides
+    vae.to(dtype)
     tensors = None if is_meta else saved.tensors()
     if tensors is not None:
         empty = vae.state_dict()

@@ -132,8 +132,8 @@ class Stream:
         if piece.storage_offset():  # a view of the caller's clip, which would make each chunk a new kind
             piece = piece.clone()
         to_come = math.inf if self.end is None else (self.end - chunk.latents.stop) / len(chunk.latents)
-        with torch.cuda.device_of(piece), reusing_pages():
-            return run_chunk(self.network, self._through_layers, piece, region, to_come)
+        with torch.cuda.device_of(piece), reusing_pages(), self.network.safe_autocast():
+            return self.network.rounded(run_chunk(self.network, self._through_layers, piece, region, to_come))
 
     def _through_layers(self, piece: Tensor, region: Region) -> Tensor:
         return join(on_device(self.network(piece, region)), self.network.output_region(region)).contiguous()
@@ -225,7 +225,8 @@ def backend_for(network: Network, plan: Plan, schedule: Schedule) -> Backend:
     like = next(network.parameters())
     weights = sum(weight.numel() for weight in network.parameters())
     cache_bytes = layout_bytes(weights, like.device, like.dtype) if schedule.keep_layouts else 0
-    return choose_backend(plan.kernels, like.device, working_dtype(like), cache_bytes)
+    with network.safe_autocast():
+        return choose_backend(plan.kernels, like.device, working_dtype(like), cache_bytes)
 
 
 def join_in_time(parts: list[Tensor]) -> Tensor:

@@ -2,10 +2,10 @@
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from sgm.io.stores import Store
-from sgm.kernels.deferred import Deferred, LocalOp, evaluate
+from sgm.kernels.deferred import Deferred, LocalOp, evaluate, working_dtype
 from sgm.parallel.boxes import Box, ceil_div
 from sgm.parallel.region import Region, Scale
 from sgm.parallel.spill import Activation, Spilled, on_device
@@ -266,6 +266,36 @@ class Network(Chain):
     """If it takes a timestep: that of a call which gives none."""
     params: dict[str, Any]
     """The constructor's arguments, defaults included. An autoencoder fills them in if they are unset."""
+    overflows_float16: bool = False
+    """Whether its activations may pass float16's range. Asked for that type, it computes in float32."""
+    _is_upcast: bool = False
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        """The type that it was cast to. That is its weights' too, unless it `overflows_float16`."""
+        return torch.float16 if self._is_upcast else next(self.parameters()).dtype
+
+    def safe_autocast(self) -> AbstractContextManager[Any]:
+        """The context to run it in, which turns off an autocast to a type that it overflows."""
+        if not self.overflows_float16 or working_dtype(like := next(self.parameters())) != torch.float16:
+            return nullcontext()
+        return torch.autocast(like.device.type, enabled=False)
+
+    def rounded(self, y: Tensor) -> Tensor:
+        """Its output `y`, in float16 if that was asked for and it computed in float32."""
+        return y.half() if self._is_upcast else y
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Every cast comes through here, a parent module's too. An empty tensor shows what `fn` does."""
+        if not (self.overflows_float16 or self._is_upcast):
+            return super()._apply(fn, recurse)
+        empty = next(self.parameters()).new_empty(0)
+        self._is_upcast = fn(empty.to(self.result_dtype)).dtype == torch.float16
+        if (target := fn(empty)).dtype != torch.float16:
+            return super()._apply(fn, recurse)
+        return super()._apply(
+            lambda x: x.to(target.device, torch.float32) if x.is_floating_point() else fn(x), recurse
+        )
 
     @functools.cached_property
     def window(self) -> NormWindow:

@@ -222,7 +222,12 @@ def _scale_options(vae: Autoencoder, family: Family, scale: LatentScale, config:
 def _weights(vae: Autoencoder) -> Tensors:
     # Copies, because under ZeRO the parameters are views of one buffer.
     weights = {
-        key: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        key: tensor.to(
+            "cpu",
+            vae.dtype if tensor.is_floating_point() else None,
+            memory_format=torch.contiguous_format,
+            copy=True,
+        )
         for key, tensor in vae.state_dict().items()
     }
     if non_finite := [key for key, tensor in weights.items() if not tensor.isfinite().all()]:
