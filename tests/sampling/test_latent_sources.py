@@ -115,6 +115,14 @@ def test_other_padding_makes_latents_stale(encode, private):
     assert encode(private, zeros) == encode(private, replicate) == ["a.mp4", "b.mp4"]
 
 
+def test_float16_latents_are_stale_once_the_model_computes_in_float32(encode, private):
+    models = [tiny_diffusers_model("image", force_upcast=flag).half() for flag in (False, True)]
+    narrow, wide = (load_vae(model, torch.float16) for model in models)
+    assert encoder_fingerprint(narrow) == encoder_fingerprint(wide)
+    assert encode(private, narrow) == encode(private, wide) == ["a.mp4", "b.mp4"]
+    assert encode(private, wide) == []
+
+
 def test_a_half_precision_copy_shares_its_originals_latents(encode, model, private):
     vae = load_vae(model)
     fingerprint = encoder_fingerprint(vae)

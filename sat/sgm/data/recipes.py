@@ -59,7 +59,7 @@ def _window_of_clip(window: int | str, frames: int) -> int | str:
 
 def _digest_as_computed(recipe: Recipe) -> str:
     digests = dict(zip(_PRECISIONS, recipe.fingerprint, strict=False))
-    return digests.get(recipe.options["dtype"], recipe.fingerprint[0])
+    return digests.get(recipe.options.get("computed_in", recipe.options["dtype"]), recipe.fingerprint[0])
 
 
 def make_recipe(
@@ -100,7 +100,9 @@ def make_recipe(
         "seed": seed if store == "sample" else None,
         "tiles": vae.plan.tiles if vae.plan else None,
     }
+    computed_in = next(vae.encoder.parameters()).dtype  # wider, if the model would overflow its type
     later = {
+        "computed_in": computed_in != vae.dtype and str(computed_in).removeprefix("torch."),
         "buckets": read.buckets,
         "clip_frames": cutting.frames,
         "clip_stride": cutting.stride,
