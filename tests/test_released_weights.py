@@ -6,13 +6,16 @@ from typing import NamedTuple
 import huggingface_hub.constants
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from benchmarks import released_weights
 from sgm.data import write_video
+from sgm.inference.latent_scale import LatentScale
 from sgm.kernels.cost import cpu_rates
 from tests.reference import relative_error
 from tests.released_weights import real_video, released_diffusers_model, released_folder
 from tests.sampling.helpers import assert_shows, frames_of, run
+from tests.weights.test_newer_families import as_stability_saves_it
 from vae_modules import Plan, load_vae
 
 FULL = pytest.mark.full
@@ -120,3 +123,14 @@ def test_float16_is_close_to_diffusers_in_float32(name, computes_in):
     assert (z.dtype, vae.last_layer.dtype) == (torch.float16, computes_in)
     assert relative_error(z, encode_frames(model, video)[:, :4]) < 1e-2
     assert relative_error(vae.decode(z)[:, :, 0], model.decode(z[:, :, 0].float()).sample) < 1e-2
+
+
+@FULL
+@pytest.mark.parametrize("name", released_weights.REPOSITORIES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_bare_file_of_released_weights_has_their_scale(tmp_path, name, dtype):
+    reference = released_diffusers_model(name)
+    for tensors in (reference.state_dict(), as_stability_saves_it(reference)):
+        save_file({key: tensor.to(dtype) for key, tensor in tensors.items()}, tmp_path / "vae.safetensors")
+        scale = load_vae(tmp_path / "vae.safetensors", device="meta").latent_scale
+        assert scale == LatentScale(reference.config.scaling_factor)

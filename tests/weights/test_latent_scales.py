@@ -14,7 +14,6 @@ from sgm.inference.latent_scale import LatentScale
 from sgm.io.tensor_files import read_tensors
 from sgm.training.checkpoint import Checkpoint
 from tests.reference import tiny_diffusers_model
-from tests.released_weights import released_folder
 from tests.weights.helpers import edit_config
 from tests.weights.test_newer_families import NO_QUANT_CONVS, TWO_LEVELS, as_stability_saves_it, shipped
 from vae_modules import load_vae
@@ -117,17 +116,6 @@ def test_a_fingerprint_is_of_the_encoders_values_alone():
         ("quant_conv.bias", False),
     ):
         assert (fingerprint(tensors | {key: 2 * tensors[key]}) == expected) == is_same
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("name", ["stable_diffusion", "sdxl"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_released_weights_are_recognised(tmp_path, name, dtype):
-    reference = diffusers.AutoencoderKL.from_pretrained(released_folder(name), torch_dtype=dtype)
-    for tensors in (reference.state_dict(), as_stability_saves_it(reference)):
-        save_file({key: tensor.to(dtype) for key, tensor in tensors.items()}, tmp_path / "vae.safetensors")
-        scale = load_vae(tmp_path / "vae.safetensors", device="meta").latent_scale
-        assert scale == LatentScale(reference.config.scaling_factor)
 
 
 @pytest.mark.parametrize("family", ["wan21", "qwen"])

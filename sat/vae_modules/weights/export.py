@@ -208,7 +208,7 @@ def _diffusers_architecture(vae: Autoencoder) -> tuple[Family, Params]:
 
 
 def _scale_options(vae: Autoencoder, family: Family, scale: LatentScale, config: Params) -> Params:
-    """Return what `config` needs so as to state `scale`."""
+    """Return the options that `config` needs in order to state `scale`."""
     channels = vae.decoder.in_channels
     if (scale.is_known or vae.source_config) and family.read_scale(config) == scale:
         return {}
