@@ -54,6 +54,7 @@ class _Lightricks(Family):
     decoder_target = "vae_modules.ltx.LTXDecoder"
     other_tensors = ("latents_mean", "latents_std", "per_channel_statistics.")
     shortcut_conv: ClassVar[str]  # diffusers' name
+    default_padding: ClassVar[str]  # of the decoder, in Lightricks' code for this family
 
     def read_levels(self, config: Params) -> tuple[Params, Params]:
         """Return the params that the two families' configs state in different ways."""
@@ -163,7 +164,9 @@ class _Lightricks(Family):
         self, metadata: Mapping[str, str], encoder: Params, decoder: Params
     ) -> tuple[Params, Params] | None:
         config = vae_config(metadata)
-        return None if config is None else stated_params(config, encoder, decoder)
+        if config is None:
+            return None
+        return stated_params(config, encoder, decoder | {"padding_mode": self.default_padding})
 
     def assumptions(self, encoder: Params, decoder: Params) -> str | None:
         # A release's upsamplers tell its version, and so its padding and its shortcuts.
@@ -183,6 +186,7 @@ class LTXVideo(_Lightricks):
     diffusers_class = "AutoencoderKLLTXVideo"
     encoder_target = "vae_modules.ltx.LTXEncoder"
     shortcut_conv = "conv_shortcut.conv"
+    default_padding = "zeros"
     diffusers_defaults: ClassVar[Params] = _SHARED_DEFAULTS | {
         "block_out_channels": [128, 256, 512, 512],
         "down_block_types": ["LTXVideoDownBlock3D"] * 4,
@@ -232,6 +236,7 @@ class LTX2(_Lightricks):
     diffusers_class = "AutoencoderKLLTX2Video"
     encoder_target = "vae_modules.ltx.LTX2Encoder"
     shortcut_conv = "conv_shortcut"
+    default_padding = "reflect"
     diffusers_defaults: ClassVar[Params] = _SHARED_DEFAULTS | {
         "block_out_channels": [256, 512, 1024, 2048],
         "down_block_types": ["LTX2VideoDownBlock3D"] * 4,
