@@ -37,7 +37,7 @@ def drawn(dataset, count=24):
     return [dataset.sample(index).path.name.partition("@")[0] for index in range(count)]
 
 
-def test_a_tenth_is_scored_and_never_trained_on_even_when_the_folder_grows(videos):
+def test_a_tenth_is_scored_and_never_trained_on_even_when_the_folder_grows_and_moves(videos):
     data = opened(videos)
     unseen = sorted({path.name for path in videos.iterdir()} - {*drawn(data.train)})
     assert data.is_validation and len(unseen) == 2
@@ -45,7 +45,7 @@ def test_a_tenth_is_scored_and_never_trained_on_even_when_the_folder_grows(video
     assert_identical(list(data.valid.validation_clips(8)), expected)
 
     write_clips(videos / "a", count=1, seed=1, frames=5, size=16)
-    resumed = opened(videos, data.record, seed=3, eval_iters=1)
+    resumed = opened(videos.rename(videos.with_name("moved")), data.record, seed=3, eval_iters=1)
     assert not {*unseen} & {*drawn(resumed.train)}
     assert_identical(list(resumed.valid.validation_clips(8)), expected)
 
@@ -66,7 +66,7 @@ def test_a_broken_video_is_not_held_out(videos):
 def test_a_new_run_uses_stills_and_a_released_one_takes_the_samples_that_it_had(videos):
     Image.new("RGB", (16, 16)).save(videos / "photo.png")
     assert opened(videos).train.image_share == pytest.approx(1 / 21)
-    data = opened(videos, DataRecord.read(RELEASED))
+    data = opened(videos, DataRecord.continued(RELEASED))
     assert not data.is_validation and data.train.image_share == 0
     assert drawn(data.train) == drawn(ClipDataset([videos], num_frames=5, size=16))
 

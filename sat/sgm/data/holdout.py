@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from sgm.data.dataset import MAX_ATTEMPTS, ClipDataset
@@ -16,8 +16,13 @@ Mark = tuple[str, int]
 _ONE_IN = 10  # the most that is held out
 
 
-def choose_videos(dataset: ClipDataset, most: int) -> list[Mark]:
-    """Return at most `most` videos that each give a clip, and at most a tenth of the data set."""
+def choose_videos(dataset: ClipDataset, most: int, earlier: Sequence[Mark] = ()) -> list[Mark]:
+    """Return at most `most` videos that each give a clip, and at most a tenth of the data set.
+
+    An `earlier` choice stands if the data set has any of its videos, and enough besides.
+    """
+    if (found := find_rows(dataset, earlier)) and _leaves_enough(dataset, found):
+        return list(earlier)
     groups = dataset.paths.groups(dataset.validates_on_stills)
     rows = [row for group in groups for row in group[1:].tolist()]  # each source keeps its first
     count = min(most, sum(map(len, groups)) // _ONE_IN)
@@ -33,7 +38,7 @@ def choose_videos(dataset: ClipDataset, most: int) -> list[Mark]:
     return marks
 
 
-def find_rows(dataset: ClipDataset, marks: list[Mark]) -> list[int]:
+def find_rows(dataset: ClipDataset, marks: Sequence[Mark]) -> list[int]:
     """Return the rows of `dataset.paths` that `marks` fit."""
     names = {name for name, _ in marks}
     entries = map(dataset.paths.entry, range(len(dataset.paths))) if marks else ()

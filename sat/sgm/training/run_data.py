@@ -54,10 +54,10 @@ class DataRecord:
         return cls(_places(train, run), _places(valid, run))
 
     @classmethod
-    def continued(cls, args: TrainArgs, checkpoint: Checkpoint) -> Self | None:
-        """The record in `checkpoint`, if `args` goes on with its training data."""
+    def continued(cls, checkpoint: Checkpoint) -> Self | None:
+        """The record in `checkpoint`, unless its run has neither taken a step nor chosen any videos."""
         record = cls.read(checkpoint)
-        return record if record.has_training_data(args) else None
+        return record if record.train or checkpoint.record()["progress"]["step"] > 0 else None
 
     def has_training_data(self, args: TrainArgs) -> bool:
         """Whether `args` names the same. Other weights, or respelt paths, are no change."""
@@ -88,7 +88,7 @@ def open_data(config: dict[str, Any], args: TrainArgs, earlier: DataRecord | Non
 
     Args:
         config: The `data` section.
-        earlier: The record of a run that goes on with the same training data. Its choices hold.
+        earlier: The record of a run that goes on. Its choices hold.
     """
     record = DataRecord.of(args, uses_stills=earlier is None or earlier.uses_stills)
     build = partial(instantiate_from_config, config, seed=args.seed)
@@ -103,6 +103,8 @@ def open_data(config: dict[str, Any], args: TrainArgs, earlier: DataRecord | Non
         marks = earlier.held_out if earlier else []
         if earlier is None and not args.valid_data:
             marks = on_first_rank(partial(choose_videos, train, args.eval_iters))
+        elif earlier and marks and not on_first_rank(partial(earlier.has_training_data, args)):
+            marks = on_first_rank(partial(choose_videos, train, args.eval_iters, marks))
         record = replace(record, held_out=marks)
         if rows := on_first_rank(partial(find_rows, train, marks)):
             train.hold_out(rows)

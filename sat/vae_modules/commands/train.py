@@ -189,8 +189,7 @@ def _claim_with_data(
     """Mistakes in the data show before the run's folder is made. Drawn clips need that folder first."""
     data: RunData | None
     if args.train_data:
-        earlier = on_first_rank(partial(DataRecord.continued, args, resume)) if resume else None
-        data = open_data(section, args, earlier)
+        data = open_data(section, args, DataRecord.continued(resume) if resume else None)
     elif is_trained and args.train_iters == 0:
         data = _validation_data(section, args)
     else:
