@@ -10,4 +10,4 @@ model:
     decoder_config:
       target: vae_modules.wan.WanDecoder
       params:
-        base_dim: 80  # the teacher has 256, and gives the other params
+        base_dim: 64  # the teacher has 256, and gives the other params

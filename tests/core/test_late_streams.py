@@ -79,7 +79,8 @@ def test_conditions_that_do_not_fit_are_refused(name, options, message):
 
 @pytest.mark.parametrize("name", full("hunyuan", "ltx2", "ltx090", "ltx091"))
 def test_the_least_budget_holds(name, tmp_path):
-    vae, x = model(name).float(), noise(1, 3, 49, 64, 64).float()
+    # Short, or joining the result would be the peak under any plan.
+    vae, x = model(name).float(), noise(1, 3, 25, 64, 64).float()
     z = vae.encode(x, seeds=[0])
     for run in (lambda: vae.encode(x, seeds=[0]), lambda: vae.decode(z, noise=False)):
         vae.plan = None
