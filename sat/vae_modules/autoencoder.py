@@ -37,6 +37,8 @@ from vae_modules.regularizers import DiagonalGaussianRegularizer, draw_seeds, in
 from vae_modules.weights import load_into
 from vae_modules.weights.export import export_model
 from vae_modules.weights.registry import target_of
+from vae_modules.weights.runs import as_trained
+from vae_modules.weights.sources import open_source
 
 _GAUSSIAN = {"target": "vae_modules.regularizers.DiagonalGaussianRegularizer"}
 
@@ -89,8 +91,12 @@ class VideoAutoencoder(nn.Module):
     ) -> None:
         super().__init__()
         self.runner = Runner(Plan(time=cp_size) if plan is None and cp_size else plan)
-        self.encoder: Network = _build_network(encoder_config)
-        self.decoder: Network = _build_network(decoder_config)
+        source = None if ckpt_path is None else open_source(ckpt_path)
+        networks = {"encoder_config": encoder_config, "decoder_config": decoder_config}
+        if source is not None and source.trained is not None:
+            networks = as_trained({"params": networks}, source.trained)["params"]
+        self.encoder: Network = _build_network(networks["encoder_config"])
+        self.decoder: Network = _build_network(networks["decoder_config"])
         self.regularizer_config = _plain(regularizer_config or _GAUSSIAN)
         self.regularizer = instantiate_from_config(self.regularizer_config)
         _check_parts(self.encoder, self.regularizer, self.decoder)
@@ -101,8 +107,8 @@ class VideoAutoencoder(nn.Module):
         self.is_loaded = False
         self.checkpoint_activations = False
         self._open_streams: dict[int, OpenCall] = {}  # by thread, from `clear_fake_cp_cache=False`
-        if ckpt_path is not None:
-            load_into(self, ckpt_path, ignore_keys)
+        if source is not None:
+            load_into(self, source, ignore_keys)
 
     @property
     def plan(self) -> Plan | None:

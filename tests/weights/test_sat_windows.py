@@ -69,3 +69,5 @@ def test_a_run_keeps_the_window_that_it_trained_with(source, sat_file, tmp_path,
     assert load_vae(run).norm_window == 8
     if source == "config":
         assert load_vae(run, config=config).norm_window == 8
+        for weights in (run, run / "2/mp_rank_00_model_states.pt"):
+            assert instantiate_from_config(first_stage_config(weights, **SMALL)).norm_window == 8
