@@ -58,6 +58,8 @@ def test_no_steps_need_no_data_and_steps_need_real_data(published, tmp_path, dat
         tune(tmp_path / "new", published, "args.refit_scale=true")
     assert not (tmp_path / "new").exists()
     assert not tune(tmp_path / "run", published, data, steps=1).last_layer.equal(source.last_layer)
+    with pytest.raises(UserError, match=r"no args\.train_data"):
+        tune(tmp_path / "run", published, "args.allow_new_data=true", steps=2)
 
 
 def test_a_published_scale_is_kept_and_its_deviation_logged(published, tmp_path, data, clips, caplog):

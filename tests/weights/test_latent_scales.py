@@ -74,6 +74,13 @@ def test_the_scale_of_a_released_checkpoint(tmp_path, factor, source_config, arg
     assert (loaded, loaded.is_measured) == (scale, is_measured)
 
 
+def test_a_released_checkpoint_that_was_given_a_factor_of_one_knows_it(tmp_path):
+    record = json.loads((RELEASED_RUN / "2/checkpoint.json").read_text())
+    record["latent_scale"]["scaling_factor"] = record["config"]["model"]["scale_factor"] = 1.0
+    Checkpoint(tmp_path / "2").write(record, Checkpoint(RELEASED_RUN / "2").weights(ema=True), {}, {})
+    assert load_vae(tmp_path / "2").latent_scale == LatentScale()
+
+
 @pytest.mark.parametrize(
     ("options", "other_key", "scale"),
     [

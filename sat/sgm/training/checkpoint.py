@@ -140,12 +140,13 @@ class Checkpoint:
 
 def _scale_of_format_1(record: dict[str, Any]) -> LatentScale:
     """A run of format 1 measured its scale, unless it was given a factor or left the encoder as it was."""
-    scale = LatentScale.from_record(record["latent_scale"], is_stated=bool(record["source_config"]))
     args, model = (record.get("config", {}).get(section) or {} for section in ("args", "model"))
+    has_factor = model.get("scale_factor") is not None
+    scale = LatentScale.from_record(record["latent_scale"], has_factor or bool(record["source_config"]))
     frozen = [group["match"] for group in args.get("param_groups") or () if group.get("frozen")]
     patterns = [pattern for match in frozen for pattern in ([match] if isinstance(match, str) else match)]
     is_frozen = args.get("decoder_only") or any(fnmatchcase("encoder.", pattern) for pattern in patterns)
-    was_kept = is_frozen or args.get("teacher") or model.get("scale_factor") is not None
+    was_kept = is_frozen or args.get("teacher") or has_factor
     return replace(scale, is_measured=not was_kept)
 
 

@@ -144,7 +144,8 @@ def _run(
     parts = stated_parts(config)
     origin = Origin.resumed(values, args, parts, resume) if resume else Origin.of(values, args, parts)
     is_trained = origin.weights is not None or args.teacher is not None
-    if is_trained and step == 0:
+    # A stored fine-tune that began on synthetic clips goes on with them.
+    if is_trained and (resume is None or step == 0 or DataRecord.read(resume).train):
         _check_has_data(args)
 
     torch.manual_seed(args.seed)
