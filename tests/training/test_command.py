@@ -342,7 +342,7 @@ def test_half_precision_on_cuda_learns_as_float32_does_and_resumes(half, zero, t
         train(tmp_path / "half", *recipe, f"deepspeed.{half}.enabled=true", f"args.train_iters={steps}")
 
     full, halved = (
-        EventAccumulator(str(tmp_path / name / "tensorboard")).Reload().Scalars("validation/psnr")
+        EventAccumulator(str(tmp_path / name / "tensorboard")).Reload().Scalars("training_videos/psnr")
         for name in ("full", "half")
     )
     assert [event.step for event in halved] == [0, 35, 40]

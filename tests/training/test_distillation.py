@@ -69,7 +69,7 @@ def test_a_student_resumes_keeps_the_latents_and_exports(distil, teacher, tmp_pa
         distil(tmp_path / name, f"args.train_iters={steps}")
     assert_identical(everything_saved(tmp_path / "run"), everything_saved(tmp_path / "unbroken"))
     assert "will not export" not in caplog.text
-    assert len({*curves(tmp_path / "run")["validation/teacher_psnr"].values()}) == 1
+    assert len({*curves(tmp_path / "run")["training_videos/teacher_psnr"].values()}) == 1
 
     student, source = load_vae(tmp_path / "run"), load_vae(teacher)
     assert_identical(student.encoder.state_dict(), source.encoder.state_dict())

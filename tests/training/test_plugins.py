@@ -173,7 +173,7 @@ def test_an_fsq_run_logs_its_codes_warns_of_export_and_loads_without_a_config(tm
     vae, logged = load_vae(tmp_path), curves(tmp_path)
     x = torch.stack(list(ClipDataset([clips], num_frames=5, size=16).validation_clips(2)))
     tokens = vae.regularizer.to_tokens(vae.encode(x))
-    assert logged["validation/codes_in_use"][2] == pytest.approx(len(tokens.unique()) / 1000)
+    assert logged["training_videos/codes_in_use"][2] == pytest.approx(len(tokens.unique()) / 1000)
     assert 0 < logged["train/codes_in_use"][2] < 1
 
 

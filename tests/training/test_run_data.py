@@ -11,7 +11,7 @@ from sgm.data.synthetic import write_clips
 from sgm.training.checkpoint import Checkpoint
 from sgm.training.run_data import CLIP_DATASET, DataRecord, open_data
 from sgm.training.settings import TrainArgs
-from tests.training.common import assert_identical, everything_saved, train
+from tests.training.common import assert_identical, curves, everything_saved, train
 
 SECTION = {"target": CLIP_DATASET, "params": {"num_frames": 5, "size": 16}}
 RELEASED = Checkpoint(Path(__file__).parent / "released/run/2")
@@ -87,3 +87,5 @@ def test_the_scores_of_training_videos_are_not_called_validation(data, tmp_path,
         train(tmp_path, data, "args.train_iters=0")
     messages = " ".join(caplog.messages).lower()
     assert "scores on training videos at step 0" in messages and "validation" not in messages
+    tags = curves(tmp_path)
+    assert "training_videos/psnr" in tags and not any("validation" in tag for tag in tags)

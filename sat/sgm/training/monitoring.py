@@ -78,7 +78,8 @@ class MetricsProcessor:
             "frames_per_second": validation.frames_per_second,
             "peak_memory_gib": self._peak_memory() / 2**30,
         }
-        self._add_scalars("validation", validation.scores | speed, step)
+        group = "validation" if is_unseen else "training_videos"
+        self._add_scalars(group, validation.scores | speed, step)
         for name, values in (
             ("latent_mean", validation.latents.mean),
             ("latent_std", validation.latents.std),
@@ -88,7 +89,7 @@ class MetricsProcessor:
         if video is not None and video.isfinite().all():
             write_video(self._run / VALIDATION_FOLDER / f"{step}.mp4", video, _VIDEO_FPS)
             for each in self._loggers:
-                each.add_video("validation/side_by_side", video, _VIDEO_FPS, step)
+                each.add_video(f"{group}/side_by_side", video, _VIDEO_FPS, step)
 
     def close(self) -> None:
         """Close the progress bar and the loggers."""
