@@ -53,7 +53,7 @@ def test_a_round_trip_changes_nothing(tmp_path, family, overrides):
     assert_same_weights(exported, reference)
 
 
-@pytest.mark.parametrize("family", TINY)
+@pytest.mark.parametrize("family", [name for name in TINY if name != "cogvideox"])
 def test_a_model_of_our_own_exports_with_its_scale(tmp_path, family):
     vae = from_scratch(family)
     vae.latent_scale = LatentScale(0.5, 0.25, mean=(1.0, 2.0, 3.0, 4.0), std=(2.0, 4.0, 0.5, 1.0))
@@ -66,6 +66,22 @@ def test_a_model_of_our_own_exports_with_its_scale(tmp_path, family):
     scaled = ((z - mean) / std - config.get("shift_factor", 0)) * config.get("scaling_factor", 1)
     torch.testing.assert_close(vae.latent_scale.apply(z), scaled)
     torch.testing.assert_close(load_vae(tmp_path / "exported").latent_scale.apply(z), scaled)
+
+
+@pytest.mark.parametrize("name", ["folder", "3d-vae.pt"])
+def test_cogvideox_exports_only_with_a_scale_that_its_pipelines_apply_whole(tmp_path, name):
+    vae = from_scratch("cogvideox")
+    for scale in (LatentScale(0.5, 0.25), LatentScale(mean=(1.0,) * 4, std=(2.0,) * 4)):
+        vae.latent_scale = scale
+        with pytest.raises(UserError, match="scaling factor alone"):
+            vae.save_pretrained(tmp_path / name)
+    assert not list(tmp_path.iterdir())
+    vae.latent_scale = LatentScale(0.5)
+    vae.save_pretrained(tmp_path / name)
+    if name == "folder":
+        exported = diffusers.AutoencoderKLCogVideoX.from_pretrained(tmp_path / name)
+        assert exported.config.scaling_factor == 0.5
+        assert_same_result(vae, exported, frames=9)
 
 
 def test_a_new_scale_replaces_the_sources(tmp_path):

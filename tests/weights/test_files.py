@@ -1,3 +1,4 @@
+import zipfile
 from argparse import Namespace
 from collections import OrderedDict, defaultdict, deque
 from pathlib import Path
@@ -110,3 +111,23 @@ def test_a_training_checkpoints_tensors_load_and_nothing_in_it_runs(tmp_path):
     with pytest.raises(UserError, match="pickled objects"):
         read_tensors(tmp_path / "last.ckpt")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_training_checkpoint_in_the_older_format_is_refused(tmp_path):
+    checkpoint = {"callbacks": TouchesOnLoad(tmp_path / "ran"), "state_dict": TENSORS}
+    WRITERS["old pytorch"](checkpoint, tmp_path / "last.ckpt")
+    with pytest.raises(UserError, match="pickled objects"):
+        read_tensors(tmp_path / "last.ckpt")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*TorchScript")
+def test_a_checkpoint_that_looks_like_torchscript_never_reaches_its_loader(tmp_path, monkeypatch):
+    torch.save({"callbacks": Hyperparameters(), "state_dict": TENSORS}, tmp_path / "last.ckpt")
+    with zipfile.ZipFile(tmp_path / "last.ckpt", "a") as archive:
+        archive.writestr("last/constants.pkl", b"")  # the mark by which `torch.load` tells it
+    calls = []
+    monkeypatch.setattr(torch.jit, "load", lambda *args, **kwargs: calls.append(args))
+    with pytest.raises(UserError):
+        read_tensors(tmp_path / "last.ckpt")
+    assert not calls

@@ -111,3 +111,12 @@ def test_a_run_that_was_stored_without_a_timestep_keeps_zero(tmp_path):
     train(folder, *words, "args.train_iters=2", **settings)
     assert list_checkpoints(folder)[0].folder.name == "2"
     assert load_vae(folder).decoder.timestep == load_vae(folder, config=config).decoder.timestep == 0
+
+
+def test_an_exported_folder_reloads_with_its_timestep_and_diffusers_reads_it(tmp_path):
+    reference = tiny_diffusers_model("ltx095")
+    vae = load_vae(with_header(reference, tmp_path / "vae.safetensors", decode_timestep=0.0))
+    vae.set_scaling_factor(1)
+    vae.save_pretrained(tmp_path / "ours")
+    type(reference).from_pretrained(tmp_path / "ours").save_pretrained(tmp_path / "theirs")
+    assert [load_vae(tmp_path / name).decoder.timestep for name in ("ours", "theirs")] == [0, 0]

@@ -143,6 +143,20 @@ class CogVideoX(Family):
         }
         return params | {"norm_window": _SAT_ENCODER_WINDOW}, params, LatentScale.unknown()
 
+    def write_scale(self, scale: LatentScale, channels: int) -> Params:
+        require_factor_alone(scale)
+        return super().write_scale(scale, channels)
+
+
+def require_factor_alone(scale: LatentScale) -> None:
+    """Raise `UserError` for a scale that diffusers' and SAT's pipelines would apply only in part."""
+    if scale != LatentScale(scale.scaling_factor):
+        raise UserError(
+            "CogVideoX's pipelines apply a scaling factor alone, and this model's latent scale also has a "
+            "shift or statistics. Remove those from its config's `latent_scale`, or set "
+            "`vae.latent_scale = LatentScale(factor)` in Python."
+        )
+
 
 def require_sat(encoder: Params, decoder: Params) -> None:
     """Raise `UserError` unless these networks have the architecture of SAT's code."""

@@ -13,7 +13,13 @@ from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PathLike, atomic_output, is_folder
 from sgm.io.tensor_files import Tensors, with_metadata, write_safetensors, write_torch
 from vae_modules.regularizers import DiagonalGaussianRegularizer
-from vae_modules.weights.cogvideox import SAT_NORM_GROUPS, CogVideoX, report_readers_window, require_sat
+from vae_modules.weights.cogvideox import (
+    SAT_NORM_GROUPS,
+    CogVideoX,
+    report_readers_window,
+    require_factor_alone,
+    require_sat,
+)
 from vae_modules.weights.family import Autoencoder, Family, Params, require
 from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM
 from vae_modules.weights.matching import name_weights
@@ -110,6 +116,7 @@ def save_sat(vae: Autoencoder, path: PathLike) -> None:
         UserError: If the format cannot express the model, or a weight is not finite.
     """
     _check_sat(vae)
+    require_factor_alone(vae.latent_scale)
     check_file(Path(path))
     if vae.latent_scale.is_known and (factor := vae.latent_scale.scaling_factor) != 1:
         logger.info("%s holds no latent scale. Its config needs `scale_factor: %s`.", path, factor)

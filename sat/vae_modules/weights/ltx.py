@@ -32,6 +32,8 @@ from vae_modules.weights.family import (
 from vae_modules.weights.ltx_header import stated_params, vae_config
 
 _STEP_BY_VOXELS = {time * space**2: step for step, (time, space) in CELLS.items()}
+# diffusers' config has no option for it, and keeps a key with an underscore without reading it.
+_TIMESTEP_KEY = "_decode_timestep"
 _ORIGINAL_STATISTICS = ("per_channel_statistics.mean-of-means", "per_channel_statistics.std-of-means")
 _SHARED_DEFAULTS: Params = {
     "in_channels": 3,
@@ -95,6 +97,8 @@ class _Lightricks(Family):
             "causal": bool(config["decoder_causal"]),
             "image_channels": read_count(config, "out_channels"),
         }
+        if config.get(_TIMESTEP_KEY) is not None:
+            decoder["timestep"] = read_number(config, _TIMESTEP_KEY, 0.0)
         return shared | encoder, shared | decoder
 
     def to_diffusers(self, encoder: Params, decoder: Params) -> Params:
@@ -129,6 +133,7 @@ class _Lightricks(Family):
             "upsample_residual": list(decoder["upsample_residual"]),
             "upsample_factor": list(factors),
             "timestep_conditioning": decoder["timestep_conditioning"],
+            **({_TIMESTEP_KEY: decoder["timestep"]} if decoder["timestep_conditioning"] else {}),
             "decoder_causal": decoder["causal"],
             "spatial_compression_ratio": encoder["patch_size"] * math.prod(space for _, space in cells),
             "temporal_compression_ratio": math.prod(time for time, _ in cells),
