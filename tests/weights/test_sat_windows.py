@@ -4,6 +4,7 @@ import diffusers
 import pytest
 import torch
 import yaml
+from omegaconf import OmegaConf
 
 from sgm.config import instantiate_from_config
 from sgm.training.checkpoint import list_checkpoints
@@ -12,6 +13,7 @@ from tests.training.common import ROOT, SMALL_DATA, train
 from tests.weights.helpers import assert_same_weights
 from tests.weights.test_single_files import SMALL, first_stage_config, write_sat_file
 from vae_modules import load_vae
+from vae_modules.autoencoder import VideoAutoencoder
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +70,7 @@ def test_a_run_keeps_the_window_that_it_trained_with(source, sat_file, tmp_path,
     assert list_checkpoints(run)[0].folder.name == "2"
     assert load_vae(run).norm_window == 8
     if source == "config":
-        assert load_vae(run, config=config).norm_window == 8
+        assert load_vae(run, config=OmegaConf.create(config)).norm_window == 8
         for weights in (run, run / "2/mp_rank_00_model_states.pt"):
-            assert instantiate_from_config(first_stage_config(weights, **SMALL)).norm_window == 8
+            params = OmegaConf.create(first_stage_config(weights, **SMALL)).params
+            assert VideoAutoencoder(**params).norm_window == 8

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from omegaconf import DictConfig, OmegaConf
+
 from vae_modules.weights.family import Params
 
 # The weights fit any value of these, so a default in place of the trained one would go unnoticed.
@@ -13,7 +15,8 @@ def as_trained(config: Mapping[str, Any], architecture: Params) -> Params:
     """Return an autoencoder's `config`, with a run's value for each of those params that it leaves out."""
     parts = dict(config.get("params") or {})
     for name in parts.keys() & {"encoder_config", "decoder_config"}:
-        given = parts[name] or {}
+        given: Any = parts[name] or {}
+        given = OmegaConf.to_container(given, resolve=True) if isinstance(given, DictConfig) else given
         kept = _trained_params(given, architecture.get("params", {}).get(name, {}))
         parts[name] = {**given, "params": {**kept, **(given.get("params") or {})}} if kept else parts[name]
     return {**config, "params": parts}
