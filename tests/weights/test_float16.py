@@ -90,3 +90,12 @@ def test_the_config_decides_and_stable_diffusions_stays_in_float16(config, compu
     del stored["force_upcast"], stored["scaling_factor"]
     (folder / "config.json").write_text(json.dumps(stored | config))
     assert load_vae(folder, torch.float16).last_layer.dtype == computes_in
+
+
+def test_an_export_does_not_inherit_the_range_of_the_weights_that_it_replaces(reference, saved):
+    _, folder = saved("image", scaling_factor=0.13025, force_upcast=False)
+    vae = load_vae(reference)
+    vae.source_config = {}  # as from a single file
+    vae.save_pretrained(folder)
+    assert type(reference).load_config(folder)["force_upcast"] is True
+    assert_in_range(load_vae(folder, torch.float16), reference)

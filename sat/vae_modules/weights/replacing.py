@@ -71,7 +71,8 @@ def earlier_options(folder: Path, family: Family) -> Params:
     config = _config_in(folder)
     if config.get("_class_name") != family.diffusers_class:
         return {}
-    config.pop("quantization_config", None)
+    for name in ("quantization_config", "force_upcast"):  # these describe the old weights
+        config.pop(name, None)
     return {key: value for key, value in config.items() if not key.startswith("_")}
 
 
