@@ -101,7 +101,7 @@ def test_a_training_checkpoints_tensors_load_and_nothing_in_it_runs(tmp_path):
         "callbacks": {TouchesOnLoad: {"best": torch.ones(()), "hook": TouchesOnLoad(tmp_path / "ran")}},
         "hyper_parameters": Hyperparameters(config=OmegaConf.create({"a": [1]}), rate=np.float64(1)),
         "loops": [deque([1]), defaultdict(list, a=[1]), Namespace(path=tmp_path), {1}, np.ones(2)],
-        "state_dict": OrderedDict(TENSORS, a=torch.nn.Parameter(TENSORS["a"])),
+        "state_dict": OrderedDict(TENSORS, a=torch.nn.Parameter(TENSORS["a"]), state_dict={}),
     }
     torch.save(checkpoint, tmp_path / "last.ckpt")
     torch.testing.assert_close(read_tensors(tmp_path / "last.ckpt"), TENSORS, rtol=0, atol=0)

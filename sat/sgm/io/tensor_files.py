@@ -150,8 +150,8 @@ def _wrapped_weights(content: Any) -> dict[Any, Any] | None:
     return next((entry for entry in entries if isinstance(entry, dict)), None)
 
 
-def _weights_beside_objects(path: Path) -> Tensors | None:
-    """The state dict of a training checkpoint, such as Lightning's, if it holds nothing but tensors."""
+def _weights_beside_objects(path: Path) -> dict[str, Any] | None:
+    """The state dict of a training checkpoint, such as Lightning's, if it holds no object itself."""
     if not _start_of(path).startswith(_ZIP_START):  # the older format has steps beyond its pickle
         return None
     try:
@@ -160,8 +160,10 @@ def _weights_beside_objects(path: Path) -> Tensors | None:
         )
     except Exception:  # a pickle that cannot do without its objects may raise anything
         return None
-    weights = _wrapped_weights(content)
-    return weights if weights and all(isinstance(value, torch.Tensor) for value in weights.values()) else None
+    weights = _wrapped_weights(content) or {}
+    # Tools that merge checkpoints leave an empty `state_dict` within it.
+    is_plain = all(isinstance(value, torch.Tensor) or value == {} for value in weights.values())
+    return {"state_dict": weights} if weights and is_plain else None
 
 
 def _is_utf8(path: Path) -> bool:
