@@ -62,6 +62,12 @@ def test_no_steps_need_no_data_and_steps_need_real_data(published, tmp_path, dat
         tune(tmp_path / "run", published, "args.allow_new_data=true", steps=2)
 
 
+def test_weights_that_the_model_does_not_offer_are_refused(published, tmp_path):
+    for source, choice in ((published, "args.ema=false"), (RELEASED, "args.variant=fp16")):
+        with pytest.raises(UserError, match=rf"{choice.partition('=')[0]}: only a"):
+            tune(tmp_path / "run", source, choice)
+
+
 def test_a_published_scale_is_kept_and_its_deviation_logged(published, tmp_path, data, clips, caplog):
     with caplog.at_level("INFO", "sgm"):
         tuned = tune(tmp_path, published, data, steps=1)

@@ -8,6 +8,8 @@ from typing import Any
 from sgm.config import Config
 from sgm.config.merging import COMMAND_LINE
 from sgm.errors import UserError
+from sgm.io.files import user_path
+from sgm.training.checkpoint import is_run
 from sgm.training.experiment import setting
 from sgm.training.places import without_paths
 from sgm.training.settings import TrainArgs
@@ -34,7 +36,7 @@ _SAMPLING_HINTS = {
 
 def idle_keys(config: Config) -> dict[str, str]:
     """Why each such key would do nothing, and what to type. It needs CogVideoX's keys still in `config`."""
-    found = (*_of_other_programs(config), *_overruled(config), *_never_read(config))
+    found = (*_of_other_programs(config), *_not_offered(config), *_overruled(config), *_never_read(config))
     return {key: reason for key, reason in found if config.get(key) is not None}
 
 
@@ -66,6 +68,19 @@ def _of_other_programs(config: Config) -> Iterator[tuple[str, str]]:
     for key in (f"{section}.{name}" for section, names in COGVIDEOX_KEYS.items() for name in names):
         if config.origin(key) == COMMAND_LINE or (key in OUR_KEYS and config.get(key) and not is_cogvideox):
             yield key, "it is CogVideoX's. " + (f"Use {OUR_KEYS[key]}" if key in OUR_KEYS else "Remove it")
+
+
+def _not_offered(config: Config) -> Iterator[tuple[str, str]]:
+    """A choice of weights that no model on this disk offers. A file's may be meant for another model."""
+    names = (config.get(key) for key in ("args.load", "args.teacher"))
+    paths = [user_path(str(name)) / str(config.get("args.subfolder") or "") for name in names if name]
+    if not (paths and all(path.exists() for path in paths)):
+        return
+    if config.origin("args.ema") == COMMAND_LINE and not (config.get("args.ema") or any(map(is_run, paths))):
+        yield "args.ema", "only a run has raw weights. Remove it"
+    has_folder = not all(is_run(path) or is_weight_file(path) for path in paths)
+    if config.origin("args.variant") == COMMAND_LINE and not has_folder:
+        yield "args.variant", "only a diffusers folder has variants. Remove it"
 
 
 def _overruled(config: Config) -> Iterator[tuple[str, str]]:
