@@ -14,12 +14,19 @@ from markdown_it import MarkdownIt
 from safetensors.torch import save_file
 from skimage.metrics import peak_signal_noise_ratio
 
-from sgm.data import ReadOptions, write_video
+from sgm.data import ReadOptions, decode_latents, encode_videos, write_video
 from sgm.errors import UserError
-from sgm.metrics import Comparison, I3DFeatures, evaluate_reconstructions, frechet_distance
+from sgm.metrics import (
+    Comparison,
+    I3DFeatures,
+    evaluate_reconstructions,
+    frechet_distance,
+    reconstruct_videos,
+)
 from sgm.metrics.perceptual import ResNet18
 from tests.ranks import launch
 from tests.sampling.helpers import ONE_LEVEL, files_in, frames_of, make_clip, run
+from vae_modules import load_vae
 
 LENGTHS = {"a.mp4": 19, "b.mp4": 17, "sub/c.mp4": 18, "short.mp4": 3}
 
@@ -190,6 +197,29 @@ def test_one_reconstruction_never_stands_for_two_videos(made, scored, tmp_path):
     result = evaluate_reconstructions(tmp_path / "made", tmp_path / "in")
     assert [file.name for file in result.done] == scored
     assert sum(f"has no {file.name}" in reason for file, reason in result.failed.items()) == 2 - len(scored)
+
+
+def test_a_reconstruction_is_not_also_that_of_a_video_with_a_longer_name(tmp_path):
+    for name in ("in/a.mov", "in/a.mov.mkv", "made/a.mov.mp4"):
+        make_clip(tmp_path / name, 1)
+    assert [file.name for file in evaluate_reconstructions(tmp_path / "made", tmp_path / "in").done] == [
+        "a.mov"
+    ]
+
+
+def test_what_was_decoded_or_reconstructed_from_a_list_is_found(model, tmp_path):
+    # The list's own near/x.mp4 has, as a latent, the name that the other has as a reconstruction.
+    for frames, name in enumerate(["near/x.mp4", "lists/near/x.mp4", "far/x.mov"], start=1):
+        make_clip(tmp_path / name, frames, 8, 8)
+    vae, listed = load_vae(model), tmp_path / "lists/all.txt"
+    listed.write_text("../near/x.mp4\nnear/x.mp4\n../far/x.mov")
+    encode_videos(vae, listed, tmp_path / "latents")
+    decode_latents(vae, tmp_path / "latents", tmp_path / "decoded", lossless=True)
+    made = reconstruct_videos(vae, listed, tmp_path / "reconstructed", lossless=True)
+    for folder in ("decoded", "reconstructed"):
+        found = evaluate_reconstructions(tmp_path / folder, listed).done
+        scores = {file: clip.scores["psnr"] for file, clip in found.items()}
+        assert scores == pytest.approx({file: video.psnr for file, video in made.done.items()}, abs=0.05)
 
 
 def test_a_picture_where_a_strip_goes_is_kept(folder, tmp_path):

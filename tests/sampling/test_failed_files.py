@@ -88,5 +88,5 @@ def test_other_paths_in_a_reason_lose_their_folders(private):
 
 
 def test_rows_keep_as_much_of_their_paths_as_tells_them_apart():
-    names = ["/home/ann/one/best", "../two/best", "/home/ann/x265", "runs/mine", "org/vae"]
+    names = ["/home/ann/one/best", "../two/best", "~/clients/x265", "runs/mine", "org/vae"]
     assert short_names(names) == ["one/best", "two/best", "x265", "runs/mine", "org/vae"]

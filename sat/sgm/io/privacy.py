@@ -9,7 +9,7 @@ from sgm.io.files import PathLike, is_folder, real_path
 
 _SEPARATOR = re.compile(r"[/\\]")
 _BEFORE_PATH = r"(?<![^\s'\"(\[])"  # the start of the text, a space, a quote or a bracket
-_OUTSIDE = re.compile(rf"{_BEFORE_PATH}(?=/|\\\\|[A-Za-z]:[/\\]|\.\.[/\\])")  # absolute, or upwards
+_OUTSIDE = re.compile(rf"{_BEFORE_PATH}(?=/|\\\\|[A-Za-z]:[/\\]|(\.\.|~)[/\\])")  # absolute, upwards or home
 
 
 def without_folders(text: str, path: PathLike, name: str) -> str:

@@ -4,12 +4,15 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 import torch
 
 from sgm.data.inputs import AS_RECORDED, InputFile, ReadOptions, TimedVideoReader
+from sgm.data.latent_names import private_name
 from sgm.data.outputs import video_name
 from sgm.data.sharing import FileResults, all_gather, deal_files, frame_bar, map_files, map_on_ranks, run_once
 from sgm.data.video.discovery import MEDIA_SUFFIXES, suffix_of
@@ -96,7 +99,7 @@ def evaluate_reconstructions(
     if not (is_one_file or run_once(lambda: is_folder(root))):
         raise UserError(f"{root} is not a folder. Name the folder that holds the reconstructed videos.")
 
-    counterparts = _Counterparts(root, scorer.inputs)
+    counterparts = run_once(lambda: _Counterparts.best(root, scorer.inputs))
 
     def score(file: InputFile) -> ClipScores:
         other = replace(file, path=root) if is_one_file else counterparts.find(file)
@@ -181,17 +184,37 @@ def _find_too_short(files: list[InputFile], read: ReadOptions, progress: bool) -
 class _Counterparts:
     """Finds the inputs' reconstructions in a folder. No file stands for two videos."""
 
-    def __init__(self, folder: Path, inputs: list[InputFile]) -> None:
+    def __init__(self, folder: Path, names: dict[InputFile, str]) -> None:
         self._folder = folder
-        self._names = {file.video_name for file in inputs}
+        self._named = {file: replace(file, name=name) for file, name in names.items()}
+        self._names = {file.video_name for file in self._named.values()}
         self._by_stem: dict[str, set[str]] = defaultdict(set)
         for name in self._names:
             self._by_stem[_stem(name)].add(name)
 
+    @classmethod
+    def best(cls, folder: Path, inputs: list[InputFile]) -> Self:
+        """By the inputs' names or by their latents', whichever finds more.
+
+        The two differ where a list leads out of its folder. A mixture could give one file to two videos.
+        """
+        plain, private = {file: file.name for file in inputs}, {file: private_name(file) for file in inputs}
+        if plain == private:
+            return cls(folder, plain)
+        return max(cls(folder, plain), cls(folder, private), key=cls._count)
+
+    def _count(self) -> int:
+        found = []
+        for file in self._named:
+            with suppress(UserError):
+                found.append(self.find(file))
+        return len(found)
+
     def find(self, file: InputFile) -> InputFile:
         """The one for `file`: as `reconstruct` names it, of the same name, or with another suffix."""
+        file = self._named[file]
         whole, stem = file.video_name, _stem(file.video_name)
-        rivals = self._by_stem[stem] - {whole}
+        rivals = (self._by_stem[stem] | (self._names & {stem})) - {whole}
         renamed = [] if rivals else [stem + suffix for suffix in ("", *sorted(MEDIA_SUFFIXES))]
         for names, span in (([video_name(file)], WHOLE), ([whole], file.span), (renamed, file.span)):
             free = (self._folder / name for name in names if name == whole or name not in self._names)
