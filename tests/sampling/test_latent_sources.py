@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from sgm.data import LatentDataset, encode_videos, encoder_fingerprint
 from sgm.errors import UserError
@@ -80,6 +80,27 @@ def test_videos_that_move_and_then_change_are_refreshed(encode, private, tmp_pat
     for name in ("a.mp4", "sub/b.mp4"):
         changed = make_clip(moved / name, 2, 8, 8)
         assert encode(moved) == [changed.name]
+
+
+def test_a_data_set_that_shares_one_file_does_not_replace_anothers_latents(encode, private, tmp_path):
+    make_clip(private / "logo.png", 1, 8, 8)
+    encode(private)
+    other = shutil.copytree(private, tmp_path / "other")
+    for name in ("a.mp4", "sub/b.mp4"):
+        make_clip(other / name, 2, 8, 8)
+    with pytest.raises(UserError, match="was made from another source"):
+        encode(other)
+    assert encode(private) == []
+
+
+def test_a_video_that_takes_anothers_name_does_not_pass_its_latent_on(encode, vae, private, tmp_path):
+    make_clip(private / "sub/a.mp4", 2, 8, 8, seed=5)
+    listed = private / "all.txt"
+    listed.write_text(f"{private}/sub/a.mp4\n{private}/a.mp4")
+    encode(listed)
+    listed = listed.rename(private / "sub/all.txt")
+    moved, fresh = (encode_videos(vae, listed, tmp_path / name).done.values() for name in ("public", "fresh"))
+    torch.testing.assert_close(*([load_file(each.path) for each in latents] for latents in (moved, fresh)))
 
 
 def test_a_namesakes_latent_is_not_replaced_among_those_that_are_recognised(encode, vae, private, tmp_path):

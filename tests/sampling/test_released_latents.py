@@ -15,7 +15,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from sgm.data import LatentDataset, decode_latents, encode_videos
 from sgm.data.latents import LatentReader
@@ -64,10 +65,37 @@ def test_a_recorded_scale_of_one_is_unknown_until_it_is_given(vae):
     torch.testing.assert_close(after[1:], draws[1][1:])
 
 
-def test_only_the_picture_that_is_read_differently_is_stale(vae):
+def test_only_the_picture_that_is_read_differently_is_stale_and_all_lose_their_paths(vae, monkeypatch):
+    before = load_file("unit_scale/long.mp4.safetensors")
     assert encoded(vae, VIDEOS, "unit_scale") == ["logo.png"]
+    torch.testing.assert_close(load_file("unit_scale/long.mp4.safetensors"), before, rtol=0, atol=0)
+    assert not any(
+        b"home/ann" in Path("unit_scale", name).read_bytes() for name in files_in(Path("unit_scale"))
+    )
+    monkeypatch.delattr("av.open")
     assert encoded(vae, VIDEOS, "unit_scale") == []
-    assert "home" not in Path("unit_scale/manifest.json").read_text()
+
+
+def test_a_latent_that_the_user_added_to_is_left_as_it_is(vae):
+    path = Path("unit_scale/long.mp4.safetensors")
+    with safe_open(path, "pt") as file:
+        tensors, metadata = {"moments": file.get_tensor("moments").clone()}, file.metadata()
+    save_file(tensors, path, metadata | {"rating": "5"})
+    before = path.read_bytes()
+    assert encoded(vae, VIDEOS, "unit_scale") == ["logo.png"]
+    assert path.read_bytes() == before
+
+
+def test_a_job_that_is_killed_leaves_no_latent_under_its_old_name(vae):
+    def kill(*_):
+        raise KeyboardInterrupt
+
+    with Path("lists/all.txt").open("a") as file:
+        file.write(f"\n../{VIDEOS}/logo.png")
+    with vae.encoder.conv_in.register_forward_pre_hook(kill), pytest.raises(KeyboardInterrupt):
+        encode_videos(vae, "lists/all.txt", "listed")
+    assert encoded(vae, "lists/all.txt", "listed")[0].endswith("logo.png")
+    assert len(files_in(Path("listed"))) == 4 and not Path("listed/home").exists()
 
 
 def test_under_another_norm_window_all_decode_and_only_longer_clips_are_stale(vae):

@@ -101,10 +101,13 @@ def encode_videos(
             lambda: make_recipe(vae, read, cutting, cache.layout, store, scaled, seed, fingerprint)
         )
         kept = cache.up_to_date(recipe, read, verify, progress)
-        stale = [file for file in kept if file.problem or not is_complete(kept[file], cutting.stride)]
+        complete = {file: latents for file, latents in kept.items() if is_complete(latents, cutting.stride)}
+        stale = [file for file in kept if file.problem or file not in complete]
         results = FileResults[list[CachedLatent]]({}, {})
         if stale:
             run_once(lambda: _save_manifest(vae, cache, recipe, kept, results))
+            # Now, since after a kill no manifest would lead to the files that have just been renamed.
+            run_once(lambda: cache.remove_superseded(complete))
             job = _Job(cache, recipe, read, cutting, kept, workers, progress)
             results = map_shares(vae, stale, partial(_encode_share, job), progress)
             kept = {file: results.done.get(file, kept[file]) for file in kept if file not in results.failed}

@@ -15,7 +15,7 @@ from sgm.data.latent_formats import LatentFormat, latent_format
 from sgm.data.latent_manifest import MANIFEST_NAME, Row, latent_row
 from sgm.data.latent_names import folder_digest, name_privately
 from sgm.data.latent_survey import CachedLatent, Findings, Found, Origin, Survey, refuse_losses
-from sgm.data.latents import ClipSpec, LatentReader, Recipe, VideoSpec, write_latent
+from sgm.data.latents import ClipSpec, LatentReader, Recipe, VideoSpec, is_own_latent, write_latent
 from sgm.data.outputs import Outputs, name_outputs, output_path, reserve
 from sgm.data.recipes import gives_same_values
 from sgm.data.sharing import map_on_ranks, run_once
@@ -78,7 +78,7 @@ class LatentCache:
     def up_to_date(self, recipe: Recipe, read: ReadOptions, verify: bool, progress: bool) -> Latents:
         """Each video's latents that need no encoding, in order. Every rank must call it.
 
-        Those that were found under other names are copied to where they go.
+        Those that were found under other names, or that hold their source's path, are written anew.
         """
         if self.outputs.overwrite:
             return {file: [] for file in self.found}
@@ -94,12 +94,18 @@ class LatentCache:
         for file, each in fitting:
             if not each.latent or each.path in damaged or (not each.knows_conversions and file in converted):
                 continue
-            if each.origin is Origin.UNCHANGED and self._is_for_this_architecture(each.path):
+            # Another program may have added to a file that it saved again, and a copy would lose that.
+            is_outdated = not each.knows_conversions and is_own_latent(each.path)
+            if (
+                each.origin is Origin.UNCHANGED
+                and self._is_for_this_architecture(each.path)
+                and not is_outdated
+            ):
                 clips[file][each.latent.clip.first_frame] = each.latent
             else:
                 others.append((file, each.latent))
         misplaced = [(file, latent) for file, latent in others if latent.clip.first_frame not in clips[file]]
-        copies = map_on_ranks(lambda pair: self._copy(*pair), misplaced, "Renaming", progress)
+        copies = map_on_ranks(lambda pair: self._copy(*pair), misplaced, "Updating", progress)
         for (file, _), copy in zip(misplaced, copies, strict=True):
             if copy:
                 clips[file][copy.clip.first_frame] = copy

@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from enum import Enum, auto
 from pathlib import Path
@@ -107,6 +107,7 @@ class Survey:
         names = {short(file.video_name) for file in lost}
         namesakes = (each for file in found if short(file.video_name) in names for each in found[file])
         claimed = {each.path for each in namesakes if each.origin in _RECOGNISED}
+        owners = {each.path: file for file in lost for each in found[file]}  # about to write those paths
         listed = (Path(row["latent"]) for row in manifest.latents if short(row["source"]) in names)
         paths = (self._outputs.root / name for name in listed if not name.anchor and ".." not in name.parts)
         latents: dict[tuple[str, int, int], dict[str, list[Found]]] = defaultdict(lambda: defaultdict(list))
@@ -114,7 +115,8 @@ class Survey:
             if path not in claimed and (header := self._alike(path)):
                 source = header.info.source
                 key = short(source.name), source.bytes, source.modified_ns
-                latents[key][source.name].append(self._describe(path, header, Origin.RENAMED))
+                if path not in owners or owners[path] in videos.get(key, ()):
+                    latents[key][source.name].append(self._describe(path, header, Origin.RENAMED))
         return {
             files[0]: next(iter(latents[key].values()))
             for key, files in videos.items()
@@ -197,16 +199,24 @@ def refuse_losses(outputs: Outputs, found: Findings, manifest: Path | None, prot
     recognised = [pair for origin in _RECOGNISED for pair in by_origin[origin]]
     is_same_input = earlier is not None and earlier.input_digest == input_digest(outputs)
     if by_origin[Origin.ELSEWHERE]:
-        # A video has both moved and changed if others came with it, or a run since the move has listed it.
-        folders = {each.folder for _, each in recognised}
+        # A video has both moved and changed if a run since the move has listed it, or if at least half of
+        # those from its folder came unchanged. Two data sets may well have a few files in common.
         listed = _sources(earlier) if is_same_input else set()
-        for file, each in by_origin[Origin.ELSEWHERE]:
-            if each.folder not in folders and file.video_name not in listed:
+        doubtful = [
+            (file, each) for file, each in by_origin[Origin.ELSEWHERE] if file.video_name not in listed
+        ]
+        known, unknown = _videos_by_folder(recognised), _videos_by_folder(doubtful)
+        for _, each in doubtful:
+            if unknown[each.folder] > known[each.folder]:
                 raise _another_source(each.path)
     if manifest and not (is_same_input or by_origin[Origin.RENAMED]):
         listed = _sources(earlier)
         if listed and listed.isdisjoint(file.video_name for file, _ in recognised):
             raise _another_source(manifest)
+
+
+def _videos_by_folder(pairs: list[tuple[InputFile, Found]]) -> Counter[str | None]:
+    return Counter(folder for folder, _ in {(each.folder, file.video_name) for file, each in pairs})
 
 
 def _sources(manifest: Manifest | None) -> set[str]:
