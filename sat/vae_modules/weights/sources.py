@@ -102,14 +102,15 @@ def open_source(
     return _folder_source(Folder(str(path)), variant)
 
 
-def load_into(vae: Autoencoder, source: Source, ignore_keys: Iterable[str] = ()) -> None:
+def load_into(vae: Autoencoder, path: PathLike | Source, ignore_keys: Iterable[str] = ()) -> None:
     """Copy a saved model's weights and latent scale into `vae`, in place.
 
     Args:
         vae: A `VideoAutoencoder` of the saved model's architecture.
-        source: What `open_source` gave.
+        path: Any source on disk or on the Hub that `load_vae` takes, or one that is already open.
         ignore_keys: Prefixes of the weights that keep their current values.
     """
+    source = path if isinstance(path, Source) else open_source(path)
     tensors = source.tensors()
     names = match_weights(vae, tensors, source.name, ignore_keys)
     state = vae.state_dict()
