@@ -20,7 +20,7 @@ def levels(frames):
 
 def conversions(path, **options):
     with VideoReader(path, **options) as reader:
-        return reader.info.conversions
+        return tuple(sorted(set().union(*reader.conversions())))
 
 
 def as_frames(pixels):

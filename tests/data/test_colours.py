@@ -14,7 +14,7 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 from sgm.data import ClipDataset, read_video
 from sgm.errors import UserError
-from tests.data.media import VIDEOS, conversions, levels, noise
+from tests.data.media import VIDEOS, conversions, encode, levels, noise
 
 PQ, HLG, SRGB = 16, 18, 13
 COLOURS = np.array(
@@ -143,6 +143,38 @@ def test_logarithmic_video_is_refused(tmp_path):
         read_video(write_tagged(tmp_path / "a.mp4", sixteen_bits(COLOURS / 255), 9))
 
 
+@pytest.mark.parametrize(
+    ("later", "name"),
+    [({"transfer": HLG, "primaries": 9}, "hdr"), ({"matrix": 1, "stated_matrix": 2}, "matrix")],
+)
+def test_tags_that_change_midway(tmp_path, later, name):
+    colours, tag = sixteen_bits(COLOURS / 255), 6 if name == "hdr" else 2
+    first = write_tagged(tmp_path / "1.ts", colours, tag, tag, matrix=6, stated_matrix=tag)
+    tall = (sixteen_bits(wide(HLG)) if name == "hdr" else colours).repeat(37, 0)
+    second = write_tagged(tmp_path / "2.ts", tall, **later)
+    (path := tmp_path / "a.ts").write_bytes(first.read_bytes() + second.read_bytes())
+    assert np.abs(pixels(path)[:, 8, 8::16] - COLOURS).max() <= 3
+    assert conversions(path) == (name,) and not conversions(path, max_frames=2)
+
+
+def test_dolby_vision_needs_a_picture_that_others_can_show(tmp_path):
+    # The shortest RPU: its header, two pivots for each channel, and a line between them.
+    header = "000010" + "00000010010" + 8 * "0" + "1000" + "000011000" + "011" + "011011" + "00101" + "000001"
+    bits = header + "00111" + 3 * ("1" + 10 * "0" + 10 * "1") + "11" + 3 * ("110" + 2 * 24 * "1")
+    bits += "0" * (-len(bits) % 8)
+    rpu = b"\0\0\1\x7c\x01\x19" + int(bits, 2).to_bytes(len(bits) // 8) + b"CRC?\x80"
+
+    def write(transfer):
+        options = {"x265-params": f"log-level=none:transfer={transfer}"}
+        path = encode(tmp_path / "a.hevc", noise(1), "libx265", "yuv420p10le", **options)
+        path.write_bytes(path.read_bytes() + rpu)
+        return path
+
+    assert "hdr" in conversions(write(HLG))  # as an iPhone records it
+    with pytest.raises(UserError, match=r"a\.hevc is Dolby Vision"):
+        read_video(write(2))
+
+
 @pytest.mark.parametrize("suffix", [".png", ".avif", ".heic"])
 @pytest.mark.parametrize(("primaries", "transfer"), [(9, PQ), (9, HLG), (12, SRGB)])
 def test_photos_with_code_points(tmp_path, suffix, primaries, transfer):
@@ -185,6 +217,29 @@ def test_a_profile_on_sixteen_bits_and_in_a_video(tmp_path):
         packet.stream = output.add_stream_from_template(still.streams[0])
         output.mux(packet)
     assert np.abs(pixels(tmp_path / "a.mov") - expected).max() <= 1
+
+
+def press_profile():
+    """A CMYK profile, whose table gives a Lab colour to each mixture of full inks."""
+    ramp, corners = bytes(range(256)), np.random.default_rng(0).integers(100, 156, 48, np.uint8).tobytes()
+    identity = struct.pack(">9i", *np.eye(3, dtype=int).flatten() << 16)
+    table = b"mft1" + bytes(4) + bytes([4, 3, 2, 0]) + identity + 4 * ramp + corners + 3 * ramp
+    header = struct.pack(">I4xI12s12x4s88x", 144 + len(table), 2 << 24, b"prtrCMYKLab ", b"acsp")
+    return header + struct.pack(">I4sII", 1, b"A2B0", 144, len(table)) + table
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".tif"])
+@pytest.mark.parametrize("kind", ["press", "broken", "rgb", "none"])
+def test_cmyk_is_converted_as_pillow_converts_it(tmp_path, suffix, kind):
+    profile = {"press": press_profile(), "broken": press_profile()[:200], "rgb": ADOBE_RGB}.get(kind)
+    path = tmp_path / f"a{suffix}"
+    Image.frombytes("CMYK", (48, 32), noise(2).tobytes()).save(path, icc_profile=profile)
+    with Image.open(path) as image:
+        expected = image.convert("RGB")
+        if kind == "press":
+            expected = ImageCms.profileToProfile(image, io.BytesIO(profile), SRGB_PROFILE, outputMode="RGB")
+    assert np.abs(pixels(path)[0].round() - expected).max() <= 1
+    assert conversions(path) == (("profile",) if kind == "press" else ())
 
 
 def test_linear_greys_by_profile_and_by_gamma(tmp_path):

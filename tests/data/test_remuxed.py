@@ -10,7 +10,8 @@ from av.stream import Disposition
 
 from sgm.data import VideoReader, read_video
 from sgm.data.video.reader import open_source
-from tests.data.media import VIDEOS, conversions, hear
+from sgm.errors import UserError
+from tests.data.media import VIDEOS, conversions, encode, hear, numbered
 from tests.data.test_writer import copy, times
 
 CLEAN = VIDEOS / "clean.mp4"  # 18 frames at 24 fps
@@ -59,6 +60,25 @@ def test_a_containers_crop(name):
     assert torch.equal(frames, read_video(CLEAN)[0][..., 12:-4, 6:-10])  # the margins that ffprobe lists
     assert conversions(VIDEOS / name) == ("crop",)
     assert read_video(VIDEOS / name, size=24, start=0.5)[0].shape == (3, 6, 24, 40)
+
+
+@pytest.mark.parametrize("others", [[], [("aac", 48000, "eng")]])
+def test_sound_that_cannot_be_decoded_is_refused(tmp_path, others):
+    source = remux(tmp_path / "a.mkv", tracks=[*others, ("flac", 48000, "fra")])
+    source.write_bytes(source.read_bytes().replace(b"A_FLAC", b"A_NEW!"))
+    with pytest.raises(
+        UserError, match=rf"a\.mkv cannot be kept: FFmpeg cannot decode.*-0:{1 + len(others)}"
+    ):
+        copy(source, tmp_path / "out.mkv")
+    assert not (tmp_path / "out.mkv").exists()
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".webm"])
+@pytest.mark.parametrize("layout", ["3.0", "quad", "6.1"])
+def test_surround_sound_is_not_mixed_down(tmp_path, layout, suffix):
+    source = encode(tmp_path / "a.mkv", numbered(6), sound="flac", layout=layout)
+    with av.open(str(copy(source, tmp_path / f"out{suffix}"))) as container:
+        assert container.streams.audio[0].layout.name == ("7.1" if layout == "6.1" else "5.1")
 
 
 def test_packets_that_share_a_timestamp_stay_in_step(tmp_path):

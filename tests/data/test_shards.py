@@ -114,18 +114,23 @@ def test_samples_are_those_of_webdataset(names, tmp_path):
 def test_an_unsorted_archive_keeps_its_captions_and_a_doubled_file_is_refused(tmp_path):
     path = write_files(tmp_path / "s.tar", ["b.txt", "a.mp4", "b.mp4", "a.txt"])
     assert samples_in(path) == [(b"1 a.mp4", "3 a.txt"), (b"2 b.mp4", "0 b.txt")]
+    write_files(path, ["a.jpg", "b.mp4", "a.txt", "c.mp4", "a.mp4"])
+    assert (b"4 a.mp4", "2 a.txt") in samples_in(path)
+    write_files(path, ["a.txt", "b.mp4", "a.mp4", "c.mp4", "a.txt"])  # either could be another sample's
+    assert (b"2 a.mp4", "") in samples_in(path)
     with pytest.raises(UserError, match=r"a\.mp4 twice in one sample"):
         find_videos(write_files(path, ["a.mp4", "a.txt", "a.mp4"]))
 
 
 def test_shards_beside_loose_files_are_left_out_only_if_they_are_copies(tmp_path):
     for name in ("a.mp4", "checkpoint.pth.tar"):
-        (tmp_path / name).write_text("loose")
+        (tmp_path / name).write_text("0 clips/a.mp4")
     write_files(tmp_path / "s.tar", ["clips/a.mp4", "clips/a.txt"])
     assert find_videos(tmp_path) == [tmp_path / "a.mp4"]
-    write_files(tmp_path / "s.tar", ["a.mp4", "b.mp4"])
-    with pytest.raises(UserError, match=r"both loose files and others in shards, such as .*b\.mp4"):
-        find_videos(tmp_path)
+    for names in (["clips/a.mp4", "b.mp4"], ["other clips/a.mp4"]):
+        write_files(tmp_path / "s.tar", names)
+        with pytest.raises(UserError, match=f"both loose files and others in shards, such as .*{names[-1]}"):
+            find_videos(tmp_path)
 
 
 def test_the_caption_column_is_a_key_of_the_json(tmp_path):

@@ -86,6 +86,14 @@ def test_video_that_turns_transparent(tmp_path, name, codec, pix_fmt):
     assert np.array_equal(pixels(path, start=13 / 24), pixels(path)[13:])
 
 
+def test_only_transparency_that_is_read_counts(tmp_path):
+    opaque, clear = np.full((1024, 1024, 4), 255, np.uint8), np.zeros((1024, 1024, 4), np.uint8)
+    path = encode(tmp_path / "a.mov", [opaque] * 17 + [clear, opaque], "qtrle", "argb")
+    assert conversions(path, start=17 / 24) == ("alpha",)
+    for limits in ({"max_frames": 17}, {"max_frames": 1, "fps": 8}, {"end": 0.1}, {"start": 18 / 24}):
+        assert not conversions(path, **limits), limits
+
+
 def test_padding_in_an_avi_is_not_alpha(tmp_path):
     frames = np.stack([0 * RGBA, RGBA * np.uint8([1, 1, 1, 0])])
     path = encode(tmp_path / "screen.avi", frames, "rawvideo", "bgra")

@@ -20,7 +20,7 @@ _UNIT = (
 )
 _SPAN_LIKE = re.compile(
     f"{_UNIT}(start|begin|end|stop|startend|from|to|in|out|offset|range|span|interval){_UNIT}"
-    "|(first|last)frame(idx|index|number)?|timestamps?|segments?|t[01]"
+    "|(first|last)frame(idx|index|number)?|timestamps?|segments?|t[01]|cut|trim"
 )
 _LENGTH = re.compile(f"{_UNIT}(duration|length){_UNIT}s?")
 _MAX_LAYOUTS = 64  # each row of JSON has its own keys
@@ -125,5 +125,5 @@ def _unclear_spans(headings: list[str], has_start: bool, has_end: bool) -> list[
     if has_start and has_end:  # the others can only say the same
         return []
     # A length by itself is the file's. Beside one bound it may be the clip's.
-    patterns = [_SPAN_LIKE, _LENGTH] if has_start else [_SPAN_LIKE]
+    patterns = [_SPAN_LIKE, _LENGTH] if has_start or has_end else [_SPAN_LIKE]
     return [heading for heading in headings if any(each.fullmatch(_key(heading)) for each in patterns)]

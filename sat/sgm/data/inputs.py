@@ -178,6 +178,9 @@ class TimedVideoReader(VideoReader):
     def pictures(self, length: int = FRAMES_PER_READ) -> Iterator[np.ndarray]:
         return self._timed(super().pictures(length))
 
+    def conversions(self) -> Iterator[set[str]]:
+        return self._timed(super().conversions())
+
     def close(self) -> None:
         if not self._hangs:  # closing would wait for the blocked read
             super().close()

@@ -227,7 +227,7 @@ def _find_converted(files: list[InputFile], read: ReadOptions, progress: bool) -
     def is_converted(file: InputFile) -> bool:
         try:
             with TimedVideoReader(file, read) as reader:
-                return bool(reader.info.conversions)
+                return any(reader.conversions())
         except UserError:  # encoding it reports why it cannot be read
             return True
 

@@ -54,11 +54,12 @@ def _samples(path: Path) -> list[_Sample]:
         samples.append(sample)
         by_key[key].append(sample)
 
-    # `tar` without --sort=name scatters a sample's files. A caption that can have only one owner gets to it.
+    # `tar` without --sort=name scatters a sample's files. They are one sample's unless a name comes again.
     for runs in by_key.values():
-        if len(runs) > 1 and len(owners := list(filter(_media_in, runs))) == 1:
-            for ending, member in itertools.chain(*(list(each.items()) for each in runs)):
-                owners[0].setdefault(ending, member)
+        if len(runs) > 1 and len(set().union(*runs)) == sum(map(len, runs)):
+            strays = {ending: member for run in runs if not _media_in(run) for ending, member in run.items()}
+            for run in filter(_media_in, runs):
+                run.update(strays)
     return samples
 
 

@@ -27,7 +27,7 @@ from sgm.data.video.discovery import (
 )
 from sgm.data.video.spans import WHOLE
 from sgm.errors import UserError
-from sgm.io.archives import FilePath
+from sgm.io.archives import FilePath, file_size
 from sgm.io.files import PathLike, as_user_error, check_input, is_folder, open_text, user_path
 
 Sources = PathLike | Iterable[PathLike]
@@ -198,13 +198,16 @@ def _read_loose_files(folder: Path, search: Search) -> Iterator[Entry]:
 
 def _require_copies(shards: list[Path], folder: Path) -> None:
     """Archives beside loose files are left out, which is right only if those were extracted from them."""
-    loose = {Path(file).name for file in walk(folder, frame_folders=False)}
+    files = map(Path, walk(folder, frame_folders=False))
+    loose = {(file.name, file.stat().st_size) for file in files if file.is_file()}
     for shard in shards:
         try:
-            members = [Path(entry.path) for entry in read_shard(shard, captions=False)]
+            members = [entry.path for entry in read_shard(shard, captions=False)]
         except UserError:  # not a shard, such as PyTorch's checkpoint.pth.tar
             continue
-        if packed := next((member for member in members if member.name not in loose), None):
+        if packed := next(
+            (each for each in members if (Path(each).name, file_size(each)) not in loose), None
+        ):
             raise UserError(
                 f"{folder} holds both loose files and others in shards, such as {packed}. "
                 "Name the shards themselves, or move the kind that you do not mean."

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, closing, suppress
 from fractions import Fraction
+from typing import NoReturn
 
 import av
 from av.container import OutputContainer
@@ -52,21 +53,20 @@ class AudioCopier:
         self._last_frame = video.duration() - float(1 / video.info.fps) - start
         self._source, self._output = source, output
         self._input = open_container(source)
-        # A broadcast may list a track that it never carries, which then has no sample rate.
-        self._tracks = [
-            t for t in self._input.streams.audio if t.codec_context and t.codec_context.sample_rate
-        ]
-        if not self._tracks and any(t.codec_context is None for t in self._input.streams.audio):
-            self.close()
-            raise UserError(f"The sound of {source} is in a codec that FFmpeg cannot decode. {_REMOVE_IT}")
+        # A broadcast may list a track that it never carries. One that starts late has no sample rate either.
+        self._tracks = [t for t in self._input.streams.audio if _is_described(t) or _has_packets(source, t)]
         self._copies: dict[int, av.AudioStream] = {}
         self._encoders: dict[int, _TrackEncoder] = {}
         for track in self._tracks:
-            is_listed = track.codec_context.codec.canonical_name in copied
+            if track.codec_context is None:  # a copy would lack the codec's headers, which FFmpeg skips
+                self._refuse(track, "FFmpeg cannot decode its codec")
+            is_listed = _is_described(track) and track.codec_context.codec.canonical_name in copied
             if is_listed and _can_hold(output.format.name, track) and not _changes_midway(source, track):
                 stream = self._copies[track.index] = output.add_stream_from_template(track)
             else:
-                self._encoders[track.index] = _TrackEncoder(output, encoder, track.codec_context.channels)
+                if (channels := track.codec_context.channels or 2) > max(_STANDARD_LAYOUTS):
+                    self._refuse(track, f"its {channels} channels are too many to encode")
+                self._encoders[track.index] = _TrackEncoder(output, encoder, channels)
                 stream = self._encoders[track.index].stream
             stream.disposition = track.disposition
             stream.metadata.update({tag: track.metadata[tag] for tag in _TRACK_TAGS if tag in track.metadata})
@@ -94,6 +94,11 @@ class AudioCopier:
 
     def close(self) -> None:
         self._input.close()
+
+    def _refuse(self, track: av.AudioStream, cause: str) -> NoReturn:
+        fix = f"Remove it with `ffmpeg -i IN -map 0:v -map 0:a -map -0:{track.index} -c copy OUT`."
+        self.close()
+        raise UserError(f"A sound track of {self._source} cannot be kept: {cause}. {fix}")
 
     def _read(self) -> Iterator[tuple[float, av.Packet]]:
         """Yield the output's packets with their times, in seconds from the source's first frame."""
@@ -147,7 +152,7 @@ class _TrackEncoder:
         stream = output.add_stream(codec, _SAMPLE_RATE)
         assert isinstance(stream, av.AudioStream)
         self.stream, context = stream, stream.codec_context
-        context.layout = _STANDARD_LAYOUTS.get(channels, "stereo")
+        context.layout = next(name for count, name in _STANDARD_LAYOUTS.items() if count >= channels)
         context.bit_rate = _BITS_PER_CHANNEL * context.channels
         self._resampler = av.AudioResampler()
         self._input_format: tuple[str, str, int] | None = None
@@ -175,6 +180,15 @@ class _TrackEncoder:
             resampled.pts, resampled.time_base = pts, Fraction(1, _SAMPLE_RATE)
             self._end = pts + resampled.samples
             yield from self.stream.encode(resampled)
+
+
+def _is_described(track: av.AudioStream) -> bool:
+    return bool(track.codec_context and track.codec_context.sample_rate)
+
+
+def _has_packets(source: FilePath, track: av.AudioStream) -> bool:
+    with open_container(source) as container:
+        return any(packet.size for packet in container.demux(container.streams[track.index]))
 
 
 def _can_hold(muxer: str, track: av.AudioStream) -> bool:

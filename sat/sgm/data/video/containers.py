@@ -15,13 +15,14 @@ from av.stream import Disposition
 from av.video.reformatter import ColorTrc
 from PIL import Image
 
-from sgm.data.video.colours import UNSPECIFIED_MATRIX, assumed_matrix
+from sgm.data.video.colours import assumed_matrix
 from sgm.data.video.filters import apply_filter
 from sgm.data.video.frames import (
     COPY_AGAIN,
     DEFAULT_FPS,
     MAX_PIXELS,
     SIZE_LIMIT,
+    STAMP_ROUNDING,
     FrameSource,
     Orientation,
     Picture,
@@ -43,7 +44,6 @@ _MAX_TRANSPORT_GAP = 10.0  # seconds; in MPEG-TS a longer one is a splice, not a
 _LENIENT_DECODERS = ("mpeg", "msmpeg4", "wmv", "h263", "flv")
 # FFmpeg's own decoders of these leave out the alpha that WebM stores beside the picture.
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
-_ALPHA_SEARCH = 2**24  # pixels that are decoded at most, to tell whether a video uses its alpha channel
 _FORMATS_WITH_END_TIME = ("matroska,webm", "nut", "asf")  # they state it in place of a duration
 # Their average rate can be too high: AVI's counts empty chunks, and ASF's comes from rounded times.
 _FORMATS_WITH_HIGH_RATE = ("avi", "asf")
@@ -95,15 +95,18 @@ class VideoFile(FrameSource):
         count, rate = self._measured
         return float(count / (rate or self.info.fps))
 
-    def conversions(self, start: float = 0.0, end: float = math.inf) -> set[str]:
-        names = conversions_of(self._first, self._path)
-        if self._matrix:
-            names.add("matrix")
-        if self._has_guessed_rate:
-            names.add("rate")
-        if "alpha" not in names and self._may_turn_transparent():
-            names.add("alpha")
-        return names
+    def conversions(self, start: float = 0.0, end: float = math.inf) -> Iterator[set[str]]:
+        header = {"rate"} if self._has_guessed_rate else set()
+        if start <= 0:
+            yield header | conversions_of(self._first, self._path)
+        with closing(VideoFile(self._path)) as video:
+            if keys_only := self._first.ignore_alpha or not has_alpha(self._first.frame):
+                video._decoder.skip_frame = "NONKEY"  # colour tags change only at key frames
+            for frame in itertools.islice(video.frames(start), int(start <= 0), None):
+                if frame.start >= end - STAMP_ROUNDING:
+                    return
+                if keys_only or frame.end > start + STAMP_ROUNDING:
+                    yield header | conversions_of(frame.item, self._path)
 
     def close(self) -> None:
         self._container.close()
@@ -161,8 +164,6 @@ class VideoFile(FrameSource):
         stream, container = self._stream, self._container
         check_frame_size(first.height, first.width, self._path)
         self._first = self._picture(first)
-        # VP8 is always BT.601, though libvpx does not say so.
-        self._matrix = None if stream.codec_context.name == "vp8" else assumed_matrix(first)
         timestamp = self._timestamp(first)
         self._origin = timestamp or 0.0
         # The first frame's time on the audio's clock. AVI's timestamps run late by the decoder's delay.
@@ -204,7 +205,8 @@ class VideoFile(FrameSource):
         orientation = Orientation.of(readable, self._path)
         ignore_alpha = has_alpha(first) and self._is_padded_avi()
         gamut = exr_gamut(self._path) if self._decoder.name == "exr" else None
-        return Picture(first, orientation, profile, margins, ignore_alpha, gamut)
+        is_assumed = bool(self._assumed_matrix(first))
+        return Picture(first, orientation, profile, margins, ignore_alpha, gamut, is_assumed)
 
     def _png_profile(self) -> bytes | None:
         with open_container(self._path) as container:
@@ -222,16 +224,9 @@ class VideoFile(FrameSource):
                     return not rgba[..., 3].any()
         return True
 
-    def _may_turn_transparent(self) -> bool:
-        """Whether a later frame is not opaque. A video too long to search is taken to have one."""
-        frame = self._first.frame
-        if self._first.ignore_alpha or not has_alpha(frame) or frame.format.has_palette:
-            return False
-        limit = max(1, _ALPHA_SEARCH // (frame.height * frame.width))
-        with suppress(UserError), closing(VideoFile(self._path)) as video:  # reading reports any damage
-            frames = enumerate(video.frames())
-            return any(i >= limit or "alpha" in conversions_of(each.item, self._path) for i, each in frames)
-        return True
+    def _assumed_matrix(self, frame: av.VideoFrame) -> int | None:
+        # VP8 is always BT.601, though libvpx does not say so.
+        return None if self._stream.codec_context.name == "vp8" else assumed_matrix(frame)
 
     def _stated_duration(self) -> float:
         if self._stream.duration and self._stream.time_base:
@@ -306,10 +301,11 @@ class VideoFile(FrameSource):
                 origin, time, self.spliced = origin + time - expected, expected, True
             if previous:
                 yield previous._replace(end=time)
-            if self._matrix and frame.colorspace == UNSPECIFIED_MATRIX:
-                frame.colorspace = self._matrix
+            if matrix := self._assumed_matrix(frame):
+                frame.colorspace = matrix
+            picture = self._first._replace(frame=frame, has_assumed_matrix=bool(matrix))
             length = 0 if self._has_guessed_rate else float(frame.duration * (self._stream.time_base or 0))
-            previous = Timed(time, time + (length or step), self._first._replace(frame=frame))
+            previous = Timed(time, time + (length or step), picture)
         if previous:
             yield previous
 

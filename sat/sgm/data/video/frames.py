@@ -40,9 +40,8 @@ class VideoInfo:
         frames: The header's frame count, which may be wrong, or None if it has none.
         pixel_aspect: A pixel's width over its height.
         has_audio: Whether the file has an audio track.
-        conversions: The sorted names of what reading does to this file beyond plain decoding, such as
-            "alpha" or "hdr". Most files have none. A stored latent is stale if its record of them differs.
-            `VideoReader` fills them in.
+        conversions: The sorted names of what reading does to the file's first frame beyond plain decoding,
+            such as "alpha" or "hdr". Most files have none. `VideoReader` fills them in.
     """
 
     height: int
@@ -125,6 +124,7 @@ class Picture(NamedTuple):
         margins: The container's crop.
         ignore_alpha: Whether the frame's fourth channel is only padding.
         gamut: The primaries, where the file states them as chromaticities.
+        has_assumed_matrix: Whether the frame's matrix is our choice, and not FFmpeg's default or the file's.
     """
 
     frame: av.VideoFrame
@@ -133,6 +133,7 @@ class Picture(NamedTuple):
     margins: Margins = Margins()
     ignore_alpha: bool = False
     gamut: Gamut | None = None
+    has_assumed_matrix: bool = False
 
     @property
     def size(self) -> Size:
@@ -157,8 +158,11 @@ class FrameSource(ABC):
         """Estimate the length in seconds, without decoding."""
 
     @abstractmethod
-    def conversions(self, start: float = 0.0, end: float = math.inf) -> set[str]:
-        """Return the names for `VideoInfo.conversions`, of the frames between two times."""
+    def conversions(self, start: float = 0.0, end: float = math.inf) -> Iterator[set[str]]:
+        """Yield names as in `VideoInfo.conversions`, for each frame between two times.
+
+        A frame that can only have those of the one before may be left out.
+        """
 
     @abstractmethod
     def close(self) -> None: ...

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import av
+import imagecodecs
 import numpy as np
 import pillow_heif
 from PIL import ExifTags, GifImagePlugin, Image, PngImagePlugin, TiffImagePlugin
@@ -104,8 +105,8 @@ class ImageFile(FrameSource):
     def duration(self) -> float:
         return self._times[-1]
 
-    def conversions(self, start: float = 0.0, end: float = math.inf) -> set[str]:
-        return set().union(*(self._conversions[index] for index in self._indices(start, end)))
+    def conversions(self, start: float = 0.0, end: float = math.inf) -> Iterator[set[str]]:
+        return (self._conversions[index] for index in self._indices(start, end))
 
     def close(self) -> None:
         """The file is open only while it is decoded."""
@@ -192,14 +193,21 @@ def _decode(image: Image.Image, path: FilePath) -> Iterator[_Decoded]:
         names = {"pages"} if is_paged and indices != [0] else set()
         if (pixels := next(deep, None)) is not None:
             names |= {"depth"} if is_sequence and not is_paged else set()
-        elif image.mode == "CMYK" and colours.profile:
-            pixels = apply_profile(np.asarray(image), colours.profile)
+        elif (pixels := _from_inks(image, colours.profile)) is not None:
             names.add("profile")
         else:
             pixels = np.asarray(image.convert("RGBA"))
         picture = _picture(pixels, _orientation(image), colours)
         delay = None if is_paged else image.info.get("duration") or _DEFAULT_DELAY
         yield _Decoded(picture, delay, names | conversions_of(picture, path))
+
+
+def _from_inks(image: Image.Image, profile: bytes | None) -> np.ndarray | None:
+    """Convert a CMYK image by its profile. Return None for any other image, or if the profile is broken."""
+    if image.mode == "CMYK" and profile:
+        with suppress(imagecodecs.CmsError):
+            return apply_profile(np.asarray(image), profile)
+    return None
 
 
 def _frame_indices(image: Image.Image, path: FilePath) -> list[int]:

@@ -99,7 +99,7 @@ class VideoReader:
         with as_user_error(f"{self.path} cannot be read"), ExitStack() as on_failure:
             whole = on_failure.enter_context(closing(open_source(self.path, self._fps)))
             self._source = within_span(whole, span, self.path)
-            conversions = tuple(sorted(self._source.conversions()))
+            conversions = tuple(sorted(next(whole.conversions())))
             on_failure.pop_all()
         self._decoder = ThreadPoolExecutor(1, "video-reader")
 
@@ -126,6 +126,17 @@ class VideoReader:
     def pictures(self, length: int) -> Iterator[np.ndarray]:
         """As `chunks`, in a quarter of the memory: uint8 `[length, H, W, 3]`, or uint16 above 8 bits."""
         return self._read(length, np.stack)
+
+    def conversions(self) -> Iterator[set[str]]:
+        """Yield names as in `info.conversions`, for each frame to be read at which they can change.
+
+        It decodes a video's key frames, or all its frames if it has an alpha channel.
+        """
+        end = float(self._max_frames / self._fps) if self._max_frames and self._fps else math.inf
+        with as_user_error(f"{self.path} cannot be read"):
+            yield from itertools.islice(
+                self._source.conversions(end=end), None if self._fps else self._max_frames
+            )
 
     def close(self) -> None:
         """Stop decoding and close the file."""
@@ -227,17 +238,16 @@ class FrameFolder(FrameSource):
     def duration(self) -> float:
         return float(len(self._names) / self.info.fps)
 
-    def conversions(self, start: float = 0.0, end: float = math.inf) -> set[str]:
-        """Those of the first frame that has any. Only frames whose headers allow one are decoded."""
+    def conversions(self, start: float = 0.0, end: float = math.inf) -> Iterator[set[str]]:
         fps = self.info.fps
-        stop = math.ceil(min(end * fps, len(self._names)) - STAMP_ROUNDING)
+        stop = max(1, math.ceil(min(end * fps, len(self._names)) - STAMP_ROUNDING))
         for name in self._names[round(start * fps) : stop]:
-            if is_plain_still(self._folder / name):
+            if is_plain_still(self._folder / name):  # which saves decoding it
+                yield set()
                 continue
             with closing(open_source(self._folder / name)) as image:
-                if names := image.conversions():
-                    return names
-        return set()
+                names = next(image.conversions())
+            yield names
 
     def close(self) -> None:
         """Each image is closed once it is read."""

@@ -102,6 +102,8 @@ def conversions_of(picture: Picture, label: object) -> set[str]:
     names = {colours.conversion} if colours.conversion else set()
     if any(picture.margins):
         names.add("crop")
+    if picture.has_assumed_matrix:
+        names.add("matrix")
     if (alpha := _alpha(picture)) is not None:
         frame = picture.frame
         convert = RgbConverter((frame.height, frame.width), has_high_bit_depth(frame), label)

@@ -92,7 +92,7 @@ class _SpanSource(FrameSource):
     def duration(self) -> float:
         return max(0.0, min(self._span.end, self._source.duration()) - self.origin)
 
-    def conversions(self, start: float = 0.0, end: float = math.inf) -> set[str]:
+    def conversions(self, start: float = 0.0, end: float = math.inf) -> Iterator[set[str]]:
         return self._source.conversions(self.origin + start, min(self._span.end, self.origin + end))
 
     def close(self) -> None:
