@@ -155,6 +155,15 @@ def test_previews_and_masks_are_not_pages(tmp_path):
     assert numbers(read_video(tmp_path / "a.tif")[0]) == [2] and not conversions(tmp_path / "a.tif")
 
 
+def test_pages_of_floats_are_refused(tmp_path):
+    pages = np.full((3, 16, 16, 3), 0.5, np.float32)
+    tifffile.imwrite(tmp_path / "a.tif", pages[0], photometric="rgb")
+    assert np.abs(pixels(tmp_path / "a.tif") - 187.5).max() < 0.1  # sRGB's level for half of the light
+    tifffile.imwrite(tmp_path / "a.tif", pages, photometric="rgb")
+    with pytest.raises(UserError, match="several pages of float32"):
+        read_video(tmp_path / "a.tif")
+
+
 def test_pages_of_two_sizes_are_refused(tmp_path):
     Image.new("RGB", (48, 32)).save(
         tmp_path / "a.tif", append_images=[Image.new("RGB", (32, 48))], save_all=True

@@ -1,6 +1,7 @@
 """Streams that were copied into another container keep their rate, length, crop and sound."""
 
 from contextlib import closing
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -17,7 +18,7 @@ from tests.data.test_writer import copy, times
 CLEAN = VIDEOS / "clean.mp4"  # 18 frames at 24 fps
 
 
-def remux(path, offset=0, tracks=()):
+def remux(path, offset=0, tracks=(), seconds=0.75):
     """Copy `CLEAN`, `offset` seconds later, with a tone for each `(codec, sample rate, language)`."""
     with av.open(str(CLEAN)) as source, av.open(str(path), "w") as output:
         video, packets = output.add_stream_from_template(source.streams[0]), []
@@ -26,7 +27,7 @@ def remux(path, offset=0, tracks=()):
             track.metadata["language"] = language
             track.disposition = Disposition.default if index == len(tracks) - 1 else Disposition(0)
         for track in output.streams.audio:
-            wave = np.sin(880 * np.pi * np.arange(track.rate * 3 // 4) / track.rate) / 2
+            wave = np.sin(880 * np.pi * np.arange(int(track.rate * seconds)) / track.rate) / 2
             tone = av.AudioFrame.from_ndarray(wave[None].astype("f"), "flt", "mono")
             tone.sample_rate, tone.pts = track.rate, 0
             packets += track.encode(tone) + track.encode(None)
@@ -52,6 +53,19 @@ def test_a_late_start_is_no_part_of_the_length(tmp_path, suffix):
     with closing(open_source(path)) as video:
         assert video.duration() == pytest.approx(0.75, abs=0.1)
     assert not conversions(path)
+
+
+@pytest.mark.parametrize("suffix", [".mkv", ".nut", ".mp4"])
+def test_sound_that_outlasts_the_picture_is_kept_but_is_no_part_of_the_length(tmp_path, suffix):
+    path = remux(tmp_path / f"a{suffix}", tracks=[("aac", 48000, "eng")], seconds=2)
+    with closing(open_source(path)) as video:
+        assert (video.duration(), video.info.frames) == (pytest.approx(0.75, abs=0.01), 18)
+    assert hear(copy(path, tmp_path / "out.mp4"))[1] == pytest.approx(2, abs=0.05)
+
+
+def test_frames_that_an_edit_list_hides_are_not_counted():
+    with VideoReader(VIDEOS / "cut_by_edit_list.mp4") as video:
+        assert video.info.frames == len(next(video.pictures(999)))
 
 
 @pytest.mark.parametrize("name", ["cropped.mp4", "cropped.mkv"])
@@ -86,10 +100,29 @@ def test_packets_that_share_a_timestamp_stay_in_step(tmp_path):
         assert container.streams.audio[0].duration / 48000 == pytest.approx(0.75, abs=0.03)
 
 
-def test_sound_that_a_container_refuses_is_encoded_again(tmp_path):
-    source = remux(tmp_path / "a.flv", tracks=[("mp3", 11025, "eng")])
-    _, seconds, pitch = hear(copy(source, tmp_path / "out.mp4"))
-    assert seconds == pytest.approx(0.75, abs=0.07) and abs(pitch - 440) < 3
+@pytest.mark.parametrize(("name", "rate"), [("a.flv", 11025), ("a.mkv", 8000)])
+def test_sound_that_a_container_refuses_is_encoded_again(tmp_path, name, rate):
+    source = remux(tmp_path / name, tracks=[("mp3", rate, "eng")])
+    start, seconds, pitch = hear(copy(source, tmp_path / "out.mp4"))
+    assert start < 0.02 and seconds == pytest.approx(0.75, abs=0.07) and abs(pitch - 440) < 3
+
+
+def test_a_track_that_starts_late_in_a_broadcast_is_kept(tmp_path):
+    with av.open(str(tmp_path / "a.ts"), "w") as output:
+        video, track = (
+            output.add_stream("mpeg2video", 5, width=48, height=32),
+            output.add_stream("ac3", 48000),
+        )
+        output.add_stream("ac3", 48000)  # listed, and never carried
+        for picture in numbered(70):
+            output.mux(video.encode(av.VideoFrame.from_ndarray(picture.copy())))
+        wave = np.sin(880 * np.pi * np.arange(48000) / 48000) / 2
+        tone = av.AudioFrame.from_ndarray(wave[None].astype("f"), "flt", "mono")
+        tone.sample_rate, tone.pts, tone.time_base = 48000, 13 * 48000, Fraction(1, 48000)
+        output.mux(video.encode(None) + track.encode(tone) + track.encode(None))
+    with av.open(str(tmp_path / "a.ts")) as container:
+        assert not container.streams.audio[0].sample_rate
+    assert hear(copy(tmp_path / "a.ts", tmp_path / "out.mkv")) == pytest.approx((13, 1, 440), rel=0.05)
 
 
 @pytest.mark.parametrize("suffix", [".mkv", ".webm", ".mp4"])

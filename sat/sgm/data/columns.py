@@ -19,7 +19,8 @@ _UNIT = (
     "|frames?|idx|index|number|num|no|offset|(milli)?seconds?|m?secs?|ms|us|ns|minutes?|mins?){0,3}"
 )
 _SPAN_LIKE = re.compile(
-    f"{_UNIT}(start|begin|end|stop|startend|from|to|in|out|offset|range|span|interval){_UNIT}"
+    f"{_UNIT}(start(ing)?|begin(ning)?|end(ing)?|stop|finish|startend){_UNIT}"
+    f"|{_UNIT}(from|to|until|in|out|offset|range|span|interval){_UNIT}"
     "|(first|last)frame(idx|index|number)?|timestamps?|segments?|t[01]|cut|trim"
 )
 _LENGTH = re.compile(f"{_UNIT}(duration|length){_UNIT}s?")

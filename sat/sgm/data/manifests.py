@@ -103,9 +103,11 @@ def _read_delimited(path: Path, columns: Columns) -> Iterator[_Row]:
 def _is_comment(cells: list[str], places: Places, folder: Path) -> bool:
     """Whether a row that starts with # is a remark, rather than a hashtag or a name."""
     name = cells[places.path].strip() if places.path < len(cells) else ""
-    if _names_a_video(cells) or (name and os.path.lexists(locate(name, str(folder)))):
+    if name and os.path.lexists(locate(name, str(folder))):
         return False
-    return not name or places.path == 0 or cells[0].startswith("# ")
+    if name.startswith("# "):  # even if a video's name follows, as in a row that was commented out
+        return True
+    return not _names_a_video(cells) and (not name or places.path == 0 or cells[0].startswith("# "))
 
 
 def _find_header(lines: Lines, path: Path, columns: Columns) -> tuple[int, str]:

@@ -58,8 +58,8 @@ def _samples(path: Path) -> list[_Sample]:
     for runs in by_key.values():
         if len(runs) > 1 and len(set().union(*runs)) == sum(map(len, runs)):
             strays = {ending: member for run in runs if not _media_in(run) for ending, member in run.items()}
-            for run in filter(_media_in, runs):
-                run.update(strays)
+            for owner in filter(_media_in, runs):
+                owner.update(strays)
     return samples
 
 

@@ -106,6 +106,8 @@ class AudioCopier:
             for packet in self._input.demux(self._tracks):
                 self._restamp(packet)
                 if self._is_cut_out(packet):
+                    if packet.stream.index in self._encoders and not self._is_cut:
+                        packet.decode()  # or the decoder would skip its delay within the sound that is kept
                     continue
                 for converted in self._convert(packet):
                     if converted.pts is not None and converted.time_base:

@@ -16,6 +16,7 @@ from av.video.reformatter import ColorTrc
 from PIL import Image
 
 from sgm.data.video.colours import assumed_matrix
+from sgm.data.video.deep_images import check_single_page
 from sgm.data.video.filters import apply_filter
 from sgm.data.video.frames import (
     COPY_AGAIN,
@@ -90,7 +91,7 @@ class VideoFile(FrameSource):
         return self._timed(from_start)
 
     def duration(self) -> float:
-        if self.info.frames and (stated := self._stated_duration()):
+        if self.info.frames and (stated := self._stated_duration):
             return stated
         count, rate = self._measured
         return float(count / (rate or self.info.fps))
@@ -163,6 +164,8 @@ class VideoFile(FrameSource):
         """Set `info` and the timing attributes, from the header and the first decoded frame."""
         stream, container = self._stream, self._container
         check_frame_size(first.height, first.width, self._path)
+        if self._decoder.name == "tiff" and container.format.name in ("image2", "tiff_pipe"):
+            check_single_page(self._path)
         self._first = self._picture(first)
         timestamp = self._timestamp(first)
         self._origin = timestamp or 0.0
@@ -178,7 +181,10 @@ class VideoFile(FrameSource):
         rates = guessed if self._has_guessed_rate else average, guessed, length and 1 / length
         fps = next((rate for rate in rates if rate and rate < 1000), None) or self._measured[1] or DEFAULT_FPS
         aspect = _fraction(stream.sample_aspect_ratio) or Fraction(1)
-        frames = (0 if self._has_guessed_rate else stream.frames) or round(self._stated_duration() * fps)
+        estimate = round(self._stated_duration * fps)
+        frames = (0 if self._has_guessed_rate else stream.frames) or estimate
+        if container.format.name.startswith("mov") and 0 < estimate < frames:  # an edit list hides the others
+            frames = estimate
         self.info = VideoInfo(
             *self._first.size,
             fps=fps,
@@ -228,13 +234,30 @@ class VideoFile(FrameSource):
         # VP8 is always BT.601, though libvpx does not say so.
         return None if self._stream.codec_context.name == "vp8" else assumed_matrix(frame)
 
+    @cached_property
     def _stated_duration(self) -> float:
-        if self._stream.duration and self._stream.time_base:
-            stated = float(self._stream.duration * self._stream.time_base)
+        stream, container = self._stream, self._container
+        if stream.duration and stream.time_base:
+            stated = float(stream.duration * stream.time_base)
         else:
-            stated = (self._container.duration or 0) / av.time_base
-        is_end_time = self._container.format.name in _FORMATS_WITH_END_TIME and stated > self._origin
-        return stated - self._origin if is_end_time else stated
+            stated = (container.duration or 0) / av.time_base
+        if not stated or container.format.name not in _FORMATS_WITH_END_TIME:
+            return stated
+        if len(container.streams) > 1:  # the stated end is that of the longest track
+            stated = self._last_frame_end(stated) or stated
+        return stated - self._origin if stated > self._origin else stated
+
+    def _last_frame_end(self, length: float) -> float | None:
+        """When the picture ends, by its packets from the last key frame of a file that is `length` s long."""
+        with suppress(av.FFmpegError), open_container(self._path) as container:
+            stream = container.streams.video[self._container.streams.video.index(self._stream)]
+            tick, step = _fraction(stream.time_base), 1 / (_fraction(stream.guessed_rate) or DEFAULT_FPS)
+            container.seek(int((self._origin + length) / tick), stream=stream)
+            packets = container.demux(stream)
+            ends = (p.pts * tick + ((p.duration or 0) * tick or step) for p in packets if p.pts is not None)
+            if (end := float(max(ends, default=0))) > self._origin:
+                return end
+        return None
 
     @cached_property
     def _measured(self) -> tuple[int, Fraction | None]:

@@ -1,6 +1,7 @@
 """Images of over 8 bits a channel, which Pillow would reduce to 8."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 import av
 import imagecodecs
@@ -12,6 +13,7 @@ from sgm.data.video.frames import ffmpeg_url
 from sgm.errors import UserError
 from sgm.io.archives import FilePath
 
+PREVIEW_AREA = 1 / 3  # of the largest page's; a smaller page is a preview even if it does not say so
 _PREMULTIPLIED, _STRAIGHT = 1, 2  # TIFF's kinds of extra sample that are alpha
 
 
@@ -25,6 +27,15 @@ def deep_frames(image: Image.Image, path: FilePath, indices: list[int]) -> Itera
         if stored.dtype != np.uint16:  # the depth was that of another image in the file, such as a gain map
             return
         yield _to_sixteen_bits(np.atleast_3d(stored), bits, _alpha_kind(image))
+
+
+def check_single_page(path: FilePath) -> None:
+    """Refuse a TIFF that Pillow cannot read if it has a second page, which FFmpeg would leave out."""
+    data = path.read_bytes()
+    with suppress(IndexError, imagecodecs.TiffError):
+        second, first = (imagecodecs.tiff_decode(data, index=index) for index in (1, 0))
+        if second.size > PREVIEW_AREA * first.size:
+            raise UserError(f"{path} has several pages of {first.dtype}. Save them as 8- or 16-bit RGB.")
 
 
 def _bit_depth(image: Image.Image, path: FilePath) -> int:

@@ -19,7 +19,7 @@ import pillow_heif
 from PIL import ExifTags, GifImagePlugin, Image, PngImagePlugin, TiffImagePlugin
 
 from sgm.data.video.colours import Colours, apply_profile
-from sgm.data.video.deep_images import deep_frames
+from sgm.data.video.deep_images import PREVIEW_AREA, deep_frames
 from sgm.data.video.frames import (
     DEFAULT_FPS,
     SIZE_LIMIT,
@@ -56,7 +56,6 @@ _SHARED_BY_PAGES = (
     ExifTags.Base.Orientation,
     ExifTags.Base.InterColorProfile,
 )
-_PREVIEW_AREA = 1 / 3  # of the largest page's; a smaller page is a preview even if it does not say so
 
 
 class _Decoded(NamedTuple):
@@ -239,7 +238,7 @@ def _pages(image: Image.Image) -> dict[int, tuple]:
             areas[index] = (
                 0 if is_preview else tags[ExifTags.Base.ImageWidth] * tags[ExifTags.Base.ImageLength]
             )
-    least = _PREVIEW_AREA * max(areas.values())
+    least = PREVIEW_AREA * max(areas.values())
     return {index: shared[index] for index, area in areas.items() if area > least} or {0: shared[0]}
 
 
