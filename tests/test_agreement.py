@@ -143,6 +143,23 @@ def on_threads(vae):
         return list(pool.map(decode, [Z, -Z]))
 
 
+@torch.enable_grad()
+def gradients_on_two_threads(vae):
+    """What a second thread gets while the first holds a graph, and after it has let go."""
+
+    def decode():
+        try:
+            return vae.decode(Z).detach()
+        except UserError as error:
+            return str(error)
+
+    with ThreadPoolExecutor(1) as pool:
+        loss = vae.decode(Z).sum()
+        meanwhile = pool.submit(decode).result()
+        del loss
+        return meanwhile, pool.submit(decode).result()
+
+
 @torch.no_grad()
 def on_three_ranks():
     rank = dist.get_rank()
@@ -151,6 +168,7 @@ def on_three_ranks():
     results["rounded"] = vae.decode([Z, Z.float(), Z.bfloat16()][rank])
     results |= nearly_equal_inputs(vae, rank)
     results["threads"] = on_threads(vae)
+    results["two graphs"] = gradients_on_two_threads(vae)
     results["own chunks"] = torch.cat(list(vae.decode_stream(Z.split(rank + 1, dim=2))), dim=2)
     with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather:
         vae.decode(Z.mT.contiguous().mT if rank else Z)
@@ -202,6 +220,12 @@ def test_threads_that_share_ranks_get_their_own_result_or_a_refusal(ranks):
                 assert "The ranks disagree on the values of the input" in result
             else:
                 assert_same(result, video)
+
+
+def test_only_one_thread_at_a_time_has_a_graph_on_several_ranks(ranks):
+    for meanwhile, afterwards in (results["two graphs"] for results in ranks):
+        assert "calls with gradients from one thread" in meanwhile
+        assert_same(afterwards, cogvideox().decode(Z))
 
 
 def test_in_training_the_first_ranks_nan_reaches_all_so_that_they_skip_the_step(ranks):

@@ -3,6 +3,7 @@
 A hook starts the second thread in the middle of the first one's call, so nothing depends on timing.
 """
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -101,14 +102,18 @@ def test_an_open_video_is_its_own_threads():
 
 
 class Dropping(Stage):
-    """A user's stage that draws, and reaches its weight through a bound method."""
+    """A user's stage that draws, and reaches its weight through a function that it keeps."""
 
-    def __init__(self):
+    def __init__(self, kind):
         super().__init__()
         self.out_channels = 2
         self.gain = nn.Parameter(torch.tensor(1.5))
         self.dropout = nn.Dropout(0.5)
-        self.scaled = self.times_gain
+        self.scaled = {
+            "method": self.times_gain,
+            "partial": functools.partial(torch.mul, other=self.gain),
+            "lambda": lambda x: self.gain * x,
+        }[kind]
 
     def times_gain(self, x):
         return self.gain * x
@@ -120,23 +125,24 @@ class Dropping(Stage):
 class Listed(Network):
     """Keeps its stages in a plain list too."""
 
-    def __init__(self):
+    def __init__(self, kind):
         super().__init__()
         self.in_channels = self.out_channels = 2
-        self.layers = nn.ModuleList([Conv(2, 2, 3), Dropping(), Conv(2, 2, 3)])
+        self.layers = nn.ModuleList([Conv(2, 2, 3), Dropping(kind), Conv(2, 2, 3)])
         self.order = list(self.layers)
 
     def stages(self):
         return self.order
 
 
-def test_a_users_network_runs_again_on_the_stand_ins_and_draws_the_same():
+@pytest.mark.parametrize("kind", ["method", "partial", "lambda"])
+def test_a_users_network_runs_again_on_the_stand_ins_and_draws_the_same(kind):
     def step():
         torch.manual_seed(0)
         loss = weighted_sum(Runner(Plan(chunk_frames=2))(network, Z))
         return dict(zip(names, torch.autograd.grad(loss, weights), strict=True))
 
-    network = Listed().double()
+    network = Listed(kind).double()
     names, weights = zip(*network.named_parameters(), strict=True)
     expected = step()
     with scheduled(**BY_CHUNKS):

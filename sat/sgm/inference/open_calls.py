@@ -18,6 +18,7 @@ from sgm.inference.workload import Schedule
 from sgm.parallel.agreement import check_agreement
 from sgm.parallel.boxes import ceil_div
 from sgm.parallel.eager import eager
+from sgm.parallel.grid import BackwardClaim
 from sgm.parallel.spill import Spill
 
 
@@ -32,7 +33,8 @@ class OpenCall:
         self.call = call
         self._budget = budget
         self._backend = backend_for(call.network, call.plan, schedule)
-        self._tracks_gradients = False  # from the first piece that needs them: the history passes them on
+        # From the first piece that needs gradients, since the history passes them on.
+        self._claim: BackwardClaim | None = None
         kind = TiledStream if call.plan.tiles else Stream
         spill = _spill(call, schedule)
         self._streams = [
@@ -116,7 +118,8 @@ class OpenCall:
             if x.shape[2]:  # the end of a late stream has no frames
                 check_input(network, x)
             self.check_continues(x)
-        self._tracks_gradients |= tracks_gradients(network, x)
+            if tracks_gradients(network, x):
+                self._claim = self.call.grid.claim_backward()
         with self._gradient_mode():
             step = f"{'the last' if last else 'a'} chunk, after {self.position} latents"
             self.call.check_agreement(step, x, options, is_first=False)
@@ -127,10 +130,11 @@ class OpenCall:
     @eager
     def _next(self, chunks: Iterator[Tensor]) -> Tensor | None:
         with self._gradient_mode():
-            return next(chunks, None)
+            y = next(chunks, None)
+        return y if y is None or self._claim is None else self._claim.hold_in(y)
 
     def _gradient_mode(self) -> AbstractContextManager[None]:
-        return torch.set_grad_enabled(torch.is_grad_enabled() and self._tracks_gradients)
+        return torch.set_grad_enabled(torch.is_grad_enabled() and self._claim is not None)
 
     def _split(self, x: Tensor) -> Iterator[tuple[Stream, Tensor]]:
         parts = (batch.tensor for batch in scatter(x, chunks=len(self._streams)))

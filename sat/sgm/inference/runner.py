@@ -80,9 +80,11 @@ class Runner:
         with self.shared_refusal(network):
             check_input(network, x)
             call = self._call(network, x, gradients=tracks_gradients(network, x), **settings)
+            claim = call.grid.claim_backward() if call.gradients else None
         with call.grid.turn(), torch.set_grad_enabled(call.gradients):
             call.check_agreement("a whole clip", x, call.options, is_first=True)
-            return self._start(call).whole(x)
+            y = self._start(call).whole(x)
+        return y if claim is None else claim.hold_in(y)
 
     @eager
     def open(self, network: Network, x: Tensor, **settings: Any) -> OpenCall:

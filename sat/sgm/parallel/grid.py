@@ -21,6 +21,20 @@ Shared = TypeVar("Shared")
 
 _connected: weakref.WeakKeyDictionary[ProcessGroup, set[torch.device]] = weakref.WeakKeyDictionary()
 _turns: weakref.WeakKeyDictionary[ProcessGroup, AbstractContextManager[object]] = weakref.WeakKeyDictionary()
+_claims: weakref.WeakValueDictionary[ProcessGroup, "BackwardClaim"] = weakref.WeakValueDictionary()
+
+
+class BackwardClaim:
+    """One thread's right to run backward passes on a group. It lasts while any graph holds it."""
+
+    def __init__(self) -> None:
+        self.thread = threading.current_thread()
+
+    def hold_in(self, y: Tensor) -> Tensor:
+        """Keep the claim for as long as the graph of `y`, and return `y`."""
+        if y.grad_fn is not None:
+            y.grad_fn.metadata["claim"] = self  # type: ignore[index]
+        return y
 
 
 @dataclass(frozen=True)
@@ -98,6 +112,19 @@ class Grid(Handle):
         A turn starts with `check_agreement`, so ranks whose threads come in different orders refuse.
         """
         return nullcontext() if self.group is None else _turns.setdefault(self.group, threading.RLock())
+
+    def claim_backward(self) -> BackwardClaim:
+        """Raise `UserError` if another thread has a graph on this group: backward passes take no turns."""
+        claim = BackwardClaim()
+        if self.group is not None:
+            with self.turn():
+                claim = _claims.setdefault(self.group, claim)
+        if claim.thread is not threading.current_thread():
+            raise UserError(
+                "Another thread holds results with gradients from these ranks, and two backward passes would "
+                "mix their messages. With several ranks, make calls with gradients from one thread."
+            )
+        return claim
 
     def share(self, value: Shared) -> Shared:
         """Broadcast rank 0's picklable `value`, and return it."""
