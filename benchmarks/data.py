@@ -19,7 +19,7 @@ from torch import Tensor
 from benchmarks.measure import gib, seconds
 from benchmarks.setting import Setting
 from sgm.data import ReadOptions, encode_videos, encoder_fingerprint, read_video
-from sgm.data.latents import LatentReader, write_latent
+from sgm.data.latents.file import LatentReader, write_latent
 from sgm.data.synthetic import write_clips
 from sgm.metrics.timing import Stopwatch
 

@@ -36,13 +36,13 @@ from sgm.kernels import choose_backend
 # The other GPU tests need the developers' tools or the training dependencies, and run in `make test`.
 TESTS = (
     "tests/kernels",
-    "tests/core/test_cuda.py",
-    "tests/core/test_spill.py",
-    "tests/core/test_trained_weights.py",
-    "tests/data/test_transfers.py",
+    "tests/inference/test_cuda.py",
+    "tests/inference/test_spill.py",
+    "tests/kernels/test_trained_weights.py",
+    "tests/io/test_transfers.py",
     "tests/test_released_weights.py",
-    "tests/weights/test_accelerate.py",
-    "tests/weights/test_folders.py",
+    "tests/vae_modules/test_accelerate.py",
+    "tests/vae_modules/weights/test_folders.py",
 )
 TASKS = ("decode", "encode", "train")
 MODELS = ("wan2_2", "wan", "cogvideox")  # and those whose released weights are cached

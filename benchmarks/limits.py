@@ -14,7 +14,7 @@ from benchmarks.measure import Run, medians
 from benchmarks.setting import Setting
 from benchmarks.speed import our_run, peer_run
 from sgm.kernels.source import Source
-from sgm.parallel.boxes import ceil_div
+from sgm.volumes.boxes import ceil_div
 
 
 def _tiled_operations(*arguments: Any, out_shape: None) -> int:

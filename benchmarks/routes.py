@@ -26,8 +26,8 @@ from sgm.kernels.cost import Route
 from sgm.kernels.deferred import Deferred
 from sgm.kernels.triton import routes
 from sgm.kernels.triton.backend import TritonBackend
-from sgm.parallel.boxes import Shape
-from sgm.parallel.volume import allocate, default_slice_bytes
+from sgm.volumes.boxes import Shape
+from sgm.volumes.volume import allocate, default_slice_bytes
 
 _SLICE_BYTES = default_slice_bytes(torch.device("cuda"))
 _REPEATS = 3

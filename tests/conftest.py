@@ -4,6 +4,8 @@ import os
 import pytest
 import torch
 
+pytest_plugins = ["tests.helpers.fixtures"]
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     # Workers share the cores, where threads that spin while they wait slow each other many times over.
     os.environ["OMP_WAIT_POLICY"] = "passive"  # for the processes that tests start

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import gpu_check, least_budgets, peers, tables
 from benchmarks.setting import GPU_SIZES, Setting
-from tests.reference import tiny_diffusers_model
+from tests.helpers.reference import tiny_diffusers_model
 
 ZEN_5 = {"avx512_f": True, "avx512_bf16": True}
 

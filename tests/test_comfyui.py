@@ -2,7 +2,6 @@
 
 import runpy
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,10 +10,11 @@ import torch.nn.functional as F
 
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
-from tests.reference import relative_error, tiny_diffusers_model
+from tests.helpers.paths import ROOT
+from tests.helpers.reference import relative_error, tiny_diffusers_model
 from vae_modules import load_vae
 
-NODE = Path(__file__).parents[1] / "integrations" / "comfyui" / "__init__.py"
+NODE = ROOT / "integrations" / "comfyui" / "__init__.py"
 
 
 @pytest.fixture

@@ -3,9 +3,10 @@
 import ast
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
-from pathlib import Path
 
-SOURCE = Path(__file__).parents[1] / "sat"
+from tests.helpers.paths import ROOT
+
+SOURCE = ROOT / "sat"
 
 # A module may import from its own layer and from those before it.
 LAYERS = [
@@ -13,6 +14,7 @@ LAYERS = [
     "sgm.io",
     "sgm.config",
     "sgm.recording",
+    "sgm.volumes",
     "sgm.parallel",
     "sgm.kernels",
     "sgm.layers",
@@ -21,8 +23,6 @@ LAYERS = [
     "sgm.data",
     "sgm.metrics",
     "sgm.training",
-    "sgm.files",
-    "sgm.tensor_files",
     "sgm.util",
     "vae_modules",
 ]
@@ -59,7 +59,7 @@ def test_no_layer_imports_a_later_one():
 
 
 def test_the_compatibility_names_are_for_users_only():
-    kept = ("sgm.util", "sgm.files", "sgm.tensor_files", "vae_modules.utils")
+    kept = ("sgm.util", "vae_modules.utils")
     importers = {module for module, name in IMPORTS if any(is_within(name, old) for old in kept)}
     assert importers == {"vae_modules.utils"}
 

@@ -6,7 +6,6 @@ import site
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 from zipfile import ZipFile
 
 import pytest
@@ -14,10 +13,10 @@ import torch
 from packaging.requirements import Requirement
 
 from sgm.data import read_video
-from tests.reference import tiny_diffusers_model
+from tests.helpers.paths import ROOT
+from tests.helpers.reference import tiny_diffusers_model
 from vae_modules import load_vae
 
-ROOT = Path(__file__).parents[1]
 NEWEST_PYTHON = "3.13"
 
 

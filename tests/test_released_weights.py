@@ -1,8 +1,5 @@
 """Stable Diffusion's released VAEs on real footage, whose activations have outliers that noise lacks."""
 
-import functools
-from typing import NamedTuple
-
 import huggingface_hub.constants
 import pytest
 import torch
@@ -12,10 +9,17 @@ from benchmarks import released_weights
 from sgm.data import write_video
 from sgm.inference.latent_scale import LatentScale
 from sgm.kernels.cost import cpu_rates
-from tests.reference import relative_error
-from tests.released_weights import real_video, released_diffusers_model, released_folder
-from tests.sampling.helpers import assert_shows, frames_of, run
-from tests.weights.test_newer_families import as_stability_saves_it
+from tests.helpers.publishers import as_stability_saves_it
+from tests.helpers.reference import relative_error
+from tests.helpers.released_weights import (
+    decode_frames,
+    encode_frames,
+    real_video,
+    reference,
+    released_diffusers_model,
+    released_folder,
+)
+from tests.helpers.sampling import assert_shows, frames_of, run
 from vae_modules import Plan, load_vae
 
 FULL = pytest.mark.full
@@ -27,37 +31,10 @@ CASES = [
 ]
 
 
-class Reference(NamedTuple):
-    """What diffusers computes in float32, each as `[1, C, T, H, W]`."""
-
-    video: torch.Tensor
-    moments: torch.Tensor
-    latent: torch.Tensor
-    decoded: torch.Tensor
-
-
 @pytest.fixture(autouse=True)
 def _exact_float32_without_gradients():
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
-
-
-def encode_frames(model, video):
-    frames = video[0].transpose(0, 1).to(model.dtype)
-    return model.encode(frames).latent_dist.parameters.transpose(0, 1)[None]
-
-
-def decode_frames(model, latent):
-    return model.decode(latent[0].transpose(0, 1).to(model.dtype)).sample.transpose(0, 1)[None]
-
-
-@functools.cache
-def reference(name, frames, side, device):
-    model = released_diffusers_model(name).to(device)
-    video = real_video(frames, side).to(device)
-    moments = encode_frames(model, video)
-    latent = moments.chunk(2, dim=1)[0]
-    return Reference(video, moments, latent, decode_frames(model, latent))
 
 
 @pytest.mark.parametrize(("name", "frames", "side", "device"), CASES)
@@ -107,7 +84,7 @@ def test_the_command_reconstructs_a_real_clip_as_diffusers_does(tmp_path):
 def test_offline_and_without_a_cached_copy_these_tests_skip(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("tests.released_weights.fetch", released_weights.fetch.__wrapped__)
+    monkeypatch.setattr("tests.helpers.released_weights.fetch", released_weights.fetch.__wrapped__)
     with pytest.raises(pytest.skip.Exception, match="is not cached"):
         released_folder("sdxl")
 

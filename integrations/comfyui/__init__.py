@@ -12,7 +12,7 @@ import torch
 from comfy import model_management
 from torch import Tensor
 
-from sgm.data.comfy_latents import ComfyLatents, centre
+from sgm.data.latents.comfy import ComfyLatents, centre
 from vae_modules import Plan, load_vae
 from vae_modules.autoencoder import VideoAutoencoder
 

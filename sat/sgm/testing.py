@@ -23,13 +23,13 @@ from sgm.inference.contract import check_structure, foreign_stages
 from sgm.inference.open_calls import OpenCall
 from sgm.inference.workload import Schedule, Shape
 from sgm.layers.network import Chain, Network, Stage
-from sgm.parallel.boxes import Box
 from sgm.parallel.distributed import Message
 from sgm.parallel.execution import Conditions, Execution
 from sgm.parallel.grid import Grid
 from sgm.parallel.plan import Plan
 from sgm.parallel.region import Region
-from sgm.parallel.volume import default_slice_bytes
+from sgm.volumes.boxes import Box
+from sgm.volumes.volume import default_slice_bytes
 
 __all__ = ["check_network"]
 

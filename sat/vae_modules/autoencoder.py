@@ -25,13 +25,13 @@ from sgm.io.files import PathLike
 from sgm.layers.network import Network
 from sgm.parallel import Grid, Plan
 from sgm.parallel.agreement import check_agreement, tensor_facts
-from sgm.parallel.boxes import Box, ceil_div
 from sgm.parallel.eager import eager
 from sgm.parallel.execution import Execution
 from sgm.parallel.region import Region, Scale
 from sgm.parallel.sharding import join, take
-from sgm.parallel.volume import default_slice_bytes
 from sgm.parallel.windows import CLIP
+from sgm.volumes.boxes import Box, ceil_div
+from sgm.volumes.volume import default_slice_bytes
 from vae_modules.image_vae import ImageDecoder, ImageEncoder, asks_for_float32
 from vae_modules.regularizers import DiagonalGaussianRegularizer, draw_seeds, input_channels, without_sampling
 from vae_modules.weights import load_into

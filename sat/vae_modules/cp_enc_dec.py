@@ -17,8 +17,8 @@ from sgm.layers.patches import FromPatches, ToPatches
 from sgm.layers.resample import repeat
 from sgm.parallel import Grid, Region
 from sgm.parallel.region import Scale
-from sgm.parallel.spill import Activation
 from sgm.parallel.windows import NormWindow
+from sgm.volumes.spill import Activation
 
 _INITIAL_LOG_VARIANCE = -10.0  # noise of variance 1 would drown an untrained encoder's latents
 _DIFFUSERS_WINDOW = 8

@@ -6,8 +6,8 @@ from fractions import Fraction
 from sgm.errors import UserError
 from sgm.inference.workload import steps_of
 from sgm.layers import Conv, Network, Stage
-from sgm.parallel.boxes import Shape, ceil_div
 from sgm.parallel.region import Framing, Scale
+from sgm.volumes.boxes import Shape, ceil_div
 from vae_modules.cp_enc_dec import ContextParallelDecoder3D, ContextParallelEncoder3D
 from vae_modules.wan import WanEncoder
 

@@ -15,7 +15,7 @@ from sgm.layers.network import stages_in
 from sgm.layers.patches import AverageDown, RepeatUp, ToPatches
 from sgm.layers.resample import interleave, refine
 from sgm.parallel import Region
-from sgm.parallel.spill import Activation
+from sgm.volumes.spill import Activation
 
 _ORDER = "thwc"
 

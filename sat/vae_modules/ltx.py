@@ -15,7 +15,7 @@ from sgm.layers.norm import LayerNorm, PixelNorm
 from sgm.layers.patches import AverageDown, FromPatches, RepeatUp, ToPatches
 from sgm.parallel import Region
 from sgm.parallel.exchange import Border
-from sgm.parallel.spill import Activation
+from sgm.volumes.spill import Activation
 
 CELLS = {"spatial": (1, 2), "temporal": (2, 1), "spatiotemporal": (2, 2)}
 """The frames and pixels that each kind of step between levels folds into the channels."""

@@ -20,8 +20,8 @@ from sgm.layers.resample import (
     without_first_frame,
 )
 from sgm.parallel import Region
-from sgm.parallel.spill import Activation
-from sgm.parallel.volume import as_volume
+from sgm.volumes.spill import Activation
+from sgm.volumes.volume import as_volume
 
 _PATCH_ORDER = "ctwh"  # columns before rows
 _SHORTCUT_ORDER = "cthw"

@@ -5,8 +5,9 @@ import pytest
 from sgm.config import load_config
 from sgm.config.reading import MAX_BYTES, MAX_DEPTH, find_configs
 from sgm.errors import UserError
+from tests.helpers.paths import ROOT
 
-SHIPPED = Path(__file__).parents[2] / "configs"
+SHIPPED = ROOT / "configs"
 
 CLEAN = "args:\n  rate: 0.0001\n  shuffle: true\n  name: café\n  sizes: [1, 2000]\n"
 EXPECTED = {"args": {"rate": 1e-4, "shuffle": True, "name": "café", "sizes": [1, 2000]}}

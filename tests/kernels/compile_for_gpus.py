@@ -22,8 +22,8 @@ from sgm.layers.blocks import Upsample
 from sgm.layers.patches import AverageDown
 from sgm.parallel import Grid, Region
 from sgm.parallel.execution import Execution
-from sgm.parallel.history import History
 from sgm.parallel.region import Scale
+from sgm.volumes.history import History
 
 
 class AbsentGPU:

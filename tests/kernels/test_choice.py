@@ -19,8 +19,8 @@ from sgm.kernels.triton import operators
 from sgm.kernels.triton.backend import TritonBackend
 from sgm.layers import Conv, GroupNorm, ResidualBlock, RMSNorm
 from sgm.parallel import Grid, Region
-from tests.core.models import assert_same, model, noise
-from tests.kernels.devices import DEVICE
+from tests.helpers.devices import DEVICE
+from tests.helpers.models import assert_same, model, noise
 from vae_modules import Plan
 
 CPU, CUDA, META = map(torch.device, ("cpu", "cuda:0", "meta"))

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from sgm.kernels.triton import operators
-from tests.kernels.devices import DEVICE
-from tests.kernels.test_models import shallow_diffusers_model
-from tests.sampling.helpers import CLEAN, assert_shows, frames_of, run
-from tests.training.common import ENCODER, everything_saved, train
+from tests.helpers.devices import DEVICE
+from tests.helpers.reference import shallow_diffusers_model
+from tests.helpers.sampling import CLEAN, assert_shows, frames_of, run
+from tests.helpers.training import ENCODER, everything_saved, train
 
 pytestmark = [pytest.mark.triton, pytest.mark.full]
 

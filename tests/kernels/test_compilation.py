@@ -5,9 +5,10 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
+
+from tests.helpers.paths import ROOT
 
 pytest.importorskip("triton")
 
@@ -29,7 +30,7 @@ def without_interpreter():
 
 def compile_in_a_process(*arguments, environment):
     command = [sys.executable, "-m", "tests.kernels.compile_for_gpus", *arguments]
-    root = Path(__file__).parents[2]
+    root = ROOT
     done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     return done

@@ -6,7 +6,7 @@ import torch
 from benchmarks.roofline import TARGETS, count
 from benchmarks.setting import GPU_SIZES, Setting
 from benchmarks.speed import our_run, peer_run
-from tests.core.test_memory import Watch, least_budget
+from tests.helpers.memory import Watch, least_budget
 from vae_modules import Plan
 
 # The counts that are still above their targets, which must not grow. docs/kernels.md profiles them.

@@ -17,9 +17,9 @@ from sgm.kernels.cpu.backend import CpuBackend
 from sgm.kernels.deferred import Deferred
 from sgm.layers import Conv, RMSNorm
 from sgm.parallel import Grid, Region
-from sgm.parallel.boxes import Box
-from tests.core.models import assert_same, gradients, model, noise, weighted_sum
-from tests.reference import TINY, relative_error, tiny_diffusers_model
+from sgm.volumes.boxes import Box
+from tests.helpers.models import assert_same, gradients, model, noise, weighted_sum
+from tests.helpers.reference import TINY, relative_error, tiny_diffusers_model
 from vae_modules import Plan, load_vae
 
 CPU = torch.device("cpu")

@@ -15,8 +15,8 @@ from sgm.layers.patches import AverageDown, RepeatUp
 from sgm.parallel import Grid, Region
 from sgm.parallel.execution import Execution
 from sgm.parallel.region import Scale
-from tests.core.models import assert_same, noise
-from tests.kernels.devices import DEVICE, Operators
+from tests.helpers.devices import DEVICE, Operators
+from tests.helpers.models import assert_same, noise
 from vae_modules import wan
 
 pytestmark = pytest.mark.triton

@@ -12,7 +12,9 @@ from sgm.kernels.backend import Method, TorchBackend
 from sgm.kernels.cost import cpu_rates
 from sgm.kernels.triton import routes
 from sgm.kernels.triton.backend import TritonBackend
-from tests.core.models import (
+from tests.helpers.devices import DEVICE, to_tf32
+from tests.helpers.marks import full
+from tests.helpers.models import (
     always_in_time,
     assert_same,
     assert_same_gradients,
@@ -22,10 +24,8 @@ from tests.core.models import (
     restore,
     weighted_sum,
 )
-from tests.kernels.devices import DEVICE, to_tf32
-from tests.marks import full
-from tests.ranks import launch
-from tests.reference import relative_error, tiny_diffusers_model
+from tests.helpers.ranks import launch
+from tests.helpers.reference import relative_error, shallow_diffusers_model
 from vae_modules import Plan, load_vae
 
 pytestmark = pytest.mark.triton
@@ -68,17 +68,6 @@ def saved(family):
         target, params = TWO_LEVELS[family]
         vae = random_model(f"vae_modules.{target}", params)
     return vae.architecture, vae.state_dict()
-
-
-def shallow_diffusers_model(family, width):
-    if family == "wan21":
-        return tiny_diffusers_model(
-            family, base_dim=width, dim_mult=[1, 2, 2], temperal_downsample=[True] * 2, scale_factor_spatial=4
-        )
-    blocks = {f"{way.lower()}_block_types": (f"CogVideoX{way}Block3D",) * 2 for way in ("Down", "Up")}
-    return tiny_diffusers_model(
-        family, block_out_channels=(width, 2 * width), temporal_compression_ratio=2, **blocks
-    )
 
 
 def train(vae, shape):

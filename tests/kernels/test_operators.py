@@ -14,12 +14,12 @@ from sgm.kernels.transforms import IDENTITY, minimal_filtering
 from sgm.kernels.triton import launch
 from sgm.kernels.triton.backend import TritonBackend
 from sgm.parallel import Grid
-from sgm.parallel.boxes import Box
 from sgm.parallel.exchange import HaloVolume, Routes
-from sgm.parallel.volume import TensorVolume
 from sgm.parallel.windows import Moments
-from tests.core.models import assert_same, noise
-from tests.kernels.devices import DEVICE
+from sgm.volumes.boxes import Box
+from sgm.volumes.volume import TensorVolume
+from tests.helpers.devices import DEVICE
+from tests.helpers.models import assert_same, noise
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")]
 

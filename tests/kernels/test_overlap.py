@@ -10,11 +10,11 @@ from sgm.kernels.algorithms import Stepping
 from sgm.kernels.backend import Method, TorchBackend
 from sgm.kernels.convolve import Convolution
 from sgm.parallel import Grid, Region
-from sgm.parallel.boxes import Box, ReceptiveField
 from sgm.parallel.exchange import HaloVolume
 from sgm.parallel.execution import Execution
-from sgm.parallel.volume import TensorVolume
-from tests.core.models import assert_same, noise
+from sgm.volumes.boxes import Box, ReceptiveField
+from sgm.volumes.volume import TensorVolume
+from tests.helpers.models import assert_same, noise
 
 
 class Recording(TorchBackend):

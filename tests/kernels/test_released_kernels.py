@@ -5,10 +5,15 @@ import torch
 
 from sgm.kernels.triton import launch
 from sgm.kernels.triton.backend import TritonBackend
-from tests.kernels.devices import DEVICE, Operators
-from tests.reference import relative_error
-from tests.released_weights import released_diffusers_model, released_folder
-from tests.test_released_weights import decode_frames, encode_frames, reference
+from tests.helpers.devices import DEVICE, Operators
+from tests.helpers.reference import relative_error
+from tests.helpers.released_weights import (
+    decode_frames,
+    encode_frames,
+    reference,
+    released_diffusers_model,
+    released_folder,
+)
 from vae_modules import Plan, load_vae
 
 pytestmark = [pytest.mark.triton, pytest.mark.full]

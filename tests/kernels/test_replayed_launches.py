@@ -15,8 +15,8 @@ from benchmarks.setting import GPU_SIZES, Setting
 from benchmarks.speed import our_run
 from sgm.inference import Runner
 from sgm.layers import Conv, GroupNorm, Head, Network
-from tests.core.test_recordings import assert_replays_exactly, counting
-from tests.kernels.devices import DEVICE
+from tests.helpers.devices import DEVICE
+from tests.helpers.replay import assert_replays_exactly, counting
 from vae_modules import Plan
 
 pytestmark = pytest.mark.triton

@@ -15,12 +15,12 @@ from sgm.kernels.triton import routes
 from sgm.kernels.triton.backend import TritonBackend
 from sgm.layers import Conv
 from sgm.parallel import Grid, Region
-from sgm.parallel.boxes import Box
 from sgm.parallel.exchange import zero_padded
-from sgm.parallel.volume import TensorVolume
-from tests.core.models import assert_same, noise, weighted_sum
-from tests.kernels.devices import DEVICE, to_tf32
-from tests.reference import relative_error
+from sgm.volumes.boxes import Box
+from sgm.volumes.volume import TensorVolume
+from tests.helpers.devices import DEVICE, to_tf32
+from tests.helpers.models import assert_same, noise, weighted_sum
+from tests.helpers.reference import relative_error
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")]
 

@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 
 from sgm.data.synthetic import write_clips
-from tests.training.common import write_random_backbone
+from tests.helpers.training import write_random_backbone
 
 
 @pytest.fixture(scope="package", autouse=True)

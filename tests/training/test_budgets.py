@@ -2,8 +2,8 @@
 
 import torch
 
-from tests.core.models import BY_CHUNKS, SPILL_ALL, scheduled
-from tests.training.common import ADVERSARIAL, GAN, everything_saved, train
+from tests.helpers.models import BY_CHUNKS, SPILL_ALL, scheduled
+from tests.helpers.training import ADVERSARIAL, GAN, everything_saved, train
 
 
 def test_a_gan_with_its_adaptive_weight_trains_as_it_does_from_the_whole_graph(tmp_path, data):

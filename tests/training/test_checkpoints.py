@@ -14,12 +14,20 @@ import torch
 
 from sgm.errors import UserError
 from sgm.training.checkpoint import Checkpoint, CheckpointManager, is_run, list_checkpoints, read_model
-from tests.training.common import DISCRIMINATOR, ENCODER, GAN, LOSS, assert_identical, everything_saved, train
+from tests.helpers.training import (
+    DISCRIMINATOR,
+    ENCODER,
+    GAN,
+    LOSS,
+    assert_identical,
+    everything_saved,
+    train,
+)
 from vae_modules import load_vae
 
 # A random loss, images, a discriminator and a falling rate: every kind of state there is to resume.
 RUN = [*GAN, "args.train_iters=4", "args.save_interval=1", "args.keep_checkpoints=2", "args.eval_interval=0"]
-RUN += ["data.params.image_share=0.3", f"{LOSS}.pixel_config.target=tests.training.common.noisy_l1"]
+RUN += ["data.params.image_share=0.3", f"{LOSS}.pixel_config.target=tests.helpers.training.noisy_l1"]
 
 
 @pytest.fixture(scope="module")

@@ -12,17 +12,16 @@ from sgm.config import load_config
 from sgm.data import ClipDataset, read_video
 from sgm.errors import UserError
 from sgm.training.checkpoint import find_checkpoint, list_checkpoints
-from tests.data.media import VIDEOS
-from tests.marks import full
-from tests.reference import TINY as FAMILIES
-from tests.reference import tiny_diffusers_model
-from tests.training.common import (
+from tests.helpers.marks import full
+from tests.helpers.paths import ROOT, VIDEOS
+from tests.helpers.reference import TINY as FAMILIES
+from tests.helpers.reference import tiny_diffusers_model
+from tests.helpers.training import (
     ADVERSARIAL,
     ENCODER,
     GAN,
     LOSS,
     QUICK,
-    ROOT,
     SMALL_DATA,
     TINY,
     TINY_DISCRIMINATOR,
@@ -162,7 +161,7 @@ def test_a_run_can_start_from_the_raw_weights_of_another(tmp_path, data, quick):
 
 def test_a_run_of_the_users_own_classes_is_fine_tuned_and_resumed(tmp_path, data):
     config = load_config([CONFIGS / "model.yaml"], TINY).get("model")
-    config["params"]["encoder_config"]["target"] = "tests.training.common.OwnEncoder"
+    config["params"]["encoder_config"]["target"] = "tests.helpers.training.OwnEncoder"
     (tmp_path / "own.yaml").write_text(yaml.safe_dump({"model": config}))
     own = {"files": [tmp_path / "own.yaml"], "shrink": [data, *SMALL_DATA, "args.train_iters=0"]}
     train(tmp_path / "first", **own)

@@ -9,11 +9,12 @@ from sgm.data import ClipDataset
 from sgm.errors import UserError
 from sgm.parallel import Plan
 from sgm.training.state import derive_seed
-from tests.core.models import assert_same, model, noise, random_model
-from tests.reference import TINY as FAMILIES
-from tests.reference import tiny_diffusers_model
-from tests.training.common import ROOT, SMALL_DATA, assert_identical, curves, everything_saved, train
-from tests.weights.helpers import assert_same_result
+from tests.helpers.models import assert_same, model, noise, random_model
+from tests.helpers.paths import ROOT
+from tests.helpers.reference import TINY as FAMILIES
+from tests.helpers.reference import tiny_diffusers_model
+from tests.helpers.training import SMALL_DATA, assert_identical, curves, everything_saved, train
+from tests.helpers.weights import assert_same_result
 from vae_modules import load_vae
 from vae_modules.distillation import build_student
 

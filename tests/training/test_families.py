@@ -4,10 +4,10 @@ import diffusers
 import pytest
 import torch
 
-from tests.marks import full
-from tests.reference import tiny_diffusers_model
-from tests.training.common import GAN, SMALL_DATA, train
-from tests.weights.helpers import assert_same_result
+from tests.helpers.marks import full
+from tests.helpers.reference import tiny_diffusers_model
+from tests.helpers.training import GAN, SMALL_DATA, train
+from tests.helpers.weights import assert_same_result
 from vae_modules import load_vae
 
 

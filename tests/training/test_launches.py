@@ -14,7 +14,8 @@ import pytest
 import torch
 
 from sgm.training.checkpoint import list_checkpoints, newest_whole
-from tests.training.common import GAN, QUICK, ROOT, TINY, assert_identical, everything_saved, train
+from tests.helpers.paths import ROOT
+from tests.helpers.training import GAN, QUICK, TINY, assert_identical, everything_saved, train
 
 RUN = [*GAN, "args.lr_decay_iters=100", "args.save_interval=2", "args.eval_interval=0"]
 ENDLESS = "args.train_iters=100000"

@@ -9,7 +9,7 @@ import pytest
 
 from sgm.errors import UserError
 from sgm.training.loggers import WandbLogger
-from tests.training.common import curves, train
+from tests.helpers.training import curves, train
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import subprocess
 import numpy as np
 import pytest
 
-from tests.training.common import QUICK, ROOT, TINY, assert_identical, curves, everything_saved, train
+from tests.helpers.paths import ROOT
+from tests.helpers.training import QUICK, TINY, assert_identical, curves, everything_saved, train
 
 
 def blocks(language):

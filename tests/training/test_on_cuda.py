@@ -7,8 +7,8 @@ import torch
 
 from benchmarks.speed import our_run
 from sgm.training.settings import BatchShape, DeepSpeedSettings
-from tests.core.models import cogvideox, noise
-from tests.training.common import train
+from tests.helpers.models import cogvideox, noise
+from tests.helpers.training import train
 
 
 def test_a_pass_seeds_the_cpus_generator_and_its_own_gpus(monkeypatch):

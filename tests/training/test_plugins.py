@@ -12,7 +12,7 @@ from sgm.errors import UserError
 from sgm.training.checkpoint import list_checkpoints, under
 from sgm.training.optimizer import check_optimizer
 from sgm.training.settings import DeepSpeedSettings, Zero
-from tests.training.common import (
+from tests.helpers.training import (
     DISCRIMINATOR,
     GAN,
     LOSS,
@@ -196,7 +196,7 @@ def test_a_discriminator_carries_over_only_when_asked_and_only_if_it_fits(tmp_pa
 
 
 def test_what_a_resume_freezes_keeps_its_trained_values(tmp_path, data):
-    run = [data, f"{LOSS}.terms.centre.target=tests.training.common.LatentTerm"]
+    run = [data, f"{LOSS}.terms.centre.target=tests.helpers.training.LatentTerm"]
     train(tmp_path, *run, "args.train_iters=1")
     before, scale = everything_saved(tmp_path), load_vae(tmp_path).latent_scale
     train(

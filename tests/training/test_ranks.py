@@ -13,9 +13,9 @@ import torch.distributed as dist
 from sgm.errors import UserError
 from sgm.parallel import Plan
 from sgm.training.settings import DeepSpeedSettings, ParamGroup, TrainArgs, Zero
-from tests.ranks import launch
-from tests.reference import relative_error
-from tests.training.common import ADVERSARIAL, GAN, LOSS, assert_identical, everything_saved, train
+from tests.helpers.ranks import launch
+from tests.helpers.reference import relative_error
+from tests.helpers.training import ADVERSARIAL, GAN, LOSS, assert_identical, everything_saved, train
 from vae_modules.regularizers import FSQRegularizer
 
 BATCH, STEPS, LR, EMA_DECAY = 4, 3, 0.05, 0.15
@@ -25,7 +25,7 @@ GROUPS = [
     ParamGroup(["loss.terms.*", "decoder.conv_out.*.weight"], lr=0.2),
 ]
 TERMS = {
-    "latent": {"weight": 0.1, "target": "tests.training.common.LatentTerm"},
+    "latent": {"weight": 0.1, "target": "tests.helpers.training.LatentTerm"},
     "scale": {"weight": 0.3, "target": "sgm.training.terms.ScaleEquivarianceLoss"},
 }
 
@@ -87,15 +87,15 @@ def build(case, plan, resnet_folder):
         },
     }
     if case.plain_discriminator:
-        adversarial["discriminator_config"] = {"target": "tests.training.common.PlainDiscriminator"}
+        adversarial["discriminator_config"] = {"target": "tests.helpers.training.PlainDiscriminator"}
     if case.grouped:
         adversarial["optimizer_config"] = {
             "target": "torch.optim.SGD",
             "params": {"lr": 0.01, "momentum": 0.5},
         }
-    regularizer = {"target": "tests.training.common.LearnedRegularizer"}
+    regularizer = {"target": "tests.helpers.training.LearnedRegularizer"}
     return VideoAutoencoder(encoder, decoder, regularizer, plan=plan), AutoencoderLoss(
-        {"target": "tests.training.common.LearnedLoss"},
+        {"target": "tests.helpers.training.LearnedLoss"},
         0.01,
         {"target": "sgm.training.losses.PerceptualLoss", "params": perceptual} if case.perceptual else None,
         {"target": "sgm.training.adversarial.AdversarialLoss", "params": adversarial},
@@ -191,7 +191,7 @@ RESUMED = [
     *GAN,
     "args.lr_decay_iters=5",
     "data.params.image_share=0.3",
-    f"{LOSS}.pixel_config.target=tests.training.common.LearnedLoss",
+    f"{LOSS}.pixel_config.target=tests.helpers.training.LearnedLoss",
     "deepspeed.optimizer.params.eps=1e-3",
 ]
 RESUMED += ["deepspeed.train_batch_size=null", "deepspeed.train_micro_batch_size_per_gpu=2"]
@@ -226,7 +226,7 @@ def run_commands(folder, data):
 
 
 def refusal_of_a_plain_discriminator(folder, data):
-    plain = f"{ADVERSARIAL}.discriminator_config.target=tests.training.common.PlainDiscriminator"
+    plain = f"{ADVERSARIAL}.discriminator_config.target=tests.helpers.training.PlainDiscriminator"
     with pytest.raises(UserError) as refusal:
         train(folder / "refused", data, GAN[0], plain, "plan.time=2")
     return str(refusal.value)
@@ -292,7 +292,7 @@ def launched(tmp_path_factory, data, resnet_folder):
     ("world", "name"), [on(world, name) for world in LAUNCHES for name in LAUNCHES[world][0]]
 )
 def test_steps_equal_a_plain_loop_across_the_gans_start(world, name, launched, resnet_folder):
-    from tests.training.plain import train_plainly
+    from tests.helpers.plain_training import train_plainly
 
     case, (_, ranks) = LAUNCHES[world][0][name], launched(world)
     vae, loss = build(case, Plan(), resnet_folder)

@@ -1,23 +1,23 @@
 """A run that release 0.1.0 wrote still loads and resumes.
 
-`released/run` is two steps of a tiny model with an EMA and a discriminator, on `clean.mp4`. Its config
-is in its `checkpoint.json`. `released/expected.safetensors` holds what that release computed from it. Never
-regenerate them.
+`released/training/run` is two steps of a tiny model with an EMA and a discriminator, on `clean.mp4`.
+Its config is in its `checkpoint.json`. `expected.safetensors` holds what that release computed from it.
+Never regenerate them.
 """
 
 import shutil
-from pathlib import Path
 
 import torch
 import yaml
 from safetensors.torch import load_file
 
 from sgm.training.checkpoint import Checkpoint
-from tests.training.common import ROOT, train
+from tests.helpers.paths import RELEASED, ROOT
+from tests.helpers.training import train
 from vae_modules import load_vae
 
-RELEASED = Path(__file__).parent / "released"
-EXPECTED = load_file(RELEASED / "expected.safetensors")
+STORED = RELEASED / "training"
+EXPECTED = load_file(STORED / "expected.safetensors")
 
 
 def flat(tensors, prefix=""):
@@ -26,7 +26,7 @@ def flat(tensors, prefix=""):
 
 @torch.no_grad()
 def test_it_loads_and_gives_the_recorded_output():
-    vae = load_vae(RELEASED / "run")
+    vae = load_vae(STORED / "run")
     latent = vae.encode(EXPECTED["video"], sample=False)
     torch.testing.assert_close(vae.latent_scale.apply(latent), EXPECTED["scaled_latent"])
     torch.testing.assert_close(vae.decode(latent), EXPECTED["reconstruction"])
@@ -35,7 +35,7 @@ def test_it_loads_and_gives_the_recorded_output():
 def test_it_resumes_and_takes_the_recorded_step(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     shutil.copy(ROOT / "tests/videos/clean.mp4", tmp_path)
-    run = shutil.copytree(RELEASED / "run", tmp_path / "run")
+    run = shutil.copytree(STORED / "run", tmp_path / "run")
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(Checkpoint(run / "2").record()["config"]))
     with caplog.at_level("INFO", "sgm"):
         assert train(run, "args.train_iters=3", "args.keep_checkpoints=1", files=["config.yaml"], shrink=[])

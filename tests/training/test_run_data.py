@@ -1,7 +1,6 @@
 """Which videos a run trains on, and which it scores."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -11,10 +10,11 @@ from sgm.data.synthetic import write_clips
 from sgm.training.checkpoint import Checkpoint
 from sgm.training.run_data import CLIP_DATASET, DataRecord, open_data
 from sgm.training.settings import TrainArgs
-from tests.training.common import assert_identical, curves, everything_saved, train
+from tests.helpers.paths import RELEASED
+from tests.helpers.training import assert_identical, curves, everything_saved, train
 
 SECTION = {"target": CLIP_DATASET, "params": {"num_frames": 5, "size": 16}}
-RELEASED = Checkpoint(Path(__file__).parent / "released/run/2")
+STORED = Checkpoint(RELEASED / "training/run/2")
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,7 @@ def test_a_broken_video_is_not_held_out(videos):
 def test_a_new_run_uses_stills_and_a_released_one_takes_the_samples_that_it_had(videos):
     Image.new("RGB", (16, 16)).save(videos / "photo.png")
     assert opened(videos).train.image_share == pytest.approx(1 / 21)
-    data = opened(videos, DataRecord.continued(RELEASED))
+    data = opened(videos, DataRecord.continued(STORED))
     assert not data.is_validation and data.train.image_share == 0
     assert drawn(data.train) == drawn(ClipDataset([videos], num_frames=5, size=16))
 

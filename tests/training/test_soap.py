@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sgm.training.soap import SOAP
-from tests.core.models import assert_same, noise
+from tests.helpers.models import assert_same, noise
 
 
 def optimised(optimizer, start, gradient, steps, **options):

@@ -13,15 +13,16 @@ from sgm.config import load_config
 from sgm.data import ClipDataset
 from sgm.errors import UserError
 from sgm.training.checkpoint import Checkpoint, list_checkpoints
-from tests.reference import tiny_diffusers_model
-from tests.training.common import ENCODER, LOSS, QUICK, ROOT, SMALL_DATA, TINY, assert_identical, train
+from tests.helpers.paths import RELEASED, ROOT
+from tests.helpers.reference import tiny_diffusers_model
+from tests.helpers.training import ENCODER, LOSS, QUICK, SMALL_DATA, TINY, assert_identical, train
 from vae_modules import load_vae
 from vae_modules.commands import train as command
 from vae_modules.regularizers import FSQRegularizer
 from vae_modules.weights.export import save_sat
 from vae_modules.weights.runs import as_taught
 
-RELEASED = Path(__file__).parent / "released/run"
+STORED = RELEASED / "training/run"
 FSQ = "model.params.regularizer_config="
 FSQ += "{target: vae_modules.regularizers.FSQRegularizer, params: {levels: [5, 5]}}"
 
@@ -88,18 +89,18 @@ def test_an_unknown_scale_stays_unknown_until_asked_for(published, tmp_path, dat
 
 
 def test_a_measured_scale_is_measured_again_only_when_the_encoder_trains(tmp_path, data, clips):
-    scale = load_vae(RELEASED).latent_scale
-    assert tune(tmp_path / "made", RELEASED, data).latent_scale == scale
-    assert tune(tmp_path / "decoder", RELEASED, data, "args.decoder_only=true", steps=1).latent_scale == scale
+    scale = load_vae(STORED).latent_scale
+    assert tune(tmp_path / "made", STORED, data).latent_scale == scale
+    assert tune(tmp_path / "decoder", STORED, data, "args.decoder_only=true", steps=1).latent_scale == scale
     whole = tune(tmp_path / "whole", tmp_path / "decoder", data, steps=1)
     assert whole.latent_scale != scale and deviation(whole, clips) == pytest.approx(1, rel=1e-4)
 
 
 def test_a_released_run_that_froze_its_encoder_by_groups_did_not_measure_its_scale(tmp_path):
-    record = json.loads((RELEASED / "2/checkpoint.json").read_text())
+    record = json.loads((STORED / "2/checkpoint.json").read_text())
     record["config"]["args"]["param_groups"] = [{"match": "encoder.*", "frozen": True}]
     (tmp_path / "checkpoint.json").write_text(json.dumps(record))
-    origins = [Checkpoint(each).record()["latent_scale"].get("origin") for each in (RELEASED / "2", tmp_path)]
+    origins = [Checkpoint(each).record()["latent_scale"].get("origin") for each in (STORED / "2", tmp_path)]
     assert origins == ["measured", None]
 
 
@@ -112,25 +113,25 @@ def test_a_released_students_teacher_keeps_its_timestep():
 
 
 def test_the_model_section_applies_where_the_weights_fit(tmp_path):
-    tuned = tune(tmp_path / "fsq", RELEASED, FSQ, files=[])
+    tuned = tune(tmp_path / "fsq", STORED, FSQ, files=[])
     assert isinstance(tuned.regularizer, FSQRegularizer)
-    assert_identical(tuned.state_dict(), load_vae(RELEASED).state_dict())
-    regrouped = tune(tmp_path / "groups", RELEASED, f"{ENCODER}.norm_groups=1")
+    assert_identical(tuned.state_dict(), load_vae(STORED).state_dict())
+    regrouped = tune(tmp_path / "groups", STORED, f"{ENCODER}.norm_groups=1")
     for network in (regrouped.encoder, regrouped.decoder):
         assert (network.params["norm_groups"], network.params["ch"]) == (1, 4)
     with pytest.raises(UserError, match=r"regularizer_config was"):
-        tune(tmp_path / "fsq", RELEASED, files=[])
+        tune(tmp_path / "fsq", STORED, files=[])
 
 
 def test_other_networks_are_refused_and_only_the_unedited_quick_model_yields(tmp_path):
     copy = Path(shutil.copy(ROOT / "configs/model.yaml", tmp_path))
-    assert tune(tmp_path / "run", RELEASED, files=[copy]).architecture == load_vae(RELEASED).architecture
+    assert tune(tmp_path / "run", STORED, files=[copy]).architecture == load_vae(STORED).architecture
     copy.write_text(copy.read_text().replace("ch: 32", "ch: 16"))
     for files in ([copy], [*QUICK, ROOT / "configs/models/wan2_1.yaml"]):
         with pytest.raises(UserError, match="`model` section does not fit"):
-            tune(tmp_path / "other", RELEASED, files=files)
+            tune(tmp_path / "other", STORED, files=files)
     with pytest.raises(UserError, match="keeps its teacher's regularizer_config"):
-        train(tmp_path / "other", f"args.teacher={RELEASED}", FSQ, "args.train_iters=0", files=[], shrink=[])
+        train(tmp_path / "other", f"args.teacher={STORED}", FSQ, "args.train_iters=0", files=[], shrink=[])
 
 
 @pytest.mark.full

@@ -11,7 +11,7 @@ from sgm.training.losses import AutoencoderLoss, LossContext
 from sgm.training.model import MixedPrecision
 from sgm.training.settings import DeepSpeedSettings
 from sgm.training.terms import RMSELoss, ScaleEquivarianceLoss, TemporalDifferenceLoss, WaveletLoss
-from tests.core.models import assert_same, cogvideox, noise
+from tests.helpers.models import assert_same, cogvideox, noise
 
 TERMS = "sgm.training.terms"
 CLIPS, OTHER = noise(2, 3, 5, 16, 24), noise(2, 3, 5, 16, 24, seed=1)

@@ -1,14 +1,14 @@
 """Video in and out, clips for training, and running a model on files."""
 
-from sgm.data.dataset import Bucket, ClipDataset
-from sgm.data.decoding import decode_latents, generate_video
-from sgm.data.encoding import encode_videos
-from sgm.data.inputs import ReadOptions, list_latents, list_videos
-from sgm.data.latent_dataset import BucketSampler, LatentDataset
-from sgm.data.loader import load_batches
-from sgm.data.recipes import encoder_fingerprint
-from sgm.data.sharing import FileResults, map_files
-from sgm.data.sources import find_videos
+from sgm.data.clips.dataset import Bucket, ClipDataset
+from sgm.data.clips.loader import load_batches
+from sgm.data.latents.dataset import BucketSampler, LatentDataset
+from sgm.data.latents.recipes import encoder_fingerprint
+from sgm.data.sources.inputs import ReadOptions, list_latents, list_videos
+from sgm.data.sources.listing import find_videos
+from sgm.data.tasks.decoding import decode_latents, generate_video
+from sgm.data.tasks.encoding import encode_videos
+from sgm.data.tasks.sharing import FileResults, map_files
 from sgm.data.video.frames import VideoInfo
 from sgm.data.video.reader import VideoReader, read_video
 from sgm.data.video.writer import VideoWriter, write_video

@@ -22,9 +22,9 @@ from sgm.inference.workload import keeps_head_input
 from sgm.kernels.deferred import wide_dtype
 from sgm.layers.network import Network, may_draw
 from sgm.layers.twins import Twins
-from sgm.parallel.history import History
-from sgm.parallel.spill import Activation, Spilled, on_device
-from sgm.parallel.volume import TensorVolume, as_volume
+from sgm.volumes.history import History
+from sgm.volumes.spill import Activation, Spilled, on_device
+from sgm.volumes.volume import TensorVolume, as_volume
 
 
 def run_with_backward_by_chunks(stream: Stream, x: Tensor) -> Tensor:

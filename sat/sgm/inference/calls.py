@@ -13,11 +13,11 @@ from sgm.inference.contract import check_once
 from sgm.inference.workload import Workload
 from sgm.layers.network import Network
 from sgm.parallel.agreement import check_agreement, shared_refusal
-from sgm.parallel.boxes import Shape, ceil_div
 from sgm.parallel.execution import Conditions
 from sgm.parallel.grid import Grid
 from sgm.parallel.plan import Plan
 from sgm.parallel.region import Framing
+from sgm.volumes.boxes import Shape, ceil_div
 
 Options = Mapping[str, object]
 

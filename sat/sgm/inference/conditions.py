@@ -9,9 +9,9 @@ from sgm.errors import UserError
 from sgm.inference.workload import steps_of
 from sgm.layers.conditioning import NoiseInjection, TimestepEmbedding
 from sgm.layers.network import Network
-from sgm.parallel.boxes import ceil_div
 from sgm.parallel.execution import Conditions
 from sgm.parallel.grid import Grid
+from sgm.volumes.boxes import ceil_div
 
 Timestep = Tensor | Sequence[float] | float | None
 """One value for all clips, or one for each."""

@@ -21,8 +21,8 @@ from sgm.layers.patches import FromPatches, ToPatches
 from sgm.parallel.grid import Grid
 from sgm.parallel.plan import Plan
 from sgm.parallel.region import Scale
-from sgm.parallel.volume import default_slice_bytes
 from sgm.parallel.windows import CLIP, FRAME, NormWindow
+from sgm.volumes.volume import default_slice_bytes
 
 _TOLERANCE = 0.01  # above TF32's rounding, and far below a missing halo on an input that is all edges
 

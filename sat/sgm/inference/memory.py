@@ -12,9 +12,9 @@ import torch
 from sgm.inference.workload import Schedule, Shape, Step, Workload
 from sgm.kernels.choice import BACKENDS
 from sgm.kernels.cost import WEIGHT_SLICES, cpu_rates
-from sgm.parallel.boxes import balanced_cuts, ceil_div
 from sgm.parallel.plan import Plan
 from sgm.parallel.region import Framing, Scale
+from sgm.volumes.boxes import balanced_cuts, ceil_div
 
 TILED_LATENTS = 8
 """Tiles run this many new latents at a time."""

@@ -16,10 +16,9 @@ from sgm.inference.schedule import schedule_of
 from sgm.inference.streams import Stream, TiledStream, backend_for, join_in_time
 from sgm.inference.workload import Schedule
 from sgm.parallel.agreement import check_agreement
-from sgm.parallel.boxes import ceil_div
 from sgm.parallel.eager import eager
-from sgm.parallel.grid import BackwardClaim
-from sgm.parallel.spill import Spill
+from sgm.volumes.boxes import ceil_div
+from sgm.volumes.spill import Spill
 
 
 class OpenCall:

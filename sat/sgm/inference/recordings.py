@@ -25,11 +25,11 @@ from sgm.kernels.backend import CompiledBackend
 from sgm.layers.attention import CausalAttention
 from sgm.layers.conv import Conv, Delay
 from sgm.layers.network import OWN_PACKAGES, Network
-from sgm.parallel.history import History
 from sgm.parallel.region import Region
 from sgm.recording.recorder import NotRecordableError, Recorder
 from sgm.recording.steps import Recording, signature
 from sgm.recording.trees import Handle, Leaf, leaves
+from sgm.volumes.history import History
 
 logger = logging.getLogger(__name__)
 

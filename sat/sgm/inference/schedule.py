@@ -10,9 +10,9 @@ from sgm.errors import UserError
 from sgm.inference.calls import Call
 from sgm.inference.memory import estimate, history_within
 from sgm.inference.workload import Schedule, Workload
-from sgm.parallel.boxes import ceil_div
 from sgm.parallel.plan import Plan, format_bytes
-from sgm.parallel.volume import default_slice_bytes
+from sgm.volumes.boxes import ceil_div
+from sgm.volumes.volume import default_slice_bytes
 
 _LATENTS_PER_RANK = 2  # longer chunks cost memory and gain little speed
 _NARROW_PIECE = 32 * 32  # latents of a frame, below which preparing the weights rivals using them

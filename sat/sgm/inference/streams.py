@@ -16,15 +16,15 @@ from sgm.inference.workload import Schedule, leading_latents
 from sgm.kernels import Backend, choose_backend
 from sgm.kernels.deferred import working_dtype
 from sgm.layers.network import Network
-from sgm.parallel.boxes import Box, ceil_div
 from sgm.parallel.execution import Conditions, Execution
 from sgm.parallel.grid import Grid
-from sgm.parallel.history import History
-from sgm.parallel.pages import reusing_pages
 from sgm.parallel.plan import Plan
 from sgm.parallel.region import Framing, Region, Scale
 from sgm.parallel.sharding import first_ranks, join, take
-from sgm.parallel.spill import Activation, Spill, on_device
+from sgm.volumes.boxes import Box, ceil_div
+from sgm.volumes.history import History
+from sgm.volumes.pages import reusing_pages
+from sgm.volumes.spill import Activation, Spill, on_device
 
 
 class Chunk(NamedTuple):

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from sgm.kernels.deferred import channels_first, channels_last, wide_dtype
 from sgm.kernels.transforms import Filtering, Transform, minimal_filtering
-from sgm.parallel.boxes import Shape, ceil_div
-from sgm.parallel.volume import allocate
 from sgm.recording import Composite
+from sgm.volumes.boxes import Shape, ceil_div
+from sgm.volumes.volume import allocate
 
 Limits = tuple[float, float]
 """The range in which the largest magnitude of a tensor must lie. Outside it, the tensor is rescaled."""

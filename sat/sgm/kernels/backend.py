@@ -28,10 +28,10 @@ from sgm.kernels.norms import Affine, Modulate, UnitLength
 from sgm.kernels.output import Output, RunMoments
 from sgm.kernels.refine import Averages, Coarsen, FirstCell, Phases, Refine, fold_enlargement
 from sgm.kernels.transforms import IDENTITY, Filtering, Transform, minimal_filtering, space_filtering
-from sgm.parallel.boxes import Box, Shape
 from sgm.parallel.exchange import Fill
-from sgm.parallel.volume import TensorVolume, Volume, allocate
 from sgm.parallel.windows import Moments
+from sgm.volumes.boxes import Box, Shape
+from sgm.volumes.volume import TensorVolume, Volume, allocate
 
 Layout = TypeVar("Layout", Tensor, Algorithm)
 

@@ -17,11 +17,11 @@ from sgm.kernels.deferred import Deferred, wide_dtype
 from sgm.kernels.norms import Affine
 from sgm.kernels.output import Cells, Output
 from sgm.kernels.refine import Averages, Refine, Repeats
-from sgm.parallel.boxes import Box
 from sgm.parallel.exchange import HaloVolume, Routes
 from sgm.parallel.grid import Grid
-from sgm.parallel.volume import TensorVolume, Volume, allocate
 from sgm.parallel.windows import Moments
+from sgm.volumes.boxes import Box
+from sgm.volumes.volume import TensorVolume, Volume, allocate
 
 _SLICE_BYTES = 2**24
 _TOLERANCE = 0.03  # far above the rounding of any type, and far below any fault in indexing

@@ -14,7 +14,7 @@ from sgm.kernels.cpu.backend import CpuBackend
 from sgm.kernels.deferred import working_dtype
 from sgm.kernels.triton.backend import TritonBackend
 from sgm.parallel.region import Region
-from sgm.parallel.volume import Volume
+from sgm.volumes.volume import Volume
 
 logger = logging.getLogger(__name__)
 

@@ -13,11 +13,11 @@ from sgm.kernels.algorithms import Algorithm, Differentiable, Stepping
 from sgm.kernels.backend import Backend, Method
 from sgm.kernels.deferred import wide_dtype
 from sgm.kernels.output import Cells, Output, RunMoments
-from sgm.parallel.boxes import Box, ReceptiveField, Shape, ceil_div, slices
 from sgm.parallel.exchange import Fill, zero_padded
-from sgm.parallel.pages import reusing_pages
-from sgm.parallel.spill import Activation, filling
-from sgm.parallel.volume import Volume, allocate, as_volume
+from sgm.volumes.boxes import Box, ReceptiveField, Shape, ceil_div, slices
+from sgm.volumes.pages import reusing_pages
+from sgm.volumes.spill import Activation, filling
+from sgm.volumes.volume import Volume, allocate, as_volume
 
 _OVERLAP_BYTES = 2**25  # of input, below which extra slices for the borders cost more than waiting for them
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from sgm.parallel.boxes import Shape, ceil_div
+from sgm.volumes.boxes import Shape, ceil_div
 
 WEIGHT_SLICES = 8
 """A weight that is transformed along all three axes may take this many times the bytes of a slice."""

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sgm.parallel.boxes import Box
 from sgm.parallel.execution import Execution
-from sgm.parallel.spill import Activation, Spilled
-from sgm.parallel.volume import Volume, allocate, as_volume, pointwise_slices
+from sgm.volumes.boxes import Box
+from sgm.volumes.spill import Activation, Spilled
+from sgm.volumes.volume import Volume, allocate, as_volume, pointwise_slices
 
 
 class LocalOp(ABC):

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from sgm.kernels.deferred import LocalOp, channels_first, channels_last, wide_dtype
 from sgm.kernels.source import FusableNorm, Source
-from sgm.parallel.boxes import Box, Shape, boxes_between, ceil_div
-from sgm.parallel.volume import allocate, pointwise_slices
 from sgm.parallel.windows import Moments, pool
+from sgm.volumes.boxes import Box, Shape, boxes_between, ceil_div
+from sgm.volumes.volume import allocate, pointwise_slices
 
 
 def frame_moments(x: Tensor, groups: int, slice_bytes: int) -> tuple[Tensor, Tensor]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from sgm.kernels.refine import Refine
-from sgm.parallel.boxes import Box, Shape
-from sgm.parallel.volume import Volume
+from sgm.volumes.boxes import Box, Shape
+from sgm.volumes.volume import Volume
 
 
 class Cells(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sgm.kernels.deferred import LocalOp, channels_first, channels_last, wide_dtype
-from sgm.parallel.boxes import Box, Shape, ceil_div
+from sgm.volumes.boxes import Box, Shape, ceil_div
 
 Regroup = Callable[[Tensor], Tensor]
 """Between coarse voxels [B, T, H, W, C] and their cells [B, T, H, W, frames, rows, columns, C']."""

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from sgm.kernels.deferred import Deferred, LocalOp
-from sgm.parallel.boxes import Box, Shape
-from sgm.parallel.volume import Parts
+from sgm.volumes.boxes import Box, Shape
+from sgm.volumes.volume import Parts
 
 
 class Source(NamedTuple):

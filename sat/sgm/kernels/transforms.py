@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sgm.parallel.boxes import Shape, ceil_div
 from sgm.recording import cached_constant
+from sgm.volumes.boxes import Shape, ceil_div
 
 # The interpolation points as fractions, by the number of products; (1, 0) is infinity. Reciprocal pairs
 # near 1 round far less than the customary 0, ±1, ±2.

@@ -11,7 +11,7 @@ from sgm.layers.network import Chain, Stage, stages_in
 from sgm.layers.norm import GroupNorm, Norm
 from sgm.layers.resample import average, upsample_convolve
 from sgm.parallel.region import Region
-from sgm.parallel.spill import Activation
+from sgm.volumes.spill import Activation
 
 
 class ResidualBlock(Stage):

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sgm.kernels.deferred import Deferred, LocalOp, evaluate, wide_dtype
-from sgm.parallel.boxes import Box
 from sgm.parallel.region import Region
-from sgm.parallel.spill import Activation
+from sgm.volumes.boxes import Box
+from sgm.volumes.spill import Activation
 
 _FREQUENCIES = 128
 _LONGEST_PERIOD = 10000

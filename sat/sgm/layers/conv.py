@@ -16,11 +16,11 @@ from sgm.kernels.convolve import Convolution
 from sgm.kernels.deferred import Deferred, LocalOp, channels_first, channels_last, evaluate, working_dtype
 from sgm.kernels.output import Cells
 from sgm.layers.network import Stage
-from sgm.parallel.boxes import ReceptiveField, Shape
 from sgm.parallel.exchange import Border, Exchange, Fill, HaloVolume, Routes, return_gradients
 from sgm.parallel.region import Region
-from sgm.parallel.spill import Activation, Spilled, on_device
-from sgm.parallel.volume import TensorVolume, Volume, as_volume
+from sgm.volumes.boxes import ReceptiveField, Shape
+from sgm.volumes.spill import Activation, Spilled, on_device
+from sgm.volumes.volume import TensorVolume, Volume, as_volume
 
 
 class Conv(Stage):

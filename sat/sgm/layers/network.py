@@ -14,11 +14,11 @@ from torch.utils.checkpoint import checkpoint
 
 from sgm.io.stores import Store
 from sgm.kernels.deferred import Deferred, LocalOp, evaluate, working_dtype
-from sgm.parallel.boxes import Box, ceil_div
 from sgm.parallel.region import Region, Scale
-from sgm.parallel.spill import Activation, Spilled, on_device
-from sgm.parallel.volume import TensorVolume
 from sgm.parallel.windows import NormWindow
+from sgm.volumes.boxes import Box, ceil_div
+from sgm.volumes.spill import Activation, Spilled, on_device
+from sgm.volumes.volume import TensorVolume
 
 OWN_PACKAGES = ("sgm.", "vae_modules.")
 _PASSIVE = (nn.ModuleList, nn.ModuleDict, nn.Linear)  # the stage that holds one decides what it is given

@@ -13,9 +13,9 @@ from sgm.kernels import Backend, backend_of
 from sgm.kernels.deferred import Deferred, evaluate, wide_dtype
 from sgm.kernels.norms import Affine, Standardise
 from sgm.parallel.region import Region
-from sgm.parallel.spill import Activation
-from sgm.parallel.volume import Volume, pointwise_slices
 from sgm.parallel.windows import FRAME, NormWindow, pool_moments
+from sgm.volumes.spill import Activation
+from sgm.volumes.volume import Volume, pointwise_slices
 
 
 class Norm(nn.Module):

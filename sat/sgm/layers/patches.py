@@ -9,7 +9,7 @@ from sgm.layers.conv import Delay
 from sgm.layers.network import Stage
 from sgm.layers.resample import average, coarsen, refine
 from sgm.parallel.region import Region
-from sgm.parallel.spill import Activation
+from sgm.volumes.spill import Activation
 
 
 class ToPatches(Stage):

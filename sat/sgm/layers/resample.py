@@ -17,10 +17,10 @@ from sgm.kernels.deferred import Deferred, LocalOp, evaluate
 from sgm.kernels.output import Cells
 from sgm.kernels.refine import Averages, Coarsen, FirstCell, Refine, Regroup
 from sgm.layers.conv import Conv, convolve_piece
-from sgm.parallel.boxes import Box, Shape
 from sgm.parallel.region import Region
-from sgm.parallel.spill import Activation
-from sgm.parallel.volume import Volume, as_volume, pointwise_slices
+from sgm.volumes.boxes import Box, Shape
+from sgm.volumes.spill import Activation
+from sgm.volumes.volume import Volume, as_volume, pointwise_slices
 
 
 def coarsen(

@@ -14,7 +14,6 @@ from sgm.kernels.algorithms import Stepping
 from sgm.kernels.deferred import Deferred, LocalOp, evaluate
 from sgm.layers.conv import convolve_piece
 from sgm.layers.norm import group_affine, modulated
-from sgm.parallel.boxes import Box, ReceptiveField
 from sgm.parallel.distributed import ProcessGroup
 from sgm.parallel.eager import eager
 from sgm.parallel.exchange import fetch
@@ -22,6 +21,7 @@ from sgm.parallel.grid import Grid
 from sgm.parallel.region import Region
 from sgm.parallel.sharding import BandLayer
 from sgm.parallel.windows import CLIP
+from sgm.volumes.boxes import Box, ReceptiveField
 
 
 class SafeConv3d(nn.Conv3d):

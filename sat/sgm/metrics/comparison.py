@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sgm.data.latent_names import private_name
-from sgm.data.outputs import write_report
+from sgm.data.latents.names import private_name
+from sgm.data.tasks.outputs import write_report
 from sgm.data.video.writer import write_video
 from sgm.io.files import PathLike, atomic_output
 from sgm.io.privacy import short_names

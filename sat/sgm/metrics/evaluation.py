@@ -11,10 +11,17 @@ from typing import Self
 
 import torch
 
-from sgm.data.inputs import AS_RECORDED, InputFile, ReadOptions, TimedVideoReader
-from sgm.data.latent_names import private_name
-from sgm.data.outputs import video_name
-from sgm.data.sharing import FileResults, all_gather, deal_files, frame_bar, map_files, map_on_ranks, run_once
+from sgm.data.sources.inputs import AS_RECORDED, InputFile, ReadOptions, TimedVideoReader
+from sgm.data.tasks.outputs import video_name
+from sgm.data.tasks.sharing import (
+    FileResults,
+    all_gather,
+    deal_files,
+    frame_bar,
+    map_files,
+    map_on_ranks,
+    run_once,
+)
 from sgm.data.video.discovery import MEDIA_SUFFIXES, suffix_of
 from sgm.data.video.spans import WHOLE
 from sgm.errors import UserError

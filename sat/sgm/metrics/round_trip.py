@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sgm.data.inputs import AS_RECORDED, InputFile, ReadOptions, TimedVideoReader
-from sgm.data.latents import SourceInfo
-from sgm.data.outputs import Outputs, reserve_videos
-from sgm.data.sharing import FileResults, frame_bar, map_files, run_once, weights_checksum
+from sgm.data.latents.file import SourceInfo
+from sgm.data.sources.inputs import AS_RECORDED, InputFile, ReadOptions, TimedVideoReader
+from sgm.data.tasks.outputs import Outputs, reserve_videos
+from sgm.data.tasks.sharing import FileResults, frame_bar, map_files, run_once, weights_checksum
 from sgm.data.video.writer import VideoWriter
 from sgm.errors import UserError
 from sgm.inference.conditions import takes_timestep

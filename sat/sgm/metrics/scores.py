@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from sgm.data.inputs import InputFile
-from sgm.data.latent_names import private_name
-from sgm.data.outputs import write_report
-from sgm.data.sharing import FileResults
+from sgm.data.latents.names import private_name
+from sgm.data.sources.inputs import InputFile
+from sgm.data.tasks.outputs import write_report
+from sgm.data.tasks.sharing import FileResults
 from sgm.io.files import PathLike
 from sgm.metrics.frechet import frechet_distance
 from sgm.metrics.reconstruction import LatentMeter, mean_scores

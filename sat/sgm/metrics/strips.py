@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sgm.parallel.boxes import ceil_div
+from sgm.volumes.boxes import ceil_div
 
 _COLUMNS = 6
 _MAX_SIDE = 1024  # of a frame in the picture

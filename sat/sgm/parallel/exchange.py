@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sgm.parallel.boxes import Box
 from sgm.parallel.distributed import Message
 from sgm.parallel.grid import Grid
-from sgm.parallel.volume import Parts, TensorVolume, Volume, allocate
 from sgm.recording import Handle, call
+from sgm.volumes.boxes import Box
+from sgm.volumes.volume import Parts, TensorVolume, Volume, allocate
 
 Fill = Literal["zeros", "first"]
 """What lies before frame 0 and after the last frame: zeros, or that frame again."""

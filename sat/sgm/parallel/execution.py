@@ -7,7 +7,7 @@ from typing import Protocol, Self
 from torch import Tensor
 
 from sgm.io.stores import Store
-from sgm.parallel.history import History
+from sgm.volumes.history import History
 
 
 class Arithmetic(Protocol):

@@ -10,7 +10,7 @@ import torch
 
 from sgm.errors import UserError
 from sgm.io.files import user_path
-from sgm.parallel.boxes import ceil_div
+from sgm.volumes.boxes import ceil_div
 
 KERNELS = ("auto", "plain", "compiled", "triton")
 DEFAULT_TILE = 256

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from sgm.parallel.boxes import NOWHERE, Box, ReceptiveField, balanced_cuts, boxes_between, ceil_div
 from sgm.parallel.exchange import Border, Exchange, Fill, Routes, fetch
 from sgm.parallel.execution import Execution
 from sgm.parallel.grid import Grid
-from sgm.parallel.history import History
-from sgm.parallel.volume import Volume, as_volume, default_slice_bytes
+from sgm.volumes.boxes import NOWHERE, Box, ReceptiveField, balanced_cuts, boxes_between, ceil_div
+from sgm.volumes.history import History
+from sgm.volumes.volume import Volume, as_volume, default_slice_bytes
 
 
 class Scale(NamedTuple):

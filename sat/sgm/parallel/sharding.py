@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from sgm.errors import UserError
 from sgm.parallel.agreement import check_agreement, tensor_facts
-from sgm.parallel.boxes import Box
 from sgm.parallel.distributed import ProcessGroup
 from sgm.parallel.exchange import fetch
 from sgm.parallel.execution import Execution
 from sgm.parallel.grid import Grid
 from sgm.parallel.region import Region
-from sgm.parallel.volume import default_slice_bytes
+from sgm.volumes.boxes import Box
+from sgm.volumes.volume import default_slice_bytes
 
 
 def first_ranks(whole: Tensor, grid: Grid) -> Tensor:

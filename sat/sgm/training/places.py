@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from sgm.data.catalog import without_weight
-from sgm.data.sources import expand_pattern
+from sgm.data.clips.catalog import without_weight
+from sgm.data.sources.listing import expand_pattern
 from sgm.io.files import real_path, user_path
 
 Place = list[str]

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from sgm.config import instantiate_from_config
 from sgm.data import ClipDataset
-from sgm.data.catalog import without_weight
-from sgm.data.holdout import Mark, choose_videos, find_rows
+from sgm.data.clips.catalog import without_weight
+from sgm.data.clips.holdout import Mark, choose_videos, find_rows
 from sgm.io.files import real_path, user_path
 from sgm.parallel.distributed import on_first_rank
 from sgm.training.checkpoint import VALIDATION_FOLDER, Checkpoint

@@ -6,7 +6,7 @@ from typing import Any
 
 from sgm.errors import UserError
 from sgm.io.files import user_path
-from sgm.parallel.boxes import ceil_div
+from sgm.volumes.boxes import ceil_div
 
 DEFAULT_OPTIMIZER, DEFAULT_RATE = "torch.optim.AdamW", 1e-4
 _MAX_TIMEOUT = 10**9  # a process group counts its deadlines in 64 bits of nanoseconds

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from sgm.data import ReadOptions, list_latents
-from sgm.data.inputs import InputFile
-from sgm.data.latents import is_own_latent
-from sgm.data.outputs import is_own_report
-from sgm.data.recipes import encoder_fingerprint
-from sgm.data.sharing import FileResults, run_once
+from sgm.data.latents.file import is_own_latent
+from sgm.data.latents.recipes import encoder_fingerprint
+from sgm.data.sources.inputs import InputFile
+from sgm.data.tasks.outputs import is_own_report
+from sgm.data.tasks.sharing import FileResults, run_once
 from sgm.data.video.discovery import MEDIA_SUFFIXES, walk
 from sgm.errors import UserError
 from sgm.io.files import is_folder, real_path, user_path

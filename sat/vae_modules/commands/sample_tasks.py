@@ -11,13 +11,13 @@ from typing import Any, Literal
 import torch
 
 from sgm.data import decode_latents, encode_videos, generate_video
-from sgm.data.cutting import check_clip_options
-from sgm.data.decoding import DecodedVideo, decoded_spec, open_latent
-from sgm.data.inputs import InputFile, TimedVideoReader
-from sgm.data.latent_cache import reserve_latents
-from sgm.data.latent_survey import CachedLatent
-from sgm.data.outputs import output_path, reserve_file, reserve_videos
-from sgm.data.sharing import FileResults, require_same, run_once
+from sgm.data.latents.cache import reserve_latents
+from sgm.data.latents.survey import CachedLatent
+from sgm.data.sources.inputs import InputFile, TimedVideoReader
+from sgm.data.tasks.cutting import check_clip_options
+from sgm.data.tasks.decoding import DecodedVideo, decoded_spec, open_latent
+from sgm.data.tasks.outputs import output_path, reserve_file, reserve_videos
+from sgm.data.tasks.sharing import FileResults, require_same, run_once
 from sgm.data.video.frames import check_frame_size
 from sgm.errors import UserError
 from sgm.io.files import is_folder, real_path

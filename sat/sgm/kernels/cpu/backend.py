@@ -18,8 +18,8 @@ from sgm.kernels.output import by_channel, note_overwritten
 from sgm.kernels.refine import Phases, Refine
 from sgm.kernels.source import FusableNorm, Source, source_of
 from sgm.kernels.transforms import IDENTITY, Transform
-from sgm.parallel.boxes import Box, Shape
-from sgm.parallel.volume import Volume, allocate
+from sgm.volumes.boxes import Box, Shape
+from sgm.volumes.volume import Volume, allocate
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 
-from sgm.parallel.boxes import Shape, ceil_div
+from sgm.volumes.boxes import Shape, ceil_div
 
 _TIME_TILES = {1: (1,), 2: (1, 2, 3, 4), 3: (1, 2, 3, 4)}  # by the taps
 _SPACE_TILES = {1: (1,), 2: (3, 5), 3: (2, 4)}  # those of csrc/convolve.h

@@ -12,8 +12,8 @@ from torch import Tensor
 from sgm.kernels.cpu.library import BORDERS, Cells, Launch, Source, Target, TimeFiltering, Transform, View
 from sgm.kernels.registration import operator
 from sgm.kernels.transforms import minimal_filtering
-from sgm.parallel.boxes import ceil_div
-from sgm.parallel.volume import allocate
+from sgm.volumes.boxes import ceil_div
+from sgm.volumes.volume import allocate
 
 _FIRST_FRAME_TAPS = {"first": (1.0, 1.0, 1.0), "zeros": (0.0, 0.0, 1.0)}
 

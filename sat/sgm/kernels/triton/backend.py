@@ -26,9 +26,9 @@ from sgm.kernels.triton.local_ops import (
     prepare,
 )
 from sgm.kernels.triton.moments import empty_table, measure, merge, rows_of
-from sgm.parallel.boxes import Box, Shape
-from sgm.parallel.volume import TensorVolume, Volume, allocate
 from sgm.parallel.windows import Moments
+from sgm.volumes.boxes import Box, Shape
+from sgm.volumes.volume import TensorVolume, Volume, allocate
 
 
 class _Measured(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgm.parallel.boxes import ceil_div
 from sgm.recording import call, call_with_addresses, is_recording
+from sgm.volumes.boxes import ceil_div
 
 # The values in a program's block. Each of 128 threads then moves 16 bytes at a time, of a 16-bit type.
 BLOCK = 1024

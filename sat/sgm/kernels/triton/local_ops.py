@@ -13,8 +13,8 @@ from sgm.kernels.refine import AXES, Averages, Coarsen, Phases, Refine
 from sgm.kernels.source import FusableNorm, Source
 from sgm.kernels.transforms import IDENTITY, Transform
 from sgm.kernels.triton import operators
-from sgm.parallel.boxes import Box, Shape, ceil_div, slices
-from sgm.parallel.volume import allocate
+from sgm.volumes.boxes import Box, Shape, ceil_div, slices
+from sgm.volumes.volume import allocate
 
 _BUSY_PATCHES = 2**19  # times channels: enough sums in progress to keep a GPU busy
 

@@ -8,7 +8,7 @@ from sgm.kernels.deferred import wide_dtype
 from sgm.kernels.output import RunMoments
 from sgm.kernels.triton import operators
 from sgm.kernels.triton.local_ops import kernel_slices
-from sgm.parallel.boxes import Box, ceil_div
+from sgm.volumes.boxes import Box, ceil_div
 
 # Long runs make the table small, and short ones leave enough lanes to keep a GPU busy.
 _SHORTEST_RUN = 4

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sgm.kernels.registration import operator
 from sgm.kernels.triton.launch import BLOCK, Blocks, launch, view
-from sgm.parallel.boxes import ceil_div
+from sgm.volumes.boxes import ceil_div
 
 # Enough to fill a GPU, and few enough to leave at once when there is nothing to do.
 _RESCALING_PROGRAMS = 1024

@@ -14,7 +14,7 @@ from torch import Tensor
 from sgm.kernels import cost
 from sgm.kernels.backend import Method
 from sgm.kernels.cost import Route
-from sgm.parallel.boxes import Shape
+from sgm.volumes.boxes import Shape
 
 _GENTLEST = Route(time=2)
 _WIDE_POINTWISE = 128  # channels, below which a 1x1x1 convolution costs more in bytes than in arithmetic

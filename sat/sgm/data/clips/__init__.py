@@ -1,0 +1,1 @@
+"""Random clips for training."""

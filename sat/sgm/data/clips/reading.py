@@ -1,0 +1,174 @@
+"""Read one clip of a video, by seeking in its file or from a cache of decoded videos."""
+
+import bisect
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import TypeVar
+
+import numpy as np
+
+from sgm.data.sources.entries import Entry
+from sgm.data.video.frames import (
+    FrameSource,
+    Size,
+    Timed,
+    VideoInfo,
+    check_frame_size,
+    covering_size,
+    select_frames,
+)
+from sgm.data.video.reader import open_source
+from sgm.data.video.rgb import RgbConverter
+from sgm.data.video.spans import within_span
+from sgm.errors import UserError
+from sgm.io.files import as_user_error
+
+T = TypeVar("T")
+
+
+class MisfitError(UserError):
+    """A video is sound, but too short or too small for the clip."""
+
+
+@dataclass(frozen=True)
+class ClipRequest:
+    """A clip of `frames` frames at `fps`.
+
+    Attributes:
+        position: Where in the video it starts, in [0, 1).
+        least_size: The height and width below which a video is too small.
+    """
+
+    frames: int
+    fps: Fraction | None
+    position: float
+    least_size: Size = (0, 0)
+
+
+@dataclass(frozen=True)
+class _CachedVideo:
+    frames: list[Timed[np.ndarray]]
+    info: VideoInfo
+    duration: float
+
+    def frames_from(self, start: float) -> Iterator[Timed[np.ndarray]]:
+        first = max(0, bisect.bisect_right(self.frames, start, key=lambda frame: frame.start) - 1)
+        return (self.frames[index] for index in range(first, len(self.frames)))
+
+
+class ClipReader:
+    """Reads clips within `timeout` seconds, and caches whole resized videos while they fit in `cache_bytes`.
+
+    Nothing is evicted: all files are drawn equally often, so eviction would not raise the hit rate.
+    """
+
+    def __init__(self, timeout: float, cache_bytes: int) -> None:
+        self._timeout = timeout
+        self._free_bytes = cache_bytes
+        self._cache: dict[tuple[Entry, Size, Fraction | None], _CachedVideo | None] = {}
+        self._timed_out: set[Entry] = set()
+
+    def read(self, entry: Entry, min_size: Size, request: ClipRequest) -> list[np.ndarray]:
+        """Return the clip's integer pictures, each `[H, W, 3]` and resized to cover `min_size`."""
+        key = entry, min_size, request.fps
+        if self._free_bytes and key not in self._cache and entry not in self._timed_out:
+            self._cache[key] = self._try_to_cache(*key)
+        if video := self._cache.get(key):
+            return _select_clip(entry, request, video.frames_from, video.info, video.duration)
+        if entry not in self._timed_out:
+            try:
+                return within_timeout(self._timeout, lambda: _seek_clip(entry, min_size, request))
+            except TimeoutError:
+                self._timed_out.add(entry)
+        raise UserError(
+            f"{entry.label} gave no clip within {self._timeout:g} s. Check the file, or raise `timeout`."
+        )
+
+    def _try_to_cache(self, entry: Entry, min_size: Size, fps: Fraction | None) -> _CachedVideo | None:
+        try:
+            video = within_timeout(
+                self._timeout, lambda: _decode_whole(entry, min_size, fps, self._free_bytes)
+            )
+        except (UserError, TimeoutError):  # parts of it may still give clips, as they would without a cache
+            return None
+        if video:
+            self._free_bytes -= sum(frame.item.nbytes for frame in video.frames)
+        return video
+
+
+@contextmanager
+def _open(entry: Entry, min_size: Size, fps: Fraction | None) -> Iterator[tuple[FrameSource, Size]]:
+    """Yield the entry's frames, and the size to which they must be resized to cover `min_size`."""
+    path = entry.path
+    with as_user_error(f"{path} cannot be read"), closing(open_source(path, fps)) as whole:
+        size = covering_size((whole.info.height, whole.info.width), whole.info.pixel_aspect, min_size)
+        check_frame_size(*size, f"{path}, resized")
+        yield within_span(whole, entry.span, path), size
+
+
+def _seek_clip(entry: Entry, min_size: Size, request: ClipRequest) -> list[np.ndarray]:
+    with _open(entry, min_size, request.fps) as (source, size):
+        convert = RgbConverter(size, source.high_bit_depth, entry.path)
+        pictures = _select_clip(entry, request, source.frames, source.info, source.duration())
+        return [convert(picture) for picture in pictures]
+
+
+def _decode_whole(entry: Entry, min_size: Size, fps: Fraction | None, free_bytes: int) -> _CachedVideo | None:
+    with _open(entry, min_size, fps) as (source, size):
+        max_frames = free_bytes // (size[0] * size[1] * (6 if source.high_bit_depth else 3))
+        if (source.info.frames or 1) > max_frames:
+            return None
+        convert = RgbConverter(size, source.high_bit_depth, entry.path)
+        frames = [
+            Timed(frame.start, frame.end, convert(frame.item).copy())  # the copy drops FFmpeg's padding
+            for frame in itertools.islice(source.frames(), max_frames + 1)
+        ]
+        if len(frames) > max_frames or source.spliced:
+            return None
+        return _CachedVideo(frames, source.info, source.duration())
+
+
+def _select_clip(
+    entry: Entry,
+    request: ClipRequest,
+    frames_from: Callable[[float], Iterator[Timed[T]]],
+    video: VideoInfo,
+    duration: float,
+) -> list[T]:
+    if video.height < request.least_size[0] or video.width * video.pixel_aspect < request.least_size[1]:
+        raise MisfitError(f"{entry.label} is too small: it is {video.height} high and {video.width} wide.")
+    fps = video.fps
+    rate = float(request.fps or fps)
+    first = int(request.position * max(1, round(duration * rate) - request.frames + 1))
+    while True:
+        start = first / rate
+        chosen = itertools.islice(select_frames(frames_from(start), fps, request.fps, start), request.frames)
+        items = [item for _, item in chosen]
+        if len(items) == request.frames:
+            return items
+        if first == 0:
+            at_rate = f" at {request.fps} fps" if request.fps else ""
+            raise MisfitError(
+                f"{entry.label} is too short: it has {len(items)} frames{at_rate}, "
+                f"and a clip needs {request.frames}."
+            )
+        first //= 2  # the header overstated the length
+
+
+def within_timeout(seconds: float, work: Callable[[], T]) -> T:
+    """Return `work()`, or raise `TimeoutError`. A blocked read cannot be stopped, so its thread lives on."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="clip-reader", daemon=True).start()
+    return outcome.result(seconds)

@@ -1,0 +1,221 @@
+"""How latent files are named and laid out: for this package, for musubi-tuner and for ComfyUI."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from sgm.data.latents.comfy import ComfyLatents, has_encoder
+from sgm.data.video.discovery import IMAGE_SUFFIXES, suffix_of
+from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
+from sgm.inference.replica import StreamingVAE
+from sgm.io.tensor_streams import TensorHeader
+
+Shape = tuple[int, int, int]  # frames, height, width
+
+
+class Convention(NamedTuple):
+    """What another tool's file leaves unsaid, since that tool always does the same."""
+
+    tensor: str  # the latent's name
+    axes: Mapping[int, str]  # their order, for each count of axes
+    scale: bool | LatentScale | None  # whether the model's scale is applied, or which other; None if unknown
+    is_comfy: bool = False  # whether `ComfyLatents` describes it
+
+
+class ClipName(NamedTuple):
+    """What the name of a clip's file says."""
+
+    base: str
+    first_frame: int
+    architecture: str = ""  # where the latents of several may share a folder
+
+
+@dataclass(frozen=True)
+class LatentFormat:
+    """This package's own files. The other formats change what their tools require.
+
+    A video's files share a base name, to which each adds what tells it from the others.
+
+    Attributes:
+        suffix: The end of a file's name.
+        stores: The kinds of tensor that a file may hold. The first is the default.
+        names_shape: Whether a file's name depends on the video's content.
+        scaled: Whether a latent scale is applied, or None if the user chooses. `for_model` sets the rest.
+        scale: That scale, where it is not the model's whole one.
+        patch: The side of the patches that are folded into the channels.
+        trim_to, crop_to: A video is cut down to 1 + a multiple of so many frames, and to a multiple of so
+            many pixels. Other tools would take padding for part of the picture.
+    """
+
+    name: ClassVar[str] = "halo"
+    suffix: ClassVar[str] = ".safetensors"
+    stores: ClassVar[tuple[str, ...]] = ("moments", "sample", "tokens")
+    names_shape: ClassVar[bool] = False
+
+    scaled: bool | None = None
+    scale: LatentScale | None = None
+    patch: int = 1
+    trim_to: int = 1
+    crop_to: int = 1
+    architecture: str = ""
+
+    def for_model(self, vae: StreamingVAE) -> "LatentFormat":
+        """This format as it holds that model's latents, or `UserError` if the tool has no use for them."""
+        return self
+
+    def check_input(self, video_name: str) -> None:
+        """Raise `UserError` if the tool would not find this video's latents."""
+
+    def takes(self, frames: int, height: int, width: int) -> bool:
+        """Whether a clip of this shape is stored without being cut down."""
+        return (frames - 1) % self.trim_to == height % self.crop_to == width % self.crop_to == 0
+
+    def base_name(self, video_name: str, span_suffix: str) -> str:
+        """The start of the names of a video's files."""
+        return video_name + span_suffix
+
+    def file_name(self, base: str, video_name: str, first_frame: int | None, shape: Shape) -> str:
+        """The name for a clip of this shape. `first_frame` is None unless videos are cut up."""
+        return f"{base}{'' if first_frame is None else f'.{first_frame:05}'}{self.suffix}"
+
+    def parse_name(self, file_name: str) -> ClipName | None:
+        """Undo `file_name` for a clip, or return None if this is not such a name."""
+        base, _, number = file_name.removesuffix(self.suffix).rpartition(".")
+        is_clip = file_name.endswith(self.suffix) and len(number) >= 5 and number.isdecimal()
+        return ClipName(base, int(number)) if is_clip else None
+
+    def axes(self, kind: str, vae: StreamingVAE) -> str:
+        """The order of the stored tensor's axes."""
+        return "BTHW" if kind == "tokens" else "BCTHW"
+
+    def header(self, kind: str, latent: Sequence[int], dtype: torch.dtype, video: Shape) -> TensorHeader:
+        """The tensor's name, and whatever else the file must hold."""
+        return TensorHeader(kind)
+
+    def recognise(self, tensors: Collection[str], metadata: Mapping[str, str]) -> Convention | None:
+        """How to read a file with these tensors and metadata, if the tool itself wrote it."""
+        return None
+
+
+class ComfyUIFormat(LatentFormat):
+    """The files of ComfyUI's SaveLatent and LoadLatent nodes."""
+
+    name = "comfyui"
+    suffix = ".latent"
+    stores = ("mean", "sample")
+
+    _TENSOR, _MARKER = "latent_tensor", "latent_format_version_0"
+    _OLD_SCALE = LatentScale(0.18215)  # of files without the marker, whatever the model
+
+    def for_model(self, vae: StreamingVAE) -> LatentFormat:
+        latents = ComfyLatents.of(vae)
+        return ComfyUIFormat(
+            scaled=latents.scale is not None,
+            scale=latents.scale,
+            patch=latents.patch,
+            trim_to=vae.time_factor,
+            crop_to=vae.space_factor * latents.patch,
+        )
+
+    def axes(self, kind: str, vae: StreamingVAE) -> str:
+        return "TCHW" if vae.time_factor == 1 else "BCTHW"  # to an image model, frames are a batch
+
+    def header(self, kind: str, latent: Sequence[int], dtype: torch.dtype, video: Shape) -> TensorHeader:
+        return TensorHeader(self._TENSOR, empty_tensors=(self._MARKER,))
+
+    def recognise(self, tensors: Collection[str], metadata: Mapping[str, str]) -> Convention | None:
+        if self._TENSOR not in tensors or (self._MARKER not in tensors and "prompt" not in metadata):
+            return None
+        axes = {4: "TCHW", 5: "BCTHW"}
+        if self._MARKER in tensors:
+            return Convention(self._TENSOR, axes, scale=False, is_comfy=True)
+        return Convention(self._TENSOR, axes, self._OLD_SCALE)
+
+
+class MusubiFormat(LatentFormat):
+    """musubi-tuner's latent cache for Wan and Qwen-Image.
+
+    Its trainer lists one folder. From a file's name it reads the clip's length, its size, and the name of
+    its text embedding, which is that of the video without folders or suffix.
+    """
+
+    name = "musubi"
+    stores = ("mean", "sample")
+    names_shape = True
+
+    _WAN, _QWEN = "wan", "qi"
+    _FULL_NAMES: ClassVar = {_WAN: "wan", _QWEN: "qwen_image"}  # in a file's metadata
+    _NAME = re.compile(rf"(.*?)(?:_(\d{{5,}})-\d{{3,}})?_\d{{4,}}x\d{{4,}}_({_WAN}|{_QWEN})\.safetensors")
+    _TENSOR = re.compile(r"latents_\d+x\d+x\d+_\w+")
+
+    def for_model(self, vae: StreamingVAE) -> LatentFormat:
+        if not has_encoder(vae, "vae_modules.wan.WanEncoder"):
+            raise UserError(
+                "--format musubi writes musubi-tuner's cache for Wan and Qwen-Image, and this model's "
+                f"encoder is a {type(vae.encoder).__name__}. Load a Wan VAE or Qwen-Image's, or choose "
+                "another format."
+            )
+        architecture = self._QWEN if has_encoder(vae, "vae_modules.wan.QwenImageEncoder") else self._WAN
+        return MusubiFormat(scaled=True, trim_to=vae.time_factor, architecture=architecture)
+
+    def check_input(self, video_name: str) -> None:
+        if self.architecture == self._QWEN and suffix_of(video_name) not in IMAGE_SUFFIXES:
+            raise self._not_a_still(video_name)
+
+    def base_name(self, video_name: str, span_suffix: str) -> str:
+        if span_suffix:
+            raise UserError(
+                f"musubi-tuner has one caption for a whole video, and would not find the span {video_name}"
+                f"{span_suffix}. Cut the spans into files of their own, or use --clip-frames without spans."
+            )
+        return PurePosixPath(video_name).stem
+
+    def file_name(self, base: str, video_name: str, first_frame: int | None, shape: Shape) -> str:
+        frames, height, width = shape
+        is_still = frames == 1 and not first_frame and suffix_of(video_name) in IMAGE_SUFFIXES
+        if self.architecture == self._QWEN and not is_still:  # an animation has an image's suffix
+            raise self._not_a_still(video_name)
+        place = "" if is_still else f"_{first_frame or 0:05}-{frames:03}"
+        return f"{base}{place}_{width:04}x{height:04}_{self.architecture}{self.suffix}"
+
+    def parse_name(self, file_name: str) -> ClipName | None:
+        match = self._NAME.fullmatch(file_name)
+        return ClipName(match[1], int(match[2] or 0), match[3]) if match else None
+
+    def axes(self, kind: str, vae: StreamingVAE) -> str:
+        return "CTHW"
+
+    def header(self, kind: str, latent: Sequence[int], dtype: torch.dtype, video: Shape) -> TensorHeader:
+        metadata = dict(zip(("frame_count", "height", "width"), map(str, video), strict=True))
+        metadata |= {"architecture": self._FULL_NAMES[self.architecture], "format_version": "1.0.1"}
+        name = "latents_{}x{}x{}_{}".format(*latent, str(dtype).removeprefix("torch."))
+        return TensorHeader(name, metadata)
+
+    def recognise(self, tensors: Collection[str], metadata: Mapping[str, str]) -> Convention | None:
+        names = list(filter(self._TENSOR.fullmatch, tensors))
+        is_scaled = metadata.get("architecture", self._WAN) in self._FULL_NAMES.values()
+        return Convention(names[0], {4: "CTHW"}, is_scaled or None) if len(names) == 1 else None
+
+    def _not_a_still(self, video_name: str) -> UserError:
+        return UserError(
+            f"musubi-tuner trains Qwen-Image on stills, and {video_name} is a video. Leave it out, pass "
+            "--no-frame-folders if it is a folder of pictures, or load a Wan VAE."
+        )
+
+
+FORMATS = {each.name: each for each in (LatentFormat(), MusubiFormat(), ComfyUIFormat())}
+
+TEXT_CACHE = re.compile(r".*_[a-z0-9]+_te\.safetensors")
+"""The names of the text embeddings that musubi-tuner keeps among its latents."""
+
+
+def latent_format(name: str) -> LatentFormat:
+    """The format of this name, or `UserError`."""
+    if name not in FORMATS:
+        raise UserError(f"format is {name!r}. Choose one of: {', '.join(FORMATS)}.")
+    return FORMATS[name]

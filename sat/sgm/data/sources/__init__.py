@@ -1,0 +1,1 @@
+"""What to read: folders, lists, manifests and shards."""

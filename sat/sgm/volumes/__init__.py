@@ -1,0 +1,1 @@
+"""Boxes, and tensors that are read a box at a time. Nothing here knows a rank."""

@@ -1,0 +1,119 @@
+"""Test files made with FFmpeg's encoders, and what FFmpeg's filters show for them."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+import torch
+
+from sgm.data import VideoReader, VideoWriter
+
+RGB = (200, 60, 40)
+
+
+def levels(frames):
+    """`[3, T, H, W]` in [-1, 1] as `[T, H, W, 3]` from 0 to 255."""
+    return ((frames + 1) * 127.5).permute(1, 2, 3, 0).numpy()
+
+
+def conversions(path, **options):
+    with VideoReader(path, **options) as reader:
+        return tuple(sorted(set().union(*reader.conversions())))
+
+
+def as_frames(pixels):
+    return torch.tensor(np.asarray(pixels)).permute(3, 0, 1, 2) / 127.5 - 1
+
+
+def noise(count, height=32, width=48, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, (count, height, width, 3), np.uint8)
+
+
+def numbered(count, height=32, width=48):
+    """Frames that spell their own index in twelve black or white bars."""
+    bits = (np.arange(count)[:, None] >> (np.arange(width) * 12 // width)) & 1
+    return np.broadcast_to(255 * bits.astype(np.uint8)[:, None, :, None], (count, height, width, 3))
+
+
+def numbers(frames):
+    columns = ((np.arange(12) + 0.5) * frames.shape[3] / 12).astype(int)
+    bits = (frames[1, :, frames.shape[2] // 2, columns] > 0).numpy()
+    return (bits << np.arange(12)).sum(axis=1).tolist()
+
+
+def encode(
+    path,
+    pixels,
+    codec="libx264",
+    pix_fmt="yuv420p",
+    *,
+    fps=24,
+    sound=None,
+    layout="mono",
+    setup=None,
+    **options,
+):
+    """Write RGB frames with a key frame every 12, and a 440 Hz tone in the codec `sound`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(f"file:{path}", "w") as output:
+        stream = output.add_stream(codec, fps, options)
+        context = stream.codec_context
+        context.height, context.width = pixels[0].shape[:2]
+        context.pix_fmt, context.gop_size, context.bit_rate, context.thread_count = pix_fmt, 12, 2_000_000, 1
+        if setup:
+            setup(stream)
+        if sound:
+            track = output.add_stream(sound, 48000, layout=layout)
+            seconds = np.arange(48000 * len(pixels) // fps) / 48000
+            tone = av.AudioFrame.from_ndarray(
+                np.sin(880 * np.pi * seconds)[None].astype("f") / 2, "flt", "mono"
+            )
+            tone.sample_rate, tone.pts = 48000, 0
+            output.mux(track.encode(tone) + track.encode(None))
+        for index, picture in enumerate(pixels):
+            frame = av.VideoFrame.from_ndarray(
+                np.ascontiguousarray(picture), "rgba" if picture.shape[2] == 4 else "rgb24"
+            )
+            frame.pts, frame.time_base = index, 1 / Fraction(fps)
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode(None))
+    return path
+
+
+def shown(path, *filters):
+    """The frames after FFmpeg's `filters`, converted to RGB as the ffmpeg program does."""
+    with av.open(f"file:{path}") as container:
+        stream = container.streams.video[0]
+        frames = list(container.decode(stream))
+    graph = av.filter.Graph()
+    steps = [graph.add(*step.split("=", 1)) for step in (*filters, "format=rgb24", "buffersink")]
+    graph.link_nodes(graph.add_buffer(frames[0]), *steps).configure()
+    pictures = []
+    for frame in frames:
+        graph.push(frame)
+        pictures.append(graph.pull().to_ndarray())
+    return np.stack(pictures)
+
+
+def hear(path):
+    """The sound's start and length in seconds, and its strongest frequency."""
+    with av.open(str(path)) as container:
+        frames = list(container.decode(audio=0))
+    samples = np.concatenate([frame.to_ndarray()[0] for frame in frames])
+    seconds = len(samples) / frames[0].sample_rate
+    return frames[0].time, seconds, np.abs(np.fft.rfft(samples)).argmax() / seconds
+
+
+def copy(source, target, **options):
+    """Stream a file through the reader and the writer, as a reconstruction does."""
+    with VideoReader(source, **options) as reader:
+        info = reader.info
+        with VideoWriter(target, info.fps, reader.timestamps, info.pixel_aspect, audio_from=source) as writer:
+            for frames in reader.chunks(5):
+                writer.write(frames)
+    return target
+
+
+def times(path):
+    with av.open(str(path)) as container:
+        return [frame.time for frame in container.decode(video=0)]

@@ -1,0 +1,47 @@
+"""Watching live tensors, and finding the least budget."""
+
+import re
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from sgm.errors import UserError
+from sgm.testing import LiveBytes
+from vae_modules import Plan
+from vae_modules.autoencoder import VideoAutoencoder
+
+
+class Watch(LiveBytes):
+    """The peak of the storage allocated inside it, and the largest tensor that each operator met."""
+
+    def __init__(self):
+        super().__init__()
+        self.largest = {}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = super().__torch_dispatch__(operator, types, args, kwargs)
+        if not operator.is_view and not re.search("empty|new_", str(operator)):
+            sizes = (leaf.numel() for leaf in tree_leaves((args, kwargs, result)) if torch.is_tensor(leaf))
+            self.largest[operator] = max([self.largest.get(operator, 0), *sizes])
+        return result
+
+
+def least_budget(vae, run, **plan):
+    vae.plan = Plan(memory=1, **plan)
+    with pytest.raises(UserError, match=r"more ranks .* tiles") as refusal, Watch() as watch:
+        run()
+    assert watch.peak == 0
+    return Plan(memory=re.search(r"least that would do is (\S+)\. ", str(refusal.value))[1]).memory_bytes
+
+
+FULL_SIZE = {
+    "cogvideox": ("cp_enc_dec.ContextParallelEncoder3D", "cp_enc_dec.ContextParallelDecoder3D"),
+    "wan": ("wan.WanEncoder", "wan.WanDecoder"),
+    "image": ("image_vae.ImageEncoder", "image_vae.ImageDecoder"),
+}
+
+
+def full_size(family):
+    with torch.device("meta"):
+        return VideoAutoencoder(*({"target": f"vae_modules.{name}"} for name in FULL_SIZE[family])).bfloat16()

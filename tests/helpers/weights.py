@@ -1,0 +1,55 @@
+"""What the tests of weights share."""
+
+import hashlib
+import json
+
+import torch
+
+from tests.helpers.reference import relative_error
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def snapshot(hub_cache, revision="main"):
+    """Where the Hugging Face cache keeps that revision of someone/tiny-vae."""
+    repository, commit = hub_cache / "models--someone--tiny-vae", hashlib.sha1(revision.encode()).hexdigest()
+    (repository / "refs").mkdir(parents=True, exist_ok=True)
+    (repository / "refs" / revision).write_text(commit)
+    return repository / "snapshots" / commit
+
+
+def assert_same_weights(model, other):
+    state, other_state = model.state_dict(), other.state_dict()
+    assert state.keys() == other_state.keys()
+    assert all(torch.equal(state[key], other_state[key]) for key in state)
+
+
+@torch.no_grad()
+def assert_same_result(vae, reference, frames=5, size=16):
+    """Our model against diffusers', both ways through."""
+    is_image = next(reference.encoder.parameters()).ndim == 4
+    generator = torch.Generator().manual_seed(1)
+    video = torch.rand(1, 3, 1 if is_image else frames, size, 2 * size, generator=generator) * 2 - 1
+    posterior = reference.encode(video[:, :, 0] if is_image else video).latent_dist
+    timestep = [torch.tensor([0.05])] * reference.config.get("timestep_conditioning", False)
+    moments, latent, decoded = (
+        posterior.parameters,
+        posterior.mean,
+        reference.decode(posterior.mean, *timestep).sample,
+    )
+    if is_image:
+        moments, latent, decoded = moments[:, :, None], latent[:, :, None], decoded[:, :, None]
+    assert relative_error(vae.encode(video, unregularized=True)[0], moments) < 1e-4
+    assert relative_error(vae.decode(latent), decoded) < 1e-4
+
+
+def quantised(z):
+    return (4 * z).round() / 4
+
+
+class Quantiser(torch.nn.Module):
+    def forward(self, moments, seeds=None, start=0):
+        return quantised(moments.chunk(2, dim=1)[0]), {}

@@ -1,0 +1,75 @@
+"""load_vae on our own checkpoints."""
+
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from sgm.errors import UserError
+from sgm.training.checkpoint import BEST, RUN_MARKER, Checkpoint
+from tests.helpers.reference import tiny_diffusers_model
+from tests.helpers.weights import assert_same_weights
+from vae_modules import load_vae
+
+AVERAGED = "decoder.conv_out.conv.bias"
+
+
+@pytest.fixture
+def vae():
+    return load_vae(tiny_diffusers_model("cogvideox", scaling_factor=0.7, invert_scale_latents=True))
+
+
+def write_run(run, vae, architecture):
+    record = {
+        "architecture": architecture,
+        "latent_scale": dataclasses.asdict(vae.latent_scale),
+        "source_config": vae.source_config,
+    }
+    Checkpoint(run / "10").write(record, vae.state_dict(), {AVERAGED: torch.ones(3)}, {})
+    (run / RUN_MARKER).write_text("{}")
+    (run / BEST).write_text("10")
+    return run
+
+
+@pytest.mark.parametrize("part", ["", "10", BEST])
+def test_a_run_gives_its_averaged_weights_and_its_scale(tmp_path, vae, part):
+    source = write_run(tmp_path, vae, vae.architecture) / part
+    loaded = load_vae(source)
+    assert_same_weights(loaded, vae)
+    assert loaded.latent_scale == vae.latent_scale
+    assert loaded.source_config["invert_scale_latents"] is True
+    assert torch.equal(load_vae(source, ema=False).state_dict()[AVERAGED], torch.ones(3))
+
+
+@pytest.mark.parametrize("key", ["encoder_config", "regularizer_config", "loss_config", "ckpt_path", None])
+def test_a_run_may_name_only_our_classes(tmp_path, vae, key):
+    foreign = {"target": "os.mkdir", "params": {"path": str(tmp_path / "ran")}}
+    ours = vae.architecture
+    run = write_run(tmp_path, vae, ours | {"params": ours["params"] | {key: foreign}} if key else foreign)
+    with pytest.raises(UserError, match=r"names os\.mkdir.*only this package's"):
+        load_vae(run)
+    assert not (tmp_path / "ran").exists()
+    assert_same_weights(load_vae(run, config=ours), vae)
+
+
+@pytest.mark.parametrize("part", ["encoder_config", "decoder_config", "regularizer_config"])
+def test_a_run_may_not_nest_a_model_that_opens_a_path(tmp_path, vae, part):
+    ours = vae.architecture
+    nested = ours | {"params": ours["params"] | {"ckpt_path": str(tmp_path / "private.pt")}}
+    run = write_run(tmp_path, vae, ours | {"params": ours["params"] | {part: nested}})
+    with pytest.raises(UserError, match=r"names .*VideoAutoencoder as a part"):
+        load_vae(run)
+
+
+def test_loading_and_exporting_import_no_other_model_library(tmp_path, vae):
+    script = (
+        "import sys, vae_modules\n"
+        "vae_modules.load_vae(sys.argv[1]).save_pretrained(sys.argv[2])\n"
+        "vae_modules.load_vae(sys.argv[2])\n"
+        "assert not {'diffusers', 'deepspeed', 'sat'} & set(sys.modules)"
+    )
+    run = write_run(tmp_path / "run", vae, vae.architecture)
+    subprocess.run([sys.executable, "-c", script, run, tmp_path / "exported"], check=True, timeout=120)
+    assert_same_weights(load_vae(tmp_path / "exported"), vae)
