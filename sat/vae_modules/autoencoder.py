@@ -1,58 +1,27 @@
-"""The autoencoder: an encoder, a regulariser and a decoder, run under a plan."""
+"""The autoencoder of every family: built from a config, with weights from any source."""
 
-import inspect
-import math
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, Literal
-
-import torch
-from torch import Tensor, nn
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from sgm.config import instantiate_from_config
-from sgm.errors import UserError
-from sgm.inference.budgets import free_memory
-from sgm.inference.calls import Options, check_layout
-from sgm.inference.conditions import Noise, Timestep
-from sgm.inference.contract import check_once
+from sgm.config.schema import plain
+from sgm.config.targets import target_of
+from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
-from sgm.inference.open_calls import OpenCall
-from sgm.inference.runner import Runner
-from sgm.inference.schedule import describe
-from sgm.inference.workload import Workload
 from sgm.io.files import PathLike
-from sgm.layers.network import Network
-from sgm.parallel import Grid, Plan
-from sgm.parallel.agreement import check_agreement, tensor_facts
-from sgm.parallel.eager import eager
-from sgm.parallel.execution import Execution
-from sgm.parallel.region import Region, Scale
-from sgm.parallel.sharding import join, take
-from sgm.parallel.windows import CLIP
-from sgm.volumes.boxes import Box, ceil_div
-from sgm.volumes.volume import default_slice_bytes
+from sgm.parallel import Plan
 from vae_modules.image_vae import ImageDecoder, ImageEncoder, asks_for_float32
-from vae_modules.regularizers import DiagonalGaussianRegularizer, draw_seeds, input_channels, without_sampling
+from vae_modules.regularizers import DiagonalGaussianRegularizer
 from vae_modules.weights import load_into
 from vae_modules.weights.export import export_model
-from vae_modules.weights.registry import target_of
 from vae_modules.weights.runs import as_trained
 from vae_modules.weights.sources import open_source
 
 _GAUSSIAN = {"target": "vae_modules.regularizers.DiagonalGaussianRegularizer"}
 
 
-class VideoAutoencoder(nn.Module):
-    """A video VAE whose result does not depend on how a video is split across ranks or into chunks.
-
-    Videos are `[B, 3, T, H, W]` in [-1, 1]. Latents are `[B, C, t, h, w]`, with no latent scale applied:
-    `t = 1 + ceil((T - 1) / time_factor)`, `h = ceil(H / space_factor)`, and `w` likewise.
-
-    Under a plan, every rank passes the whole tensor and gets the whole result. If the ranks' calls differ by
-    more than rounding, all raise `UserError`. After each rank calls `backward()` on the same loss, the
-    input's gradient is whole on every rank, and the networks' gradients sum over the ranks to those of one
-    process. The regulariser's gradients are whole on every rank: divide them by `grid.size` before summing.
+class VideoAutoencoder(Autoencoder):
+    """An `Autoencoder` that takes CogVideoX's `first_stage_config`, and loads and exports other tools' files.
 
     Args:
         encoder_config: The `target` and `params` of the encoder, an `sgm.layers.Network`.
@@ -64,11 +33,6 @@ class VideoAutoencoder(nn.Module):
         cp_size: CogVideoX's spelling of `plan=Plan(time=cp_size)`.
         plan: The ranks, chunks and memory to use. With None, a context-parallel group splits time.
         latent_scale: The fields of a `LatentScale`, for weights whose source states none.
-
-    Attributes:
-        latent_scale: The `LatentScale` that the model's diffusion model expects. It may be unknown.
-        is_loaded: Whether its weights came from a saved model, and not from its config alone.
-        checkpoint_activations: Whether the backward pass recomputes activations to save memory.
 
     Example:
         >>> vae = load_vae("THUDM/CogVideoX-5b", plan=Plan(memory="6GiB"))
@@ -89,36 +53,21 @@ class VideoAutoencoder(nn.Module):
         plan: Plan | None = None,
         latent_scale: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__()
-        self.runner = Runner(Plan(time=cp_size) if plan is None and cp_size else plan)
         source = None if ckpt_path is None else open_source(ckpt_path)
         networks = {"encoder_config": encoder_config, "decoder_config": decoder_config}
         if source is not None and source.trained is not None:
             networks = as_trained({"params": networks}, source.trained)["params"]
-        self.encoder: Network = _build_network(networks["encoder_config"])
-        self.decoder: Network = _build_network(networks["decoder_config"])
-        self.regularizer_config = _plain(regularizer_config or _GAUSSIAN)
-        self.regularizer = instantiate_from_config(self.regularizer_config)
-        _check_parts(self.encoder, self.regularizer, self.decoder)
-        self.loss_config = None if loss_config is None else _plain(loss_config)
-        self.stated_scale = None if latent_scale is None else _read_scale(latent_scale)
-        self.latent_scale = self.stated_scale or LatentScale.unknown()
-        self.source_config = {}
-        self.is_loaded = False
-        self.checkpoint_activations = False
-        self._open_streams: dict[int, OpenCall] = {}  # by thread, from `clear_fake_cp_cache=False`
+        super().__init__(
+            networks["encoder_config"],
+            networks["decoder_config"],
+            regularizer_config or _GAUSSIAN,
+            Plan(time=cp_size) if plan is None and cp_size else plan,
+        )
+        self.loss_config = None if loss_config is None else plain(loss_config)
+        if latent_scale is not None:
+            self.latent_scale = self.stated_scale = _read_scale(latent_scale)
         if source is not None:
             load_into(self, source, ignore_keys)
-
-    @property
-    def plan(self) -> Plan | None:
-        """How the model runs. Assigning a plan is a collective call."""
-        return self.runner.plan
-
-    @plan.setter
-    def plan(self, plan: Plan | None) -> None:
-        self.runner = Runner(plan)
-        self._open_streams = {}
 
     @property
     def source_config(self) -> dict[str, Any]:
@@ -133,309 +82,9 @@ class VideoAutoencoder(nn.Module):
                 network.overflows_float16 = asks_for_float32(config)
 
     @property
-    def grid(self) -> Grid:
-        """The ranks that share each clip with this one."""
-        return self.runner.grid
-
-    @property
-    def last_layer(self) -> Tensor:
-        """The weight of the decoder's last convolution."""
-        return self.decoder.last_layer
-
-    @property
-    def device(self) -> torch.device:
-        return self.last_layer.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The type of its results. A model that would overflow float16 keeps its weights in float32."""
-        return self.decoder.result_dtype
-
-    @property
-    def time_factor(self) -> int:
-        """Video frames for each latent frame after the first."""
-        return self.encoder.in_scale.time
-
-    @property
-    def space_factor(self) -> int:
-        """Pixels for each latent position, along the height and along the width."""
-        return self.encoder.in_scale.space
-
-    @property
-    def latent_channels(self) -> int:
-        return self.decoder.in_channels
-
-    @property
-    def norm_window(self) -> str | int:
-        """Which frames share the encoder's norm statistics: "frame", "clip" or a number of frames."""
-        latents = self.encoder.window.latents
-        return "clip" if latents is None else latents * self.time_factor or "frame"
-
-    @property
-    def has_latent_scale(self) -> bool:
-        """Whether the model's source or the user gave a latent scale, even of 1. A 3d-vae.pt has none."""
-        return self.latent_scale.is_known
-
-    def set_scaling_factor(self, factor: float) -> None:
-        """Replace the `scaling_factor` of `latent_scale`, as a config's `model.scale_factor` does."""
-        if not 0 < factor < math.inf:
-            raise UserError(f"The latent's scaling factor is {factor}. Give a positive, finite number.")
-        self.latent_scale = replace(self.latent_scale, scaling_factor=factor, is_measured=False)
-
-    @property
     def samples_gaussian(self) -> bool:
         """Whether the regulariser is the default one, which samples a diagonal Gaussian."""
         return type(self.regularizer) is DiagonalGaussianRegularizer and self.regularizer.sample
-
-    @property
-    def architecture(self) -> dict[str, Any]:
-        """A config that rebuilds this model, with every default written out."""
-        params = {
-            f"{name}_config": {"target": target_of(network), "params": _plain(network.params)}
-            for name, network in (("encoder", self.encoder), ("decoder", self.decoder))
-        }
-        return {
-            "target": target_of(self),
-            "params": {**params, "regularizer_config": _plain(self.regularizer_config)},
-        }
-
-    @eager
-    def encode(
-        self,
-        x: Tensor,
-        return_reg_log: bool = False,
-        unregularized: bool = False,
-        input_cp: bool = False,
-        output_cp: bool = False,
-        use_cp: bool = True,
-        seeds: Sequence[int] | None = None,
-        sample: bool = True,
-    ) -> Any:
-        """Encode videos to latents. A size that the model does not take is padded by repeating the edge.
-
-        Args:
-            x: Videos, `[B, 3, T, H, W]` in [-1, 1].
-            return_reg_log: Also return the regulariser's loss terms.
-            unregularized: Skip the regulariser, and return the posterior's moments.
-            input_cp: `x` is this rank's shard, not the whole video.
-            output_cp: Return this rank's shard, not the whole latent.
-            use_cp: Ignored, since the number of ranks never changes the result.
-            seeds: One seed for each clip's noise. By default they come from rank 0's global generator.
-            sample: If false, add no noise: return a Gaussian's mean, or a quantiser's value.
-
-        Returns:
-            The latent `z`, `[B, C, t, h, w]`. With `return_reg_log`, `(z, terms)`. With `unregularized`,
-            `(moments, {})`, where `moments` is `[B, 2C, t, h, w]`: the mean, then the log-variance.
-        """
-        options = {
-            "the method": "encode",
-            "output_cp": output_cp,
-            **_sampling_options(unregularized, sample, seeds),
-        }
-        x = self._from_shards(self.encoder, x) if input_cp else x
-        z = self.runner(self.encoder, x, **self._settings(options))
-        terms: dict[str, Tensor] = {}
-        if not unregularized:
-            z, terms = self._regularize(z, self._seeds(len(z), seeds) if sample else None)
-        z = self._to_shard(z, Scale()) if output_cp else z
-        return (z, terms) if return_reg_log or unregularized else z
-
-    def regularize(self, moments: Tensor, start: int = 0) -> Tensor:
-        """Turn stored moments into the latent that `encode(sample=False)` returns.
-
-        Args:
-            moments: `[B, 2C, t, h, w]`, with no latent scale applied.
-            start: The index of their first latent frame, if they are a later part of a video.
-
-        Returns:
-            The latent, `[B, C, t, h, w]`.
-        """
-        return self._regularize(moments, None, start)[0]
-
-    @eager
-    def decode(
-        self,
-        z: Tensor,
-        input_cp: bool = False,
-        output_cp: bool = False,
-        clear_fake_cp_cache: bool = True,
-        use_cp: bool = True,
-        *,
-        timestep: Timestep = None,
-        noise: Noise = True,
-    ) -> Tensor:
-        """Decode latents to videos. In eval mode, Wan's are clamped to [-1, 1].
-
-        Args:
-            z: Latents, `[B, C, t, h, w]`, with no latent scale applied.
-            input_cp: `z` is this rank's shard, not the whole latent.
-            output_cp: Return this rank's shard, not the whole video.
-            clear_fake_cp_cache: If false, the next call continues this video, and returns `time_factor * t`
-                frames. `z` must then end a norm window; `decode_stream` has no such limit.
-            use_cp: Ignored, since the number of ranks never changes the result.
-            timestep: For a decoder that takes one, as LTX-Video's may: a number, or `[B]`. By default
-                `decoder.timestep`.
-            noise: For a decoder that injects noise: False for none, or each layer's `[H, W]` picture. By
-                default it is drawn from rank 0's global generator.
-
-        Returns:
-            Videos, `[B, 3, time_factor * (t - 1) + 1, space_factor * h, space_factor * w]`.
-        """
-        options = {"the method": "decode", "output_cp": output_cp}
-        z = self._from_shards(self.decoder, z) if input_cp else z
-        opened = self._open_stream()
-        start = 0 if opened is None else opened.position
-        if start == 0 and clear_fake_cp_cache:
-            x = self.runner(self.decoder, z, timestep=timestep, noise=noise, **self._settings(options))
-        else:
-            x = self._decode_next(z, clear_fake_cp_cache, options, timestep=timestep, noise=noise)
-        x = self._clamped(x)
-        return self._to_shard(x, self.decoder.out_scale, start) if output_cp else x
-
-    @eager
-    def forward(
-        self, x: Tensor, seeds: Sequence[int] | None = None
-    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """Encode videos `[B, 3, T, H, W]`, sample the posterior with `seeds` as in `encode`, and decode.
-
-        Returns:
-            The latent `[B, C, t, h, w]`, the reconstruction cropped to the shape of `x`, and the
-            regulariser's loss terms, such as `kl_loss`.
-        """
-        options = {"the method": "forward", **_sampling_options(False, True, seeds)}
-        settings = self._settings(options, together=(self.encoder, self.decoder))
-        moments = self.runner(self.encoder, x, **settings)
-        z, terms = self._regularize(moments, self._seeds(len(x), seeds))
-        reconstruction = self._clamped(self.runner(self.decoder, z, **settings))
-        return z, Box.of(x.shape).crop(reconstruction).contiguous(), terms
-
-    def encode_stream(
-        self,
-        chunks: Iterable[Tensor],
-        unregularized: bool = False,
-        seeds: Sequence[int] | None = None,
-        sample: bool = True,
-    ) -> Iterator[Tensor]:
-        """Encode a video of any length in bounded memory. The other arguments are those of `encode`.
-
-        Args:
-            chunks: Consecutive pieces of the video, each `[B, 3, T_i, H, W]` with any `T_i`.
-
-        Yields:
-            Latents `[B, C, t_i, h, w]`, or moments `[B, 2C, t_i, h, w]`. Their lengths need not follow the
-            chunks'. Joined in time, they equal `encode` of the whole video.
-
-        Example:
-            >>> with VideoReader("in.mp4") as reader, torch.no_grad():
-            ...     chunks = (frames[None] for frames in reader.chunks(8))
-            ...     z = torch.cat(list(vae.encode_stream(chunks)), dim=2)
-        """
-        options = {"the method": "encode_stream", **_sampling_options(unregularized, sample, seeds)}
-        position = 0
-        for z in self.runner.stream(self.encoder, chunks, **self._settings(options)):
-            if not unregularized:
-                seeds = self._seeds(len(z), seeds) if sample else None
-                z, _ = self._regularize(z, seeds, position)
-            position += z.shape[2]
-            yield z
-
-    def decode_stream(
-        self, chunks: Iterable[Tensor], *, timestep: Timestep = None, noise: Noise = True
-    ) -> Iterator[Tensor]:
-        """Decode a latent of any length in bounded memory. The other arguments are those of `decode`.
-
-        Args:
-            chunks: Consecutive pieces of the latent, each `[B, C, t_i, h, w]` with any `t_i`.
-
-        Yields:
-            Frames `[B, 3, T_i, H, W]`. Joined in time, they equal `decode` of the whole latent. Those of a
-            decoder that looks ahead are late by `decoder.lag_latents`.
-        """
-        settings = self._settings({"the method": "decode_stream"})
-        frames = self.runner.stream(self.decoder, chunks, timestep=timestep, noise=noise, **settings)
-        return map(self._clamped, frames)
-
-    def reconstruct_stream(
-        self,
-        chunks: Iterable[Tensor],
-        on_latent: Callable[[Tensor], None] | None = None,
-        *,
-        timestep: Timestep = None,
-    ) -> Iterator[Tensor]:
-        """Encode with `sample=False` and decode again, in bounded memory.
-
-        Args:
-            chunks: Consecutive pieces of the video, each `[B, 3, T_i, H, W]` with any `T_i`.
-            on_latent: Called with each piece of the latent, `[B, C, t_i, h, w]`, before it is decoded.
-            timestep: As in `decode`.
-
-        Yields:
-            Pieces of the reconstruction. Joined in time, they have the shape of the whole input.
-        """
-        pending_frames, size = 0, (0, 0)
-
-        def counted() -> Iterator[Tensor]:
-            nonlocal pending_frames, size
-            for x in chunks:
-                with self.runner.shared_refusal(self.encoder):
-                    check_layout(self.encoder, x)
-                pending_frames, size = pending_frames + x.shape[2], (x.shape[3], x.shape[4])
-                yield x
-
-        settings = self._settings({"the method": "reconstruct_stream"}, together=(self.encoder, self.decoder))
-
-        def latents() -> Iterator[Tensor]:
-            position = 0
-            for moments in self.runner.stream(self.encoder, counted(), **settings):
-                z = self.regularize(moments, position)
-                position += z.shape[2]
-                if on_latent is not None:
-                    on_latent(z)
-                yield z
-
-        for x in self.runner.stream(self.decoder, latents(), timestep=timestep, **settings):
-            x = self._clamped(Box.of((pending_frames, *size)).crop(x))
-            pending_frames -= x.shape[2]
-            yield x
-
-    def describe_plan(
-        self,
-        task: Literal["encode", "decode", "reconstruct"],
-        frames: int,
-        height: int,
-        width: int,
-        batch: int = 1,
-        device: torch.device | str | None = None,
-        plan: Plan | None = None,
-        gradients: bool = False,
-    ) -> str:
-        """Describe how a video would be streamed, and what memory it would take. Needs no other rank.
-
-        Args:
-            task: Which networks run.
-            frames, height, width: The video's size in pixels, also when the task is "decode".
-            batch: The number of clips.
-            device, plan: Those to describe, if not the model's own.
-            gradients: Describe a call on the whole clip and its backward pass instead.
-
-        Returns:
-            A few lines of text, as `--dry-run` prints them.
-        """
-        networks = {
-            "encode": [self.encoder],
-            "decode": [self.decoder],
-            "reconstruct": [self.encoder, self.decoder],
-        }
-        plan, device = plan or self.runner.effective_plan, torch.device(device or self.device)
-        latents = self.encoder.in_scale.latents(frames)
-        at_once = latents if gradients or any(network.window == CLIP for network in networks[task]) else None
-        rows, columns = (ceil_div(length, self.space_factor) for length in (height, width))
-        on_gpu = device.type == "cuda" and torch.cuda.is_available()
-        budget = plan.memory_bytes or (free_memory(device) if on_gpu else None)
-        work = Workload(
-            networks[task], batch, at_once, rows, columns, self.last_layer.dtype, device, gradients
-        )
-        return describe(work, plan, budget, latents, gradients and self.checkpoint_activations)
 
     def save_pretrained(self, folder: PathLike) -> None:
         """Write a diffusers folder, or the family's single file to a .safetensors, .pth or .pt path.
@@ -444,132 +93,13 @@ class VideoAutoencoder(nn.Module):
         """
         export_model(self, folder)
 
-    def _settings(self, options: Options, together: Sequence[Network] = ()) -> dict[str, Any]:
-        """What the runner takes beside a network and its input."""
-        return {"checkpoint": self.checkpoint_activations, "options": options, "together": together}
-
-    def _open_stream(self) -> OpenCall | None:
-        """The video that this thread's next `decode` continues, if any."""
-        opened = self._open_streams.get(threading.get_ident())
-        if opened is None and self._open_streams:
-            with self.runner.shared_refusal(self.decoder):
-                raise UserError(
-                    "Another thread has left a video open with clear_fake_cp_cache=False, and this call may "
-                    "or may not be meant to continue it. With threads, use decode_stream."
-                )
-        return opened
-
-    def _decode_next(self, z: Tensor, last: bool, options: Options, **conditions: Any) -> Tensor:
-        """Decode `z` as the continuation of the previous call, and keep the stream open unless `last`."""
-        with self.runner.shared_refusal(self.decoder):
-            check_layout(self.decoder, z)
-            if self.decoder.lag:
-                raise UserError(
-                    "This decoder looks ahead, so a call cannot return its latents' frames before it has the "
-                    "next ones. Use decode_stream in place of clear_fake_cp_cache=False."
-                )
-        thread = threading.get_ident()
-        opened = self._open_streams.get(thread) or self.runner.open(
-            self.decoder, z, checkpoint=self.checkpoint_activations, **conditions
-        )
-        stop = opened.position + z.shape[2]
-        with self.runner.shared_refusal(self.decoder):
-            if not last and not self.decoder.window.starts_at(stop):
-                step = self.decoder.window.latents or 1
-                raise UserError(
-                    f"clear_fake_cp_cache=False after {stop} latents cuts a norm window in two. Pass "
-                    f"{step + 1} latents and then {step} at a time, or any lengths to decode_stream."
-                )
-        self._open_streams.pop(thread, None)  # a failure must not leave half a history behind
-        x = opened.feed(z, last, options)
-        if not last:
-            self._open_streams[thread] = opened
-        return x
-
-    def _regularize(
-        self, moments: Tensor, seeds: Sequence[int] | None, start: int = 0
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the latent and the regulariser's loss terms. With `seeds=None`, no noise is added."""
-        position = (start,) if start else ()  # `start` is optional for regularisers that never stream
-        if seeds is not None:
-            return self.regularizer(moments, seeds, *position)
-        return without_sampling(self.regularizer)(moments, [0] * len(moments), *position)
-
-    def _clamped(self, x: Tensor) -> Tensor:
-        return x.clamp(-1, 1) if self.decoder.clamps and not self.training else x
-
-    def _seeds(self, count: int, seeds: Sequence[int] | None) -> Sequence[int]:
-        if seeds is not None and len(seeds) != count:
-            raise UserError(f"There are {len(seeds)} seeds for {count} clips. Give one for each.")
-        if seeds is not None:
-            return seeds
-        with self.grid.turn():
-            check_agreement(self.grid, self.device, {"the call": "drawing seeds"})
-            return self.grid.share(draw_seeds(count))
-
-    def _from_shards(self, network: Network, x: Tensor) -> Tensor:
-        with self.runner.shared_refusal(network):
-            check_layout(network, x)
-        x, grid = x.to(self.device), self.grid
-        split = [dim for dim, ranks in enumerate(grid.shape, start=2) if ranks > 1]
-        facts = {"the call": "a shard (input_cp)", "the plan's ranks": grid.shape, **tensor_facts(x, split)}
-        with grid.turn():
-            check_agreement(grid, x.device, facts)
-            return join(x, Region.of_shards(x, grid))
-
-    def _to_shard(self, x: Tensor, scale: Scale, start: int = 0) -> Tensor:
-        time = range(start, scale.latents(scale.frames(start) + x.shape[2]))
-        latents = Box(time, *(range(length // scale.space) for length in x.shape[3:]))
-        return take(
-            x, Region.balanced(self.grid, latents, Execution(default_slice_bytes(x.device)), scale=scale)
-        )
-
 
 VideoAutoencoderInferenceWrapper = VideoAutoencoder
 """The name in CogVideoX's configs."""
 
 
-def _sampling_options(unregularized: bool, sample: bool, seeds: Sequence[int] | None) -> Options:
-    """Return the arguments that decide a latent's noise, which all ranks must agree on."""
-    seeds = None if seeds is None or unregularized or not sample else [int(seed) for seed in seeds]
-    return {"unregularized": unregularized, "sample": sample, "seeds": seeds}
-
-
 def _read_scale(fields: Mapping[str, Any]) -> LatentScale:
     scale: LatentScale = instantiate_from_config(
-        {"target": target_of(LatentScale()), "params": _plain(fields)}
+        {"target": target_of(LatentScale()), "params": plain(fields)}
     )
     return scale
-
-
-def _build_network(config: Mapping[str, Any]) -> Network:
-    network = instantiate_from_config(config)
-    if not isinstance(network, Network):
-        raise UserError("encoder_config and decoder_config must each name a subclass of sgm.layers.Network.")
-    check_once(network)
-    if not hasattr(network, "params"):
-        arguments = inspect.signature(type(network)).parameters.values()
-        network.params = {each.name: each.default for each in arguments if each.default is not each.empty}
-        network.params |= _plain(config.get("params") or {})
-    return network
-
-
-def _check_parts(encoder: Network, regularizer: Any, decoder: Network) -> None:
-    widths = input_channels(regularizer, decoder.in_channels)
-    if encoder.out_channels not in widths or encoder.in_scale != decoder.out_scale:
-        raise UserError(
-            f"The encoder gives {encoder.out_channels} channels at {encoder.in_scale}, but the decoder takes "
-            f"{decoder.in_channels} latent channels at {decoder.out_scale}, for which "
-            f"{type(regularizer).__name__} needs {' or '.join(map(str, widths))}. Make their params agree."
-        )
-
-
-def _plain(config: Any) -> Any:
-    """Return a copy of `config` made of plain dicts and lists."""
-    if isinstance(config, Mapping):
-        return {key: _plain(value) for key, value in config.items()}
-    return (
-        [_plain(item) for item in config]
-        if isinstance(config, Sequence) and not isinstance(config, str)
-        else config
-    )

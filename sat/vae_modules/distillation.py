@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from sgm.config import instantiate_from_config
+from sgm.config.targets import target_of
 from sgm.errors import UserError
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.compact import CompactDecoder
-from vae_modules.weights.registry import target_of
 
 # What the families call the param that sets a decoder's width.
 _WIDTH_PARAMS = ("ch", "base_dim", "block_out_channels")

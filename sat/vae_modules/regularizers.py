@@ -5,18 +5,16 @@ loss terms. One that adds noise has a `sample` attribute, and adds none while th
 take two encoder channels for each latent channel says so in `input_channels`. docs/extending.md has the rest.
 """
 
-import copy
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sgm.errors import UserError
+from sgm.inference.regularizers import draw_seeds
 from sgm.kernels.deferred import wide_dtype
-from sgm.layers.twins import Twins
 
 LOG_VARIANCE_RANGE = (-30.0, 20.0)
 _MAX_LEVELS = 256  # bfloat16 tells no more values in [-1, 1] apart
@@ -143,34 +141,6 @@ def _by_channel(values: Sequence[int], device: torch.device) -> Tensor:
 
 def _place_values(levels: Tensor) -> Tensor:
     return levels.cumprod(0) // levels
-
-
-def input_channels(regularizer: Any, latent_channels: int) -> Sequence[int]:
-    """Return the encoder widths from which `regularizer` can make a latent of `latent_channels`."""
-    stated = getattr(regularizer, "input_channels", None)
-    return (2 * latent_channels,) if stated is None else stated(latent_channels)
-
-
-def without_sampling(regularizer: Any) -> Any:
-    """Return a regulariser that adds no noise. One that does is copied, as threads may share it."""
-    if not _samplers(regularizer):
-        return regularizer
-    is_module = isinstance(regularizer, nn.Module)
-    quiet = Twins(regularizer).of(regularizer) if is_module else copy.copy(regularizer)
-    for sampler in _samplers(quiet):
-        sampler.sample = False
-    return quiet
-
-
-def _samplers(regularizer: Any) -> list[Any]:
-    """Return those that add noise, of a regulariser and any that it wraps."""
-    parts = regularizer.modules() if isinstance(regularizer, nn.Module) else [regularizer]
-    return [part for part in parts if getattr(part, "sample", None) is True]
-
-
-def draw_seeds(count: int) -> list[int]:
-    """Return `count` seeds from PyTorch's global generator, which `torch.manual_seed` fixes."""
-    return torch.randint(2**62, (count,), device="cpu").tolist()
 
 
 def positional_noise(seeds: Sequence[int], shape: Sequence[int], start: int = 0) -> Tensor:

@@ -64,6 +64,10 @@ DISAGREEMENTS = {
     "seeds": ("seeds", lambda vae, odd: vae.encode(X, seeds=[1] if odd else None)),
     "moments": ("unregularized", lambda vae, odd: vae.encode(X, unregularized=odd)),
     "axis": ("plan.time", lambda vae, odd: planned(vae, **{"height" if odd else "time": 3}).decode(Z)),
+    "least budget": (
+        "fit in 1B",
+        lambda vae, odd: planned(vae, time=3, memory=1 if odd else 2**40).decode(Z),
+    ),
     "budget": ("plan.memory", lambda vae, odd: planned(vae, time=3, memory=1 if odd else None).decode(Z)),
     "weights": ("values of the weights", lambda vae, odd: (retrained(vae) if odd else vae).decode(Z)),
     "one weight": (

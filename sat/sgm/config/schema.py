@@ -14,7 +14,7 @@ import reprlib
 import types
 import typing
 from collections import abc
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
@@ -218,3 +218,12 @@ def _describe(annotation: Any) -> str:
     if kind in _MAPPINGS or dataclasses.is_dataclass(kind):
         return "a block of keys"
     return _DESCRIPTIONS.get(kind, f"a {getattr(kind, '__name__', kind)}")
+
+
+def plain(config: Any) -> Any:
+    """Return a copy of `config` made of plain dicts and lists."""
+    if isinstance(config, Mapping):
+        return {key: plain(value) for key, value in config.items()}
+    if isinstance(config, Sequence) and not isinstance(config, str):
+        return [plain(item) for item in config]
+    return config

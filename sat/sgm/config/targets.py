@@ -43,6 +43,11 @@ def get_obj_from_str(string: str) -> Any:
     return getattr(module, name)
 
 
+def target_of(instance: object) -> str:
+    """Return the dotted name of the instance's class, as a config's `target` spells it."""
+    return f"{type(instance).__module__}.{type(instance).__qualname__}"
+
+
 def instantiate_from_config(config: Mapping[str, Any] | DictConfig, **extra: Any) -> Any:
     """Build the object that a block describes.
 

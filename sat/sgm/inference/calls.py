@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from sgm.errors import UserError
 from sgm.inference.contract import check_once
 from sgm.inference.workload import Workload
 from sgm.layers.network import Network
-from sgm.parallel.agreement import check_agreement, shared_refusal
+from sgm.parallel.agreement import check_agreement, plan_facts, shared_refusal
 from sgm.parallel.execution import Conditions
 from sgm.parallel.grid import Grid
 from sgm.parallel.plan import Plan
@@ -81,24 +81,26 @@ class Call:
         """Wrap checks that one rank may fail alone, so that all ranks raise."""
         return shared_refusal(self.grid, self.work.device)
 
-    def check_agreement(self, step: str, x: Tensor, options: Options | None, *, is_first: bool) -> None:
+    def check_agreement(self, step: str, x: Tensor, options: Options | None, *, is_first: bool) -> "Call":
         """Compare among the ranks all that decides which messages they send for `x`, and what those mean.
 
         Only a call's first step reads the weights' values.
+
+        Returns:
+            The call with the least `plan.memory` of any rank, so that all choose one schedule.
         """
         if self.grid.size == 1:
-            return
-        network, plan, timestep = self.network, self.plan, self.conditions.timestep
+            return self
+        network = self.network
+        timestep = self.conditions.timestep
         weights = list(network.parameters())
         device = weights[0].device
         autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
-        settings = asdict(plan) | {"memory": plan.memory_bytes, "tiles": plan.tile_side}
-        settings["offload"] = plan.may_spill(device)  # each machine may name a folder of its own
         facts = {
             "the call": step,
             "the network": type(network).__name__,
             **(options or {}),
-            **{f"plan.{name}": value for name, value in settings.items()},
+            **plan_facts(self.plan, device),
             "the weights' count": sum(map(torch.numel, weights)),
             "the norm window": network.window,
             "the weights' type": weights[0].dtype,
@@ -115,8 +117,12 @@ class Call:
                 "the frozen weights": [index for index, p in enumerate(weights) if not p.requires_grad],
                 "activation checkpointing": self.checkpoint,
             }
+        own = self.plan.memory_bytes
         # A trainer skips a step whose loss is NaN, rather than ending the run.
-        check_agreement(self.grid, device, facts, x, weights if is_first else (), allow_nan=network.training)
+        least = check_agreement(
+            self.grid, device, facts, x, weights if is_first else (), allow_nan=network.training, budget=own
+        )
+        return self if least == own else replace(self, plan=replace(self.plan, memory=least))
 
 
 def check_layout(network: Network, x: Tensor) -> None:

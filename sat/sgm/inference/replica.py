@@ -5,65 +5,21 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from enum import Enum, auto
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sgm.errors import UserError
-from sgm.inference.conditions import Timestep, takes_timestep
-from sgm.inference.latent_scale import LatentScale
+from sgm.inference.autoencoder import Autoencoder
+from sgm.inference.conditions import takes_timestep
 from sgm.io.transfers import upload
-from sgm.parallel import Grid, Plan
 from sgm.parallel.windows import CLIP
 
 logger = logging.getLogger(__name__)
 
 Chunks = Iterator[Tensor]
 """A `[1, C, T, H, W]` tensor in pieces along time."""
-
-
-class StreamingVAE(Protocol):
-    """What the functions that run a model on files need of it. `load_vae` returns one."""
-
-    latent_scale: LatentScale
-    regularizer: Any
-    regularizer_config: Any
-
-    @property
-    def encoder(self) -> torch.nn.Module: ...
-    @property
-    def decoder(self) -> torch.nn.Module: ...
-    @property
-    def plan(self) -> Plan | None: ...
-    @property
-    def grid(self) -> Grid: ...
-    @property
-    def device(self) -> torch.device: ...
-    @property
-    def dtype(self) -> torch.dtype: ...
-    @property
-    def time_factor(self) -> int: ...
-    @property
-    def space_factor(self) -> int: ...
-    @property
-    def latent_channels(self) -> int: ...
-    @property
-    def norm_window(self) -> str | int: ...
-    @property
-    def has_latent_scale(self) -> bool: ...
-    @property
-    def samples_gaussian(self) -> bool: ...
-
-    def encode(self, x: Tensor, *args: Any, **options: Any) -> Any: ...
-    def decode(self, z: Tensor, *, timestep: Timestep = None) -> Tensor: ...
-    def regularize(self, moments: Tensor, start: int) -> Tensor: ...
-    def encode_stream(self, chunks: Chunks, *args: Any, **options: Any) -> Chunks: ...
-    def decode_stream(self, chunks: Chunks, *, timestep: Timestep = None) -> Chunks: ...
-    def reconstruct_stream(
-        self, chunks: Chunks, on_latent: Callable[[Tensor], None] | None, *, timestep: Timestep = None
-    ) -> Chunks: ...
-    def state_dict(self) -> dict[str, Any]: ...
 
 
 class _Message(Enum):
@@ -87,7 +43,7 @@ class Replica:
         timestep: For a decoder that takes one, in place of its own.
     """
 
-    def __init__(self, vae: StreamingVAE, timestep: float | None = None) -> None:
+    def __init__(self, vae: Autoencoder, timestep: float | None = None) -> None:
         if timestep is not None and not takes_timestep(vae.decoder):
             raise UserError("This model's decoder takes no timestep. Leave out --timestep, or `timestep=`.")
         self.timestep = timestep
@@ -120,7 +76,7 @@ class Replica:
 
     @contextmanager
     def _stream(
-        self, function: Callable[[StreamingVAE, Chunks], Chunks], chunks: Iterable[Tensor]
+        self, function: Callable[[Autoencoder, Chunks], Chunks], chunks: Iterable[Tensor]
     ) -> Iterator[Chunks]:
         caller_failed = False
 
@@ -165,15 +121,15 @@ def _drain(results: Chunks) -> None:
             pass
 
 
-def _encode(vae: StreamingVAE, chunks: Chunks, seed: int | None) -> Chunks:
-    options = {"unregularized": seed is None, "seeds": None if seed is None else [seed]}
+def _encode(vae: Autoencoder, chunks: Chunks, seed: int | None) -> Chunks:
+    options: dict[str, Any] = {"unregularized": seed is None, "seeds": None if seed is None else [seed]}
     if not _streams(vae.encoder):
         yield vae.encode(_whole_clip(chunks), return_reg_log=True, **options)[0]
     else:
         yield from vae.encode_stream(chunks, **options)
 
 
-def _decode(vae: StreamingVAE, chunks: Chunks, timestep: float | None) -> Chunks:
+def _decode(vae: Autoencoder, chunks: Chunks, timestep: float | None) -> Chunks:
     if not _streams(vae.decoder):
         yield vae.decode(_whole_clip(chunks), timestep=timestep)
     else:
@@ -181,7 +137,7 @@ def _decode(vae: StreamingVAE, chunks: Chunks, timestep: float | None) -> Chunks
 
 
 def _reconstruct(
-    vae: StreamingVAE, chunks: Chunks, on_latent: Callable[[Tensor], None] | None, timestep: float | None
+    vae: Autoencoder, chunks: Chunks, on_latent: Callable[[Tensor], None] | None, timestep: float | None
 ) -> Chunks:
     if not (_streams(vae.encoder) and _streams(vae.decoder)):
         video = _whole_clip(chunks)

@@ -82,7 +82,7 @@ class Runner:
             call = self._call(network, x, gradients=tracks_gradients(network, x), **settings)
             claim = call.grid.claim_backward() if call.gradients else None
         with call.grid.turn(), torch.set_grad_enabled(call.gradients):
-            call.check_agreement("a whole clip", x, call.options, is_first=True)
+            call = call.check_agreement("a whole clip", x, call.options, is_first=True)
             y = self._start(call).whole(x)
         return y if claim is None else claim.hold_in(y)
 
@@ -101,7 +101,7 @@ class Runner:
             )
         with call.grid.turn():
             with torch.no_grad():  # frames and gradients are compared later, once the pieces are cut alike
-                call.check_agreement("the start of a stream", x[:, :, :0], call.options, is_first=True)
+                call = call.check_agreement("the start of a stream", x[:, :, :0], call.options, is_first=True)
             return self._start(call)
 
     def stream(self, network: Network, chunks: Iterable[Tensor], **settings: Any) -> Iterator[Tensor]:

@@ -13,19 +13,12 @@ import torch
 
 from sgm.data.sources.inputs import AS_RECORDED, InputFile, ReadOptions, TimedVideoReader
 from sgm.data.tasks.outputs import video_name
-from sgm.data.tasks.sharing import (
-    FileResults,
-    all_gather,
-    deal_files,
-    frame_bar,
-    map_files,
-    map_on_ranks,
-    run_once,
-)
+from sgm.data.tasks.sharing import FileResults, deal_files, frame_bar, map_files, map_on_ranks
 from sgm.data.video.discovery import MEDIA_SUFFIXES, suffix_of
 from sgm.data.video.spans import WHOLE
 from sgm.errors import UserError
-from sgm.inference.replica import Replica, StreamingVAE
+from sgm.inference.autoencoder import Autoencoder
+from sgm.inference.replica import Replica
 from sgm.io.archives import file_size
 from sgm.io.files import PathLike, is_folder, user_path
 from sgm.io.transfers import upload
@@ -36,10 +29,11 @@ from sgm.metrics.scores import ClipScores, Evaluation
 from sgm.metrics.strips import Strip
 from sgm.metrics.timing import Stopwatch
 from sgm.parallel.distributed import world_rank, world_size
+from sgm.parallel.world import gather_from_all, run_once
 
 
 def evaluate_videos(
-    vae: StreamingVAE,
+    vae: Autoencoder,
     source: PathLike | list[InputFile],
     read: ReadOptions = AS_RECORDED,
     *,
@@ -169,7 +163,7 @@ class _Scorer:
         return ClipScores(meter.frames, meter.result(), LatentMeter(), pixels, features)
 
     def evaluation(self, results: FileResults[ClipScores]) -> Evaluation:
-        _, strip = min(all_gather(self._strip), key=lambda each: each[0])
+        _, strip = min(gather_from_all(self._strip), key=lambda each: each[0])
         return Evaluation(results.done, results.failed, self._too_short, strip)
 
 

@@ -17,14 +17,17 @@ from torch import Tensor
 from sgm.data.latents.file import SourceInfo
 from sgm.data.sources.inputs import AS_RECORDED, InputFile, ReadOptions, TimedVideoReader
 from sgm.data.tasks.outputs import Outputs, reserve_videos
-from sgm.data.tasks.sharing import FileResults, frame_bar, map_files, run_once, weights_checksum
+from sgm.data.tasks.sharing import FileResults, frame_bar, map_files
 from sgm.data.video.writer import VideoWriter
 from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.conditions import takes_timestep
-from sgm.inference.replica import Chunks, Replica, StreamingVAE
+from sgm.inference.replica import Chunks, Replica
+from sgm.io.digests import weights_digest
 from sgm.io.files import PathLike
 from sgm.io.transfers import upload
 from sgm.metrics.reconstruction import ClipMeter
+from sgm.parallel.world import run_once
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +43,7 @@ class Reconstruction(NamedTuple):
 
 
 def reconstruct_videos(
-    vae: StreamingVAE,
+    vae: Autoencoder,
     source: PathLike,
     output: PathLike | Outputs,
     read: ReadOptions = AS_RECORDED,
@@ -133,16 +136,16 @@ def _writer_like(reader: TimedVideoReader, path: Path, lossless: bool) -> VideoW
     return VideoWriter(path, info.fps, reader.timestamps, info.pixel_aspect, audio, lossless, reader.start)
 
 
-def _timesteps(vae: StreamingVAE, timestep: float | None) -> list[object]:
+def _timesteps(vae: Autoencoder, timestep: float | None) -> list[object]:
     """The timestep that decoding uses, if it uses one."""
     return [vae.decoder.timestep if timestep is None else timestep] if takes_timestep(vae.decoder) else []
 
 
-def _begin(vae: StreamingVAE, outputs: Outputs, read: ReadOptions, *options: Any) -> str:
+def _begin(vae: Autoencoder, outputs: Outputs, read: ReadOptions, *options: Any) -> str:
     """Return a digest of all that decides the videos, and refuse to go on with a job that had another."""
     if outputs.first.alone:
         return ""
-    model = weights_checksum(vae.state_dict()), vae.dtype, vae.norm_window, vae.plan and vae.plan.tiles
+    model = weights_digest(vae.state_dict()), vae.dtype, vae.norm_window, vae.plan and vae.plan.tiles
     reading = {name: value for name, value in asdict(read).items() if not name.endswith("_column")}
     values = [model, reading | {"timeout": None}, options]
     settings = f"{zlib.crc32(json.dumps(values, default=str).encode()):08x}"

@@ -1,6 +1,6 @@
-"""Ranks that share a clip must make the same call. If they do not, all of them refuse it.
+"""Ranks must agree on what decides their messages and results. If they do not, all of them refuse.
 
-Each check is one all-gather of a fixed size, so it completes whatever the ranks were about to do.
+The check of a call is one all-gather of a fixed size, so it completes whatever the ranks were about to do.
 """
 
 import json
@@ -9,6 +9,7 @@ import textwrap
 import zlib
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from torch import Tensor
 
 from sgm.errors import UserError
 from sgm.parallel.grid import Grid
+from sgm.parallel.plan import Plan
+from sgm.parallel.world import gather_from_all
 
 _TEXT_BYTES = 2048
 _SAMPLES = {"input": 1024, "weights": 256}
@@ -24,6 +27,8 @@ _SAMPLES = {"input": 1024, "weights": 256}
 # weights are copies of one file.
 _TOLERANCES = {"input": 2**-5, "weights": 1e-4}
 _FAR = 1e30  # stands for what is not finite
+# Replicas may differ in the rest of their plans, which changes no result.
+_SAME_IN_JOB = ("plan.time", "plan.height", "plan.width", "plan.tiles")
 _FIXES = {
     "input": "Pass the same whole tensor on every rank: in a pipeline, give each the same seed.",
     "weights": "Load the same weights on every rank, or seed their initialisation.",
@@ -38,7 +43,8 @@ def check_agreement(
     weights: Iterable[Tensor] = (),
     *,
     allow_nan: bool = False,
-) -> None:
+    budget: int | None = None,
+) -> int | None:
     """Raise `UserError` on every rank unless all of them pass the same. One rank alone does nothing.
 
     Args:
@@ -47,20 +53,21 @@ def check_agreement(
         x: Compared at a sample of its positions, up to rounding. `first_ranks` settles the rest.
         weights: Compared by their sums.
         allow_nan: Leave out the positions that are not finite on some rank.
+        budget: This rank's, which may differ. It travels here to save a message.
+
+    Returns:
+        The least of the ranks' budgets, if any has one.
     """
     if grid.group is None:
-        return
-    texts, samples = _exchange(grid, device, {name: _brief(fact) for name, fact in facts.items()}, x, weights)
+        return budget
+    own = {name: _brief(fact) for name, fact in facts.items()}
+    texts, samples = _exchange(grid, device, own | {"budget": budget}, x, weights)
     for rank, text in enumerate(texts):
         if "refusal" in text:
             raise UserError(f"{_name(grid, rank).capitalize()} refused this call: {text['refusal']}")
-    for rank, text in enumerate(texts):
-        for name in texts[0] | text:
-            if (ours := texts[0].get(name)) != (theirs := text.get(name)):
-                raise UserError(
-                    f"The ranks disagree on {name}: {ours} on {_name(grid, 0)}, but {theirs} on "
-                    f"{_name(grid, rank)}. Ranks that share a clip must make the same calls."
-                )
+    budgets = [text.pop("budget") for text in texts]
+    by_rank = {grid.global_rank(rank): text for rank, text in enumerate(texts)}
+    _refuse_difference(by_rank, "Ranks that share a clip must make the same calls.")
     for name, rows in samples.items():
         rows = rows[:, rows.isfinite().all(dim=0)] if allow_nan else rows.nan_to_num(_FAR, _FAR, -_FAR)
         norms = rows.norm(dim=1)
@@ -71,6 +78,27 @@ def check_agreement(
                 f"{_name(grid, int(distances.argmax()))} are {100 * distance:.3g}% away from those of "
                 f"{_name(grid, 0)}. {_FIXES[name]}"
             )
+    return min(filter(None, budgets), default=None)
+
+
+def check_job_agreement(facts: Mapping[str, object], plan: Plan, device: torch.device) -> None:
+    """Before a job starts, raise `UserError` on all of its ranks unless their `facts` and plans agree."""
+    of_plan = plan_facts(plan, device)
+    of_job = {**facts, **{name: of_plan[name] for name in _SAME_IN_JOB}}
+    jobs, plans = zip(*gather_from_all((of_job, of_plan)), strict=True)
+    _refuse_difference(dict(enumerate(jobs)), "Run the same command, with the same model, on every machine.")
+    for first in range(0, len(plans), plan.ranks):
+        replica = dict(enumerate(plans[first : first + plan.ranks], start=first))
+        _refuse_difference(
+            replica, "Give ranks that share a video one plan. Only plan.memory may vary."
+        )
+
+
+def plan_facts(plan: Plan, device: torch.device) -> dict[str, object]:
+    """What ranks that share a clip must agree on in their plans."""
+    fields = asdict(plan) | {"tiles": plan.tile_side, "offload": plan.may_spill(device)}
+    fields["memory"] = plan.memory and "a size"  # all of them plan for the least
+    return {f"plan.{name}": value for name, value in fields.items()}
 
 
 @contextmanager
@@ -98,10 +126,21 @@ def tensor_facts(x: Tensor, split: Container[int] = ()) -> dict[str, object]:
     }
 
 
+def _refuse_difference(by_rank: Mapping[int, Mapping[str, object]], fix: str) -> None:
+    (first, ours), *others = by_rank.items()
+    for rank, theirs in others:
+        for name in {**ours, **theirs}:
+            if ours.get(name) != theirs.get(name):
+                raise UserError(
+                    f"The ranks disagree on {name}: {ours.get(name)} on rank {first}, but {theirs.get(name)} "
+                    f"on rank {rank}. {fix}"
+                )
+
+
 def _exchange(
     grid: Grid,
     device: torch.device,
-    text: dict[str, str],
+    text: Mapping[str, object],
     x: Tensor | None = None,
     weights: Iterable[Tensor] = (),
 ) -> tuple[list[dict[str, Any]], dict[str, Tensor]]:

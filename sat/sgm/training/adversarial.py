@@ -9,10 +9,10 @@ from torch import nn
 
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
 from sgm.layers import Network
 from sgm.parallel.distributed import all_reduce
 from sgm.training.losses import LossContext, Terms
-from sgm.training.model import Autoencoder
 from sgm.training.settings import require
 
 _DEFAULT_DISCRIMINATOR = {"target": "sgm.training.discriminator.PatchDiscriminator"}

@@ -1,7 +1,6 @@
 """Stopping and resuming a run: which config changes a resume allows, SIGTERM, and stalled ranks."""
 
 import dataclasses
-import hashlib
 import logging
 import os
 import signal
@@ -11,13 +10,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
-import torch
-
 from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
+from sgm.io.digests import weights_digest
 from sgm.parallel.distributed import DistError, is_under_torchrun
 from sgm.training.checkpoint import Checkpoint, list_checkpoints, under
 from sgm.training.losses import AutoencoderLoss
-from sgm.training.model import Autoencoder
 from sgm.training.parts import discriminator_settings
 from sgm.training.places import without_paths
 from sgm.training.settings import BatchShape, DeepSpeedSettings, TrainArgs
@@ -82,7 +80,7 @@ def fixed_settings(
     fixed = {
         "model": model.architecture,
         "args.decoder_only": args.decoder_only,
-        _TEACHER_KEY: None if teacher is None else _checksum(teacher),
+        _TEACHER_KEY: None if teacher is None else weights_digest(teacher.state_dict()),
         "deepspeed.optimizer.target": settings.optimizer["target"],
     }
     fixed |= {f"The shape of the loss's {name}": tensor.shape for name, tensor in loss.own_state().items()}
@@ -90,13 +88,6 @@ def fixed_settings(
         fixed[_DISCRIMINATOR_KEY] = loss.adversarial.architecture
         fixed[_OPTIMIZER_KEY] = discriminator_settings(loss, settings).optimizer["target"]
     return without_paths(fixed)  # as a checkpoint gives it back, also with lists for tuples
-
-
-def _checksum(model: Autoencoder) -> str:
-    digest = hashlib.sha256()
-    for tensor in model.state_dict().values():
-        digest.update(tensor.to("cpu", torch.float32).flatten().numpy().data)
-    return digest.hexdigest()[:16]
 
 
 def check_unchanged(fixed: dict[str, Any], checkpoint: Checkpoint) -> None:

@@ -19,9 +19,10 @@ from torch.utils.checkpoint import checkpoint
 from sgm.config import instantiate_from_config
 from sgm.config.schema import convert
 from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
 from sgm.metrics.perceptual import PerceptualDistance
 from sgm.parallel import shard, unshard
-from sgm.training.model import Autoencoder, MixedPrecision
+from sgm.training.model import MixedPrecision
 from sgm.training.settings import require
 
 logger = logging.getLogger(__name__)

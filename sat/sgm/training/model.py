@@ -1,56 +1,14 @@
 """The model as training sees it: its interface, its mixed precision and the average of its weights."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from sgm.inference import Runner
-from sgm.inference.latent_scale import LatentScale
-from sgm.parallel import Grid
+from sgm.inference.autoencoder import Autoencoder
 from sgm.training.settings import DeepSpeedSettings
-
-
-class Autoencoder(Protocol):
-    """What training needs from a model. `vae_modules.autoencoder.VideoAutoencoder` provides it.
-
-    The ranks that share a clip each pass the whole tensor and get the whole result. After each has called
-    `backward()` on the same loss, the sum of their parameter gradients is the gradient of one process. The
-    `regularizer` is the exception: every rank has its complete gradient.
-    """
-
-    encoder: Any
-    decoder: Any
-    regularizer: Any
-    latent_scale: LatentScale
-    source_config: dict[str, Any]
-    checkpoint_activations: bool
-
-    @property
-    def architecture(self) -> dict[str, Any]: ...
-    @property
-    def grid(self) -> Grid: ...
-    @property
-    def runner(self) -> Runner: ...
-    @property
-    def device(self) -> torch.device: ...
-    @property
-    def space_factor(self) -> int: ...
-    @property
-    def last_layer(self) -> torch.Tensor: ...
-    @property
-    def encode(self) -> Callable[..., Any]: ...
-    @property
-    def decode(self) -> Callable[..., torch.Tensor]: ...
-
-    def __call__(self, x: torch.Tensor, seeds: Sequence[int]) -> tuple[Any, torch.Tensor, dict[str, Any]]: ...
-    def train(self, mode: bool = True) -> Any: ...
-    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]: ...
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> Any: ...
 
 
 @dataclass

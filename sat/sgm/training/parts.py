@@ -7,8 +7,8 @@ from typing import Self
 from torch import nn
 
 from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
 from sgm.training.losses import AutoencoderLoss
-from sgm.training.model import Autoencoder
 from sgm.training.optimizer import check_optimizer
 from sgm.training.param_groups import check_patterns, option_of
 from sgm.training.settings import DeepSpeedSettings, TrainArgs

@@ -2,9 +2,9 @@
 
 import logging
 
+from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
 from sgm.metrics import LatentMeter
-from sgm.training.model import Autoencoder
 
 logger = logging.getLogger(__name__)
 

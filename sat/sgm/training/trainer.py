@@ -14,10 +14,11 @@ import torch
 
 from sgm.data import load_batches
 from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
 from sgm.io.pinned import keeping_pinned
 from sgm.io.transfers import upload
+from sgm.io.write_queue import WriteQueue
 from sgm.parallel.distributed import any_rank, is_first_rank, on_first_rank
-from sgm.training.background import BackgroundWriter
 from sgm.training.checkpoint import Checkpoint, CheckpointManager
 from sgm.training.experiment import Change, Origin, setting
 from sgm.training.fault_tolerance import (
@@ -31,7 +32,6 @@ from sgm.training.fault_tolerance import (
 )
 from sgm.training.loggers import Logger, TensorBoardLogger, WandbLogger
 from sgm.training.losses import AutoencoderLoss
-from sgm.training.model import Autoencoder
 from sgm.training.monitoring import MetricsProcessor
 from sgm.training.places import without_paths
 from sgm.training.run_data import DataRecord, RunData
@@ -79,7 +79,7 @@ class Trainer:
         self._model, self._loss = model, loss
         self._data, self._origin = data, origin
         self._args, self._deepspeed, self._config = args, deepspeed, config
-        self._checkpoints, self._writer = checkpoints, BackgroundWriter()
+        self._checkpoints, self._writer = checkpoints, WriteQueue("checkpoint")
         self._fixed_settings = fixed_settings(model, loss, args, deepspeed, teacher)
         record = resume.record() if resume else None
         self._batch = choose_batch(deepspeed, model.grid.replicas, record)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
 from sgm.metrics import ClipMeter, ImageDistance, LatentMeter, mean_scores
 from sgm.parallel.distributed import all_gather_object
-from sgm.training.model import Autoencoder, MixedPrecision, teacher_pictures
+from sgm.training.model import MixedPrecision, teacher_pictures
 
 # Pixels lie in [-1, 1]. A model whose output has a larger mean magnitude than this has diverged.
 MAX_MAGNITUDE = 100

@@ -11,12 +11,13 @@ from sgm.data.latents.file import is_own_latent
 from sgm.data.latents.recipes import encoder_fingerprint
 from sgm.data.sources.inputs import InputFile
 from sgm.data.tasks.outputs import is_own_report
-from sgm.data.tasks.sharing import FileResults, run_once
+from sgm.data.tasks.sharing import FileResults
 from sgm.data.video.discovery import MEDIA_SUFFIXES, walk
 from sgm.errors import UserError
 from sgm.io.files import is_folder, real_path, user_path
 from sgm.metrics.perceptual import PerceptualDistance
 from sgm.parallel import Plan
+from sgm.parallel.world import run_once
 from sgm.training.checkpoint import is_run
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.sample_args import SampleArgs

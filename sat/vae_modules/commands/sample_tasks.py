@@ -17,7 +17,7 @@ from sgm.data.sources.inputs import InputFile, TimedVideoReader
 from sgm.data.tasks.cutting import check_clip_options
 from sgm.data.tasks.decoding import DecodedVideo, decoded_spec, open_latent
 from sgm.data.tasks.outputs import output_path, reserve_file, reserve_videos
-from sgm.data.tasks.sharing import FileResults, require_same, run_once
+from sgm.data.tasks.sharing import FileResults
 from sgm.data.video.frames import check_frame_size
 from sgm.errors import UserError
 from sgm.io.files import is_folder, real_path
@@ -31,6 +31,8 @@ from sgm.metrics import (
 )
 from sgm.metrics.comparison import strip_paths
 from sgm.parallel import Plan, start_distributed
+from sgm.parallel.agreement import check_job_agreement
+from sgm.parallel.world import run_once
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.sample_context import SampleContext
 from vae_modules.weights.export import SINGLE_FILE_SUFFIXES, export_model
@@ -75,8 +77,7 @@ class SampleCommand(SampleContext):
         start_distributed()  # makes this rank's GPU the current one
         shared = {name: value for name, value in asdict(self.args).items() if name not in _LOCAL_ARGS}
         flags = {f"--{name.replace('_', '-')}": value for name, value in shared.items()}
-        plan = {f"plan.{name}": getattr(self.plan, name) for name in ("time", "height", "width", "tiles")}
-        require_same(flags | plan | {"the number of --load": len(self.sources)})
+        check_job_agreement(flags | {"the number of --load": len(self.sources)}, self.plan, self.device)
         getattr(self, self.args.task)()
 
     def reconstruct(self) -> None:

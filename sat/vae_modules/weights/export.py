@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PathLike, atomic_output, is_folder
 from sgm.io.tensor_files import Tensors, with_metadata, write_safetensors, write_torch
@@ -20,7 +21,7 @@ from vae_modules.weights.cogvideox import (
     require_factor_alone,
     require_sat,
 )
-from vae_modules.weights.family import Autoencoder, Family, Params, require
+from vae_modules.weights.family import Family, Params, require
 from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM
 from vae_modules.weights.matching import name_weights
 from vae_modules.weights.registry import family_of_model, supported

@@ -6,14 +6,11 @@ import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Protocol
-
-import torch
+from typing import Any, ClassVar
 
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.tensor_files import Tensors
-from sgm.layers import Network
 
 Params = dict[str, Any]
 # Maps one of our state-dict keys, given its network's params, to the key in another format.
@@ -24,22 +21,6 @@ AUTOENCODER = "vae_modules.autoencoder.VideoAutoencoder"
 # Far above any published model, and low enough that a wrong config cannot stall the build.
 MAX_WIDTH = 2**16
 MAX_DEPTH = 64
-
-
-class Autoencoder(Protocol):
-    """The part of `VideoAutoencoder` that loading and exporting use."""
-
-    encoder: Network
-    decoder: Network
-    regularizer: Any
-    latent_scale: LatentScale
-    stated_scale: LatentScale | None
-    source_config: Params
-    is_loaded: bool
-
-    @property
-    def dtype(self) -> torch.dtype: ...
-    def state_dict(self) -> Tensors: ...
 
 
 class Family(ABC):

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from sgm.errors import UserError
-from vae_modules.weights.family import Autoencoder, Naming
+from sgm.inference.autoencoder import Autoencoder
+from vae_modules.weights.family import Naming
 from vae_modules.weights.registry import family_of_model
 
 # SAT's files also hold the discriminator and the perceptual network that trained them.

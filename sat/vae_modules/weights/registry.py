@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from sgm.config import get_obj_from_str
+from sgm.config.targets import target_of
 from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
 from sgm.layers import Network
 from vae_modules.weights.cogvideox import CogVideoX
-from vae_modules.weights.family import AUTOENCODER, Autoencoder, Family, Params
+from vae_modules.weights.family import AUTOENCODER, Family, Params
 from vae_modules.weights.hunyuan import Hunyuan
 from vae_modules.weights.image_vae import Flux2, ImageVae
 from vae_modules.weights.ltx import LTX2, LTXVideo
@@ -96,11 +98,6 @@ def family_of_model(vae: Autoencoder) -> Family | None:
     """Return the family of both networks, or None if they are custom or of different families."""
     targets = [target_of(vae.encoder), target_of(vae.decoder)]
     return next((f for f in FAMILIES if targets == _targets_of(f)), None)
-
-
-def target_of(instance: object) -> str:
-    """Return the dotted name of the instance's class, as a config's `target` spells it."""
-    return f"{type(instance).__module__}.{type(instance).__qualname__}"
 
 
 def check_own_classes(architecture: Params, origin: str) -> None:

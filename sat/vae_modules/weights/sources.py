@@ -13,11 +13,12 @@ import torch
 from torch import nn
 
 from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PathLike, user_path
 from sgm.io.tensor_files import Tensors, read_metadata, read_tensors
 from sgm.training.checkpoint import is_run, read_model
-from vae_modules.weights.family import Autoencoder, Family, Params, read_number
+from vae_modules.weights.family import Family, Params, read_number
 from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM, Folder, read_json
 from vae_modules.weights.matching import match_weights, own_weights
 from vae_modules.weights.registry import check_own_classes, family_of_class, family_of_config

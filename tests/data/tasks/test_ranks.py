@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
-from sgm.data.tasks.sharing import require_same, run_once
 from sgm.errors import UserError
+from sgm.parallel import Plan
+from sgm.parallel.agreement import check_job_agreement
+from sgm.parallel.world import run_once
 from tests.helpers.paths import ROOT, VIDEOS
 from tests.helpers.ranks import launch
 from tests.helpers.sampling import CLEAN, assert_shows, command_line, files_in, frames_of, make_clip, run
@@ -86,7 +88,7 @@ def test_a_failure_on_the_leader_reaches_its_group_and_leaves_it_in_step(model, 
     )
     assert leader == follower
     causes = ["no_index.mp4", "cut_short.mp4", "only one frame", "1KiB", "YCgCo"]
-    causes += ["differ in --size: None on rank 0, and 8 on rank 1", "checksum of the model's weights"]
+    causes += ["disagree on --size: None on rank 0, but 8 on rank 1", "checksum of the model's weights"]
     for message, cause in zip(leader, causes, strict=True):
         assert cause in message
     assert files_in(tmp_path / "out") == ["good.mp4"]
@@ -96,7 +98,7 @@ def finish_at_different_times():
     run_once(lambda: None)  # makes the group
     dist.group.WORLD.set_timeout(timedelta(seconds=0.2))
     time.sleep(dist.get_rank())
-    require_same({"the task": "encode"})
+    check_job_agreement({"the task": "encode"}, Plan(), torch.device("cpu"))
     answer = run_once(lambda: time.sleep(0.5) or "done")
     dist.group.WORLD.set_timeout(timedelta(seconds=60))
     return answer

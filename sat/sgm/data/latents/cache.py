@@ -18,10 +18,11 @@ from sgm.data.latents.recipes import gives_same_values
 from sgm.data.latents.survey import CachedLatent, Findings, Found, Origin, Survey, refuse_losses
 from sgm.data.sources.inputs import InputFile, ReadOptions, TimedVideoReader
 from sgm.data.tasks.outputs import Outputs, name_outputs, output_path, reserve
-from sgm.data.tasks.sharing import map_on_ranks, run_once
+from sgm.data.tasks.sharing import map_on_ranks
 from sgm.errors import UserError
 from sgm.io.files import PathLike, lock_output, write_errors
 from sgm.io.tensor_files import check_safetensors_path
+from sgm.parallel.world import run_once
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Self
 import torch.nn.functional as F
 from torch import Tensor
 
+from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
-from sgm.inference.replica import StreamingVAE
 
 _FLUX2 = "vae_modules.image_vae.Flux2Encoder"
 _LTX = "vae_modules.ltx.LTXEncoder"
@@ -26,7 +26,7 @@ class ComfyLatents:
     patch: int = 1
 
     @classmethod
-    def of(cls, vae: StreamingVAE) -> Self:
+    def of(cls, vae: Autoencoder) -> Self:
         """Raises `UserError` if ComfyUI normalises this model's latents, and its scale is unknown."""
         if has_encoder(vae, _FLUX2):
             scale = vae.latent_scale
@@ -47,12 +47,12 @@ class ComfyLatents:
         return self.scale.remove(z) if self.scale else z
 
 
-def comfy_patch(vae: StreamingVAE) -> int:
+def comfy_patch(vae: Autoencoder) -> int:
     """The `patch` of the model's `ComfyLatents`, which needs no scale."""
     return 2 if has_encoder(vae, _FLUX2) else 1
 
 
-def has_encoder(vae: StreamingVAE, target: str) -> bool:
+def has_encoder(vae: Autoencoder, target: str) -> bool:
     """Like `isinstance` of its encoder, for a class that this layer may not import."""
     return any(f"{base.__module__}.{base.__name__}" == target for base in type(vae.encoder).__mro__)
 

@@ -11,8 +11,8 @@ import torch
 from sgm.data.latents.comfy import ComfyLatents, has_encoder
 from sgm.data.video.discovery import IMAGE_SUFFIXES, suffix_of
 from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
-from sgm.inference.replica import StreamingVAE
 from sgm.io.tensor_streams import TensorHeader
 
 Shape = tuple[int, int, int]  # frames, height, width
@@ -64,7 +64,7 @@ class LatentFormat:
     crop_to: int = 1
     architecture: str = ""
 
-    def for_model(self, vae: StreamingVAE) -> "LatentFormat":
+    def for_model(self, vae: Autoencoder) -> "LatentFormat":
         """This format as it holds that model's latents, or `UserError` if the tool has no use for them."""
         return self
 
@@ -89,7 +89,7 @@ class LatentFormat:
         is_clip = file_name.endswith(self.suffix) and len(number) >= 5 and number.isdecimal()
         return ClipName(base, int(number)) if is_clip else None
 
-    def axes(self, kind: str, vae: StreamingVAE) -> str:
+    def axes(self, kind: str, vae: Autoencoder) -> str:
         """The order of the stored tensor's axes."""
         return "BTHW" if kind == "tokens" else "BCTHW"
 
@@ -112,7 +112,7 @@ class ComfyUIFormat(LatentFormat):
     _TENSOR, _MARKER = "latent_tensor", "latent_format_version_0"
     _OLD_SCALE = LatentScale(0.18215)  # of files without the marker, whatever the model
 
-    def for_model(self, vae: StreamingVAE) -> LatentFormat:
+    def for_model(self, vae: Autoencoder) -> LatentFormat:
         latents = ComfyLatents.of(vae)
         return ComfyUIFormat(
             scaled=latents.scale is not None,
@@ -122,7 +122,7 @@ class ComfyUIFormat(LatentFormat):
             crop_to=vae.space_factor * latents.patch,
         )
 
-    def axes(self, kind: str, vae: StreamingVAE) -> str:
+    def axes(self, kind: str, vae: Autoencoder) -> str:
         return "TCHW" if vae.time_factor == 1 else "BCTHW"  # to an image model, frames are a batch
 
     def header(self, kind: str, latent: Sequence[int], dtype: torch.dtype, video: Shape) -> TensorHeader:
@@ -153,7 +153,7 @@ class MusubiFormat(LatentFormat):
     _NAME = re.compile(rf"(.*?)(?:_(\d{{5,}})-\d{{3,}})?_\d{{4,}}x\d{{4,}}_({_WAN}|{_QWEN})\.safetensors")
     _TENSOR = re.compile(r"latents_\d+x\d+x\d+_\w+")
 
-    def for_model(self, vae: StreamingVAE) -> LatentFormat:
+    def for_model(self, vae: Autoencoder) -> LatentFormat:
         if not has_encoder(vae, "vae_modules.wan.WanEncoder"):
             raise UserError(
                 "--format musubi writes musubi-tuner's cache for Wan and Qwen-Image, and this model's "
@@ -187,7 +187,7 @@ class MusubiFormat(LatentFormat):
         match = self._NAME.fullmatch(file_name)
         return ClipName(match[1], int(match[2] or 0), match[3]) if match else None
 
-    def axes(self, kind: str, vae: StreamingVAE) -> str:
+    def axes(self, kind: str, vae: Autoencoder) -> str:
         return "CTHW"
 
     def header(self, kind: str, latent: Sequence[int], dtype: torch.dtype, video: Shape) -> TensorHeader:

@@ -1,6 +1,5 @@
 """What decides a latent's values: its recipe, and the steps between the encoder's moments and the file."""
 
-import hashlib
 import json
 import zlib
 from collections.abc import Sequence
@@ -14,24 +13,20 @@ from sgm.data.latents.file import Recipe, check_finite
 from sgm.data.latents.formats import LatentFormat
 from sgm.data.sources.inputs import ReadOptions
 from sgm.data.tasks.cutting import Cutting
-from sgm.data.tasks.sharing import weights_checksum
 from sgm.errors import UserError
-from sgm.inference.replica import StreamingVAE
+from sgm.inference.autoencoder import Autoencoder
+from sgm.io.digests import weights_digest
 
 _PRECISIONS = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
-def encoder_fingerprint(vae: StreamingVAE) -> list[str]:
+def encoder_fingerprint(vae: Autoencoder) -> list[str]:
     """Digests of the encoder's weights in float32, rounded to float16, and rounded to bfloat16.
 
     The decoder is left out, so that a decoder-only fine-tune still decodes the original's latents.
     """
-    digests = [hashlib.sha256() for _ in _PRECISIONS]
-    for name, weight in sorted(vae.encoder.state_dict().items()):
-        for digest, precision in zip(digests, _PRECISIONS.values(), strict=True):
-            digest.update(f"{name}{list(weight.shape)}".encode())
-            digest.update(weight.to("cpu", precision).float().flatten().numpy().data)
-    return [digest.hexdigest()[:16] for digest in digests]
+    weights = vae.encoder.state_dict()
+    return [weights_digest(weights, precision, by_name=True) for precision in _PRECISIONS.values()]
 
 
 def is_same_encoder(a: Sequence[str], b: Sequence[str]) -> bool:
@@ -63,7 +58,7 @@ def _digest_as_computed(recipe: Recipe) -> str:
 
 
 def make_recipe(
-    vae: StreamingVAE,
+    vae: Autoencoder,
     read: ReadOptions,
     cutting: Cutting,
     layout: LatentFormat,
@@ -116,12 +111,12 @@ def make_recipe(
     return Recipe(store, fingerprint or encoder_fingerprint(vae), vae.norm_window, scale, scaled, options)
 
 
-def _padding(vae: StreamingVAE) -> str:
+def _padding(vae: Autoencoder) -> str:
     """What lies beyond the picture's edges, where files with the same weights differ in that."""
     return str(getattr(vae.encoder, "params", {}).get("padding_mode", "zeros"))
 
 
-def require_quantiser(vae: StreamingVAE, subject: object) -> None:
+def require_quantiser(vae: Autoencoder, subject: object) -> None:
     """Refuse a model whose regulariser has no tokens. `subject` is what needs them."""
     if not all(hasattr(vae.regularizer, name) for name in ("codebook_size", "to_tokens", "from_tokens")):
         raise UserError(
@@ -130,14 +125,14 @@ def require_quantiser(vae: StreamingVAE, subject: object) -> None:
         )
 
 
-def has_same_regularizer(vae: StreamingVAE, recipe: Recipe) -> bool:
+def has_same_regularizer(vae: Autoencoder, recipe: Recipe) -> bool:
     """Whether the model's regulariser has the settings and weights that `recipe` records."""
     return recipe.options.get("regularizer") == json.loads(json.dumps(_describe_regularizer(vae)))
 
 
-def _describe_regularizer(vae: StreamingVAE) -> dict[str, Any]:
+def _describe_regularizer(vae: Autoencoder) -> dict[str, Any]:
     is_module = isinstance(vae.regularizer, torch.nn.Module)
-    checksum = weights_checksum(vae.regularizer.state_dict()) if is_module else None
+    checksum = _regularizer_checksum(vae.regularizer) if is_module else None
     return {**vae.regularizer_config, "checksum": checksum}
 
 
@@ -147,7 +142,7 @@ def noise_seed(recipe: Recipe, name: str, first_frame: int) -> int:
     return zlib.crc32(key.encode(errors="replace"))
 
 
-def stored_values(vae: StreamingVAE, recipe: Recipe, moments: Tensor, start: int, seeds: list[int]) -> Tensor:
+def stored_values(vae: Autoencoder, recipe: Recipe, moments: Tensor, start: int, seeds: list[int]) -> Tensor:
     """Turn the encoder's output into what `recipe` stores.
 
     Args:
@@ -173,3 +168,10 @@ def stored_values(vae: StreamingVAE, recipe: Recipe, moments: Tensor, start: int
         apply = scale.apply_to_moments if recipe.kind == "moments" else scale.apply
         return apply(values.double()).to(values.dtype)
     return values
+
+
+def _regularizer_checksum(regularizer: torch.nn.Module) -> str:
+    """The CRC-32 of its tensors' bytes, which is how the format records them."""
+    tensors = regularizer.state_dict().values()
+    data = b"".join(tensor.cpu().flatten().view(torch.uint8).numpy() for tensor in tensors)
+    return f"{zlib.crc32(data):08x}"

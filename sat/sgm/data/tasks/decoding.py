@@ -17,14 +17,16 @@ from sgm.data.latents.recipes import (
 )
 from sgm.data.sources.inputs import InputFile, list_latents
 from sgm.data.tasks.outputs import Outputs, reserve_file, reserve_videos
-from sgm.data.tasks.sharing import FileResults, frame_bar, map_files, run_once
+from sgm.data.tasks.sharing import FileResults, frame_bar, map_files
 from sgm.data.video.frames import Rate, check_frame_size, parse_rate
 from sgm.data.video.writer import VideoWriter
 from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
-from sgm.inference.replica import Chunks, Replica, StreamingVAE
+from sgm.inference.replica import Chunks, Replica
 from sgm.io.files import PathLike
 from sgm.io.transfers import upload
+from sgm.parallel.world import run_once
 from sgm.volumes.boxes import ceil_div
 
 DEFAULT_FPS = 24
@@ -38,7 +40,7 @@ class DecodedVideo(NamedTuple):
 
 
 def decode_latents(
-    vae: StreamingVAE,
+    vae: Autoencoder,
     source: PathLike,
     output: PathLike | Outputs,
     *,
@@ -100,7 +102,7 @@ def decode_latents(
 
 
 def generate_video(
-    vae: StreamingVAE,
+    vae: Autoencoder,
     output: PathLike | Outputs,
     shape: tuple[int, int, int],
     *,
@@ -132,12 +134,12 @@ def generate_video(
         return map_files(vae, [file], generate, timestep=timestep).done[file]
 
 
-def open_latent(vae: StreamingVAE, path: PathLike, axes: str | None = None) -> LatentReader:
+def open_latent(vae: Autoencoder, path: PathLike, axes: str | None = None) -> LatentReader:
     """A reader of a latent that this model is to decode."""
     return LatentReader(path, vae.latent_channels, axes, comfy_patch(vae))
 
 
-def decoded_spec(vae: StreamingVAE, latent: LatentReader, fps: Rate | None = None) -> VideoSpec:
+def decoded_spec(vae: Autoencoder, latent: LatentReader, fps: Rate | None = None) -> VideoSpec:
     """The video that a latent decodes to. `fps` replaces any timing that it records."""
     if latent.info is not None:
         video = latent.info.video
@@ -172,11 +174,11 @@ def _write(
     return DecodedVideo(path, video)
 
 
-def _unscale(vae: StreamingVAE, stored: Chunks, scale: LatentScale) -> Chunks:
+def _unscale(vae: Autoencoder, stored: Chunks, scale: LatentScale) -> Chunks:
     return (scale.remove(chunk.double()).to(vae.dtype) for chunk in stored)
 
 
-def _regularize(vae: StreamingVAE, stored: Chunks, scale: LatentScale) -> Chunks:
+def _regularize(vae: Autoencoder, stored: Chunks, scale: LatentScale) -> Chunks:
     """Moments to the noiseless latent. The scale comes off first, since a quantiser's levels are unscaled."""
     for index, chunk in enumerate(stored):
         moments = (chunk if scale == LatentScale() else scale.remove_from_moments(chunk.double())).to(
@@ -185,7 +187,7 @@ def _regularize(vae: StreamingVAE, stored: Chunks, scale: LatentScale) -> Chunks
         yield vae.regularize(upload(moments, vae.device), index * LATENTS_PER_READ)
 
 
-def _from_tokens(vae: StreamingVAE, stored: Chunks, path: Path) -> Chunks:
+def _from_tokens(vae: Autoencoder, stored: Chunks, path: Path) -> Chunks:
     require_quantiser(vae, f"{path}, which holds integers,")
     for chunk in stored:
         try:
@@ -207,7 +209,7 @@ def _check_flags(latent: LatentReader, axes: str | None, scaled: bool | None) ->
         )
 
 
-def _check_recipe(vae: StreamingVAE, fingerprint: list[str], path: Path, recipe: Recipe) -> None:
+def _check_recipe(vae: Autoencoder, fingerprint: list[str], path: Path, recipe: Recipe) -> None:
     if not is_same_encoder(recipe.fingerprint, fingerprint):
         raise UserError(
             f"{path} was encoded by another model: its encoder's fingerprint is not that of the loaded one. "
@@ -221,7 +223,7 @@ def _check_recipe(vae: StreamingVAE, fingerprint: list[str], path: Path, recipe:
         )
 
 
-def _scale_of_other_tool(vae: StreamingVAE, latent: LatentReader, scaled: bool | None) -> LatentScale:
+def _scale_of_other_tool(vae: Autoencoder, latent: LatentReader, scaled: bool | None) -> LatentScale:
     if scaled is None and (convention := latent.convention):
         if convention.is_comfy:
             return ComfyLatents.of(vae).scale or LatentScale()

@@ -1,9 +1,7 @@
 """Encoding a data set to latent files. Decoding runs ahead of the model, and writing behind it."""
 
 from bisect import insort
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -31,12 +29,14 @@ from sgm.data.tasks.sharing import (
     map_shares,
     out_of_memory_as_user_error,
     require_same_model,
-    run_once,
 )
 from sgm.errors import UserError
-from sgm.inference.replica import Replica, StreamingVAE
+from sgm.inference.autoencoder import Autoencoder
+from sgm.inference.replica import Replica
 from sgm.io.files import PathLike
 from sgm.io.transfers import download
+from sgm.io.write_queue import WriteQueue
+from sgm.parallel.world import run_once
 
 DEFAULT_BATCH = 4  # clips; the model runs fewer at a time if its memory budget requires
 
@@ -44,7 +44,7 @@ _TASKS_BEHIND = 8  # chunks or files that may wait to be written
 
 
 def encode_videos(
-    vae: StreamingVAE,
+    vae: Autoencoder,
     source: PathLike,
     output: PathLike | LatentCache,
     read: ReadOptions = AS_RECORDED,
@@ -118,7 +118,7 @@ def encode_videos(
 
 
 def _save_manifest(
-    vae: StreamingVAE, cache: LatentCache, recipe: Recipe, latents: Latents, results: FileResults
+    vae: Autoencoder, cache: LatentCache, recipe: Recipe, latents: Latents, results: FileResults
 ) -> None:
     if path := cache.manifest:
         rows = [cache.row(file, latent) for file, of_file in latents.items() for latent in of_file]
@@ -193,10 +193,9 @@ class _Saver:
     Its methods queue their work, so only that thread touches its state.
     """
 
-    def __init__(self, job: _Job, vae: StreamingVAE, outcomes: Outcomes[list[CachedLatent]]) -> None:
+    def __init__(self, job: _Job, vae: Autoencoder, outcomes: Outcomes[list[CachedLatent]]) -> None:
         self._job, self._vae, self._outcomes = job, vae, outcomes
-        self._thread = ThreadPoolExecutor(1, "latent-writer")
-        self._pending: deque[Future[None]] = deque()
+        self._queue = WriteQueue("latent-writer", _TASKS_BEHIND)
         self._log = ManifestLog(job.cache.manifest.parent) if job.cache.manifest else None
         self._writers: dict[Clip, LatentWriter | None] = {}  # of the batch in hand; None until a first chunk
         self._written: Latents = {}
@@ -205,13 +204,13 @@ class _Saver:
         """Yield the clips that have no latent yet. A job may have been killed in the middle of a video."""
         for clip in clips:
             if latent := next((each for each in self._job.kept[clip.file] if each.clip == clip.place), None):
-                self._submit(partial(self._attempt, clip, partial(self._count, clip.file, latent)))
+                self._queue.submit(partial(self._attempt, clip, partial(self._count, clip.file, latent)))
             else:
                 yield clip
 
     def begin(self, batch: list[Clip]) -> None:
         """Start on a batch, and drop what an earlier one left unsaved."""
-        self._submit(partial(self._replace_batch, batch))
+        self._queue.submit(partial(self._replace_batch, batch))
 
     def append(self, values: Tensor) -> None:
         """Add the batch's next latent frames, `[B, C, t, h, w]` on any device."""
@@ -221,7 +220,7 @@ class _Saver:
             for clip, chunk in zip(self._writers, arrived()[0].split(1), strict=True):
                 self._attempt(clip, partial(self._append, clip, chunk))
 
-        self._submit(append_each)
+        self._queue.submit(append_each)
 
     def save(self) -> None:
         """Write the batch's files."""
@@ -231,25 +230,20 @@ class _Saver:
                 clip.close()
                 self._attempt(clip, partial(self._save, clip))
 
-        self._submit(save_each)
+        self._queue.submit(save_each)
 
     def fail(self, file: InputFile, error: UserError) -> None:
         """Report that a video has failed."""
-        self._submit(partial(self._outcomes.fail, file, error))
+        self._queue.submit(partial(self._outcomes.fail, file, error))
 
-    def wait(self, leave: int = 0) -> None:
-        """Wait until at most `leave` tasks are pending, and raise what the thread has raised."""
-        while self._pending and (len(self._pending) > leave or self._pending[0].done()):
-            self._pending.popleft().result()
+    def wait(self) -> None:
+        """Wait for all that is queued, and raise what the thread has raised."""
+        self._queue.wait()
 
     def close(self) -> None:
         """Finish what is queued, so that an interrupted job keeps all that the model has done."""
-        self._thread.shutdown()
+        self._queue.close()
         self._replace_batch([])
-
-    def _submit(self, task: Callable[[], None]) -> None:
-        self._pending.append(self._thread.submit(task))
-        self.wait(leave=_TASKS_BEHIND)
 
     def _attempt(self, clip: Clip, task: Callable[[], None]) -> None:
         try:

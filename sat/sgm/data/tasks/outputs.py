@@ -12,7 +12,6 @@ from typing import Any
 
 from sgm.data.latents.file import LATENT_SUFFIXES, read_latent_header
 from sgm.data.sources.inputs import InputFile
-from sgm.data.tasks.sharing import run_once
 from sgm.data.video.discovery import is_frame_folder, is_still, numbered_frames
 from sgm.data.video.images import is_animation
 from sgm.data.video.writer import check_format
@@ -31,6 +30,7 @@ from sgm.io.files import (
 )
 from sgm.io.journal import Journal
 from sgm.parallel.distributed import world_rank
+from sgm.parallel.world import run_once
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,9 @@
 """Sharing files among the ranks of a job, and collecting what became of each."""
 
 import logging
-import weakref
-import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -15,11 +12,14 @@ from tqdm import tqdm
 from sgm.data.latents.names import private_name
 from sgm.data.sources.inputs import InputFile
 from sgm.errors import UserError
-from sgm.inference.replica import Replica, StreamingVAE
+from sgm.inference.autoencoder import Autoencoder
+from sgm.inference.replica import Replica
 from sgm.io.archives import file_size
+from sgm.io.digests import weights_digest
 from sgm.io.privacy import folder_within, without_folders
 from sgm.parallel import distributed
-from sgm.parallel.distributed import ProcessGroup
+from sgm.parallel.agreement import check_job_agreement
+from sgm.parallel.world import gather_from_all, run_once
 
 logger = logging.getLogger(__name__)
 
@@ -27,11 +27,6 @@ T = TypeVar("T")
 Item = TypeVar("Item")
 
 _QUIET_SECONDS = 2  # before a bar shows for work that is usually quick
-
-# A replica with short files waits for one with long files, however long that takes. A rank that dies closes
-# its connections, which ends the wait with an error.
-_NO_TIMEOUT = timedelta(days=365)
-_groups: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroup | None] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -87,7 +82,7 @@ class Outcomes(Generic[T]):
     def gather(self, files: Sequence[InputFile]) -> FileResults[T]:
         """Join all ranks' outcomes. The failure of a file that the user named alone is raised."""
         self._bar.close()
-        of_ranks = all_gather(self._results)
+        of_ranks = gather_from_all(self._results)
         done = {file: result for results in of_ranks for file, result in results.done.items()}
         failed = {file: reason for results in of_ranks for file, reason in results.failed.items()}
         for file, reason in failed.items():
@@ -98,7 +93,7 @@ class Outcomes(Generic[T]):
 
 
 def map_files(
-    vae: StreamingVAE,
+    vae: Autoencoder,
     files: Sequence[InputFile],
     work: Callable[[Replica, InputFile], T],
     progress: bool = False,
@@ -138,7 +133,7 @@ def map_files(
 
 @torch.no_grad()
 def map_shares(
-    vae: StreamingVAE,
+    vae: Autoencoder,
     files: Sequence[InputFile],
     work: Callable[[Replica, list[InputFile], Outcomes[T]], None],
     progress: bool = False,
@@ -193,7 +188,7 @@ def map_on_ranks(work: Callable[[Item], T], items: Sequence[Item], label: str, p
     except UserError as error:
         outcome = error
     results: list[Any] = [None] * len(items)
-    for other, theirs in enumerate(all_gather(outcome)):
+    for other, theirs in enumerate(gather_from_all(outcome)):
         if isinstance(theirs, UserError):
             raise theirs
         results[other::ranks] = theirs
@@ -218,47 +213,15 @@ def frame_bar(file: InputFile, total: int | None, progress: bool) -> tqdm:
     return tqdm(desc=file.name, total=total, unit="frame", leave=file.alone, delay=delay, disable=hidden)
 
 
-def run_once(function: Callable[[], T]) -> T:
-    """Call `function` on rank 0. Every rank waits without a time limit for its result or `UserError`."""
-    return distributed.on_first_rank(function, _group_without_timeout())
-
-
-def all_gather(value: T) -> list[T]:
-    """Every rank's value, in rank order. Each waits without a time limit for the others."""
-    group = _group_without_timeout()
-    return [value] if group is None else distributed.all_gather_object(value, group)
-
-
-def require_same(values: Mapping[str, object]) -> None:
-    """Raise `UserError` on every rank unless all pass equal values. The message names the key."""
-    first, *others = all_gather(values)
-    for rank, theirs in enumerate(others, start=1):
-        for name, value in first.items():
-            if theirs[name] != value:
-                raise UserError(
-                    f"The ranks differ in {name}: {value} on rank 0, and {theirs[name]} on rank {rank}. "
-                    "Run the same command, with the same model, on every machine."
-                )
-
-
-def weights_checksum(state_dict: Mapping[str, Any]) -> str:
-    """The CRC-32 of the tensors' bytes, as eight hex digits."""
-    checksum = 0
-    for weight in state_dict.values():
-        checksum = zlib.crc32(weight.cpu().flatten().view(torch.uint8).numpy().data, checksum)
-    return f"{checksum:08x}"
-
-
-def require_same_model(vae: StreamingVAE) -> None:
+def require_same_model(vae: Autoencoder) -> None:
     """Raise `UserError` on every rank unless all have the same model. One machine may hold a stale copy."""
     if distributed.world_size() > 1:
-        require_same(
-            {
-                "the checksum of the model's weights": weights_checksum(vae.state_dict()),
-                "the model's norm window": vae.norm_window,
-                "the model's latent scale": vae.latent_scale,
-            }
-        )
+        facts = {
+            "the checksum of the model's weights": weights_digest(vae.state_dict()),
+            "the model's norm window": vae.norm_window,
+            "the model's latent scale": vae.latent_scale,
+        }
+        check_job_agreement(facts, vae.runner.effective_plan, vae.device)
 
 
 def _size(file: InputFile) -> int:
@@ -266,12 +229,3 @@ def _size(file: InputFile) -> int:
         return file_size(file.path)
     except OSError:  # reading it reports why
         return 0
-
-
-def _group_without_timeout() -> ProcessGroup | None:
-    """All the job's ranks, or None if there is only one. The group is made on first use."""
-    if (world := distributed.world_state().group) is None:
-        return None
-    if world not in _groups:
-        _groups[world] = distributed.new_host_group(_NO_TIMEOUT)
-    return _groups[world]

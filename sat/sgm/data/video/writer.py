@@ -2,12 +2,11 @@
 
 import io
 import math
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -32,6 +31,7 @@ from sgm.errors import UserError
 from sgm.io.archives import FilePath, as_file_path
 from sgm.io.files import PathLike, atomic_output
 from sgm.io.transfers import download
+from sgm.io.write_queue import WriteQueue
 
 _CHUNKS_BEHIND = 2
 
@@ -109,7 +109,6 @@ class VideoWriter:
         self._count = 0
         self._size: tuple[int, ...] | None = None
         self._encoder: VideoEncoder | None = None
-        self._pending: deque[Future[None]] = deque()
 
     def write(self, frames: torch.Tensor) -> None:
         """Append frames, `[3, t, H, W]` in [-1, 1], of any float type and on any device.
@@ -119,9 +118,8 @@ class VideoWriter:
         self._check(frames)
         times = [self._time(self._count + offset) for offset in range(frames.shape[1])]
         wait_for_frames = download(to_pixels(frames), frames.isfinite().all(dim=(0, 2, 3)))
-        self._pending.append(self._thread.submit(self._encode, wait_for_frames, self._count, times))
+        self._submit(partial(self._encode, wait_for_frames, self._count, times))
         self._count += len(times)
-        self._wait(leave=_CHUNKS_BEHIND)
 
     def __enter__(self) -> Self:
         self._session = self._writing()
@@ -137,15 +135,15 @@ class VideoWriter:
     def _writing(self) -> Iterator[None]:
         with atomic_output(self.path) as self._partial:
             self._partial.touch()  # a folder that cannot be written fails now, not after the model has run
-            self._thread = ThreadPoolExecutor(1, "video-writer")
+            self._queue = WriteQueue("video-writer", _CHUNKS_BEHIND)
             try:
                 yield
                 if not self._count:
                     raise UserError(f"There are no frames to write to {self.path}. Check the input.")
-                self._pending.append(self._thread.submit(self._finish))
-                self._wait(leave=0)
+                self._submit(self._finish)
+                self._queue.wait()
             finally:
-                self._thread.shutdown(cancel_futures=True)
+                self._queue.close(cancel=True)
                 if self._encoder:
                     with suppress(av.FFmpegError):  # the first error is the one to report
                         self._encoder.close()
@@ -177,11 +175,10 @@ class VideoWriter:
         nearest = min(index, known - 1)
         return float(self._timestamps[nearest] - self._timestamps[0] + (index - nearest) / self._fps)
 
-    def _wait(self, leave: int) -> None:
-        """Wait until at most `leave` chunks are pending, and raise the encoding thread's errors."""
-        while self._pending and (len(self._pending) > leave or self._pending[0].done()):
+    def _submit(self, step: Callable[[], None]) -> None:
+        def explained() -> None:
             try:
-                self._pending[0].result()  # a failure stays in the queue, so the file can never be completed
+                step()
             except (UserError, OSError):  # atomic_output explains the disk's errors
                 raise
             except Exception as error:
@@ -189,7 +186,8 @@ class VideoWriter:
                 raise UserError(
                     f"Cannot encode {self.path} at size {self._size}: {cause}. Try another suffix."
                 ) from error
-            self._pending.popleft()
+
+        self._queue.submit(explained)
 
     def _encode(
         self, wait_for_frames: Callable[[], list[torch.Tensor]], first: int, times: list[float | None]

@@ -1,0 +1,25 @@
+"""The digest that tells whether two models have the same weights."""
+
+import hashlib
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+
+def weights_digest(
+    weights: Mapping[str, Tensor], precision: torch.dtype = torch.float32, *, by_name: bool = False
+) -> str:
+    """Sixteen hex digits of the values' SHA-256. Runs and latents store them, so they must never change.
+
+    Args:
+        precision: The type to which the values are rounded first.
+        by_name: Take the weights in the order of their names, and include those and their shapes.
+    """
+    digest = hashlib.sha256()
+    for name in sorted(weights) if by_name else weights:
+        weight = weights[name]
+        if by_name:
+            digest.update(f"{name}{list(weight.shape)}".encode())
+        digest.update(weight.to("cpu", precision).float().flatten().numpy().data)
+    return digest.hexdigest()[:16]
