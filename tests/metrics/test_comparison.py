@@ -26,6 +26,7 @@ from sgm.metrics import (
 from sgm.metrics.perceptual import ResNet18
 from tests.helpers.ranks import launch
 from tests.helpers.sampling import ONE_LEVEL, files_in, frames_of, make_clip, run
+from vae_modules import load_vae
 
 LENGTHS = {"a.mp4": 19, "b.mp4": 17, "sub/c.mp4": 18, "short.mp4": 3}
 

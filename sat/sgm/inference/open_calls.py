@@ -17,6 +17,7 @@ from sgm.inference.streams import Stream, TiledStream, backend_for, join_in_time
 from sgm.inference.workload import Schedule
 from sgm.parallel.agreement import check_agreement
 from sgm.parallel.eager import eager
+from sgm.parallel.grid import BackwardClaim
 from sgm.volumes.boxes import ceil_div
 from sgm.volumes.spill import Spill
 

@@ -11,6 +11,7 @@ from typing import Self
 
 import torch
 
+from sgm.data.latents.names import private_name
 from sgm.data.sources.inputs import AS_RECORDED, InputFile, ReadOptions, TimedVideoReader
 from sgm.data.tasks.outputs import video_name
 from sgm.data.tasks.sharing import FileResults, deal_files, frame_bar, map_files, map_on_ranks

@@ -14,7 +14,7 @@ from PIL import Image, ImageCms, PngImagePlugin
 
 from sgm.data import ClipDataset, read_video
 from sgm.errors import UserError
-from tests.helpers.media import conversions, levels, noise
+from tests.helpers.media import conversions, encode, levels, noise
 from tests.helpers.paths import VIDEOS
 
 PQ, HLG, SRGB = 16, 18, 13

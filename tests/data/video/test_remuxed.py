@@ -11,7 +11,8 @@ from av.stream import Disposition
 
 from sgm.data import VideoReader, read_video
 from sgm.data.video.reader import open_source
-from tests.helpers.media import conversions, copy, hear, times
+from sgm.errors import UserError
+from tests.helpers.media import conversions, copy, encode, hear, numbered, times
 from tests.helpers.paths import VIDEOS
 
 CLEAN = VIDEOS / "clean.mp4"  # 18 frames at 24 fps

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import compress
 from pathlib import Path
 
-from sgm.data.latents.file import ClipSpec, LatentReader, Recipe, VideoSpec, write_latent
+from sgm.data.latents.file import ClipSpec, LatentReader, Recipe, VideoSpec, is_own_latent, write_latent
 from sgm.data.latents.formats import LatentFormat, latent_format
 from sgm.data.latents.manifest import MANIFEST_NAME, Row, latent_row
 from sgm.data.latents.names import folder_digest, name_privately
