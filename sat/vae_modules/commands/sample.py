@@ -11,8 +11,9 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
+from sgm.errors import spelling_options
 from vae_modules.commands import VERSION
-from vae_modules.commands.sample_args import SampleArgs
+from vae_modules.commands.sample_args import SampleArgs, as_flag
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +66,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         run_command(lambda: sample(argv))
 
 
+@spelling_options(as_flag)
 def sample(argv: Sequence[str] | None = None) -> None:
     """Do what a command line asks. A mistake in it raises `UserError`."""
     from sgm.config.merging import COMMAND_LINE
@@ -143,4 +145,4 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
             details["action"] = _StoreAll if details.pop("repeats", False) else _StoreOne
             if option.default is not None:
                 details["help"] += f" (default: {option.default})"
-        groups[title].add_argument(f"--{option.name.replace('_', '-')}", **details)
+        groups[title].add_argument(as_flag(option.name), **details)

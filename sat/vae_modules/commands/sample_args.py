@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from sgm.errors import UserError
+from sgm.errors import UserError, as_keyword
 
 TASKS = ("reconstruct", "encode", "decode", "generate", "evaluate", "export")
 DEFAULT_FRAMES, DEFAULT_SIDE = 17, 256
@@ -35,6 +35,8 @@ _MISLEADS = {
 }
 _LIMITS = {"frames": sys.maxsize, "fps": 10**5, "read_timeout": int(threading.TIMEOUT_MAX), "workers": 256}
 _SIZE = r"[1-9]\d{0,8}x[1-9]\d{0,8}"
+# The library's arguments that have another name here.
+_RENAMED = {"source": "input", "max_frames": "frames", "timeout": "read_timeout"}
 
 
 def _option(
@@ -335,7 +337,7 @@ class SampleArgs:
 
     def flag(self, name: str) -> str:
         """A field as the command line spells its present value."""
-        return f"--{'no-' * (getattr(self, name) is False)}{name.replace('_', '-')}"
+        return as_flag(name, False if getattr(self, name) is False else None)
 
     def unused_flags(self) -> list[str]:
         """The flags that are set but have no effect, given the task and the other flags."""
@@ -369,3 +371,19 @@ class SampleArgs:
             uses["size"] = uses["frames"] = True
         given = (option.name for option in fields(self) if getattr(self, option.name) != option.default)
         return [name for name in given if not uses[name]]
+
+
+def as_flag(name: str, value: object = None) -> str:
+    """The library's argument `name` as this command takes it. One that it has no flag for stays Python's.
+
+    Example:
+        >>> as_flag("source"), as_flag("scaled", False), as_flag("store", "tokens")
+        ('--input', '--no-scaled', '--store tokens')
+    """
+    key = _RENAMED.get(name, name)
+    if key not in {"base", *(option.name for option in fields(SampleArgs))}:
+        return as_keyword(name, value)
+    flag = key.replace("_", "-")
+    if value is False:
+        return f"--no-{flag}"
+    return f"--{flag}" if value is None or value is True else f"--{flag} {value}"
