@@ -13,6 +13,7 @@ import torch
 from sgm.config.schema import convert
 from sgm.data.clips.catalog import Catalog, RandomStream, draw_index
 from sgm.data.clips.reading import ClipReader, ClipRequest, MisfitError
+from sgm.data.dataset import Sample
 from sgm.data.sources.listing import Search, Sources
 from sgm.data.video.frames import Rate, Size, crop, parse_rate, parse_size, to_tensor
 from sgm.errors import UserError
@@ -39,21 +40,6 @@ class Bucket:
 
     def __str__(self) -> str:
         return "{}x{}x{}".format(self.frames, *parse_size(self.size))
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One draw from a `ClipDataset`.
-
-    Attributes:
-        clip: `[3, T, H, W]` in [-1, 1], or None if no file gave a clip.
-        path: The clip's file, or None likewise. A span follows the name, as in `x.mp4@1.5-3`.
-        failures: The error message of each file that was tried and skipped.
-    """
-
-    clip: torch.Tensor | None
-    path: Path | None
-    failures: dict[Path, str]
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,27 @@
-"""One replica's batches of a `ClipDataset`, decoded ahead in worker processes."""
+"""One replica's batches of a data set, decoded ahead in worker processes."""
 
 import itertools
 import logging
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from sgm.data.clips.dataset import MAX_ATTEMPTS, Bucket, ClipDataset
+from sgm.data.clips.dataset import MAX_ATTEMPTS, Bucket
+from sgm.data.dataset import Sample, TrainingSet
 from sgm.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 
 def load_batches(
-    dataset: ClipDataset,
+    dataset: TrainingSet,
     start_sample: int,
     batch_size: int,
     replica: int = 0,
@@ -98,7 +100,7 @@ class _Batch:
 
 @dataclass(frozen=True)
 class _Batches(Dataset[_Batch]):
-    dataset: ClipDataset
+    dataset: TrainingSet
     start_sample: int
     batch_size: int
     replica: int
@@ -110,23 +112,27 @@ class _Batches(Dataset[_Batch]):
         steps, turn = divmod(number, self.accumulation)
         step = self.start_sample + steps * self.step_size
         image = self.dataset.is_image_step(step)
-        # A data set of the user's own need not know of buckets.
-        bucket = self.dataset.step_bucket(step) if hasattr(self.dataset, "step_bucket") else None
+        bucket, draw = self._step_sampler(step)
         first = step + (turn * self.replicas + self.replica) * self.batch_size
         indices = list(range(first, min(first + self.batch_size, step + self.step_size))) or [step]
         clips: list[torch.Tensor] = []
         used: list[Path] = []
         failures: dict[Path, str] = {}
         for index in indices:
-            sample = (
-                self.dataset.sample(index, image, bucket) if bucket else self.dataset.sample(index, image)
-            )
+            sample = draw(index, image)
             failures |= sample.failures
             if sample.clip is None or sample.path is None:
                 return _Batch(None, indices, used, failures, bucket)
             clips.append(sample.clip)
             used.append(sample.path)
         return _Batch(torch.stack(clips), indices, used, failures, bucket)
+
+    def _step_sampler(self, step: int) -> tuple[Bucket | None, Callable[[int, bool], Sample]]:
+        """The step's bucket, and what draws its samples. A user's data set need not know of buckets."""
+        dataset: Any = self.dataset
+        if hasattr(dataset, "step_bucket") and (bucket := dataset.step_bucket(step)):
+            return bucket, lambda index, image: dataset.sample(index, image, bucket)
+        return None, dataset.sample
 
 
 class _FailureCount:
