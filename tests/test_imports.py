@@ -20,6 +20,7 @@ LAYERS = [
     "sgm.layers",
     "sgm.inference",
     "sgm.testing",
+    "sgm.runs",
     "sgm.data",
     "sgm.metrics",
     "sgm.training",

@@ -12,7 +12,7 @@ from sgm.config import instantiate_from_config
 from sgm.errors import UserError
 from sgm.io.files import PathLike, real_path, user_path
 from sgm.parallel import Plan
-from sgm.training.checkpoint import BEST, LATEST, RUN_MARKER, is_run
+from sgm.runs.folder import BEST, LATEST, RUN_MARKER, is_run
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.weights.matching import match_weights
 from vae_modules.weights.runs import as_trained

@@ -6,7 +6,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from sgm.config import load_config
 from sgm.metrics.perceptual import VGG16, ResNet18
-from sgm.training.checkpoint import list_checkpoints
+from sgm.runs.folder import list_checkpoints
 from tests.helpers.paths import ROOT
 from vae_modules.cp_enc_dec import ContextParallelEncoder3D
 from vae_modules.regularizers import DiagonalGaussianRegularizer

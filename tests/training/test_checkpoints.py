@@ -13,7 +13,9 @@ import pytest
 import torch
 
 from sgm.errors import UserError
-from sgm.training.checkpoint import Checkpoint, CheckpointManager, is_run, list_checkpoints, read_model
+from sgm.runs.checkpoint import Checkpoint
+from sgm.runs.folder import is_run, list_checkpoints, read_model
+from sgm.training.checkpoint_manager import CheckpointManager
 from tests.helpers.training import (
     DISCRIMINATOR,
     ENCODER,
@@ -176,7 +178,7 @@ def test_a_config_that_changes_the_model_is_refused(change, named, run, data):
 
 def test_a_newer_format_is_refused(tmp_path, data, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("sgm.training.checkpoint.FORMAT_VERSION", 3)
+        patch.setattr("sgm.runs.checkpoint.CHECKPOINT_VERSION", 3)
         train(tmp_path, data, "args.train_iters=0")
     with pytest.raises(UserError, match="has checkpoint format 3"):
         read_model(tmp_path)
@@ -385,7 +387,7 @@ def test_a_failed_write_stops_the_run_and_deletes_nothing(run, data, monkeypatch
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("sgm.training.checkpoint.write_safetensors", fail)
+    monkeypatch.setattr("sgm.runs.checkpoint.write_safetensors", fail)
     with pytest.raises(UserError, match="Free some space"):
         train(run, data, *RUN, "args.train_iters=9", "args.save_interval=5", "args.keep_checkpoints=1")
     assert [checkpoint.folder.name for checkpoint in list_checkpoints(run)] == ["4", "3"]

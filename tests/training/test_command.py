@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from sgm.config import load_config
 from sgm.data import ClipDataset, read_video
 from sgm.errors import UserError
-from sgm.training.checkpoint import find_checkpoint, list_checkpoints
+from sgm.runs.folder import find_checkpoint, list_checkpoints
 from tests.helpers.marks import full
 from tests.helpers.paths import ROOT, VIDEOS
 from tests.helpers.reference import TINY as FAMILIES

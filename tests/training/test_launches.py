@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from sgm.training.checkpoint import list_checkpoints, newest_whole
+from sgm.runs.folder import list_checkpoints, newest_whole
 from tests.helpers.paths import ROOT
 from tests.helpers.training import GAN, QUICK, TINY, assert_identical, everything_saved, train
 

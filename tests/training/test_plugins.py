@@ -9,7 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from sgm.config import load_config
 from sgm.data import ClipDataset
 from sgm.errors import UserError
-from sgm.training.checkpoint import list_checkpoints, under
+from sgm.runs.checkpoint import under
+from sgm.runs.folder import list_checkpoints
 from sgm.training.optimizer import check_optimizer
 from sgm.training.settings import DeepSpeedSettings, Zero
 from tests.helpers.training import (

@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from sgm.errors import UserError
 from sgm.parallel import Plan
-from sgm.training.settings import DeepSpeedSettings, ParamGroup, TrainArgs, Zero
+from sgm.runs.args import ParamGroup, TrainArgs
+from sgm.training.settings import DeepSpeedSettings, Zero
 from tests.helpers.ranks import launch
 from tests.helpers.reference import relative_error
 from tests.helpers.training import ADVERSARIAL, GAN, LOSS, assert_identical, everything_saved, train

@@ -11,7 +11,7 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from sgm.training.checkpoint import Checkpoint
+from sgm.runs.checkpoint import Checkpoint
 from tests.helpers.paths import RELEASED, ROOT
 from tests.helpers.training import train
 from vae_modules import load_vae

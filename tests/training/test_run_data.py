@@ -7,9 +7,9 @@ from PIL import Image
 
 from sgm.data import ClipDataset
 from sgm.data.synthetic import write_clips
-from sgm.training.checkpoint import Checkpoint
+from sgm.runs.args import TrainArgs
+from sgm.runs.checkpoint import Checkpoint
 from sgm.training.run_data import CLIP_DATASET, DataRecord, open_data
-from sgm.training.settings import TrainArgs
 from tests.helpers.paths import RELEASED
 from tests.helpers.training import assert_identical, curves, everything_saved, train
 

@@ -3,8 +3,9 @@ import math
 import pytest
 import torch
 
+from sgm.runs.args import TrainArgs
 from sgm.training.model import MixedPrecision
-from sgm.training.settings import DeepSpeedSettings, Float16, TrainArgs
+from sgm.training.settings import DeepSpeedSettings, Float16
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ import yaml
 from sgm.config import load_config
 from sgm.data import ClipDataset
 from sgm.errors import UserError
-from sgm.training.checkpoint import Checkpoint, list_checkpoints
+from sgm.runs.checkpoint import Checkpoint
+from sgm.runs.folder import list_checkpoints
 from tests.helpers.paths import RELEASED, ROOT
 from tests.helpers.reference import tiny_diffusers_model
 from tests.helpers.training import ENCODER, LOSS, QUICK, SMALL_DATA, TINY, assert_identical, train

@@ -1,10 +1,17 @@
-"""The digest that tells whether two models have the same weights."""
+"""Digests that tell whether two files, or the weights of two models, are the same."""
 
 import hashlib
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor
+
+
+def file_digest(path: Path) -> str:
+    """The file's SHA-256, as `sha256sum` prints it."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def weights_digest(

@@ -3,7 +3,6 @@
 The backbones are defined here, with torchvision's weight names, so that torchvision is not needed.
 """
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
@@ -14,8 +13,9 @@ from huggingface_hub import hf_hub_download
 from torch import nn
 
 from sgm.errors import UserError
-from sgm.io.files import PathLike, check_input, user_path
-from sgm.io.tensor_files import read_safetensors, read_torch
+from sgm.io.digests import file_digest
+from sgm.io.files import PathLike, user_path
+from sgm.io.tensor_files import read_tensors
 
 # ImageNet's mean and deviation, for images in [-1, 1].
 IMAGENET_SHIFT, IMAGENET_SCALE = (-0.030, -0.088, -0.188), (0.458, 0.448, 0.450)
@@ -198,15 +198,14 @@ def _download(hub_id: str, name: str) -> Path:
 
 def _download_heads() -> Path:
     path = _download(*_HEADS_ON_HUB)
-    if hashlib.sha256(path.read_bytes()).hexdigest() != _HEADS_SHA256:
+    if file_digest(path) != _HEADS_SHA256:
         raise UserError(f"{path} is not LPIPS's published {_HEADS_FILE}. Give a folder with the weights.")
     return path
 
 
 def _read(path: Path, shapes: Mapping[str, Sequence[int]]) -> dict[str, torch.Tensor]:
     """The tensors named in `shapes`, in that order. Published files also hold a classifier."""
-    check_input(path)
-    tensors = read_torch(path) if path.suffix == ".pth" else read_safetensors(path)
+    tensors = read_tensors(path)
     # Older files lack the batch norms' counters, which nothing reads in eval mode.
     tensors = {name: torch.tensor(0) for name in shapes if name.endswith("num_batches_tracked")} | tensors
     for name, shape in shapes.items():

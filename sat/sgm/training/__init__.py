@@ -1,4 +1,4 @@
-"""Training: the settings, losses, optimizers, checkpoints and the loop. Start reading at `trainer`.
+"""Training: the losses, the optimizers and the loop. Start reading at `trainer`.
 
-Nothing is imported here, so that sampling can read a run without importing DeepSpeed or SAT.
+Nothing is imported here, so that a config can name a loss without importing DeepSpeed or SAT.
 """

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from sgm.config import instantiate_from_config
+from sgm.config.checks import check_setting
 from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
 from sgm.layers import Network
 from sgm.parallel.distributed import all_reduce
 from sgm.training.losses import LossContext, Terms
-from sgm.training.settings import require
 
 _DEFAULT_DISCRIMINATOR = {"target": "sgm.training.discriminator.PatchDiscriminator"}
 _MAX_ADAPTIVE_WEIGHT = 1e4
@@ -51,8 +51,8 @@ class AdversarialLoss(nn.Module):
     ) -> None:
         super().__init__()
         for name, value in (("weight", weight), ("lecam_weight", lecam_weight), ("rate_factor", rate_factor)):
-            require(value >= 0, f"The adversarial loss's {name}", value, "at least 0")
-        require(0 <= lecam_decay < 1, "lecam_decay", lecam_decay, "in [0, 1)")
+            check_setting(value >= 0, f"The adversarial loss's {name}", value, "at least 0")
+        check_setting(0 <= lecam_decay < 1, "lecam_decay", lecam_decay, "in [0, 1)")
         config = discriminator_config or _DEFAULT_DISCRIMINATOR
         self.discriminator = instantiate_from_config(config)
         if not isinstance(self.discriminator, nn.Module):

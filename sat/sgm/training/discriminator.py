@@ -3,9 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sgm.config.checks import check_setting
 from sgm.layers import Conv, GroupNorm, Network, Stage
 from sgm.parallel.region import Region
-from sgm.training.settings import require
 
 _TIME_HALVINGS = 2
 _MAX_WIDTH_FACTOR = 8
@@ -28,7 +28,7 @@ class PatchDiscriminator(Network):
         super().__init__()
         self.params = {"ch": ch, "depth": depth, "norm_groups": norm_groups, "in_channels": in_channels}
         for name, value in self.params.items():
-            require(value >= 1, f"The discriminator's {name}", value, "at least 1")
+            check_setting(value >= 1, f"The discriminator's {name}", value, "at least 1")
         self.in_channels, self.out_channels = in_channels, 1
         widths = [ch * min(2**level, _MAX_WIDTH_FACTOR) for level in range(depth + 1)]
         blocks = [_Block(in_channels, ch, (1, 2, 2), norm_groups=None)]

@@ -15,12 +15,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from sgm.errors import UserError
+from sgm.io.tensor_files import Tensors
 from sgm.parallel import Grid
 from sgm.parallel.distributed import all_reduce, is_first_rank
-from sgm.training.checkpoint import Tensors
+from sgm.runs.args import TrainArgs
 from sgm.training.optimizer import build_optimizer, build_schedule
 from sgm.training.param_groups import optimizer_groups
-from sgm.training.settings import BatchShape, DeepSpeedSettings, TrainArgs
+from sgm.training.settings import BatchShape, DeepSpeedSettings
 
 _NUMBER = ":number"  # ends the name of a value that the optimizer keeps as a Python number
 _GROUP = "param_group"  # where some optimizers, such as Apex's, count their steps

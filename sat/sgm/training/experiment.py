@@ -6,11 +6,11 @@ from typing import Any, Self
 
 from sgm.errors import UserError
 from sgm.io.files import real_path, user_path
-from sgm.training.checkpoint import Checkpoint
+from sgm.runs.args import TrainArgs
+from sgm.runs.checkpoint import Checkpoint
 from sgm.training.fault_tolerance import differences, refuse_changes
 from sgm.training.places import Place, is_at, locate, without_paths
 from sgm.training.run_data import DataRecord, source_names
-from sgm.training.settings import TrainArgs
 
 logger = logging.getLogger(__name__)
 

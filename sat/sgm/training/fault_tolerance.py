@@ -14,11 +14,13 @@ from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
 from sgm.io.digests import weights_digest
 from sgm.parallel.distributed import DistError, is_under_torchrun
-from sgm.training.checkpoint import Checkpoint, list_checkpoints, under
+from sgm.runs.args import TrainArgs
+from sgm.runs.checkpoint import Checkpoint, under
+from sgm.runs.folder import list_checkpoints
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.parts import discriminator_settings
 from sgm.training.places import without_paths
-from sgm.training.settings import BatchShape, DeepSpeedSettings, TrainArgs
+from sgm.training.settings import BatchShape, DeepSpeedSettings
 
 logger = logging.getLogger(__name__)
 

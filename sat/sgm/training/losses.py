@@ -17,13 +17,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from sgm.config import instantiate_from_config
+from sgm.config.checks import check_setting
 from sgm.config.schema import convert
 from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
 from sgm.metrics.perceptual import PerceptualDistance
 from sgm.parallel import shard, unshard
 from sgm.training.model import MixedPrecision
-from sgm.training.settings import require
 
 logger = logging.getLogger(__name__)
 
@@ -88,8 +88,8 @@ class AutoencoderLoss(nn.Module):
         pixel_weight: float = 1.0,
     ) -> None:
         super().__init__()
-        require(kl_weight >= 0, "kl_weight", kl_weight, "at least 0")
-        require(pixel_weight >= 0, "pixel_weight", pixel_weight, "at least 0")
+        check_setting(kl_weight >= 0, "kl_weight", kl_weight, "at least 0")
+        check_setting(pixel_weight >= 0, "pixel_weight", pixel_weight, "at least 0")
         self.kl_weight, self.pixel_weight = kl_weight, pixel_weight
         self.regularization_weights = regularization_weights or {}
         self._named_terms = {"kl_loss", *self.regularization_weights}  # weighted, or already warned of
@@ -170,7 +170,7 @@ class AutoencoderLoss(nn.Module):
         """The regulariser's terms with their weights, under the names that they are logged by."""
         weighted = {"kl": (self.kl_weight, reg_log["kl_loss"] / pixels)} if "kl_loss" in reg_log else {}
         for name, weight in self.regularization_weights.items():
-            require(name in reg_log, "A key of regularization_weights", name, f"one of {list(reg_log)}")
+            check_setting(name in reg_log, "A key of regularization_weights", name, f"one of {list(reg_log)}")
             weighted[f"regularizer/{name}"] = weight, reg_log[name].mean()
         return weighted
 
@@ -192,7 +192,9 @@ class WeightedTerm(nn.Module):
         super().__init__()
         self.name = name
         self.weight: float = convert(block.get("weight", 1.0), float, ("terms", name, "weight"))
-        require(0 <= self.weight < math.inf, f"terms.{name}.weight", self.weight, "finite and at least 0")
+        check_setting(
+            0 <= self.weight < math.inf, f"terms.{name}.weight", self.weight, "finite and at least 0"
+        )
         if "target" not in block:
             raise UserError(f"terms.{name} needs a target, such as sgm.training.terms.WaveletLoss.")
         self.term = instantiate_from_config({key: value for key, value in block.items() if key != "weight"})
@@ -234,8 +236,8 @@ class PerceptualLoss(nn.Module):
         self, weight: float = 1.0, backbone: str = "vgg", weights: str | None = None, frames_at_once: int = 16
     ) -> None:
         super().__init__()
-        require(weight >= 0, "The perceptual loss's weight", weight, "at least 0")
-        require(frames_at_once >= 1, "frames_at_once", frames_at_once, "at least 1")
+        check_setting(weight >= 0, "The perceptual loss's weight", weight, "at least 0")
+        check_setting(frames_at_once >= 1, "frames_at_once", frames_at_once, "at least 1")
         self.weight = weight
         self.frames_at_once = frames_at_once
         self.distance = PerceptualDistance(backbone, weights)

@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from sgm.data import write_video
-from sgm.training.checkpoint import VALIDATION_FOLDER
+from sgm.runs.folder import VALIDATION_FOLDER
 from sgm.training.loggers import Logger
 from sgm.training.validation import ValidationResult
 

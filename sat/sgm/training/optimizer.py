@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from sgm.config import instantiate_from_config, load_partial_from_config
 from sgm.errors import UserError
-from sgm.training.settings import DeepSpeedSettings, TrainArgs
+from sgm.runs.args import TrainArgs
+from sgm.training.settings import DeepSpeedSettings
 
 Schedule = Callable[[int], None]
 """Sets the optimizer's rate from the number of steps done. That number is all that a resume needs."""

@@ -8,7 +8,7 @@ from torch import nn
 
 from sgm.config.schema import nearest
 from sgm.errors import UserError
-from sgm.training.settings import ParamGroup
+from sgm.runs.args import ParamGroup
 
 _OPTIMIZER_OPTIONS = ("lr", "weight_decay")
 

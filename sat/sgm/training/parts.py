@@ -8,10 +8,11 @@ from torch import nn
 
 from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
+from sgm.runs.args import TrainArgs
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.optimizer import check_optimizer
 from sgm.training.param_groups import check_patterns, option_of
-from sgm.training.settings import DeepSpeedSettings, TrainArgs
+from sgm.training.settings import DeepSpeedSettings
 
 Parameters = dict[str, nn.Parameter]
 

@@ -12,9 +12,10 @@ from sgm.data.clips.catalog import without_weight
 from sgm.data.clips.holdout import Mark, choose_videos, find_rows
 from sgm.io.files import real_path, user_path
 from sgm.parallel.distributed import on_first_rank
-from sgm.training.checkpoint import VALIDATION_FOLDER, Checkpoint
+from sgm.runs.args import TrainArgs
+from sgm.runs.checkpoint import Checkpoint
+from sgm.runs.folder import VALIDATION_FOLDER
 from sgm.training.places import Place, is_at, locate
-from sgm.training.settings import TrainArgs
 
 logger = logging.getLogger(__name__)
 

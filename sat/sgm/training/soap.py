@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from sgm.training.settings import require
+from sgm.config.checks import check_setting
 
 Bases = Sequence[Tensor | None]
 """An orthogonal matrix for each axis of a tensor, or None for an axis that is not rotated."""
@@ -43,9 +43,11 @@ class SOAP(Optimizer):
     ) -> None:
         options: dict[str, Any] = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
         for name, value in options.items():
-            require(value >= 0, f"SOAP's {name}", value, "at least 0")
-        require(all(0 <= beta < 1 for beta in betas), "SOAP's betas", betas, "in [0, 1)")
-        require(precondition_frequency >= 1, "precondition_frequency", precondition_frequency, "at least 1")
+            check_setting(value >= 0, f"SOAP's {name}", value, "at least 0")
+        check_setting(all(0 <= beta < 1 for beta in betas), "SOAP's betas", betas, "in [0, 1)")
+        check_setting(
+            precondition_frequency >= 1, "precondition_frequency", precondition_frequency, "at least 1"
+        )
         options |= {
             "betas": betas,
             "precondition_frequency": precondition_frequency,

@@ -13,13 +13,15 @@ import torch
 from torch import nn
 
 from sgm.inference.autoencoder import Autoencoder
+from sgm.io.tensor_files import Tensors
 from sgm.parallel.distributed import average, is_first_rank
-from sgm.training.checkpoint import Checkpoint, Tensors, under
+from sgm.runs.args import TrainArgs
+from sgm.runs.checkpoint import Checkpoint, under
 from sgm.training.engine import Engine
 from sgm.training.losses import AutoencoderLoss, LossContext, Terms
 from sgm.training.model import EMA, LossScale, MixedPrecision, teacher_pictures
 from sgm.training.parts import TrainedParameters, discriminator_settings
-from sgm.training.settings import BatchShape, DeepSpeedSettings, TrainArgs
+from sgm.training.settings import BatchShape, DeepSpeedSettings
 from sgm.training.validation import CodeUsage
 
 T = TypeVar("T")

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from sgm.config.checks import check_setting
 from sgm.errors import UserError
 from sgm.training.losses import LossContext
-from sgm.training.settings import require
 
 _TIME, _HEIGHT, _WIDTH = 2, 3, 4
 
@@ -37,7 +37,7 @@ class WaveletLoss(nn.Module):
 
     def __init__(self, levels: int = 2) -> None:
         super().__init__()
-        require(1 <= levels <= 16, "The wavelet loss's levels", levels, "from 1 to 16")
+        check_setting(1 <= levels <= 16, "The wavelet loss's levels", levels, "from 1 to 16")
         self.levels = levels
 
     def forward(self, clips: Tensor, reconstruction: Tensor, context: LossContext) -> Tensor:
@@ -71,7 +71,9 @@ class ScaleEquivarianceLoss(nn.Module):
 
     def __init__(self, factors: Sequence[int] = (2, 4)) -> None:
         super().__init__()
-        require(min(factors, default=0) >= 2, "Scale equivariance's factors", factors, "at least 2 each")
+        check_setting(
+            min(factors, default=0) >= 2, "Scale equivariance's factors", factors, "at least 2 each"
+        )
         self.factors = tuple(factors)
 
     def forward(self, clips: Tensor, reconstruction: Tensor, context: LossContext) -> Tensor:

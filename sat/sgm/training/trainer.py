@@ -19,7 +19,9 @@ from sgm.io.pinned import keeping_pinned
 from sgm.io.transfers import upload
 from sgm.io.write_queue import WriteQueue
 from sgm.parallel.distributed import any_rank, is_first_rank, on_first_rank
-from sgm.training.checkpoint import Checkpoint, CheckpointManager
+from sgm.runs.args import TrainArgs
+from sgm.runs.checkpoint import Checkpoint
+from sgm.training.checkpoint_manager import CheckpointManager
 from sgm.training.experiment import Change, Origin, setting
 from sgm.training.fault_tolerance import (
     Progress,
@@ -36,7 +38,7 @@ from sgm.training.monitoring import MetricsProcessor
 from sgm.training.places import without_paths
 from sgm.training.run_data import DataRecord, RunData
 from sgm.training.scale import ScalePolicy
-from sgm.training.settings import DeepSpeedSettings, TrainArgs
+from sgm.training.settings import DeepSpeedSettings
 from sgm.training.state import Batch, TrainState
 from sgm.training.validation import MAX_MAGNITUDE, ValidationResult, measure_latents, validate
 

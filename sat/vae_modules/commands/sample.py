@@ -70,9 +70,10 @@ def main(argv: Sequence[str] | None = None) -> None:
 def sample(argv: Sequence[str] | None = None) -> None:
     """Do what a command line asks. A mistake in it raises `UserError`."""
     from sgm.config.merging import COMMAND_LINE
-    from sgm.training.settings import TrainArgs
+    from sgm.runs.args import TrainArgs
+    from vae_modules.commands.command_line import CommandParser, parse_command_line
     from vae_modules.commands.sample_tasks import SampleCommand
-    from vae_modules.commands.settings import CommandParser, parse_command_line, read_settings
+    from vae_modules.settings import read_settings
 
     parser = CommandParser(add_help=False)
     _add_flags(parser)

@@ -18,11 +18,11 @@ from sgm.io.files import is_folder, real_path, user_path
 from sgm.metrics.perceptual import PerceptualDistance
 from sgm.parallel import Plan
 from sgm.parallel.world import run_once
-from sgm.training.checkpoint import is_run
+from sgm.runs.folder import is_run
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.sample_args import SampleArgs
-from vae_modules.commands.settings import Settings
 from vae_modules.loading import load_vae, model_files
+from vae_modules.settings import Settings
 from vae_modules.weights.sources import is_weight_file
 
 

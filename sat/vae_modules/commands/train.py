@@ -20,7 +20,10 @@ from sgm.errors import UserError
 from sgm.io.files import user_path
 from sgm.parallel import start_distributed
 from sgm.parallel.distributed import ensure_process_group, on_first_rank
-from sgm.training.checkpoint import CLIPS_FOLDER, Checkpoint, CheckpointManager, find_checkpoint, is_run
+from sgm.runs.args import TrainArgs
+from sgm.runs.checkpoint import Checkpoint
+from sgm.runs.folder import CLIPS_FOLDER, find_checkpoint, is_run
+from sgm.training.checkpoint_manager import CheckpointManager
 from sgm.training.experiment import Change, Origin, check_change
 from sgm.training.fault_tolerance import check_unchanged, fixed_settings, load_discriminator
 from sgm.training.losses import AutoencoderLoss
@@ -28,20 +31,15 @@ from sgm.training.model import deterministic_cudnn
 from sgm.training.optimizer import check_optimizer
 from sgm.training.parts import check_groups_apply, check_parts
 from sgm.training.run_data import CLIP_DATASET, DataRecord, RunData, open_data
-from sgm.training.settings import DEFAULT_OPTIMIZER, DEFAULT_RATE, DeepSpeedSettings, TrainArgs
+from sgm.training.settings import DEFAULT_OPTIMIZER, DEFAULT_RATE, DeepSpeedSettings
 from vae_modules.commands import VERSION
+from vae_modules.commands.command_line import CommandParser, parse_command_line
 from vae_modules.commands.environment import keep_freed_memory
 from vae_modules.commands.process import run_command
 from vae_modules.commands.sample_args import SampleArgs
-from vae_modules.commands.settings import (
-    CommandParser,
-    ModelSettings,
-    Settings,
-    parse_command_line,
-    read_settings,
-)
 from vae_modules.commands.train_keys import NO_LOSS, idle_keys, refuse_idle_keys
 from vae_modules.commands.train_model import build_model, build_student_of, load_teacher, stated_parts
+from vae_modules.settings import ModelSettings, Settings, read_settings
 from vae_modules.weights.export import export_obstacle
 from vae_modules.weights.family import AUTOENCODER
 

@@ -9,12 +9,12 @@ from sgm.config import Config
 from sgm.config.merging import COMMAND_LINE
 from sgm.errors import UserError
 from sgm.io.files import user_path
-from sgm.training.checkpoint import is_run
+from sgm.runs.args import TrainArgs
+from sgm.runs.folder import is_run
 from sgm.training.experiment import setting
 from sgm.training.places import without_paths
-from sgm.training.settings import TrainArgs
 from vae_modules.commands.sample_args import SampleArgs
-from vae_modules.commands.settings import COGVIDEOX_KEYS, OUR_KEYS
+from vae_modules.settings import COGVIDEOX_KEYS, OUR_KEYS
 from vae_modules.weights.sources import is_weight_file
 
 logger = logging.getLogger(__name__)

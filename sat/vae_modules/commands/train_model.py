@@ -14,15 +14,15 @@ from sgm.config.reading import read_file
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PathLike, real_path, user_path
-from sgm.training.checkpoint import Checkpoint
+from sgm.runs.args import TrainArgs
+from sgm.runs.checkpoint import Checkpoint
 from sgm.training.experiment import setting
 from sgm.training.fault_tolerance import differences
 from sgm.training.places import without_paths
-from sgm.training.settings import TrainArgs
 from vae_modules.autoencoder import VideoAutoencoder
-from vae_modules.commands.settings import Settings
 from vae_modules.distillation import build_student
 from vae_modules.loading import load_vae
+from vae_modules.settings import Settings
 from vae_modules.weights.family import AUTOENCODER, Params
 from vae_modules.weights.registry import ForeignClassError
 from vae_modules.weights.runs import as_taught, as_trained

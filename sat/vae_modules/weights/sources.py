@@ -17,7 +17,7 @@ from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PathLike, user_path
 from sgm.io.tensor_files import Tensors, read_metadata, read_tensors
-from sgm.training.checkpoint import is_run, read_model
+from sgm.runs.folder import is_run, read_model
 from vae_modules.weights.family import Family, Params, read_number
 from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM, Folder, read_json
 from vae_modules.weights.matching import match_weights, own_weights

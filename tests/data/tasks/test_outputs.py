@@ -8,7 +8,8 @@ import torch
 
 from sgm.errors import UserError
 from sgm.io.files import lock_output
-from sgm.training.checkpoint import Checkpoint, CheckpointManager
+from sgm.runs.checkpoint import Checkpoint
+from sgm.training.checkpoint_manager import CheckpointManager
 from tests.helpers.sampling import files_in, make_clip, run
 from vae_modules import load_vae
 from vae_modules.commands.sample_tasks import SampleCommand

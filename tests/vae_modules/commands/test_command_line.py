@@ -7,11 +7,13 @@ import pytest
 from sgm.config import load_config
 from sgm.errors import UserError
 from sgm.parallel import Plan
-from sgm.training.settings import DeepSpeedSettings, TrainArgs
+from sgm.runs.args import TrainArgs
+from sgm.training.settings import DeepSpeedSettings
 from vae_modules import __version__
 from vae_modules.commands import sample, train
+from vae_modules.commands.command_line import CommandParser, parse_command_line
 from vae_modules.commands.sample_args import SampleArgs
-from vae_modules.commands.settings import COGVIDEOX_KEYS, CommandParser, parse_command_line, read_settings
+from vae_modules.settings import COGVIDEOX_KEYS, read_settings
 
 COGVIDEOX = """
 args: {mode: finetune, force_train: True, train_iters: 7}

@@ -11,7 +11,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from sgm.errors import UserError
 from sgm.metrics.perceptual import PerceptualDistance, ResNet18
-from sgm.training.checkpoint import Checkpoint
+from sgm.runs.checkpoint import Checkpoint
 from tests.helpers.paths import VIDEOS
 from tests.helpers.sampling import CLEAN, assert_shows, files_in, frames_of, make_clip, run
 from vae_modules import Plan, load_vae

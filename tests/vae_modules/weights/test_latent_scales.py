@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.tensor_files import read_tensors
-from sgm.training.checkpoint import Checkpoint
+from sgm.runs.checkpoint import Checkpoint
 from tests.helpers.paths import RELEASED
 from tests.helpers.publishers import NO_QUANT_CONVS, TWO_LEVELS, as_stability_saves_it, shipped
 from tests.helpers.reference import tiny_diffusers_model

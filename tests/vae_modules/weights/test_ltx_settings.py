@@ -10,7 +10,7 @@ import yaml
 from safetensors.torch import save_file
 
 from sgm.errors import UserError
-from sgm.training.checkpoint import list_checkpoints
+from sgm.runs.folder import list_checkpoints
 from tests.helpers.paths import ROOT
 from tests.helpers.publishers import in_original_names
 from tests.helpers.reference import relative_error, tiny_diffusers_model

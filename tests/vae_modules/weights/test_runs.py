@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from sgm.errors import UserError
-from sgm.training.checkpoint import BEST, RUN_MARKER, Checkpoint
+from sgm.runs.checkpoint import Checkpoint
+from sgm.runs.folder import BEST, RUN_MARKER
 from tests.helpers.reference import tiny_diffusers_model
 from tests.helpers.weights import assert_same_weights
 from vae_modules import load_vae

@@ -7,7 +7,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from sgm.config import instantiate_from_config
-from sgm.training.checkpoint import list_checkpoints
+from sgm.runs.folder import list_checkpoints
 from tests.helpers.paths import ROOT
 from tests.helpers.reference import relative_error, tiny_diffusers_model
 from tests.helpers.sat_files import SMALL, first_stage_config, write_sat_file

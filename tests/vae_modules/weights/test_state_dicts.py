@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from benchmarks.setting import PUBLISHED
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
-from sgm.training.checkpoint import Checkpoint
+from sgm.runs.checkpoint import Checkpoint
 from tests.helpers.marks import full
 from tests.helpers.publishers import TWO_LEVELS, as_stability_saves_it, in_original_names, published
 from tests.helpers.reference import tiny_diffusers_model

@@ -1,0 +1,1 @@
+"""What a training run stores, and how to read it. Loading a model needs this, and not the trainer."""
