@@ -208,7 +208,7 @@ def report_budgets(results: dict[least_budgets.Case, Figures]) -> str:
     """A Markdown table of each decode's peak, and its time beside one that may use the whole GPU."""
 
     def row(case: least_budgets.Case, figures: Figures) -> list[str]:
-        name = f"{case}{', history alone spilled (1.5)' * (case == least_budgets.HISTORY_ONLY)}"
+        name = f"{case}, history alone spilled (1.5)" if case == least_budgets.HISTORY_ONLY else str(case)
         if not figures:
             return [name, str(case.gibibytes), *"-----"]
         return [

@@ -20,7 +20,7 @@ class Case(NamedTuple):
     gibibytes: int
 
     def __str__(self) -> str:
-        return f"{self.model} {'x'.join(map(str, self.size))}{' with gradients' * self.gradients}"
+        return f"{self.model} {'x'.join(map(str, self.size))}{' with gradients' if self.gradients else ''}"
 
     def build(self, device: str) -> tuple[VideoAutoencoder, Run]:
         """The model in bfloat16, with random weights, and its decode."""

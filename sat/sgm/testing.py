@@ -21,7 +21,7 @@ from sgm.inference.calls import Call
 from sgm.inference.conditions import checked_conditions, takes_timestep
 from sgm.inference.contract import check_structure, foreign_stages
 from sgm.inference.open_calls import OpenCall
-from sgm.inference.workload import Schedule, Shape
+from sgm.inference.workload import Features, Schedule
 from sgm.layers.network import Chain, Network, Stage
 from sgm.parallel.distributed import Message
 from sgm.parallel.execution import Conditions, Execution
@@ -54,7 +54,8 @@ def check_network(network: Network, latents: Sequence[int] | None = None, tolera
             `scratch` is too low.
 
     Example:
-        >>> check_network(WanDecoder(base_dim=4, z_dim=4, num_res_blocks=1))
+        >>> from vae_modules.compact import CompactDecoder
+        >>> check_network(CompactDecoder(ch=4, num_res_blocks=1, z_channels=2, patch_size=(2, 2)))
     """
     check_structure(network)
     with torch.random.fork_rng([]), torch.device("cpu"), torch.inference_mode(False):
@@ -62,10 +63,8 @@ def check_network(network: Network, latents: Sequence[int] | None = None, tolera
         network = copy.deepcopy(network).to("cpu", torch.float64).eval().requires_grad_()
         for weight in network.parameters():
             weight.data += 0.02 * torch.randn_like(weight)
-        chunk, scale = (
-            None if network.window.latents is None else network.window.latents or 1,
-            network.in_scale,
-        )
+        chunk = None if network.window.latents is None else network.window.latents or 1
+        scale = network.in_scale
         frames, *sides = latents or (2 + 2 * (chunk or 1), 3, 2)
         size = (scale.frames(frames), *(side * scale.space for side in sides))
         x = torch.randn(2, network.in_channels, *size, dtype=torch.float64)
@@ -92,7 +91,7 @@ def check_network(network: Network, latents: Sequence[int] | None = None, tolera
         except Exception as error:
             raise AssertionError(f"{type(network).__name__} fails {way}: {error!r}") from error
         _compare(shares, expected, tolerance, f"{type(network).__name__} {way}")
-    for stage, given in foreign_stages(network, Shape(network.in_channels, scale)):
+    for stage, given in foreign_stages(network, Features(network.in_channels, scale)):
         if not isinstance(stage, Chain):
             _check_scratch(network, stage, given)
 
@@ -122,7 +121,7 @@ class LiveBytes(TorchDispatchMode):
 
 
 @torch.no_grad()
-def _check_scratch(network: Network, stage: Stage, x: Shape) -> None:
+def _check_scratch(network: Network, stage: Stage, x: Features) -> None:
     """In slices so small that their workspace is under one output."""
     region = Region.balanced(
         Grid(),
@@ -131,10 +130,9 @@ def _check_scratch(network: Network, stage: Stage, x: Shape) -> None:
         scale=x.scale,
     )
     size = 8 * stage.out_channels * math.prod(stage.output_region(region).box.shape)
-    shapes = [
-        (x.channels, region),
-        *[(network.in_channels, replace(region, scale=network.in_scale))] * stage.conditioned,
-    ]
+    shapes = [(x.channels, region)]
+    if stage.conditioned:
+        shapes.append((network.in_channels, replace(region, scale=network.in_scale)))
     piece, *condition = (
         torch.randn(1, channels, *at.box.shape, dtype=torch.float64, device="cpu") for channels, at in shapes
     )
@@ -173,11 +171,12 @@ def _compare(
     # A bias that a norm cancels has a gradient of rounding errors alone.
     floor = 1e-4 * max(float(value.norm()) for name, value in expected.items() if name.startswith(_SHARED))
     for name, value in expected.items():
-        is_shared, found = name.startswith(_SHARED), [share[name] for share in shares]
+        is_shared = name.startswith(_SHARED)
+        found = [share[name] for share in shares]
         for each in [torch.stack(found).sum(0)] if is_shared else found:
             if each.shape != value.shape:
                 raise AssertionError(f"{run}: {name} is {list(each.shape)}, not {list(value.shape)}.")
-            error = float((each - value).norm()) / max(float(value.norm()), floor * is_shared, 1e-300)
+            error = float((each - value).norm()) / max(float(value.norm()), floor if is_shared else 0, 1e-300)
             if not error <= tolerance:
                 raise AssertionError(f"{run}: {name} is {error:.2g} away from one process's.")
 

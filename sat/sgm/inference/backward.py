@@ -48,12 +48,15 @@ class _Start:
 class _BackwardByChunks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, stream: Stream, x: Tensor, *weights: Tensor) -> Tensor:
-        ctx.stream, ctx.autocast, ctx.starts = stream, _current_autocast(weights[0].device), []
+        ctx.stream = stream
+        ctx.autocast = _current_autocast(weights[0].device)
+        ctx.starts = []
         ctx.save_for_backward(x, *weights)
         # Every start is kept, so none may stay on the device.
         spill = stream.spill and replace(stream.spill, resident_history=0)
         past: dict[Hashable, Activation] = {}
-        outputs, slice_bytes = [], stream.schedule.slice_bytes
+        outputs = []
+        slice_bytes = stream.schedule.slice_bytes
         draws = may_draw(stream.network)
         for chunk in stream.cut(x.shape[2], last=True):
             random_state = _current_random_state(weights[0]) if draws else nullcontext
@@ -70,7 +73,8 @@ class _BackwardByChunks(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        stream, (x, *weights) = ctx.stream, ctx.saved_tensors
+        stream = ctx.stream
+        (x, *weights) = ctx.saved_tensors
         # The adaptive GAN weight asks for the last layer's gradient alone, which needs little of this pass.
         for_x, *for_weights = (
             node is not None and torch._C._will_engine_execute_node(node) for node, _ in ctx.next_functions
@@ -235,14 +239,16 @@ def _accumulate(totals: list[Tensor | None], weights: Sequence[Tensor]) -> None:
 def _current_autocast(device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
     if not torch.amp.is_autocast_available(device.type):
         return nullcontext
-    dtype, enabled = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
+    dtype = torch.get_autocast_dtype(device.type)
+    enabled = torch.is_autocast_enabled(device.type)
     # A cast that is cached without gradients would have none when the caller next uses that weight.
     return partial(torch.autocast, device.type, dtype, enabled, cache_enabled=False)
 
 
 def _current_random_state(like: Tensor) -> Callable[[], AbstractContextManager[None]]:
     """A context in which layers draw again what they are about to draw now."""
-    on_cpu, (devices, on_devices) = torch.get_rng_state(), get_device_states(like)
+    on_cpu = torch.get_rng_state()
+    (devices, on_devices) = get_device_states(like)
 
     @contextmanager
     def restored() -> Iterator[None]:

@@ -22,7 +22,8 @@ def budget_of(call: Call, readings: dict[torch.device, int]) -> int | None:
     Args:
         readings: The last reading of each device's free memory, which this updates.
     """
-    work, grid = call.work, call.grid
+    work = call.work
+    grid = call.grid
     if call.plan.memory is not None or work.device.type != "cuda":
         return call.plan.memory_bytes
     # The estimate covers what the call's earlier networks still hold, so the reading before them serves.
@@ -42,7 +43,8 @@ def free_memory(device: torch.device) -> int:
 
 def store_for(call: Call, schedule: Schedule) -> Store:
     """Open a store to spill to. If any rank has too little room in its own, all refuse the call."""
-    work, folder = call.work, call.plan.offload_folder
+    work = call.work
+    folder = call.plan.offload_folder
     # The networks before this one have taken their share of the store.
     to_come = [call.network] if work.one_at_a_time else work.networks[call.place :]
     usage = estimate(replace(work, networks=to_come), schedule, call.plan)

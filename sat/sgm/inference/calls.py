@@ -57,7 +57,8 @@ class Call:
     @functools.cached_property
     def work(self) -> Workload:
         """What its memory depends on."""
-        like, scale = next(self.network.parameters()), self.network.in_scale
+        like = next(self.network.parameters())
+        scale = self.network.in_scale
         batch, _, frames, height, width = self.shape
         return Workload(
             networks=self.together or [self.network],

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from sgm.errors import UserError
 from sgm.inference.conditions import checked_conditions
 from sgm.inference.streams import Stream, backend_for
-from sgm.inference.workload import Schedule, Shape
+from sgm.inference.workload import Features, Schedule
 from sgm.kernels.deferred import wide_dtype
 from sgm.layers.conv import Conv
 from sgm.layers.network import OWN_PACKAGES, Chain, Network, Stage
@@ -60,7 +60,8 @@ def check_structure(network: Network) -> None:
 
 
 def _check_stages(chain: Chain) -> None:
-    name, is_late = type(chain).__name__, False
+    name = type(chain).__name__
+    is_late = False
     for stage in (*chain.stages(), *filter(None, [chain.bypass])):
         if not isinstance(stage, Stage) or not isinstance(getattr(stage, "out_channels", None), int):
             raise UserError(f"{name} runs a {type(stage).__name__}, which is no `Stage` with `out_channels`.")
@@ -88,7 +89,7 @@ def check_foreign_stages(network: Network, grid: Grid, in_chunks: bool) -> None:
     like = next(network.parameters())
     if like.is_meta or (grid.size == 1 and not in_chunks):
         return
-    for stage, x in foreign_stages(network, Shape(network.in_channels, network.in_scale)):
+    for stage, x in foreign_stages(network, Features(network.in_channels, network.in_scale)):
         with torch.autocast(like.device.type, enabled=False):
             probe = _Probe(network, copy.deepcopy(stage), x).to(like.device, wide_dtype(like.dtype)).eval()
             for cut, how in ((Grid(), "chunks"), (grid, "ranks")):
@@ -96,13 +97,13 @@ def check_foreign_stages(network: Network, grid: Grid, in_chunks: bool) -> None:
                     raise _inexact(stage, how)
 
 
-def foreign_stages(chain: Chain, x: Shape) -> Iterator[tuple[Stage, Shape]]:
+def foreign_stages(chain: Chain, x: Features) -> Iterator[tuple[Stage, Features]]:
     """The stages with code from outside this package, each with its input."""
     if not chain.is_plain:
         yield chain, x
         return
     inputs = itertools.accumulate(
-        chain.stages(), lambda y, stage: Shape(stage.out_channels, y.scale.zoomed(stage.zoom)), initial=x
+        chain.stages(), lambda y, stage: Features(stage.out_channels, y.scale.zoomed(stage.zoom)), initial=x
     )
     for stage, given in (*zip(chain.stages(), inputs, strict=False), (chain.bypass, x)):
         if isinstance(stage, Chain):
@@ -116,7 +117,7 @@ def _is_foreign(layer: nn.Module) -> bool:
 
 
 def _inexact(stage: Stage, how: str) -> UserError:
-    fix = ", or set the network's `window` to CLIP, which is never cut into chunks" * (how == "chunks")
+    fix = ", or set the network's `window` to CLIP, which is never cut into chunks" if how == "chunks" else ""
     return UserError(
         f"{type(stage).__name__} gives another result when the video is cut into {how}: it reads beyond its "
         "piece without asking its region, or misstates its `zoom` or `lag`. Build it from the layers of "
@@ -127,10 +128,12 @@ def _inexact(stage: Stage, how: str) -> UserError:
 class _Probe(Network):
     """One stage of a network, behind a linear map from the network's input to the stage's."""
 
-    def __init__(self, network: Network, stage: Stage, x: Shape) -> None:
+    def __init__(self, network: Network, stage: Stage, x: Features) -> None:
         super().__init__()
-        self.in_channels, self.out_channels = network.in_channels, stage.out_channels
-        self.window, self._in_scale = network.window, network.in_scale
+        self.in_channels = network.in_channels
+        self.out_channels = stage.out_channels
+        self.window = network.window
+        self._in_scale = network.in_scale
         pairs = list(zip(self._in_scale, x.scale, strict=True))
         # The same weights and input on every rank, with the global generator left to other threads.
         self._generator = torch.Generator().manual_seed(0)
@@ -153,15 +156,18 @@ class _Probe(Network):
 
     def is_exact(self, cut: Grid, grid: Grid) -> bool:
         """Whether it gives the whole input's result over `cut`, or in chunks if that is one rank."""
-        like, step = next(self.parameters()), self.window.latents or 1
+        like = next(self.parameters())
+        step = self.window.latents or 1
         latents = [max(1 + 2 * step, cut.shape[0]), *(max(2, ranks) for ranks in cut.shape[1:])]
         size = (self.in_scale.frames(latents[0]), *(side * self.in_scale.space for side in latents[1:]))
         x = torch.randn(1, self.in_channels, *size, device="cpu", generator=self._generator).to(like)
-        whole, parts = self._run(x, Grid(), None), self._run(x, cut, step if cut.size == 1 else None)
+        whole = self._run(x, Grid(), None)
+        parts = self._run(x, cut, step if cut.size == 1 else None)
         error = float((parts - whole).norm() / whole.norm()) if parts.shape == whole.shape else math.inf
         return not any(grid.gather_counts(int(error > _TOLERANCE), like.device))
 
     def _run(self, x: Tensor, grid: Grid, chunk: int | None) -> Tensor:
-        plan, schedule = Plan(kernels="plain"), Schedule(chunk, 1, default_slice_bytes(x.device))
+        plan = Plan(kernels="plain")
+        schedule = Schedule(chunk, 1, default_slice_bytes(x.device))
         stream = Stream(self, grid, plan, schedule, backend_for(self, plan, schedule))
         return replace(stream, conditions=checked_conditions(self, x, None, False)).feed(x.clone(), last=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from sgm.inference.workload import Schedule, Shape, Step, Workload
+from sgm.inference.workload import Features, Schedule, SizedStage, Workload
 from sgm.kernels.choice import BACKENDS
 from sgm.kernels.cost import WEIGHT_SLICES, cpu_rates
 from sgm.parallel.plan import Plan
@@ -53,11 +53,12 @@ def layout_bytes(weights: int, device: torch.device, dtype: torch.dtype) -> int:
 
 def estimate(work: Workload, schedule: Schedule, plan: Plan) -> Usage:
     """What the rank that needs the most will use."""
-    steps, itemsize = [*itertools.chain(*work.steps)], work.dtype.itemsize
+    steps = [*itertools.chain(*work.steps)]
+    itemsize = work.dtype.itemsize
     video = max((steps[0].input, steps[-1].output), key=lambda x: x.scale.space)
     result = steps[-1].output if not work.gradients else video
 
-    def whole(x: Shape, latents: int) -> int:
+    def whole(x: Features, latents: int) -> int:
         frames = work.framing.frames(x.scale, latents)
         return work.batch * x.channels * frames * work.rows * work.columns * x.scale.space**2
 
@@ -67,7 +68,8 @@ def estimate(work: Workload, schedule: Schedule, plan: Plan) -> Usage:
         piece = _Piece(
             work, schedule, plan.time, ceil_div(work.rows, plan.height), ceil_div(work.columns, plan.width)
         )
-        in_flight, graphs = piece.chunk_latents, 1.0
+        in_flight = piece.chunk_latents
+        graphs = 1.0
     else:
         side = max(1, plan.tile_side // video.scale.space)
         piece = _Piece(work, schedule, 1, min(side, work.rows), min(side, work.columns))
@@ -82,9 +84,9 @@ def estimate(work: Workload, schedule: Schedule, plan: Plan) -> Usage:
     if schedule.keep_layouts:
         kept += sum(layout_bytes(count, work.device, work.dtype) for count in weights)
     if work.gradients:
-        kept += sum(weights) * itemsize + schedule.backward_by_chunks * max(weights) * (
-            itemsize + max(4, itemsize)
-        )
+        kept += sum(weights) * itemsize
+    if schedule.backward_by_chunks:
+        kept += max(weights) * (itemsize + max(4, itemsize))  # a chunk's gradients, and their total
     if schedule.backward_by_chunks:
         activations = piece.rerun_bytes()
     else:
@@ -121,7 +123,9 @@ def _hole_share(work: Workload, schedule: Schedule) -> float:
     """The holes that a graph, or spilling, can leave in the CPU's heap, as a share of the tensors."""
     if work.device.type != "cpu":
         return 0.0
-    return 1.0 if work.gradients else 0.5 * schedule.spills
+    if work.gradients:
+        return 1.0
+    return 0.5 if schedule.spills else 0.0
 
 
 @dataclass(frozen=True)
@@ -145,7 +149,8 @@ class _Piece:
             return math.inf
         length = self.schedule.chunk or self.work.latents
         count = max(1, ceil_div(self.work.latents - self.work.leading, length))
-        return count + (count > 1) * ceil_div(self.work.lag, length)  # and those that flush the layers
+        flushes = ceil_div(self.work.lag, length) if count > 1 else 0
+        return count + flushes
 
     @property
     def micro_batches(self) -> int:
@@ -153,43 +158,43 @@ class _Piece:
 
     @property
     def head_input_bytes(self) -> int:
-        return self.schedule.backward_by_chunks * sum(map(self.bytes, self.work.head_inputs))
+        return sum(map(self.bytes, self.work.head_inputs)) if self.schedule.backward_by_chunks else 0
 
-    def frame_bytes(self, x: Shape) -> int:
+    def frame_bytes(self, x: Features) -> int:
         """Of one frame of one micro-batch."""
         pixels = self.rows * self.columns * x.scale.space**2
         return self.schedule.micro_batch * x.channels * pixels * self.work.dtype.itemsize
 
-    def bytes(self, x: Shape) -> int:
+    def bytes(self, x: Features) -> int:
         """Of one chunk of one micro-batch."""
         later = self.work.leading if self.chunks > 1 else None
         frames = _most_frames(self.work.framing, x.scale, self.chunk_latents, later, self.time_ranks)
         return frames * self.frame_bytes(x)
 
-    def is_spilled(self, x: Shape) -> bool:
+    def is_spilled(self, x: Features) -> bool:
         return x.spill_size >= self.schedule.min_stage_size
 
-    def resident_bytes(self, *activations: Shape) -> int:
+    def resident_bytes(self, *activations: Features) -> int:
         return sum(self.bytes(x) for x in activations if not self.is_spilled(x))
 
-    def largest_bytes(self, steps: Sequence[Step]) -> int:
+    def largest_bytes(self, steps: Sequence[SizedStage]) -> int:
         return max(self.bytes(steps[0].input), *(self.bytes(step.output) for step in steps))
 
-    def history_bytes(self, steps: Sequence[Step]) -> int:
+    def history_bytes(self, steps: Sequence[SizedStage]) -> int:
         """What one chunk of one micro-batch leaves for the next."""
         return sum(sum(self.halos(step)) for step in steps) if self.chunks > 1 else 0
 
-    def halos(self, step: Step) -> list[int]:
+    def halos(self, step: SizedStage) -> list[int]:
         """The bytes of each of a stage's histories, at their largest."""
         return [size for size in (*map(self.frame_bytes, step.halos), self.grown_bytes(step)) if size]
 
-    def grown_bytes(self, step: Step) -> int:
+    def grown_bytes(self, step: SizedStage) -> int:
         """A stage's keys and values, for all frames of this rank's pixels."""
         return self.frame_bytes(step.growing) * step.growing.scale.frames(
             self.work.latents or self.work.horizon
         )
 
-    def gathered_bytes(self, step: Step) -> float:
+    def gathered_bytes(self, step: SizedStage) -> float:
         """The same for whole frames, which attention needs on the device."""
         return self.grown_bytes(step) * self.work.rows * self.work.columns / (self.rows * self.columns)
 
@@ -198,18 +203,20 @@ class _Piece:
         limit = self.schedule.resident_history
         return history if limit is None else min(history, limit)
 
-    def sampling_bytes(self, steps: Sequence[Step]) -> float:
-        def working(step: Step) -> float:
+    def sampling_bytes(self, steps: Sequence[SizedStage]) -> float:
+        def working(step: SizedStage) -> float:
             halo = max(self.halos(step), default=0)
-            # Beside the history: the next one, and between ranks a message each way.
-            halos: float = (self.chunks > 1) * self.resident(halo) + 2 * (self.time_ranks > 1) * halo
-            halos += 2 * self.gathered_bytes(step)  # as messages, and joined
+            halos = 2 * self.gathered_bytes(step)  # as messages, and joined
+            if self.chunks > 1:
+                halos += self.resident(halo)  # the next history, beside the last
+            if self.time_ranks > 1:
+                halos += 2 * halo  # a message each way
             if not self.is_spilled(step.output):
                 own = self.bytes(step.input) + step.stage.scratch * self.bytes(step.output)
                 return halos + self.resident_bytes(*step.held) + own
             # A modulation by the latent stays on the device, in several tensors.
-            coarse = Shape(max(step.input.channels, step.output.channels), Scale(step.input.scale.time))
-            modulation = 8 * self.bytes(coarse) * step.stage.conditioned
+            coarse = Features(max(step.input.channels, step.output.channels), Scale(step.input.scale.time))
+            modulation = 8 * self.bytes(coarse) if step.stage.conditioned else 0
             return halos + self.resident_bytes(*step.held, step.input) + modulation
 
         # A stream carries the history of all its clips; a whole clip is finished before the next begins.
@@ -217,13 +224,13 @@ class _Piece:
         history = sum(self.resident(self.history_bytes(network)) for network in self.work.steps)
         return streams * history + max(map(working, steps))
 
-    def saved_bytes(self, step: Step) -> float:
+    def saved_bytes(self, step: SizedStage) -> float:
         """What a stage's graph keeps for one chunk."""
         return 2.2 * (self.bytes(step.input) + self.bytes(step.output)) + 2 * (
             sum(self.halos(step)) + self.gathered_bytes(step)
         )
 
-    def graph_bytes(self, steps: Sequence[Step], graphs: float, history: int) -> float:
+    def graph_bytes(self, steps: Sequence[SizedStage], graphs: float, history: int) -> float:
         """So many chunks' graphs and one backward pass. With checkpointing, each also keeps `history`."""
         saved = [*map(self.saved_bytes, steps)]
         if not self.schedule.checkpoint:
@@ -232,7 +239,7 @@ class _Piece:
         inputs = (step.input for step in steps if step.is_shortcut or not self.is_spilled(step.output))
         return graphs * (sum(map(self.bytes, inputs)) + history) + 2 * max(saved)
 
-    def training_bytes(self, steps: Sequence[Step]) -> float:
+    def training_bytes(self, steps: Sequence[SizedStage]) -> float:
         return self.graph_bytes(steps, self.chunks * self.micro_batches, 2 * self.history_bytes(steps))
 
     def rerun_bytes(self) -> float:
@@ -240,15 +247,13 @@ class _Piece:
         starts = (self.chunks - 1) * sum(histories) + self.chunks * self.head_input_bytes
         # One network's backward pass at a time, with the gradient of its history.
         graphs = (self.graph_bytes(steps, 1, 0) for steps in self.work.steps)
-        return (
-            (not self.schedule.spills) * self.micro_batches * starts
-            + max(graphs)
-            + self.resident(max(histories))
-        )
+        kept = 0 if self.schedule.spills else self.micro_batches * starts
+        return kept + max(graphs) + self.resident(max(histories))
 
-    def workspace_bytes(self, steps: Sequence[Step]) -> int:
+    def workspace_bytes(self, steps: Sequence[SizedStage]) -> int:
         """What one convolution needs besides its input and output."""
-        itemsize, largest_weight = self.work.dtype.itemsize, max(map(max, self.work.weights))
+        itemsize = self.work.dtype.itemsize
+        largest_weight = max(map(max, self.work.weights))
         slice_bytes = self.schedule.slice_bytes
         if not self.work.grows:  # or a block of attention's scores may outweigh every activation
             slice_bytes = min(slice_bytes, 4 * self.largest_bytes(steps) * max(1, 4 // itemsize))
@@ -262,11 +267,12 @@ class _Piece:
         if self.work.dtype == torch.float64:
             return 28 * slice_bytes + common  # the CPU unfolds its input, 27 taps a voxel
         transformed = min(WEIGHT_SLICES * self.schedule.slice_bytes, 32 * largest_weight)
-        return 6 * slice_bytes + common + transformed * (1 + self.work.gradients)
+        return 6 * slice_bytes + common + transformed * (2 if self.work.gradients else 1)
 
-    def stored(self, steps: Sequence[Step]) -> tuple[int, int]:
+    def stored(self, steps: Sequence[SizedStage]) -> tuple[int, int]:
         """The most that is in the store at once: its bytes, and how many tensors."""
-        history, spilled = self.history_bytes(steps), [s for s in steps if self.is_spilled(s.output)]
+        history = self.history_bytes(steps)
+        spilled = [s for s in steps if self.is_spilled(s.output)]
         halos = [size for step in steps for size in self.halos(step) if history]
         if self.work.gradients:
             passes = int(self.chunks) * self.micro_batches
@@ -276,7 +282,7 @@ class _Piece:
             size = passes * (history + self.head_input_bytes) + max(halos, default=0) + inputs
             return size, passes * (len(halos) + len(self.work.head_inputs)) + graphs * len(spilled) + 1
 
-        def working(step: Step) -> float:
+        def working(step: SizedStage) -> float:
             # Nothing in a store is overwritten, so a residual block makes one tensor more.
             alive = (x for x in (*step.held, step.input) if self.is_spilled(x))
             return sum(map(self.bytes, alive)) + (step.stage.scratch + 1) * self.bytes(step.output)
@@ -287,13 +293,14 @@ class _Piece:
         history = streams * min(history, history - self.resident(history) + max(halos, default=0))
         return history + max(halos, default=0) + activations, streams * len(halos) + 8
 
-    def traffic(self, steps: Sequence[Step]) -> float:
+    def traffic(self, steps: Sequence[SizedStage]) -> float:
         """The bytes that move for one chunk of one micro-batch."""
-        history, spilled = self.history_bytes(steps), [s for s in steps if self.is_spilled(s.output)]
+        history = self.history_bytes(steps)
+        spilled = [s for s in steps if self.is_spilled(s.output)]
         there_and_back = 2 * (history - self.resident(history)) * (1 - 1 / self.chunks)
         if self.work.gradients:
             # A start is written once, and read in each forward pass.
-            starts = (3 + self.schedule.checkpoint) * history * (1 - 1 / self.chunks)
+            starts = (4 if self.schedule.checkpoint else 3) * history * (1 - 1 / self.chunks)
             return (
                 starts
                 + there_and_back

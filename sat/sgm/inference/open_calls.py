@@ -142,7 +142,8 @@ class OpenCall:
 
     def _make_room(self, latents: int) -> None:
         """Choose the schedule again, once the history would outgrow what it was chosen for."""
-        call, first = self.call, self._streams[0]
+        call = self.call
+        first = self._streams[0]
         if latents <= call.horizon or call.plan.tiles or not call.work.grows:
             return
         call = replace(call, horizon=latents + HORIZON)

@@ -101,7 +101,9 @@ class Recordings:
     def run(self, run: Run, x: Tensor, region: Region, weights: list[Tensor], to_come: float) -> Tensor:
         """Run, record or replay one chunk."""
         execution = region.execution
-        history, backend, conditions = execution.history, execution.backend, execution.conditions
+        history = execution.history
+        backend = execution.backend
+        conditions = execution.conditions
         assert isinstance(backend, Backend)
         tables = (history.past, backend.layouts, conditions.noise)
         inputs = leaves([x, region.grid, conditions.timestep, weights, *tables])
@@ -161,7 +163,8 @@ class Recordings:
 
 def _record(kind: _Kind, run: Run, x: Tensor, region: Region, inputs: list[Leaf]) -> Tensor:
     """Run a chunk and record it. The history and the weights' layouts that it leaves are outputs too."""
-    history, backend = region.execution.history, region.execution.backend
+    history = region.execution.history
+    backend = region.execution.backend
     assert isinstance(backend, Backend)
     earlier = set(backend.layouts)
     recorder = Recorder(inputs, MAX_STEPS)
@@ -213,7 +216,8 @@ def _survey(network: Network) -> tuple[list[object], list[Tensor], bool]:
     """
     attributes: list[object] = []
     weights: list[Any] = []
-    has_hooks, found = False, [network]
+    has_hooks = False
+    found = [network]
     for module in found:
         state = vars(module)
         attributes.append(type(module))

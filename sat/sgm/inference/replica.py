@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.conditions import takes_timestep
 from sgm.io.transfers import upload
@@ -45,9 +45,10 @@ class Replica:
 
     def __init__(self, vae: Autoencoder, timestep: float | None = None) -> None:
         if timestep is not None and not takes_timestep(vae.decoder):
-            raise UserError("This model's decoder takes no timestep. Leave out --timestep, or `timestep=`.")
+            raise UserError(f"This model's decoder takes no timestep. Leave out {option('timestep')}.")
         self.timestep = timestep
-        self.vae, self.grid = vae, vae.grid
+        self.vae = vae
+        self.grid = vae.grid
         self.is_leader = self.grid.rank == 0
 
     def encode(self, video: Iterable[Tensor], seed: int | None = None) -> AbstractContextManager[Chunks]:

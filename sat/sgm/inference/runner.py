@@ -36,10 +36,12 @@ class Runner:
         plan: With None, the context group splits time if there is one.
 
     Example:
-        >>> runner = Runner(Plan(height=2))
-        >>> video = runner(decoder, latent)
-        >>> for frames in runner.stream(decoder, latent.split(2, dim=2)):
-        ...     writer.write(frames[0])
+        >>> runner = Runner(Plan(chunk_frames=4))
+        >>> latent = torch.zeros(1, 4, 3, 2, 2)
+        >>> runner(vae.decoder, latent).shape
+        torch.Size([1, 3, 9, 16, 16])
+        >>> [frames.shape[2] for frames in runner.stream(vae.decoder, latent.split(1, dim=2))]
+        [5, 4]
     """
 
     def __init__(self, plan: Plan | None = None) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,7 +30,8 @@ class OverBudgetError(UserError):
 
 def schedule_of(call: Call, budget: int | None) -> Schedule:
     """The schedule of a call. Where its networks run one at a time, an error covers them all."""
-    work, plan = call.work, call.plan
+    work = call.work
+    plan = call.plan
     if not work.one_at_a_time or len(work.networks) == 1:
         return choose_schedule(work, plan, budget, call.checkpoint and not work.one_at_a_time)
     works = [replace(work, networks=[network]) for network in work.networks]
@@ -80,7 +81,8 @@ def _over_budget(
         return max(least_of(work, replace(plan, **changes)) for work in works)
 
     assert budget is not None
-    least, side = least_under(), max(1, plan.tile_side // 2) if plan.tile_side else True
+    least = least_under()
+    side = max(1, plan.tile_side // 2) if plan.tile_side else True
     pinned = "".join(
         f"unset plan.{name}, " for name in ("chunk_frames", "micro_batch") if getattr(plan, name)
     )
@@ -131,10 +133,8 @@ def _ever_smaller(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Sche
         kept = [replace(schedule, chunk=chunk) for chunk in _any_chunks(work, plan)]
         by_chunks = [] if plan.tiles else [replace(each, backward_by_chunks=True) for each in kept]
         # Going back by chunks adds a forward pass, as does checkpointing. Both together come last.
-        by_cost = [
-            [*(replace(each, checkpoint=checkpoint) for each in by_chunks * (not checkpoint)), *kept],
-            by_chunks,
-        ]
+        one_pass = [] if checkpoint else [replace(each, checkpoint=False) for each in by_chunks]
+        by_cost = [[*one_pass, *kept], by_chunks]
     else:
         if work.latents is not None and plan.chunk_frames is None:
             chunks.append(None)  # a short clip in one piece needs no history
@@ -228,19 +228,22 @@ def describe(work: Workload, plan: Plan, budget: int | None, latents: int, check
     if work.lag and not plan.tiles and not is_one_chunk(work, schedule.chunk):
         rows["Lag"] = f"{work.lag} latents, since the model looks ahead"
     if work.gradients:
-        again = ["each chunk"] * schedule.backward_by_chunks + ["each stage"] * schedule.checkpoint
-        rows["Backward"] = f"runs {' and '.join(again)} again" if again else "from the whole graph"
+        again = _those({"each chunk": schedule.backward_by_chunks, "each stage": schedule.checkpoint})
+        rows["Backward"] = f"runs {again} again" if again else "from the whole graph"
     rows["Estimated peak"] = f"{format_bytes(usage.device)} a rank, above the weights"
     if schedule.spills:
         has_history = not is_one_chunk(work, schedule.chunk)
-        spilled = ["history"] * has_history + ["the larger activations"] * (
-            schedule.min_stage_size < math.inf
-        )
-        rows["Spilled"] = " and ".join(spilled)
-        folder, stored = plan.offload_folder, f"{format_bytes(usage.stored)} a rank"
+        has_activations = schedule.min_stage_size < math.inf
+        rows["Spilled"] = _those({"history": has_history, "the larger activations": has_activations})
+        folder = plan.offload_folder
+        stored = f"{format_bytes(usage.stored)} a rank"
         rows |= {"Host memory": f"{stored}, pinned"} if folder is None else {"Disk": f"{stored}, in {folder}"}
         rows["Extra traffic"] = (
             f"about {format_bytes(int(usage.traffic * latents))} a rank, both ways together"
         )
     rows["Budget"] = "none" if budget is None else format_bytes(budget)
     return "\n".join(f"{name + ':':<16}{text}" for name, text in rows.items())
+
+
+def _those(that_hold: Mapping[str, bool]) -> str:
+    return " and ".join(name for name, holds in that_hold.items() if holds)

@@ -96,12 +96,14 @@ class Stream:
         After the `last` frames come chunks with none, until the layers that look ahead have given all theirs.
         """
         done = self._frames_of(range(self.position))
-        start, chunks = 0, []
+        start = 0
+        chunks = []
         while start < frames:
             stop = min(frames, start + (self.next_frames or frames))
             latents = range(self.position, self.framing.latents(self.scale, done + stop))
             chunks.append(Chunk(slice(start, stop), latents, False))
-            start, self.position = stop, latents.stop
+            start = stop
+            self.position = latents.stop
         if not last:
             return chunks
         self.end = self.position
@@ -181,8 +183,10 @@ class TiledStream(Stream):
         return ceil_div(latents, window) * window
 
     def _step(self, x: Tensor, chunk: Chunk) -> Tensor:
-        in_scale, out_scale = self.scale, self.network.out_scale
-        x, old = self._padded(x, chunk), 0
+        in_scale = self.scale
+        out_scale = self.network.out_scale
+        x = self._padded(x, chunk)
+        old = 0
         framing = self.framing
         if self._context is not None:
             framing = Framing(excess=framing.excess)  # the context begins as an ordinary video does

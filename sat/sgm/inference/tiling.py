@@ -18,7 +18,7 @@ from sgm.parallel.sharding import first_ranks
 
 
 @dataclass(frozen=True)
-class Span:
+class Tile:
     """One tile along one axis."""
 
     source: slice  # what the codec reads
@@ -44,7 +44,7 @@ class Axis:
     overlap: int
     first_frame_alone: bool = False
 
-    def cut(self, size: int, source_factor: int, result_factor: int) -> list[Span]:
+    def cut(self, size: int, source_factor: int, result_factor: int) -> list[Tile]:
         """Tiles over `size` positions. A latent is `source_factor` of those, and `result_factor` outputs."""
         lead = int(self.first_frame_alone)
         latents = (size - lead) // source_factor
@@ -55,7 +55,7 @@ class Axis:
             source = slice(begin * source_factor, size if end == latents else end * source_factor + lead)
             discard = lead if begin else 0
             length = (end - begin) * result_factor + lead - discard
-            spans.append(Span(source, discard, begin * result_factor + discard, length))
+            spans.append(Tile(source, discard, begin * result_factor + discard, length))
         return spans
 
 
@@ -165,7 +165,8 @@ class _GatherTiles(torch.autograd.Function):
         first = sum(map(len, ranks[: grid.rank]))
         ctx.mine = slice(first, first + len(mine))
         ctx.save_for_backward(unused)
-        tiles, transfers = [], []
+        tiles = []
+        transfers = []
         for rank, descriptions in enumerate(ranks):
             for number, (shape, dtype, device) in enumerate(descriptions):
                 wire = grid.wire(torch.device(device))
@@ -226,8 +227,11 @@ class TileProcessor:
             context group, or else the world; `ALONE` means this process by itself, whatever groups exist.
 
     Example:
-        >>> tiles = TileProcessor(encoder, decoder, temporal_downsample_factor=4, first_frame_as_image=True)
-        >>> video = tiles.tiled_decode(latent)
+        >>> tiles = TileProcessor(
+        ...     vae.encode, vae.decode, temporal_downsample_factor=4, first_frame_as_image=True
+        ... )
+        >>> tiles.tiled_decode(torch.zeros(1, 4, 3, 2, 2)).shape
+        torch.Size([1, 3, 9, 16, 16])
     """
 
     def __init__(
@@ -287,7 +291,7 @@ class TileProcessor:
 
     def _cut(
         self, x: Tensor, source_factors: Sequence[int], result_factors: Sequence[int]
-    ) -> list[list[Span]]:
+    ) -> list[list[Tile]]:
         if x.ndim != 5 or 0 in x.shape[2:]:
             raise UserError(f"Tiles need a tensor of shape [B, C, T, H, W], not {list(x.shape)}.")
         return list(map(Axis.cut, self._axes, x.shape[2:], source_factors, result_factors))
@@ -326,12 +330,13 @@ def _axis(name: str, tile: int, factor: int, overlap: float, first_frame_alone: 
     return Axis(latents, int(latents * overlap), first_frame_alone)
 
 
-def _blend(tiles: list[Tensor], spans: list[list[Span]]) -> Tensor:
+def _blend(tiles: list[Tensor], spans: list[list[Tile]]) -> Tensor:
     """The weighted sum of `tiles`, which lie in row-major order on the grid of `spans`."""
     if len(tiles) == 1:
         return tiles[0]
     # Summing in at least float32 keeps a half-precision result from being rounded once per tile.
-    dtype, device = torch.promote_types(tiles[0].dtype, torch.float32), tiles[0].device
+    dtype = torch.promote_types(tiles[0].dtype, torch.float32)
+    device = tiles[0].device
     places = []  # for each axis: (span, weights) of each tile
     for dim, axis in zip(_AXES, spans, strict=True):
         last = max(axis[-1].length, tiles[-1].shape[dim] - axis[-1].discard)

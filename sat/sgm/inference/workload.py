@@ -34,7 +34,7 @@ class Schedule:
         return self.resident_history is not None
 
 
-class Shape(NamedTuple):
+class Features(NamedTuple):
     """An activation, in units of the latent."""
 
     channels: int
@@ -42,16 +42,16 @@ class Shape(NamedTuple):
     spill_size: int = 0  # of the stage that makes it, and so decides where it is kept
 
 
-class Step(NamedTuple):
+class SizedStage(NamedTuple):
     """A stage with the shapes round it."""
 
     stage: Stage
-    input: Shape
-    output: Shape
-    held: tuple[Shape, ...]  # kept alive by the enclosing chains
-    halos: tuple[Shape, ...]  # each layer's history, as one frame with the channels of all
+    input: Features
+    output: Features
+    held: tuple[Features, ...]  # kept alive by the enclosing chains
+    halos: tuple[Features, ...]  # each layer's history, as one frame with the channels of all
     is_shortcut: bool
-    growing: Shape  # one frame of any history that grows with the video
+    growing: Features  # one frame of any history that grows with the video
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Workload:
     framing: Framing = field(default_factory=Framing)
 
     @functools.cached_property
-    def steps(self) -> list[list[Step]]:
+    def steps(self) -> list[list[SizedStage]]:
         """Each network's stages, with chains opened."""
         return [*map(steps_of, self.networks)]
 
@@ -95,10 +95,13 @@ class Workload:
         return max(network.lag_latents for network in self.networks)
 
     @functools.cached_property
-    def head_inputs(self) -> list[Shape]:
+    def head_inputs(self) -> list[Features]:
         """What a backward pass by chunks keeps of each chunk, beside its history."""
-        bodies = ((net, net.body_and_head()[0]) for net in self.networks if keeps_head_input(net))
-        return [Shape(body[-1].out_channels, net.in_scale.zoomed(total_zoom(body))) for net, body in bodies]
+        bodies = {net: net.body_and_head()[0] for net in self.networks if keeps_head_input(net)}
+        return [
+            Features(body[-1].out_channels, net.in_scale.zoomed(total_zoom(body)))
+            for net, body in bodies.items()
+        ]
 
     @functools.cached_property
     def weights(self) -> list[list[int]]:
@@ -123,26 +126,29 @@ def keeps_head_input(network: Network) -> bool:
     return network.training and bool(body) and any(weight.requires_grad for weight in head[0].parameters())
 
 
-def steps_of(network: Network) -> list[Step]:
+def steps_of(network: Network) -> list[SizedStage]:
     """The network's stages, with chains opened."""
-    return list(_steps(network, Shape(network.in_channels, network.in_scale)))
+    return list(_steps(network, Features(network.in_channels, network.in_scale)))
 
 
-def _steps(chain: Chain, x: Shape, held: tuple[Shape, ...] = (), may_spill: bool = True) -> Iterator[Step]:
-    held, origin = (*held, x) if chain.bypass is None else (*held, x, x), x
+def _steps(
+    chain: Chain, x: Features, held: tuple[Features, ...] = (), may_spill: bool = True
+) -> Iterator[SizedStage]:
+    held = (*held, x) if chain.bypass is None else (*held, x, x)
+    origin = x
     may_spill &= chain.is_plain
 
-    def step_of(stage: Stage, x: Shape, held: tuple[Shape, ...]) -> Step:
+    def step_of(stage: Stage, x: Features, held: tuple[Features, ...]) -> SizedStage:
         size = spill_size(stage, x.channels, x.scale) if may_spill else 0
-        y = Shape(stage.out_channels, x.scale.zoomed(stage.zoom), size)
+        y = Features(stage.out_channels, x.scale.zoomed(stage.zoom), size)
         # A resampler that holds a convolution runs it on its coarser side.
         frame = Scale(1, x.scale.space if isinstance(stage, Conv) else min(x.scale.space, y.scale.space))
         layers = list(stage.modules())
         halos = tuple(
-            Shape(layer.history_channels, frame) for layer in layers if isinstance(layer, Conv | Delay)
+            Features(layer.history_channels, frame) for layer in layers if isinstance(layer, Conv | Delay)
         )
         growing = sum(layer.growing_channels for layer in layers if isinstance(layer, CausalAttention))
-        return Step(stage, x, y, held, halos, stage is chain.bypass, Shape(growing, x.scale))
+        return SizedStage(stage, x, y, held, halos, stage is chain.bypass, Features(growing, x.scale))
 
     for stage in chain.stages():
         steps = (

@@ -47,7 +47,8 @@ class CausalAttention(nn.Module):
             key_value = frames if isinstance(frames, Tensor) else frames.whole(region.execution.slice_bytes)
         if query.numel() == 0:
             return _nothing(query, key_value)
-        earlier, answers = _tokens(key_value), []
+        earlier = _tokens(key_value)
+        answers = []
         for frame, queries in zip(region.box.time, _tokens(query).contiguous().split(1, dim=1), strict=True):
             key, value = earlier[:, : frame + 1].flatten(1, 2)[:, None].chunk(2, dim=3)
             answers.append(_attend(queries, key, value, region.execution.slice_bytes))

@@ -22,17 +22,22 @@ class ResidualBlock(Stage):
 
     def __init__(self, norm1: Norm, conv1: Stage, norm2: Norm, conv2: Stage, shortcut: Stage | None) -> None:
         super().__init__()
-        self.norm1, self.conv1, self.norm2, self.conv2 = norm1, conv1, norm2, conv2
+        self.norm1 = norm1
+        self.conv1 = conv1
+        self.norm2 = norm2
+        self.conv2 = conv2
         self.register_module(self.shortcut_name, shortcut)
-        self.out_channels, self.conditioned = conv2.out_channels, norm1.conditioned
+        self.out_channels = conv2.out_channels
+        self.conditioned = norm1.conditioned
         self.lag = conv1.lag + conv2.lag
         self.delay = Delay(self.out_channels, self.lag) if self.lag else None
-        self.scratch = 1 + (shortcut is not None) + (self.delay is not None)
+        self.scratch = 1 + len(stages_in(shortcut, self.delay))
         self.keeps_input = shortcut is not None and shortcut.keeps_input
 
     def forward(self, x: Activation, region: Region, *condition: Tensor) -> Activation:
         hidden = self.conv1(self.norm1.activated(x, region, *condition), region)
-        skip, region = self.skip(x, region), self.conv1.output_region(region)
+        skip = self.skip(x, region)
+        region = self.conv1.output_region(region)
         return self.conv2(self.norm2.activated(hidden, region, *condition), region, add_to=skip)
 
     def skip(self, x: Activation, region: Region) -> Activation:
@@ -49,8 +54,12 @@ class Head(Stage):
 
     def __init__(self, norm: Norm, conv: Stage) -> None:
         super().__init__()
-        self.norm, self.conv, self.conditioned = norm, conv, norm.conditioned
-        self.out_channels, self.zoom, self.lag = conv.out_channels, conv.zoom, conv.lag
+        self.norm = norm
+        self.conv = conv
+        self.conditioned = norm.conditioned
+        self.out_channels = conv.out_channels
+        self.zoom = conv.zoom
+        self.lag = conv.lag
 
     def forward(self, x: Activation, region: Region, *condition: Tensor) -> Activation:
         return self.conv(self.norm.activated(x, region, *condition), region)
@@ -64,7 +73,9 @@ class Downsample(Stage):
     def __init__(self, channels: int, time: int = 1) -> None:
         super().__init__()
         self.conv = Conv(channels, channels, (3, 3), stride=(1, 2, 2), padding=(0, 1))
-        self.out_channels, self.time, self.zoom = channels, time, (1 / time, 1 / 2)
+        self.out_channels = channels
+        self.time = time
+        self.zoom = (1 / time, 1 / 2)
 
     def forward(self, x: Activation, region: Region) -> Activation:
         if self.time == 1:
@@ -81,7 +92,9 @@ class Upsample(Stage):
     def __init__(self, channels: int, time: int = 1) -> None:
         super().__init__()
         self.conv = Conv(channels, channels, (3, 3))
-        self.out_channels, self.time, self.zoom = channels, time, (time, 2)
+        self.out_channels = channels
+        self.time = time
+        self.zoom = (time, 2)
         self.scratch = 1.05 + 1 / time
 
     def forward(self, x: Activation, region: Region) -> Activation:

@@ -25,10 +25,12 @@ class TimestepEmbedding(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.linear_1, self.linear_2 = nn.Linear(2 * _FREQUENCIES, channels), nn.Linear(channels, channels)
+        self.linear_1 = nn.Linear(2 * _FREQUENCIES, channels)
+        self.linear_2 = nn.Linear(channels, channels)
 
     def forward(self, region: Region, multiplier: Tensor | float = 1) -> Tensor:
-        timestep, like = region.execution.conditions.timestep, self.linear_1.weight
+        timestep = region.execution.conditions.timestep
+        like = self.linear_1.weight
         assert timestep is not None
         steps = torch.arange(_FREQUENCIES, dtype=wide_dtype(like.dtype), device=like.device)
         angles = (timestep.to(steps) * multiplier)[:, None] * _LONGEST_PERIOD ** (-steps / _FREQUENCIES)

@@ -37,6 +37,7 @@ class Conv(Stage):
         causal: If false, the kernel is centred in time too. It then looks ahead, and a stream runs late.
 
     Example:
+        >>> from sgm.parallel import Grid
         >>> x = torch.randn(1, 3, 9, 32, 32)
         >>> Conv(3, 8, 3)(x, Region.of_shards(x, Grid())).shape
         torch.Size([1, 8, 9, 32, 32])
@@ -61,12 +62,15 @@ class Conv(Stage):
     ) -> None:
         super().__init__()
         kernel = _triple(kernel_size)
-        self.in_channels, self.out_channels, self.fill = in_channels, out_channels, fill
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.fill = fill
         self.stepping = Stepping(_triple(stride))
         frames, rows, columns = (1, *kernel)[-3:]
         time_stride, row_stride, column_stride = self.stepping.stride
         self.zoom = (1 / time_stride, 1 / row_stride)
-        self.border, self.lag = border, 0 if causal else (frames - 1) // 2
+        self.border = border
+        self.lag = 0 if causal else (frames - 1) // 2
         if border not in get_args(Border):
             raise UserError(f"The padding mode is {border!r}. Choose one of: {', '.join(get_args(Border))}.")
         if self.lag and time_stride > 1:
@@ -111,7 +115,9 @@ class Delay(Stage):
 
     def __init__(self, channels: int, lag: int) -> None:
         super().__init__()
-        self.out_channels, self.lag, self.history_channels = channels, lag, lag * channels
+        self.out_channels = channels
+        self.lag = lag
+        self.history_channels = lag * channels
 
     def forward(self, x: Activation, region: Region) -> Activation:
         if (late := region.delayed(self.lag)) is region:
@@ -152,7 +158,8 @@ def convolve_piece(
     Returns:
         A tensor, or `Spilled` if the region has a store.
     """
-    backend, dtype = backend_of(region, weight), working_dtype(weight)
+    backend = backend_of(region, weight)
+    dtype = working_dtype(weight)
     weight = weight if weight.ndim == 5 else weight[:, :, None]
     if not backend.rewrites:
         x = evaluate(x, region.execution)
@@ -236,8 +243,13 @@ class _Convolve(torch.autograd.Function):
         past: Tensor | None,
         *inputs: Tensor,
     ) -> tuple[Tensor, Tensor | None]:
-        ctx.convolution, ctx.routes, ctx.op, ctx.shape = convolution, routes, op, shape
-        sources, tail, borders = _sources(op, shape, inputs, past), None, {}
+        ctx.convolution = convolution
+        ctx.routes = routes
+        ctx.op = op
+        ctx.shape = shape
+        sources = _sources(op, shape, inputs, past)
+        tail = None
+        borders = {}
         if routes is None:
             y = convolution.forward(sources[0], weight, bias, add_to)
         else:
@@ -256,7 +268,8 @@ class _Convolve(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor, tail_gradient: Tensor) -> tuple[Tensor | None, ...]:
         weight, past, *saved = ctx.saved_tensors
-        borders, inputs = dict(zip(ctx.borders, saved, strict=False)), saved[len(ctx.borders) :]
+        borders = dict(zip(ctx.borders, saved, strict=False))
+        inputs = saved[len(ctx.borders) :]
         for_weight, for_bias, for_added, *for_sources = ctx.needs_input_grad[4:]
         sources = _sources(ctx.op, ctx.shape, inputs, past)
         x = sources[0] if ctx.routes is None else HaloVolume(ctx.routes, 0, sources, borders)

@@ -82,7 +82,8 @@ class Chain(Stage):
 
     def forward(self, x: Activation, region: Region) -> Activation:
         if not self.is_plain:
-            x, region = on_device(x), _without_spilled_stages(region)
+            x = on_device(x)
+            region = _without_spilled_stages(region)
         if self.bypass is None:
             return self._run_stages(x, region)
         if torch.is_grad_enabled():
@@ -157,7 +158,8 @@ def _run(stage: Stage, x: Activation, region: Region, origin: Activation) -> Act
     if isinstance(stage, Chain):
         return stage(x if stage.is_plain else on_device(x), region)
     condition = [on_device(origin)] if stage.conditioned else []
-    spill, store = region.execution.history.spill, None
+    spill = region.execution.history.spill
+    store = None
     if spill is not None and spill_size(stage, x.shape[1], region.scale) >= spill.min_stage_size:
         store = spill.store
     if torch.is_grad_enabled() and region.execution.checkpoint:
@@ -218,7 +220,9 @@ class Series(Chain):
         shortcut: A stage that takes the same input, and whose result is added to theirs.
 
     Example:
-        >>> level = Series(Conv(3, 64, 3), Head(RMSNorm(64), Conv(64, 64, 3)))
+        >>> from sgm.layers import Conv, Head, RMSNorm
+        >>> Series(Conv(3, 64, 3), Head(RMSNorm(64), Conv(64, 32, 3))).out_channels
+        32
     """
 
     def __init__(self, *stages: Stage, shortcut: Stage | None = None) -> None:

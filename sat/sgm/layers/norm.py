@@ -54,7 +54,9 @@ class GroupNorm(Norm):
                 f"{num_channels} channels do not divide into {num_groups} norm groups. "
                 "Change the model's widths or its norm_groups."
             )
-        self.num_groups, self.eps, self.window = num_groups, eps, window
+        self.num_groups = num_groups
+        self.eps = eps
+        self.window = window
         self.weight = nn.Parameter(torch.ones(num_channels))
         self.bias = nn.Parameter(torch.zeros(num_channels))
 
@@ -87,7 +89,8 @@ class _FrameMoments(torch.autograd.Function):
         ctx: Any, x: Tensor, groups: int, backend: Backend, slice_bytes: int
     ) -> tuple[Tensor, Tensor]:
         mean, variance = backend.frame_moments(x, groups, slice_bytes)
-        ctx.backend, ctx.slice_bytes = backend, slice_bytes
+        ctx.backend = backend
+        ctx.slice_bytes = slice_bytes
         ctx.save_for_backward(x, mean)
         return mean, variance
 
@@ -150,10 +153,12 @@ class PixelNorm(Norm):
 
     def __init__(self, channels: int, eps: float = 1e-8) -> None:
         super().__init__()
-        self.channels, self.eps = channels, eps
+        self.channels = channels
+        self.eps = eps
 
     def deferred(self, x: Activation, region: Region, *condition: Tensor, silu: bool) -> Deferred:
-        backend, root = backend_of(region, x), self.channels**0.5
+        backend = backend_of(region, x)
+        root = self.channels**0.5
         if condition:
             shift, scale = (part.to(wide_dtype(x.dtype))[..., None, None, None] for part in condition)
             affine = [root * (1 + scale), shift]
@@ -172,7 +177,8 @@ class LayerNorm(Norm):
     def __init__(self, channels: int, eps: float = 1e-6) -> None:
         super().__init__()
         self.eps = eps
-        self.weight, self.bias = nn.Parameter(torch.ones(channels)), nn.Parameter(torch.zeros(channels))
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.bias = nn.Parameter(torch.zeros(channels))
 
     def deferred(self, x: Activation, region: Region, *condition: Tensor, silu: bool) -> Deferred:
         affine = (part.view(1, -1, 1, 1, 1) for part in (self.weight, self.bias))

@@ -24,7 +24,9 @@ class ToPatches(Stage):
 
     def __init__(self, channels: int, time: int, space: int, order: str = AXES) -> None:
         super().__init__()
-        self.cell, self.zoom, self.order = (time, space), (1 / time, 1 / space), order
+        self.cell = (time, space)
+        self.zoom = (1 / time, 1 / space)
+        self.order = order
         self.out_channels = channels * time * space**2
 
     def forward(self, x: Activation, region: Region) -> Activation:
@@ -41,8 +43,11 @@ class FromPatches(Stage):
 
     def __init__(self, channels: int, time: int, space: int, order: str = AXES) -> None:
         super().__init__()
-        self.cell, self.zoom, self.order = (time, space), (time, space), order
-        self.in_channels, self.out_channels = channels * time * space**2, channels
+        self.cell = (time, space)
+        self.zoom = (time, space)
+        self.order = order
+        self.in_channels = channels * time * space**2
+        self.out_channels = channels
 
     def forward(self, x: Activation, region: Region) -> Activation:
         if self.cell == (1, 1):
@@ -65,8 +70,11 @@ class AverageDown(Stage):
 
     def __init__(self, channels: int, time: int, space: int, order: str, fill: FirstCell) -> None:
         super().__init__()
-        self.out_channels, self.cell, self.zoom = channels, (time, space), (1 / time, 1 / space)
-        self.order, self.fill = order, fill
+        self.out_channels = channels
+        self.cell = (time, space)
+        self.zoom = (1 / time, 1 / space)
+        self.order = order
+        self.fill = fill
 
     def forward(self, x: Activation, region: Region) -> Activation:
         averaged = average(x, region, *self.cell, Averages(self.out_channels, self.order), self.fill)
@@ -98,16 +106,22 @@ class RepeatUp(Stage):
         lag: int = 0,
     ) -> None:
         super().__init__()
-        self.out_channels, self.cell, self.zoom = channels, (time, space), (time, space)
-        self.order, self.tiled, self.first_alone = order, tiled, first_alone
-        self.delay, self.lag = Delay(in_channels, lag) if lag else None, lag * time
+        self.out_channels = channels
+        self.cell = (time, space)
+        self.zoom = (time, space)
+        self.order = order
+        self.tiled = tiled
+        self.first_alone = first_alone
+        self.delay = Delay(in_channels, lag) if lag else None
+        self.lag = lag * time
 
     def forward(self, x: Activation, region: Region) -> Activation:
         return evaluate(self.addend(x, region), region.execution)
 
     def addend(self, x: Activation, region: Region) -> Deferred:
         if self.delay is not None:
-            x, region = self.delay(x, region), self.delay.output_region(region)
+            x = self.delay(x, region)
+            region = self.delay.output_region(region)
         time, space = self.cell
         repeats = Repeats((time, space, space), self.out_channels, self.order, self.tiled)
         first = replace(repeats, cell=(1, space, space)) if self.first_alone else None

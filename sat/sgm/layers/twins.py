@@ -17,8 +17,10 @@ class Twins:
         stand_ins: Pairs of a tensor, and what the twins hold in its place.
 
     Example:
-        >>> quiet = Twins(regularizer).of(regularizer)
-        >>> quiet.sample = False  # `regularizer` still samples
+        >>> quiet = Twins(vae.regularizer).of(vae.regularizer)
+        >>> quiet.sample = False
+        >>> vae.regularizer.sample
+        True
     """
 
     def __init__(self, root: nn.Module, stand_ins: Iterable[tuple[Tensor, Tensor]] = ()) -> None:

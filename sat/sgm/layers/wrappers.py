@@ -92,7 +92,8 @@ class DistriGroupNorm(BandLayer):
 
 def _check_plain(wrapper: nn.Module, module: nn.Module, *kinds: type[nn.Module]) -> None:
     """A wrapper reads the module's weights and never calls it, so it would skip what the module adds."""
-    name, wrapped = type(wrapper).__name__, type(module).__name__
+    name = type(wrapper).__name__
+    wrapped = type(module).__name__
     if not isinstance(module, kinds):
         raise UserError(f"{name} wraps {' or '.join(kind.__name__ for kind in kinds)}, not {wrapped}.")
     own_forward = all(type(module).forward is not kind.forward for kind in kinds)

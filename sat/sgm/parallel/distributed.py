@@ -69,7 +69,7 @@ def start_distributed(timeout: float | None = None) -> torch.device:
         This rank's device: its GPU, which becomes the current one, or else the CPU.
 
     Example:
-        >>> vae = load_vae("runs/demo", device=start_distributed(), plan=Plan(height=2))
+        >>> vae = load_vae("model", device=start_distributed(), plan=Plan(height=world_size()))
     """
     launched = "RANK" in os.environ and "MASTER_ADDR" in os.environ
     if launched and not dist.is_initialized():
@@ -115,7 +115,8 @@ def _init_process_group(timeout: timedelta) -> None:
     backend = _backend(all(gpus) and not is_shared)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     state = world_state()
-    state.timeout, state.ranks_per_gpu = timeout, gpus.count(own)
+    state.timeout = timeout
+    state.ranks_per_gpu = gpus.count(own)
 
 
 def _take_gpu() -> str:
@@ -187,7 +188,8 @@ def torchrun_store(timeout: timedelta) -> Store | None:
     """A connection to torchrun's key-value store, if it has one. It needs no process group."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return None
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    address = os.environ["MASTER_ADDR"]
+    port = int(os.environ["MASTER_PORT"])
     store = dist.TCPStore(address, port, timeout=timeout, use_libuv=False)  # Windows builds have no libuv.
     return dist.PrefixStore(f"halo-vae/{os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
 
@@ -231,7 +233,8 @@ def _check_same_size(size: int) -> None:
     """Compare with the new group's other ranks, for which gloo would wait anyway. NCCL waits for none."""
     if not has_backend("gloo"):
         return
-    state, rank = world_state(), world_rank()
+    state = world_state()
+    rank = world_rank()
     state.subgroup_requests += 1
     store = dist.PrefixStore(f"halo-vae/group/{state.subgroup_requests}", _get_default_store())
     store.set(str(rank), str(size))

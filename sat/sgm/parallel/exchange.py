@@ -47,7 +47,8 @@ class Routes:
 
     def copied_lines(self, axis: int, span: range) -> list[tuple[int, int]]:
         """The lines of `span` that pad the video with its own values, each with the line that it repeats."""
-        mode, inside = self.border if axis else self.fill, self.bounds[axis]
+        mode = self.border if axis else self.fill
+        inside = self.bounds[axis]
         if mode == "zeros":
             return []
 
@@ -98,9 +99,12 @@ class Exchange:
     """Starts the messages of `routes`. `sources` has the values of the boxes that this rank holds."""
 
     def __init__(self, routes: Routes, sources: Sequence[Volume]) -> None:
-        self.routes, self.sources = routes, sources
-        grid, like = routes.grid, sources[0]
-        held, wire = routes.held[grid.rank], grid.wire(like.device)
+        self.routes = routes
+        self.sources = sources
+        grid = routes.grid
+        like = sources[0]
+        held = routes.held[grid.rank]
+        wire = grid.wire(like.device)
         self.inbox = {
             overlap: allocate((*like.shape[:2], *overlap.box.shape), like.dtype, wire)
             for overlap in routes.incoming()
@@ -139,12 +143,18 @@ class HaloVolume(Volume):
         inbox: Mapping[Overlap, Tensor],
         wait: Callable[[], None] = lambda: None,
     ) -> None:
-        self.routes, self.sources, self.inbox, self.wait = routes, sources, inbox, wait
-        self.held, self.box = routes.held[routes.grid.rank], routes.wanted[routes.grid.rank][index]
+        self.routes = routes
+        self.sources = sources
+        self.inbox = inbox
+        self.wait = wait
+        self.held = routes.held[routes.grid.rank]
+        self.box = routes.wanted[routes.grid.rank][index]
         pieces = (overlap for overlap in routes.incoming() if overlap.wanted == index)
         self.pieces = sorted(pieces, key=inbox.__contains__)  # the local ones first
         like = sources[0]
-        self.shape, self.dtype, self.device = (*like.shape[:2], *self.box.shape), like.dtype, like.device
+        self.shape = (*like.shape[:2], *self.box.shape)
+        self.dtype = like.dtype
+        self.device = like.device
 
     def is_ready(self, box: Box) -> bool:
         box = box.placed_in(self.box)
@@ -152,11 +162,13 @@ class HaloVolume(Volume):
 
     @property
     def interior(self) -> Box:
-        own, spans = self.held[0], list(self.box)
+        own = self.held[0]
+        spans = list(self.box)
         for piece in filter(self.inbox.__contains__, self.pieces):
             apart = [axis for axis, shared in enumerate(piece.box & own) if not shared]
             if len(apart) == 1:  # a side, whose removal takes its corners too
-                span, side = spans[apart[0]], piece.box[apart[0]]
+                span = spans[apart[0]]
+                side = piece.box[apart[0]]
                 spans[apart[0]] = (
                     range(max(span.start, side.stop), span.stop)
                     if side.start < own[apart[0]].start
@@ -166,7 +178,8 @@ class HaloVolume(Volume):
 
     def parts(self, box: Box) -> Parts:
         placed = box.placed_in(self.box)
-        own, unpadded = placed & self.held[0], placed & self.routes.bounds
+        own = placed & self.held[0]
+        unpadded = placed & self.routes.bounds
         if own.is_empty or own[1:] != unpadded[1:] or own.time.stop != unpadded.time.stop:
             return Parts(self, box)
         copied = [self.routes.copied_lines(axis, span) for axis, span in enumerate(placed)]
@@ -174,7 +187,8 @@ class HaloVolume(Volume):
             source not in own[axis] for axis in (1, 2) for _, source in copied[axis]
         ):
             return Parts(self, box)
-        before, earlier = own._replace(time=range(placed.time.start, own.time.start)), None
+        before = own._replace(time=range(placed.time.start, own.time.start))
+        earlier = None
         if before.time and (own != unpadded or self.routes.fill == "first"):
             earlier = self.read(before.within(self.box))
         corner = tuple(span.start for span in own.within(placed))
@@ -197,7 +211,9 @@ class HaloVolume(Volume):
         if axis == len(box):
             self._write_pieces(box, out)
             return
-        span, bounds, dim = box[axis], self.routes.bounds[axis], axis + 2
+        span = box[axis]
+        bounds = self.routes.bounds[axis]
+        dim = axis + 2
         inside = range(max(span.start, bounds.start), min(span.stop, bounds.stop))
 
         def lines(start: int, count: int = 1) -> Tensor:
@@ -272,8 +288,11 @@ def return_gradients(
         A gradient for each of `shapes`.
     """
     gradients = [_fold_padding(routes, gradients[0], in_place), *gradients[1:]]
-    grid, like = routes.grid, gradients[0]
-    held, wanted, wire = routes.held[grid.rank], routes.wanted[grid.rank], grid.wire(like.device)
+    grid = routes.grid
+    like = gradients[0]
+    held = routes.held[grid.rank]
+    wanted = routes.wanted[grid.rank]
+    wire = grid.wire(like.device)
     kept = Overlap(grid.rank, 0, 0, held[0]) if in_place and wanted[0].covers(held[0]) else None
 
     def buffer(box: Box, device: torch.device) -> Tensor:
@@ -319,7 +338,8 @@ def _fold_padding(routes: Routes, gradient: Tensor, in_place: bool) -> Tensor:
     box = routes.wanted[routes.grid.rank][0]
     for axis, span in enumerate(() if box.is_empty else box):
         for line, source in routes.copied_lines(axis, span):
-            gradient, in_place = gradient if in_place else gradient.clone(), True
+            gradient = gradient if in_place else gradient.clone()
+            in_place = True
             gradient.select(axis + 2, source - span.start).add_(gradient.select(axis + 2, line - span.start))
     return gradient
 

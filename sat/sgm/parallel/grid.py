@@ -45,8 +45,9 @@ class Grid(Handle):
     rank of the grid must call them.
 
     Example:
-        >>> grid = Grid.for_plan(Plan(time=2, height=2))
-        >>> gradient = grid.sum(weight.grad)  # each rank held a share of it
+        >>> grid = Grid.for_plan(vae.plan)
+        >>> grid.sum(torch.ones(())) == grid.size  # each rank holds a share of it
+        tensor(True)
     """
 
     shape: tuple[int, int, int] = (1, 1, 1)

@@ -38,7 +38,9 @@ class Plan:
             memory on CUDA, and nowhere on the CPU. False forbids it, and a folder means a file there.
 
     Example:
-        >>> vae = load_vae("runs/demo", plan=Plan(height=2, memory="6GiB"))  # under torchrun, on 2 ranks
+        >>> vae = load_vae("model", plan=Plan(memory="6GiB"))
+        >>> Plan(time=2, height=2).ranks  # for torchrun to start, or a multiple
+        4
     """
 
     time: int = 1

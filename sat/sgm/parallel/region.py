@@ -95,7 +95,9 @@ class Region:
         framing: How the video lies on its latents.
 
     Example:
-        >>> y = conv(x, Region.of_shards(x, Grid()))  # a layer on its own, in one process
+        >>> region = Region.of_shards(torch.zeros(1, 3, 5, 4, 6), Grid())  # for a layer on its own
+        >>> region.zoomed((4, 8)).box.shape
+        (17, 32, 48)
     """
 
     grid: Grid
@@ -146,7 +148,7 @@ class Region:
         """Every rank's frames and pixels at this depth."""
         time, *space = self.cuts
         pixels = (
-            [cut * self.scale.space + excess * (cut == axis[-1]) for cut in axis]
+            [cut * self.scale.space + (excess if cut == axis[-1] else 0) for cut in axis]
             for axis, excess in zip(space, self.framing.excess_pixels(self.scale), strict=True)
         )
         return boxes_between([[*map(self.frame_at, time)], *pixels])
@@ -226,7 +228,8 @@ class Region:
 
     def halo_routes(self, reaches: Sequence[ReceptiveField], fill: Fill, border: Border = "zeros") -> Routes:
         """The `history_routes` that bring each rank a kernel's inputs."""
-        time, late = reaches[0], self.delayed(reaches[0].after)
+        time = reaches[0]
+        late = self.delayed(reaches[0].after)
         outputs = (late.output_box(reaches, box) for box in late.boxes)
         inputs = [Box(*map(ReceptiveField.inputs_of, reaches, box)) for box in outputs]
         return self.history_routes(
@@ -244,7 +247,8 @@ class Region:
         past, future = (
             range(0 if kept is None else max(0, edge - kept), edge) for edge in (frames.start, frames.stop)
         )
-        holds, wants = [], []
+        holds = []
+        wants = []
         for rank, (box, inputs) in enumerate(zip(self.boxes, wanted, strict=True)):
             keeps_history = rank < self.grid.size // self.grid.shape[0]
             keeps_future = keeps_history and self.execution.history.future is not None

@@ -128,7 +128,10 @@ class Patchify(BandLayer):
         group: The ranks that share the rows. None is the context group, else the world.
 
     Example:
-        >>> network = nn.Sequential(Patchify(), PatchConv(conv), DistriGroupNorm(norm), DePatchify())
+        >>> from sgm.layers import PatchConv
+        >>> network = nn.Sequential(Patchify(), PatchConv(nn.Conv2d(3, 8, 3, padding=1)), DePatchify())
+        >>> network(torch.zeros(1, 3, 9, 9)).shape
+        torch.Size([1, 8, 9, 9])
     """
 
     def forward(self, x: Tensor) -> Tensor:

@@ -46,7 +46,8 @@ class NormWindow:
         return cls(None if None in lengths else math.lcm(*filter(None, lengths)) if lengths else 0)
 
 
-FRAME, CLIP = NormWindow(0), NormWindow(None)
+FRAME = NormWindow(0)
+CLIP = NormWindow(None)
 
 
 class Moments(NamedTuple):
@@ -63,8 +64,10 @@ def pool_moments(mean: Tensor, variance: Tensor, region: Region, window: NormWin
 
     Only statistics travel, in one all-reduce, and only if a window spans ranks.
     """
-    grid, own = region.grid, region.box.time
-    latents, frames = region.cuts[0], own
+    grid = region.grid
+    own = region.box.time
+    latents = region.cuts[0]
+    frames = own
     starts_at = partial(window.starts_at, leading=region.framing.leading)
     if not starts_at(latents[0]):
         raise UserError(
@@ -79,7 +82,8 @@ def pool_moments(mean: Tensor, variance: Tensor, region: Region, window: NormWin
         table = grid.sum(F.pad(torch.stack([mean, variance])[:, None], place))  # [2, bands, B, T, G]
         areas = tuple(math.prod(box.shape[1:]) for box in region.boxes[:bands])
         mean, variance = pool(table[0], table[1], _shares(areas, mean.dtype, mean.device), dim=0)
-        mean, variance = mean[0], variance[0]
+        mean = mean[0]
+        variance = variance[0]
     among = range(own.start - frames.start, own.stop - frames.start)
     if window == FRAME or not own:
         return Moments(mean, variance, range(len(frames) + 1), among)

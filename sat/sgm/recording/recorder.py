@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode_temporaril
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sgm.recording.steps import Recording, Step
-from sgm.recording.trees import ADDRESS, VIEW, VIEW_AS_TYPE, WHOLE, Leaf, Slot, leaves, template_of
+from sgm.recording.trees import ADDRESS, ITSELF, VIEW, VIEW_AS_TYPE, Leaf, Slot, leaves, template_of
 
 CONSTANTS: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 """The storages that nothing ever writes to, and which a recording may therefore keep."""
@@ -57,10 +57,12 @@ class Recorder(TorchDispatchMode):
         max_steps: A longer recording is refused.
 
     Example:
+        >>> x, weight = torch.ones(1, 2), torch.eye(2)
         >>> recorder = Recorder([x, weight], max_steps=100)
         >>> with recorder.watching():
         ...     y = (x @ weight).relu()
-        >>> recorder.finish(y).replay([other_x, weight])
+        >>> recorder.finish(y).replay([3 * x, weight])
+        tensor([[3., 3.]])
     """
 
     def __init__(self, inputs: Sequence[Leaf], max_steps: int) -> None:
@@ -155,7 +157,8 @@ class Recorder(TorchDispatchMode):
         if self._refusal is not None:
             return operator(*args, **kwargs)
         if operator in OPEN_OPERATORS:
-            steps, calls = len(self._steps), self._calls
+            steps = len(self._steps)
+            calls = self._calls
             with self:
                 result = OPEN_OPERATORS[operator](*args, **kwargs)
             if self._calls > calls:
@@ -201,7 +204,8 @@ class Recorder(TorchDispatchMode):
         arguments = template_of(args, slot_of)
         keywords = template_of([kwargs], slot_of) if kwargs else None
         if keywords is not None and not keywords[2]:
-            function, keywords = partial(function, **kwargs), None
+            function = partial(function, **kwargs)
+            keywords = None
         results = []
         for index, value in enumerate(result) if isinstance(result, (list, tuple)) else [(None, result)]:
             if isinstance(value, Leaf) and self._find(value) is None:
@@ -243,11 +247,11 @@ class Recorder(TorchDispatchMode):
     def _tensor(self, leaf: Any) -> Slot:
         buffer = self._use(leaf)
         if buffer.dtype is None:
-            return WHOLE, buffer.number, None
+            return ITSELF, buffer.number, None
         place = _place(leaf)
         if leaf.dtype != buffer.dtype:
             return VIEW_AS_TYPE, buffer.number, (*place, leaf.dtype)
-        return (WHOLE, buffer.number, None) if place == buffer.place else (VIEW, buffer.number, place)
+        return (ITSELF, buffer.number, None) if place == buffer.place else (VIEW, buffer.number, place)
 
     def _address(self, x: Any) -> Slot:
         number, dtype, (_, _, offset), _ = self._use(x)

@@ -26,7 +26,7 @@ Template = tuple[Callable[[list[Any]], Any], tuple[Any, ...], tuple[tuple[int, i
 """A container without its leaves: what makes it from its items, those items, and an index with each slot."""
 
 ADDRESS = 0  # so many bytes after the buffer's
-WHOLE = 1
+ITSELF = 1
 VIEW = 2  # with a shape, strides and an offset
 VIEW_AS_TYPE = 3  # with a type too
 _NESTED = 4  # a template
@@ -58,7 +58,8 @@ def _collect(items: Any, found: list[Leaf]) -> None:
 
 def template_of(items: Iterable[Any], slot_of: Callable[[Any], Slot], kind: Any = tuple) -> Template:
     """What `build` needs to make `kind(items)` again, with other leaves. It keeps none of these alive."""
-    fixed, slots = list(items), []
+    fixed = list(items)
+    slots = []
     for index, item in enumerate(fixed):
         if type(item) in _PLAIN:
             continue
@@ -93,7 +94,7 @@ def build(template: Template, buffers: Buffers) -> Any:
             items[index] = buffers[number].data_ptr() + detail
         elif way == _NESTED:
             items[index] = build(detail, buffers)
-        elif way == WHOLE:
+        elif way == ITSELF:
             items[index] = buffers[number]
         elif way == VIEW:
             items[index] = buffers[number].as_strided(*detail)

@@ -47,7 +47,8 @@ class Box(NamedTuple):
 
     def around(self, inner: "Box") -> list["Box"]:
         """Up to six boxes that make up this one without `inner`."""
-        rest, boxes = list(self), []
+        rest = list(self)
+        boxes = []
         for axis, (span, kept) in enumerate(self._beside(inner)):
             for side in (range(span.start, kept.start), range(kept.stop, span.stop)):
                 rest[axis] = side

@@ -33,8 +33,11 @@ class Spilled(Volume):
     """A [B, C, T, H, W] tensor in a store, channels-last. It is filled once, and then only read."""
 
     def __init__(self, store: Store, shape: Sequence[int], dtype: torch.dtype) -> None:
-        self.shape, self.dtype, self.device = torch.Size(shape), dtype, store.device
-        self._store, self._buffer = store, store.allocate(math.prod(shape) * dtype.itemsize)
+        self.shape = torch.Size(shape)
+        self.dtype = dtype
+        self.device = store.device
+        self._store = store
+        self._buffer = store.allocate(math.prod(shape) * dtype.itemsize)
 
     @classmethod
     def of(cls, x: Volume, store: Store, slice_bytes: int) -> Self:

@@ -102,7 +102,9 @@ class TensorVolume(Volume):
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
-        self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
+        self.shape = tensor.shape
+        self.dtype = tensor.dtype
+        self.device = tensor.device
 
     def write(self, box: Box, out: Tensor) -> None:
         out.copy_(box.crop(self.tensor))

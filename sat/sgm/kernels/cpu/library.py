@@ -46,7 +46,7 @@ def _indices(*names: str) -> list[tuple[str, Any]]:
     return [(name, ctypes.c_int64) for name in names]
 
 
-class View(ctypes.Structure):
+class CView(ctypes.Structure):
     """A [B, C, T, H, W] tensor. See views.h."""
 
     _fields_ = (
@@ -56,7 +56,7 @@ class View(ctypes.Structure):
     )
 
 
-class Transform(ctypes.Structure):
+class CTransform(ctypes.Structure):
     """`transforms.Transform`."""
 
     _fields_ = (
@@ -72,30 +72,30 @@ class Transform(ctypes.Structure):
         return cls(products, window, step, tuple(rows))
 
 
-class TimeFiltering(ctypes.Structure):
+class CTimeFiltering(ctypes.Structure):
     """`transforms.Filtering`."""
 
-    _fields_ = (("inputs", Transform), ("weights", Transform), ("outputs", Transform))
+    _fields_ = (("inputs", CTransform), ("weights", CTransform), ("outputs", CTransform))
 
 
-class Source(ctypes.Structure):
+class CSource(ctypes.Structure):
     """What a convolution reads. See prepare.h."""
 
     _fields_ = (
-        *((name, View) for name in ("x", "earlier", "scale", "shift")),
+        *((name, CView) for name in ("x", "earlier", "scale", "shift")),
         *_indices("first_frame", "first_row", "first_column", "border"),
         *_indices("cell_rows", "cell_columns", "lead_rows", "lead_columns", "unit_length", "silu"),
         ("eps", ctypes.c_float),
     )
 
 
-class Target(ctypes.Structure):
+class CTarget(ctypes.Structure):
     """Where a convolution's result goes. See finish.h."""
 
-    _fields_ = (("bias", View), ("residual", View), ("out", View))
+    _fields_ = (("bias", CView), ("residual", CView), ("out", CView))
 
 
-class Cells(ctypes.Structure):
+class CCells(ctypes.Structure):
     """One axis of depth to space. See interleave.h."""
 
     _fields_ = _indices("size", "phases", "lead")
@@ -112,16 +112,16 @@ class Launch:
         self._tensors.append(x)
         return len(self._tensors) - 1
 
-    def view(self, x: Tensor | None) -> View:
+    def view(self, x: Tensor | None) -> CView:
         if x is None:
-            return View()
+            return CView()
         if x.dtype not in TYPES:
             raise RuntimeError(f"A layer that runs on the CPU in float32 got {x.dtype}.")
         size = x.element_size()
         steps = [step * size if length > 1 else 0 for length, step in zip(x.shape, x.stride(), strict=True)]
-        return View(None, self.slot(x), TYPES.index(x.dtype), *x.shape, *steps)
+        return CView(None, self.slot(x), TYPES.index(x.dtype), *x.shape, *steps)
 
-    def scratch_size(self, weight: View, time: TimeFiltering, tile: int, out: View) -> int:
+    def scratch_size(self, weight: CView, time: CTimeFiltering, tile: int, out: CView) -> int:
         """The floats that the `convolve` kernel needs."""
         return library().halo_scratch_size(self._threads, *map(_passed, (weight, time, tile, out)))
 

@@ -9,7 +9,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sgm.kernels.cpu.library import BORDERS, Cells, Launch, Source, Target, TimeFiltering, Transform, View
+from sgm.kernels.cpu.library import (
+    BORDERS,
+    CCells,
+    CSource,
+    CTarget,
+    CTimeFiltering,
+    CTransform,
+    CView,
+    Launch,
+)
 from sgm.kernels.registration import operator
 from sgm.kernels.transforms import minimal_filtering
 from sgm.volumes.boxes import ceil_div
@@ -44,7 +53,7 @@ def cpu_prepare(
         return
     launch = Launch()
     source = _source(launch, x, earlier, scale, shift, corner, border, cell, leads, eps, silu)
-    launch.run("prepare", source, Transform.of(matrix, len(out) // len(x), step), launch.view(out))
+    launch.run("prepare", source, CTransform.of(matrix, len(out) // len(x), step), launch.view(out))
 
 
 @operator("out")
@@ -57,8 +66,8 @@ def cpu_finish(
 ) -> None:
     """Combine the products into frames by `matrix`, [products, frames of a tile], and add the other two."""
     launch = Launch()
-    views = (View * len(products))(*map(launch.view, products))
-    time = Transform.of(matrix, len(products), step=len(matrix) // len(products))
+    views = (CView * len(products))(*map(launch.view, products))
+    time = CTransform.of(matrix, len(products), step=len(matrix) // len(products))
     launch.run("finish", views, time, _target(launch, bias, residual, out))
 
 
@@ -119,7 +128,7 @@ def cpu_interleave(
 ) -> None:
     """Spread each coarse voxel's channels over its cell. `fine` begins `leads` into the first cell."""
     launch = Launch()
-    cells = (Cells * 3)(*map(Cells, cell, phases, leads))
+    cells = (CCells * 3)(*map(CCells, cell, phases, leads))
     launch.run("interleave", launch.view(coarse), cells, launch.view(fine))
 
 
@@ -144,7 +153,7 @@ def _source(
     leads: Sequence[int],
     eps: float | None,
     silu: bool,
-) -> Source:
+) -> CSource:
     # The kernels check no bounds. A tensor that is too small fails to expand.
     cells = (
         ceil_div(lead + length, size) for lead, length, size in zip(leads, x.shape[3:], cell, strict=True)
@@ -154,7 +163,7 @@ def _source(
     if earlier is not None:
         earlier = earlier.expand(*x.shape[:2], corner[0], *x.shape[3:])
     views = map(launch.view, (x, earlier, scale, shift))
-    return Source(
+    return CSource(
         *views,
         *corner,
         BORDERS.index(border),
@@ -166,16 +175,16 @@ def _source(
     )
 
 
-def _target(launch: Launch, bias: Tensor | None, residual: Tensor | None, out: Tensor) -> Target:
+def _target(launch: Launch, bias: Tensor | None, residual: Tensor | None, out: Tensor) -> CTarget:
     bias, residual = (None if each is None else each.expand_as(out) for each in (bias, residual))
-    return Target(bias=launch.view(bias), residual=launch.view(residual), out=launch.view(out))
+    return CTarget(bias=launch.view(bias), residual=launch.view(residual), out=launch.view(out))
 
 
 @functools.cache
-def _time_filtering(tile: int, taps: int, first_frame: str | None) -> TimeFiltering:
+def _time_filtering(tile: int, taps: int, first_frame: str | None) -> CTimeFiltering:
     if first_frame is not None:
-        identity = Transform.of([1.0], products=1, step=1)
-        merged = Transform.of(_FIRST_FRAME_TAPS[first_frame][-taps:], products=1, step=1)
-        return TimeFiltering(inputs=identity, weights=merged, outputs=identity)
+        identity = CTransform.of([1.0], products=1, step=1)
+        merged = CTransform.of(_FIRST_FRAME_TAPS[first_frame][-taps:], products=1, step=1)
+        return CTimeFiltering(inputs=identity, weights=merged, outputs=identity)
     transforms = minimal_filtering(tile, taps)
-    return TimeFiltering(*(Transform.of(each.flat, each.products, each.step) for each in transforms))
+    return CTimeFiltering(*(CTransform.of(each.flat, each.products, each.step) for each in transforms))
