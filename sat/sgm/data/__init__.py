@@ -4,8 +4,9 @@ from sgm.data.clips.dataset import Bucket, ClipDataset
 from sgm.data.clips.loader import load_batches
 from sgm.data.latents.dataset import BucketSampler, LatentDataset
 from sgm.data.latents.recipes import encoder_fingerprint
-from sgm.data.sources.inputs import ReadOptions, list_latents, list_videos
+from sgm.data.sources.inputs import list_latents, list_videos
 from sgm.data.sources.listing import find_videos
+from sgm.data.sources.options import ReadOptions
 from sgm.data.tasks.decoding import decode_latents, generate_video
 from sgm.data.tasks.encoding import encode_videos
 from sgm.data.tasks.sharing import FileResults, map_files

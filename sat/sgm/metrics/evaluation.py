@@ -12,10 +12,12 @@ from typing import Self
 import torch
 
 from sgm.data.latents.names import private_name
-from sgm.data.sources.inputs import AS_RECORDED, InputFile, ReadOptions, TimedVideoReader
+from sgm.data.sources.inputs import InputFile
+from sgm.data.sources.options import AS_RECORDED, ReadOptions
 from sgm.data.tasks.outputs import video_name
 from sgm.data.tasks.sharing import FileResults, deal_files, frame_bar, map_files, map_on_ranks
 from sgm.data.video.discovery import MEDIA_SUFFIXES, suffix_of
+from sgm.data.video.reader import VideoReader
 from sgm.data.video.spans import WHOLE
 from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
@@ -65,7 +67,7 @@ def evaluate_videos(
     def score(replica: Replica, file: InputFile) -> ClipScores:
         latents, model, reading = LatentMeter(), Stopwatch(vae.device), Stopwatch(vae.device)
         with (
-            TimedVideoReader(file, read) as reader,
+            read.open(file) as reader,
             round_trip(replica, reading.each(reader.chunks()), latents.update) as pairs,
         ):
             scores = scorer.score(file, model.each(pairs), reader.info.frames)
@@ -105,7 +107,7 @@ def evaluate_reconstructions(
 
     def score(file: InputFile) -> ClipScores:
         other = replace(file, path=root) if is_one_file else counterparts.find(file)
-        with TimedVideoReader(file, read) as original, TimedVideoReader(other, read) as made:
+        with read.open(file) as original, read.open(other) as made:
             scores = scorer.score(file, _paired(original, made, place), original.info.frames)
         return scores._replace(file_bytes=_size_if_whole(other, scores.pixels))
 
@@ -174,7 +176,7 @@ def _find_too_short(files: list[InputFile], read: ReadOptions, progress: bool) -
 
     def count(file: InputFile) -> int:
         try:
-            with TimedVideoReader(file, read) as reader:  # a header's count may be wrong
+            with read.open(file) as reader:  # a header's count may be wrong
                 return sum(map(len, reader.pictures()))
         except UserError:  # scoring it reports why
             return needed
@@ -237,7 +239,7 @@ def _stem(name: str) -> str:
     return name.rpartition(".")[0] if suffix_of(name) in MEDIA_SUFFIXES else name
 
 
-def _paired(original: TimedVideoReader, made: TimedVideoReader, device: torch.device) -> Pairs:
+def _paired(original: VideoReader, made: VideoReader, device: torch.device) -> Pairs:
     if len({(reader.info.height, reader.info.width) for reader in (original, made)}) > 1:
         raise UserError(
             f"{made.path} is {made.info.height}x{made.info.width}, and its original is "
@@ -255,6 +257,6 @@ def _paired(original: TimedVideoReader, made: TimedVideoReader, device: torch.de
 
 def _size_if_whole(file: InputFile, pixels: int) -> int | None:
     """The file's size in bytes, if its header says that it holds just the pixels that were compared."""
-    with TimedVideoReader(replace(file, span=WHOLE), AS_RECORDED) as reader:
+    with AS_RECORDED.open(replace(file, span=WHOLE)) as reader:
         is_whole = (reader.info.frames or 0) * reader.info.height * reader.info.width == pixels
     return file_size(file.path) if is_whole and not is_folder(file.path) else None

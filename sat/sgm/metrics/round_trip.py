@@ -15,9 +15,11 @@ import torch
 from torch import Tensor
 
 from sgm.data.latents.file import SourceInfo
-from sgm.data.sources.inputs import AS_RECORDED, InputFile, ReadOptions, TimedVideoReader
+from sgm.data.sources.inputs import InputFile
+from sgm.data.sources.options import AS_RECORDED, ReadOptions
 from sgm.data.tasks.outputs import Outputs, reserve_videos
 from sgm.data.tasks.sharing import FileResults, frame_bar, map_files
+from sgm.data.video.reader import VideoReader
 from sgm.data.video.writer import VideoWriter
 from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
@@ -80,7 +82,7 @@ def reconstruct_videos(
         meter = ClipMeter(psnr_only=True)
         with (
             outputs.lock_video(file) as path,
-            TimedVideoReader(file, read) as reader,
+            read.open(file) as reader,
             _writer_like(reader, path, lossless) as writer,
         ):
             with (
@@ -130,7 +132,7 @@ def round_trip(
         yield pairs(chunks)
 
 
-def _writer_like(reader: TimedVideoReader, path: Path, lossless: bool) -> VideoWriter:
+def _writer_like(reader: VideoReader, path: Path, lossless: bool) -> VideoWriter:
     info = reader.info
     audio = reader.path if info.has_audio else None
     return VideoWriter(path, info.fps, reader.timestamps, info.pixel_aspect, audio, lossless, reader.start)

@@ -13,7 +13,7 @@ import torch
 from sgm.data import decode_latents, encode_videos, generate_video
 from sgm.data.latents.cache import reserve_latents
 from sgm.data.latents.survey import CachedLatent
-from sgm.data.sources.inputs import InputFile, TimedVideoReader
+from sgm.data.sources.inputs import InputFile
 from sgm.data.tasks.cutting import check_clip_options
 from sgm.data.tasks.decoding import DecodedVideo, decoded_spec, open_latent
 from sgm.data.tasks.outputs import output_path, reserve_file, reserve_videos
@@ -254,7 +254,7 @@ class SampleCommand(SampleContext):
                     video = decoded_spec(vae, latent, args.fps)
                     shapes[file] = video.frames, video.height, video.width
                 else:
-                    with TimedVideoReader(file, self.read) as reader:
+                    with self.read.open(file) as reader:
                         frames = reader.info.frames or sum(chunk.shape[1] for chunk in reader.chunks())
                         frames = args.clip_frames if args.task == "encode" and args.clip_frames else frames
                         shapes[file] = frames, reader.info.height, reader.info.width

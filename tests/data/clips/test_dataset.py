@@ -15,7 +15,7 @@ from PIL import Image
 from sgm.data import ClipDataset, load_batches, read_video
 from sgm.data.clips import reading as clips
 from sgm.data.video.containers import VideoFile
-from sgm.data.video.reader import open_source
+from sgm.data.video.opening import open_frames
 from sgm.errors import UserError
 from tests.helpers.media import as_frames, encode, noise, numbered, numbers
 from tests.helpers.paths import VIDEOS
@@ -107,7 +107,9 @@ def test_the_cache_spares_decoding_and_keeps_to_its_size(folder, monkeypatch):
     dataset = ClipDataset(folder, cache_bytes=int(2.5 * numbered(30).nbytes), **SMALL)
     assert torch.equal(clips_of(dataset, 12), plain)
     opened = set()
-    monkeypatch.setattr(clips, "open_source", lambda path, fps: opened.add(path) or open_source(path, fps))
+    monkeypatch.setattr(
+        clips, "open_frames", lambda path, *rest: opened.add(path) or open_frames(path, *rest)
+    )
     assert torch.equal(clips_of(dataset, 12), plain)
     assert len(opened) == 2
 

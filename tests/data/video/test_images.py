@@ -77,7 +77,7 @@ def test_a_video_named_as_an_image(tmp_path):
 def test_numbered_animations_are_not_the_frames_of_one_video(tmp_path):
     for name in ("take_1.webp", "take_2.webp"):
         shutil.copy(VIDEOS / "animated.webp", tmp_path / name)
-    with pytest.raises(UserError, match=r"take_1\.webp is an animation.*--no-frame-folders"):
+    with pytest.raises(UserError, match=r"take_1\.webp is an animation.*frame_folders=False"):
         read_video(tmp_path)
 
 

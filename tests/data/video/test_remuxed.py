@@ -10,7 +10,7 @@ import torch
 from av.stream import Disposition
 
 from sgm.data import VideoReader, read_video
-from sgm.data.video.reader import open_source
+from sgm.data.video.opening import open_frames
 from sgm.errors import UserError
 from tests.helpers.media import conversions, copy, encode, hear, numbered, times
 from tests.helpers.paths import VIDEOS
@@ -50,7 +50,7 @@ def test_the_empty_chunks_of_an_avi_are_not_frames():
 @pytest.mark.parametrize("suffix", [".mkv", ".nut", ".flv", ".mp4"])
 def test_a_late_start_is_no_part_of_the_length(tmp_path, suffix):
     path = remux(tmp_path / f"late{suffix}", offset=100)
-    with closing(open_source(path)) as video:
+    with closing(open_frames(path)) as video:
         assert video.duration() == pytest.approx(0.75, abs=0.1)
     assert not conversions(path)
 
@@ -58,7 +58,7 @@ def test_a_late_start_is_no_part_of_the_length(tmp_path, suffix):
 @pytest.mark.parametrize("suffix", [".mkv", ".nut", ".mp4"])
 def test_sound_that_outlasts_the_picture_is_kept_but_is_no_part_of_the_length(tmp_path, suffix):
     path = remux(tmp_path / f"a{suffix}", tracks=[("aac", 48000, "eng")], seconds=2)
-    with closing(open_source(path)) as video:
+    with closing(open_frames(path)) as video:
         assert (video.duration(), video.info.frames) == (pytest.approx(0.75, abs=0.01), 18)
     assert hear(copy(path, tmp_path / "out.mp4"))[1] == pytest.approx(2, abs=0.05)
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sgm.data import ClipDataset, read_video
-from sgm.data.video.reader import open_source
+from sgm.data.video.opening import open_frames
 from tests.helpers.media import encode, noise, numbered, numbers
 from tests.helpers.paths import VIDEOS
 
@@ -71,7 +71,7 @@ def contents(frames):
 def check_seeks(source, target, first, false_keys, positions):
     with av.open(str(source)) as container:
         true_pictures = {frame.to_ndarray().tobytes() for frame in container.decode(video=0)}
-    with closing(open_source(stream_copy(source, target, first, false_keys))) as video:
+    with closing(open_frames(stream_copy(source, target, first, false_keys))) as video:
         in_order = contents(video.frames())
         assert len(in_order) >= 20 and {picture for _, picture in in_order} <= true_pictures
         for position in positions:

@@ -2,9 +2,7 @@
 
 import bisect
 import itertools
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
@@ -18,15 +16,13 @@ from sgm.data.video.frames import (
     Size,
     Timed,
     VideoInfo,
-    check_frame_size,
     covering_size,
     select_frames,
 )
-from sgm.data.video.reader import open_source
+from sgm.data.video.opening import as_unreadable_file, open_frames
 from sgm.data.video.rgb import RgbConverter
-from sgm.data.video.spans import within_span
+from sgm.data.video.worker import Worker
 from sgm.errors import UserError
-from sgm.io.files import as_user_error
 
 T = TypeVar("T")
 
@@ -82,7 +78,7 @@ class ClipReader:
             return _select_clip(entry, request, video.frames_from, video.info, video.duration)
         if entry not in self._timed_out:
             try:
-                return within_timeout(self._timeout, lambda: _seek_clip(entry, min_size, request))
+                return Worker(self._timeout).run(lambda: _seek_clip(entry, min_size, request))
             except TimeoutError:
                 self._timed_out.add(entry)
         raise UserError(
@@ -91,9 +87,7 @@ class ClipReader:
 
     def _try_to_cache(self, entry: Entry, min_size: Size, fps: Fraction | None) -> _CachedVideo | None:
         try:
-            video = within_timeout(
-                self._timeout, lambda: _decode_whole(entry, min_size, fps, self._free_bytes)
-            )
+            video = Worker(self._timeout).run(lambda: _decode_whole(entry, min_size, fps, self._free_bytes))
         except (UserError, TimeoutError):  # parts of it may still give clips, as they would without a cache
             return None
         if video:
@@ -104,11 +98,8 @@ class ClipReader:
 @contextmanager
 def _open(entry: Entry, min_size: Size, fps: Fraction | None) -> Iterator[tuple[FrameSource, Size]]:
     """Yield the entry's frames, and the size to which they must be resized to cover `min_size`."""
-    path = entry.path
-    with as_user_error(f"{path} cannot be read"), closing(open_source(path, fps)) as whole:
-        size = covering_size((whole.info.height, whole.info.width), whole.info.pixel_aspect, min_size)
-        check_frame_size(*size, f"{path}, resized")
-        yield within_span(whole, entry.span, path), size
+    with as_unreadable_file(entry.path), closing(open_frames(entry.path, fps, entry.span)) as source:
+        yield source, covering_size(source.info, min_size, entry.path)
 
 
 def _seek_clip(entry: Entry, min_size: Size, request: ClipRequest) -> list[np.ndarray]:
@@ -140,7 +131,7 @@ def _select_clip(
     video: VideoInfo,
     duration: float,
 ) -> list[T]:
-    if video.height < request.least_size[0] or video.width * video.pixel_aspect < request.least_size[1]:
+    if video.height < request.least_size[0] or video.displayed_width < request.least_size[1]:
         raise MisfitError(f"{entry.label} is too small: it is {video.height} high and {video.width} wide.")
     fps = video.fps
     rate = float(request.fps or fps)
@@ -158,17 +149,3 @@ def _select_clip(
                 f"and a clip needs {request.frames}."
             )
         first //= 2  # the header overstated the length
-
-
-def within_timeout(seconds: float, work: Callable[[], T]) -> T:
-    """Return `work()`, or raise `TimeoutError`. A blocked read cannot be stopped, so its thread lives on."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="clip-reader", daemon=True).start()
-    return outcome.result(seconds)

@@ -16,7 +16,8 @@ from sgm.data.latents.manifest import MANIFEST_NAME, Row, latent_row
 from sgm.data.latents.names import folder_digest, name_privately
 from sgm.data.latents.recipes import gives_same_values
 from sgm.data.latents.survey import CachedLatent, Findings, Found, Origin, Survey, refuse_losses
-from sgm.data.sources.inputs import InputFile, ReadOptions, TimedVideoReader
+from sgm.data.sources.inputs import InputFile
+from sgm.data.sources.options import ReadOptions
 from sgm.data.tasks.outputs import Outputs, name_outputs, output_path, reserve
 from sgm.data.tasks.sharing import map_on_ranks
 from sgm.errors import UserError
@@ -227,7 +228,7 @@ def _find_converted(files: list[InputFile], read: ReadOptions, progress: bool) -
 
     def is_converted(file: InputFile) -> bool:
         try:
-            with TimedVideoReader(file, read) as reader:
+            with read.open(file) as reader:
                 return any(reader.conversions())
         except UserError:  # encoding it reports why it cannot be read
             return True

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sgm.data.latents.file import Recipe, check_finite
 from sgm.data.latents.formats import LatentFormat
-from sgm.data.sources.inputs import ReadOptions
+from sgm.data.sources.options import ReadOptions
 from sgm.data.tasks.cutting import Cutting
 from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder

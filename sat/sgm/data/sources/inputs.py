@@ -1,70 +1,22 @@
-"""The videos or latents that a path names, and how the videos are read."""
+"""The videos or latents that a path names."""
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
-import numpy as np
-from torch import Tensor
-
-from sgm.data.clips.reading import within_timeout
 from sgm.data.latents.file import LATENT_SUFFIXES
 from sgm.data.latents.formats import TEXT_CACHE
 from sgm.data.sources.entries import Entry
 from sgm.data.sources.listing import Search, find_captioned_entries, find_entries
 from sgm.data.video.discovery import join_path, walk
-from sgm.data.video.frames import Rate, Size, parse_size
-from sgm.data.video.reader import VideoReader
 from sgm.data.video.spans import WHOLE, Span
 from sgm.errors import UserError
 from sgm.io.archives import FilePath
 from sgm.io.files import PathLike, is_folder, user_path
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-FRAMES_PER_READ = 8  # The model regroups the chunks as its plan says.
-
-
-@dataclass(frozen=True)
-class ReadOptions:
-    """How input videos are read.
-
-    Attributes:
-        size: Resize to this short side, or resize and crop the centre to `(height, width)`.
-        fps: Resample to this frame rate.
-        max_frames: Read at most this many frames of each video.
-        frame_folders: Whether a folder of numbered images is one video, rather than many stills.
-        timeout: Seconds without frames after which a video counts as failed.
-        buckets: Instead of `size`, several `(height, width)`. Each video gets the nearest in aspect.
-        path_column, caption_column: As for `find_videos`.
-    """
-
-    size: int | tuple[int, int] | None = None
-    fps: Rate | None = None
-    max_frames: int | None = None
-    frame_folders: bool = True
-    timeout: float = 120.0
-    buckets: Sequence[Size] = ()
-    path_column: str | None = None
-    caption_column: str | None = None
-
-    def __post_init__(self) -> None:
-        for size in self.buckets:  # here, or each video would fail of it
-            parse_size(size)
-
-    def list_videos(self, source: PathLike, captions: bool = False) -> list["InputFile"]:
-        """`list_videos` with these options."""
-        columns = {"path_column": self.path_column, "caption_column": self.caption_column}
-        return list_videos(source, self.frame_folders, captions, **columns)
-
-
-AS_RECORDED = ReadOptions()
 
 
 @dataclass(frozen=True)
@@ -162,38 +114,3 @@ def _name_files(root: Path, entries: list[Entry]) -> list[InputFile]:
 
 def _input_file(entry: Entry, name: str, root: Path, alone: bool) -> InputFile:
     return InputFile(entry.path, name, root, alone, entry.caption, entry.span, 0, entry.table, entry.problem)
-
-
-class TimedVideoReader(VideoReader):
-    """A `VideoReader` that raises `UserError` if the file hangs, so that the next can be taken."""
-
-    def __init__(self, file: InputFile, options: ReadOptions) -> None:
-        self.path, self._timeout, self._hangs = file.path, options.timeout, False
-        limits = options.size, options.fps, options.max_frames, *file.span, options.buckets
-        self._wait_for(partial(super().__init__, file.path, *limits))
-
-    def chunks(self, length: int = FRAMES_PER_READ) -> Iterator[Tensor]:
-        return self._timed(super().chunks(length))
-
-    def pictures(self, length: int = FRAMES_PER_READ) -> Iterator[np.ndarray]:
-        return self._timed(super().pictures(length))
-
-    def conversions(self) -> Iterator[set[str]]:
-        return self._timed(super().conversions())
-
-    def close(self) -> None:
-        if not self._hangs:  # closing would wait for the blocked read
-            super().close()
-
-    def _timed(self, chunks: Iterator[T]) -> Iterator[T]:
-        while (chunk := self._wait_for(lambda: next(chunks, None))) is not None:
-            yield chunk
-
-    def _wait_for(self, work: Callable[[], T]) -> T:
-        try:
-            return within_timeout(self._timeout, work)
-        except TimeoutError:
-            self._hangs = True
-            raise UserError(
-                f"{self.path} gave no frames for {self._timeout:g} s. Check it, or raise --read-timeout."
-            ) from None

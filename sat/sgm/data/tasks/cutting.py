@@ -16,9 +16,11 @@ from torch import Tensor
 from sgm.data.latents.comfy import centre
 from sgm.data.latents.file import ClipSpec, SourceInfo, VideoSpec
 from sgm.data.latents.formats import LatentFormat
-from sgm.data.sources.inputs import FRAMES_PER_READ, InputFile, ReadOptions, TimedVideoReader
+from sgm.data.sources.inputs import InputFile
+from sgm.data.sources.options import ReadOptions
 from sgm.data.tasks.sharing import frame_bar
 from sgm.data.video.frames import VideoInfo
+from sgm.data.video.reader import FRAMES_PER_READ
 from sgm.errors import UserError
 from sgm.io.transfers import upload
 
@@ -147,7 +149,7 @@ def cut_video(file: InputFile, read: ReadOptions, cutting: Cutting, progress: bo
 
 
 def _read_frames(file: InputFile, read: ReadOptions, crop_to: int, progress: bool) -> Frames:
-    with TimedVideoReader(file, read) as reader, frame_bar(file, reader.info.frames, progress) as bar:
+    with read.open(file) as reader, frame_bar(file, reader.info.frames, progress) as bar:
         height, width = reader.info.height, reader.info.width
         if min(height, width) < crop_to:
             raise UserError(

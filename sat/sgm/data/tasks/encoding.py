@@ -13,7 +13,8 @@ from sgm.data.latents.file import LatentInfo, LatentWriter, Recipe
 from sgm.data.latents.manifest import Manifest, ManifestLog, save_latent_manifest
 from sgm.data.latents.recipes import make_recipe, noise_seed, stored_values
 from sgm.data.latents.survey import CachedLatent, input_digest
-from sgm.data.sources.inputs import AS_RECORDED, InputFile, ReadOptions
+from sgm.data.sources.inputs import InputFile
+from sgm.data.sources.options import AS_RECORDED, ReadOptions
 from sgm.data.tasks.cutting import (
     Clip,
     Cutting,

@@ -13,7 +13,7 @@ from av.container import OutputContainer
 
 from sgm.data.video.containers import VideoFile, open_container
 from sgm.data.video.frames import STAMP_ROUNDING
-from sgm.data.video.reader import open_source
+from sgm.data.video.opening import open_frames
 from sgm.errors import UserError
 from sgm.io.archives import FilePath
 from sgm.io.files import as_user_error
@@ -30,7 +30,7 @@ def open_audio(
     source: FilePath, start: float, output: OutputContainer, copied: Collection[str], encoder: str
 ) -> "AudioCopier | None":
     """Add the audio tracks of `source`, from `start` seconds on, to `output`. Return None if it has none."""
-    with closing(open_source(source)) as video:
+    with closing(open_frames(source)) as video:
         if not (isinstance(video, VideoFile) and video.info.has_audio):
             return None
         with _audio_errors(source):

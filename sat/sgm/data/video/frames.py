@@ -52,6 +52,11 @@ class VideoInfo:
     has_audio: bool = False
     conversions: tuple[str, ...] = ()
 
+    @property
+    def displayed_width(self) -> Fraction:
+        """The width in square pixels."""
+        return self.width * self.pixel_aspect
+
 
 class Timed(NamedTuple, Generic[T]):
     """A frame, `item`, that is displayed from `start` until `end`, in seconds."""
@@ -149,6 +154,11 @@ class FrameSource(ABC):
     origin = 0.0  # the time of its first frame in the whole video, of which it may be a span
     spliced = False  # its timestamps jump, so times after a seek differ from times read in order
 
+    @property
+    def whole(self) -> "FrameSource":
+        """The video of which this is a span, or else itself."""
+        return self
+
     @abstractmethod
     def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
         """Yield frames to the end, from one at or before `start`. A new call invalidates the last."""
@@ -234,16 +244,20 @@ def parse_size(size: int | Size) -> Size:
     raise UserError(f"size must be a positive whole number or [height, width], not {size!r}.")
 
 
-def covering_size(size: Size, pixel_aspect: Fraction, min_size: Size) -> Size:
-    """Return the smallest size in square pixels that has the displayed aspect and covers `min_size`."""
-    height, width = size[0], size[1] * pixel_aspect
-    scale = max(Fraction(min_size[0], height), min_size[1] / width)
-    return round(height * scale), round(width * scale)
+def covering_size(video: VideoInfo, min_size: Size, label: object) -> Size:
+    """Return the smallest size in square pixels that has the video's displayed aspect and covers `min_size`.
+
+    `label` names the file in an error.
+    """
+    scale = max(Fraction(min_size[0], video.height), min_size[1] / video.displayed_width)
+    height, width = round(video.height * scale), round(video.displayed_width * scale)
+    check_frame_size(height, width, f"{label}, resized to cover {list(min_size)}")
+    return height, width
 
 
 def nearest_bucket(video: VideoInfo, buckets: Sequence[Size]) -> Size:
     """Return the size nearest in aspect to the video as displayed, and among those the nearest in area."""
-    height, width = video.height, video.width * video.pixel_aspect
+    height, width = video.height, video.displayed_width
 
     def distance(size: Size) -> tuple[Fraction, Fraction]:
         aspect, area = width * size[0] / (height * size[1]), width * height / (size[0] * size[1])

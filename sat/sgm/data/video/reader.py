@@ -5,28 +5,21 @@ import math
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from fractions import Fraction
-from pathlib import Path
+from functools import partial
 from typing import Self, TypeVar
 
 import numpy as np
 import torch
 
-from sgm.data.video.containers import VideoFile
-from sgm.data.video.discovery import numbered_frames
 from sgm.data.video.frames import (
-    DEFAULT_FPS,
-    STAMP_ROUNDING,
     FrameSource,
-    Picture,
     Rate,
     Size,
-    Timed,
-    as_damaged_file,
-    check_frame_size,
+    VideoInfo,
     covering_size,
     crop,
     nearest_bucket,
@@ -35,14 +28,17 @@ from sgm.data.video.frames import (
     select_frames,
     to_tensor,
 )
-from sgm.data.video.images import ImageFile, is_plain_still, open_image
+from sgm.data.video.opening import as_unreadable_file, open_frames
 from sgm.data.video.rgb import RgbConverter
-from sgm.data.video.spans import Time, parse_span, within_span
-from sgm.errors import UserError
-from sgm.io.archives import FilePath, as_file_path, on_disk
-from sgm.io.files import PathLike, as_user_error, check_input, is_folder
+from sgm.data.video.spans import Span, Time, parse_span
+from sgm.data.video.worker import Worker
+from sgm.errors import UserError, option
+from sgm.io.archives import as_file_path
+from sgm.io.files import PathLike
 
 T = TypeVar("T")
+
+FRAMES_PER_READ = 8  # a model regroups the chunks as its plan says
 
 _CHUNKS_AHEAD = 2
 
@@ -59,6 +55,7 @@ class VideoReader:
         start, end: Read the frames from `start` up to but not including `end`: seconds from the first frame,
             or text such as "0:01:30.5". The start is reached by seeking.
         buckets: Instead of `size`, several `(height, width)`, of which the nearest in aspect is taken.
+        timeout: The seconds without frames after which to raise `UserError`. By default it waits.
 
     Attributes:
         info: The `VideoInfo` of the frames as they are delivered.
@@ -83,32 +80,25 @@ class VideoReader:
         start: Time | None = None,
         end: Time | None = None,
         buckets: Sequence[Size] = (),
+        timeout: float | None = None,
     ) -> None:
         if buckets and size is not None:
             raise UserError("size and buckets both set the size of the frames. Give only one of them.")
-        sizes, span = (
-            [parse_size(each) for each in (buckets if size is None else [size])],
-            parse_span(start, end),
-        )
+        sizes = [parse_size(each) for each in (buckets if size is None else [size])]
+        span = parse_span(start, end)
         if max_frames is not None and not 1 <= max_frames <= sys.maxsize:
             raise UserError(f"max_frames must be from 1 to {sys.maxsize}, not {max_frames}.")
         self.path = as_file_path(path)
         self.timestamps: list[float] = []
         self._fps = None if fps is None else parse_rate(fps)
         self._max_frames = max_frames
-        with as_user_error(f"{self.path} cannot be read"), ExitStack() as on_failure:
-            whole = on_failure.enter_context(closing(open_source(self.path, self._fps)))
-            self._source = within_span(whole, span, self.path)
-            conversions = tuple(sorted(next(whole.conversions())))
-            on_failure.pop_all()
-        self._decoder = ThreadPoolExecutor(1, "video-reader")
-
-        info, self.start = replace(self._source.info, conversions=conversions), self._source.origin
+        self._worker = Worker(timeout)
+        self._source, info = self._result(self._worker.submit(lambda: self._open(span)))
+        self.start = self._source.origin
         self._resized = info.height, info.width
         if sizes:
             min_size = nearest_bucket(info, sizes)
-            self._resized = covering_size(self._resized, info.pixel_aspect, min_size)
-            check_frame_size(*self._resized, f"{path} at size {size or min_size}")
+            self._resized = covering_size(info, min_size, self.path)
             height, width = self._resized if isinstance(size, int) else min_size
             info = replace(info, height=height, width=width, pixel_aspect=Fraction(1))
         if self._fps:
@@ -119,11 +109,11 @@ class VideoReader:
             info = replace(info, frames=min(info.frames, max_frames))
         self.info = info
 
-    def chunks(self, length: int) -> Iterator[torch.Tensor]:
+    def chunks(self, length: int = FRAMES_PER_READ) -> Iterator[torch.Tensor]:
         """Yield the video from its start: float32 `[3, length, H, W]` in [-1, 1]. The last may be shorter."""
         return self._read(length, to_tensor)
 
-    def pictures(self, length: int) -> Iterator[np.ndarray]:
+    def pictures(self, length: int = FRAMES_PER_READ) -> Iterator[np.ndarray]:
         """As `chunks`, in a quarter of the memory: uint8 `[length, H, W, 3]`, or uint16 above 8 bits."""
         return self._read(length, np.stack)
 
@@ -133,15 +123,13 @@ class VideoReader:
         It decodes a video's key frames, or all its frames if it has an alpha channel.
         """
         end = float(self._max_frames / self._fps) if self._max_frames and self._fps else math.inf
-        with as_user_error(f"{self.path} cannot be read"):
-            yield from itertools.islice(
-                self._source.conversions(end=end), None if self._fps else self._max_frames
-            )
+        limit = None if self._fps else self._max_frames
+        return self._in_background(itertools.islice(self._source.conversions(end=end), limit))
 
     def close(self) -> None:
         """Stop decoding and close the file."""
-        self._decoder.shutdown(cancel_futures=True)
-        self._source.close()
+        if self._worker.stop():  # a file cannot be closed under a read that hangs
+            self._source.close()
 
     def __enter__(self) -> Self:
         return self
@@ -149,27 +137,48 @@ class VideoReader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _open(self, span: Span) -> tuple[FrameSource, VideoInfo]:
+        with ExitStack() as on_failure:
+            source = on_failure.enter_context(closing(open_frames(self.path, self._fps, span)))
+            conversions = tuple(sorted(next(source.whole.conversions())))
+            on_failure.pop_all()
+        return source, replace(source.info, conversions=conversions)
+
     def _read(self, length: int, join: Callable[[list[np.ndarray]], T]) -> Iterator[T]:
         if length < 1:
             raise UserError(f"A chunk must hold at least 1 frame, not {length}.")
         self.timestamps.clear()
-        decoded = self._decode(length, join)
-        ahead = deque(self._decoder.submit(next, decoded, None) for _ in range(_CHUNKS_AHEAD))
-        while chunk := ahead.popleft().result():
-            ahead.append(self._decoder.submit(next, decoded, None))
-            times, frames = chunk
+        for times, frames in self._in_background(self._decode(length, join)):
             self.timestamps += times
             yield frames
 
     def _decode(self, length: int, join: Callable[[list[np.ndarray]], T]) -> Iterator[tuple[list[float], T]]:
-        source, size = self._source, (self.info.height, self.info.width)
-        convert = RgbConverter(self._resized, source.high_bit_depth, self.path)
-        with as_user_error(f"{self.path} cannot be read"):
-            frames = select_frames(source.frames(), source.info.fps, self._fps)
-            chosen = itertools.islice(frames, self._max_frames)
-            while chunk := list(itertools.islice(chosen, length)):
-                pictures = [crop(convert(picture), size) for _, picture in chunk]
-                yield [self.start + time for time, _ in chunk], join(pictures)
+        size = self.info.height, self.info.width
+        convert = RgbConverter(self._resized, self._source.high_bit_depth, self.path)
+        frames = select_frames(self._source.frames(), self._source.info.fps, self._fps)
+        chosen = itertools.islice(frames, self._max_frames)
+        while chunk := list(itertools.islice(chosen, length)):
+            pictures = [crop(convert(picture), size) for _, picture in chunk]
+            yield [self.start + time for time, _ in chunk], join(pictures)
+
+    def _in_background(self, items: Iterator[T]) -> Iterator[T]:
+        advance = partial(next, items, None)
+        ahead = deque(self._worker.submit(advance) for _ in range(_CHUNKS_AHEAD))
+        while (item := self._result(ahead.popleft())) is not None:
+            ahead.append(self._worker.submit(advance))
+            yield item
+
+    def _result(self, outcome: Future[T]) -> T:
+        with as_unreadable_file(self.path):
+            try:
+                return self._worker.result(outcome)
+            except TimeoutError:
+                if outcome.done():  # the file system's own
+                    raise
+                raise UserError(
+                    f"{self.path} gave no frames for {self._worker.timeout:g} s. "
+                    f"Check it, or raise {option('timeout')}."
+                ) from None
 
 
 def read_video(
@@ -191,63 +200,3 @@ def read_video(
     """
     with VideoReader(path, size, fps, max_frames, start, end) as reader:
         return torch.cat(list(reader.chunks(16)), dim=1), reader.info.fps
-
-
-def open_source(path: FilePath, fps: Fraction | None = None) -> FrameSource:
-    """Open a video, an image or a folder of frames. `fps` is the rate to assume for a folder or for pages."""
-    if isinstance(path, Path) and is_folder(path):
-        return FrameFolder(path, fps or DEFAULT_FPS)
-    check_input(on_disk(path))
-    with as_damaged_file(path):
-        image = open_image(path)
-    return VideoFile(path) if image is None else ImageFile(path, image, fps or DEFAULT_FPS)
-
-
-class FrameFolder(FrameSource):
-    """A folder of numbered images, read as one video at `fps`."""
-
-    def __init__(self, folder: Path, fps: Fraction) -> None:
-        self._folder, self._names = folder, numbered_frames(folder)
-        if not self._names:
-            raise UserError(
-                f"{folder} is not a folder of numbered frames (uncaptioned images whose names differ only in "
-                "an evenly rising number). Name one video, or number the frames without gaps."
-            )
-        with closing(open_source(folder / self._names[0])) as first:
-            self.info = replace(first.info, fps=fps, frames=len(self._names))
-            self.high_bit_depth = first.high_bit_depth
-
-    def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
-        fps = self.info.fps
-        for index in range(int(start * fps), len(self._names)):
-            file = self._folder / self._names[index]
-            with closing(open_source(file)) as image:
-                if (image.info.frames or 1) > 1:
-                    raise UserError(
-                        f"{file} is an animation, not one frame of a video. Pass --no-frame-folders, or set "
-                        "frame_folders: false."
-                    )
-                if (image.info.height, image.info.width) != (self.info.height, self.info.width):
-                    raise UserError(
-                        f"{file} differs in size from {self._names[0]}, so they are not "
-                        "frames of one video. If they are stills, name them in a list file."
-                    )
-                picture = next(image.frames()).item
-            yield Timed(float(index / fps), float((index + 1) / fps), picture)
-
-    def duration(self) -> float:
-        return float(len(self._names) / self.info.fps)
-
-    def conversions(self, start: float = 0.0, end: float = math.inf) -> Iterator[set[str]]:
-        fps = self.info.fps
-        stop = max(1, math.ceil(min(end * fps, len(self._names)) - STAMP_ROUNDING))
-        for name in self._names[round(start * fps) : stop]:
-            if is_plain_still(self._folder / name):  # which saves decoding it
-                yield set()
-                continue
-            with closing(open_source(self._folder / name)) as image:
-                names = next(image.conversions())
-            yield names
-
-    def close(self) -> None:
-        """Each image is closed once it is read."""

@@ -69,7 +69,8 @@ def within_span(source: FrameSource, span: Span, label: object) -> FrameSource:
 
 class _SpanSource(FrameSource):
     def __init__(self, source: FrameSource, span: Span, label: object) -> None:
-        self._source, self._span = source, span
+        self._source = source
+        self._span = span
         frames = self._in_span(span.start)
         if (first := next(frames, None)) is None:
             raise UserError(
@@ -77,9 +78,14 @@ class _SpanSource(FrameSource):
                 "long. Check the start and the end, which are not frame numbers."
             )
         self._from_start: Iterator[Timed[Picture]] | None = itertools.chain([first], frames)
-        self.origin, self.high_bit_depth = first.start, source.high_bit_depth
+        self.origin = first.start
+        self.high_bit_depth = source.high_bit_depth
         count = source.info.frames and max(1, math.ceil((self.duration() - STAMP_ROUNDING) * source.info.fps))
         self.info = replace(source.info, frames=count)
+
+    @property
+    def whole(self) -> FrameSource:
+        return self._source
 
     def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
         frames, self._from_start = self._from_start, None

@@ -1,0 +1,63 @@
+"""How a job finds and reads its videos."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sgm.data.sources.inputs import InputFile, list_videos
+from sgm.data.video.frames import Rate, Size, parse_size
+from sgm.data.video.reader import VideoReader
+from sgm.io.files import PathLike
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How input videos are read.
+
+    Attributes:
+        size: Resize to this short side, or resize and crop the centre to `(height, width)`.
+        fps: Resample to this frame rate.
+        max_frames: Read at most this many frames of each video.
+        frame_folders: Whether a folder of numbered images is one video, rather than many stills.
+        timeout: Seconds without frames after which a video counts as failed.
+        buckets: Instead of `size`, several `(height, width)`. Each video gets the nearest in aspect.
+        path_column, caption_column: As for `find_videos`.
+    """
+
+    size: int | tuple[int, int] | None = None
+    fps: Rate | None = None
+    max_frames: int | None = None
+    frame_folders: bool = True
+    timeout: float = 120.0
+    buckets: Sequence[Size] = ()
+    path_column: str | None = None
+    caption_column: str | None = None
+
+    def __post_init__(self) -> None:
+        for size in self.buckets:  # here, or each video would fail of it
+            parse_size(size)
+
+    def list_videos(self, source: PathLike, captions: bool = False) -> list[InputFile]:
+        """`list_videos` with these options."""
+        return list_videos(
+            source,
+            frame_folders=self.frame_folders,
+            captions=captions,
+            path_column=self.path_column,
+            caption_column=self.caption_column,
+        )
+
+    def open(self, file: InputFile) -> VideoReader:
+        """Open the file's span with these options."""
+        return VideoReader(
+            file.path,
+            size=self.size,
+            fps=self.fps,
+            max_frames=self.max_frames,
+            start=file.span.start,
+            end=file.span.end,
+            buckets=self.buckets,
+            timeout=self.timeout,
+        )
+
+
+AS_RECORDED = ReadOptions()
