@@ -8,12 +8,14 @@ from sgm.config.schema import plain
 from sgm.config.targets import target_of
 from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
+from sgm.inference.other_tools import OtherTools
 from sgm.io.files import PathLike
 from sgm.parallel import Plan
 from vae_modules.image_vae import ImageDecoder, ImageEncoder, asks_for_float32
 from vae_modules.regularizers import DiagonalGaussianRegularizer
 from vae_modules.weights import load_into
 from vae_modules.weights.export import export_model
+from vae_modules.weights.registry import family_of_encoder
 from vae_modules.weights.runs import as_trained
 from vae_modules.weights.sources import open_source
 
@@ -85,6 +87,12 @@ class VideoAutoencoder(Autoencoder):
     def samples_gaussian(self) -> bool:
         """Whether the regulariser is the default one, which samples a diagonal Gaussian."""
         return type(self.regularizer) is DiagonalGaussianRegularizer and self.regularizer.sample
+
+    @property
+    def other_tools(self) -> OtherTools:
+        """What ComfyUI and musubi-tuner do with its latents. The encoder decides, whatever the decoder."""
+        family = family_of_encoder(self.encoder)
+        return family.other_tools if family else OtherTools()
 
     def save_pretrained(self, folder: PathLike) -> None:
         """Write a diffusers folder, or the family's single file to a .safetensors, .pth or .pt path.

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from sgm.errors import UserError
-from sgm.inference.regularizers import draw_seeds
+from sgm.inference.regularizers import LOG_VARIANCE_RANGE, draw_seeds
 from sgm.kernels.deferred import wide_dtype
 
-LOG_VARIANCE_RANGE = (-30.0, 20.0)
 _MAX_LEVELS = 256  # bfloat16 tells no more values in [-1, 1] apart
 
 

@@ -6,15 +6,19 @@ import shutil
 import pytest
 import torch
 
+from sgm.inference.other_tools import MUSUBI_ARCHITECTURES
 from tests.helpers.paths import VIDEOS
 from vae_modules.weights import registry
 
 
 @pytest.fixture
 def families():
+    architectures = dict(MUSUBI_ARCHITECTURES)
     before = list(registry.FAMILIES)
     yield
     registry.FAMILIES[:] = before
+    for name in MUSUBI_ARCHITECTURES.keys() - architectures.keys():
+        del MUSUBI_ARCHITECTURES[name]
 
 
 @pytest.fixture

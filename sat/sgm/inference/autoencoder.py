@@ -21,6 +21,7 @@ from sgm.inference.conditions import Noise, Timestep
 from sgm.inference.contract import check_once
 from sgm.inference.latent_scale import LatentScale
 from sgm.inference.open_calls import OpenCall
+from sgm.inference.other_tools import OtherTools
 from sgm.inference.regularizers import draw_seeds, input_channels, without_sampling
 from sgm.inference.runner import Runner
 from sgm.inference.schedule import describe
@@ -149,6 +150,11 @@ class Autoencoder(nn.Module, ABC):
         """Whether the regulariser is the default one, which samples a diagonal Gaussian."""
 
     @property
+    @abstractmethod
+    def other_tools(self) -> OtherTools:
+        """What ComfyUI and musubi-tuner do with its latents."""
+
+    @property
     def architecture(self) -> dict[str, Any]:
         """A config that rebuilds this model, with every default written out."""
         params = {
@@ -225,7 +231,7 @@ class Autoencoder(nn.Module, ABC):
         timestep: Timestep = None,
         noise: Noise = True,
     ) -> Tensor:
-        """Decode latents to videos. In eval mode, Wan's are clamped to [-1, 1].
+        """Decode latents to videos. In eval mode, those of a decoder that `clamps` are within [-1, 1].
 
         Args:
             z: Latents, `[B, C, t, h, w]`, with no latent scale applied.
@@ -234,8 +240,7 @@ class Autoencoder(nn.Module, ABC):
             clear_fake_cp_cache: If false, the next call continues this video, and returns `time_factor * t`
                 frames. `z` must then end a norm window; `decode_stream` has no such limit.
             use_cp: Ignored, since the number of ranks never changes the result.
-            timestep: For a decoder that takes one, as LTX-Video's may: a number, or `[B]`. By default
-                `decoder.timestep`.
+            timestep: For a decoder that takes one: a number, or `[B]`. By default `decoder.timestep`.
             noise: For a decoder that injects noise: False for none, or each layer's `[H, W]` picture. By
                 default it is drawn from rank 0's global generator.
 
@@ -380,7 +385,7 @@ class Autoencoder(nn.Module, ABC):
             gradients: Describe a call on the whole clip and its backward pass instead.
 
         Returns:
-            A few lines of text, as `--dry-run` prints them.
+            A few lines of text.
         """
         networks = {
             "encode": [self.encoder],

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 
 _MAP_FIELDS = ("scaling_factor", "shift_factor", "mean", "std")
 
@@ -90,7 +90,8 @@ class LatentScale:
             raise UserError(
                 f"{use} needs the model's latent scale, which is unknown: its source does not state one. "
                 "Give the one that its diffusion model expects: model.scale_factor=..., or an image VAE's "
-                "config from configs/models/ as `--base`, or `vae.set_scaling_factor(...)` in Python."
+                f"config from configs/models/ as {option('config')}, or `vae.set_scaling_factor(...)` in "
+                "Python."
             )
 
     def apply(self, z: Tensor) -> Tensor:

@@ -9,6 +9,9 @@ from torch import nn
 
 from sgm.layers.twins import Twins
 
+LOG_VARIANCE_RANGE = (-30.0, 20.0)
+"""To which a Gaussian posterior is clamped, in the model and when stored moments are sampled."""
+
 
 def input_channels(regularizer: Any, latent_channels: int) -> Sequence[int]:
     """Return the encoder widths from which `regularizer` can make a latent of `latent_channels`."""

@@ -36,7 +36,7 @@ _MISLEADS = {
 _LIMITS = {"frames": sys.maxsize, "fps": 10**5, "read_timeout": int(threading.TIMEOUT_MAX), "workers": 256}
 _SIZE = r"[1-9]\d{0,8}x[1-9]\d{0,8}"
 # The library's arguments that have another name here.
-_RENAMED = {"source": "input", "max_frames": "frames", "timeout": "read_timeout"}
+_RENAMED = {"config": "base", "source": "input", "max_frames": "frames", "timeout": "read_timeout"}
 
 
 def _option(

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
+from sgm.inference.other_tools import OtherTools
 from sgm.io.tensor_files import Tensors
 
 Params = dict[str, Any]
@@ -42,6 +43,8 @@ class Family(ABC):
     published_classes: ClassVar[tuple[str, ...]] = ()
     # Prefixes of the tensors in this family's files that are not the networks', such as latent statistics.
     other_tensors: ClassVar[tuple[str, ...]] = ()
+    # What ComfyUI and musubi-tuner do with its latents.
+    other_tools: ClassVar[OtherTools] = OtherTools()
 
     @abstractmethod
     def from_diffusers(self, config: Params) -> tuple[Params, Params]:

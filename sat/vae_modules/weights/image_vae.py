@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 
 from sgm.inference.latent_scale import LatentScale
+from sgm.inference.other_tools import OtherTools
 from sgm.io.tensor_files import Tensors
 from vae_modules.weights.family import (
     MAX_DEPTH,
@@ -128,6 +129,7 @@ class Flux2(ImageVae):
     diffusers_class = "AutoencoderKLFlux2"
     encoder_target = "vae_modules.image_vae.Flux2Encoder"
     other_tensors = ("bn.",)
+    other_tools = OtherTools(comfy_scale="whole", comfy_patch=2)
     diffusers_defaults: ClassVar[Params] = {
         "in_channels": 3,
         "out_channels": 3,

@@ -11,6 +11,7 @@ import torch
 
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
+from sgm.inference.other_tools import OtherTools
 from sgm.io.tensor_files import Tensors
 from vae_modules.ltx import CELLS
 from vae_modules.weights.family import (
@@ -55,6 +56,7 @@ class _Lightricks(Family):
 
     decoder_target = "vae_modules.ltx.LTXDecoder"
     other_tensors = ("latents_mean", "latents_std", "per_channel_statistics.")
+    other_tools = OtherTools(comfy_scale="statistics")
     shortcut_conv: ClassVar[str]  # diffusers' name
     default_padding: ClassVar[str]  # of the decoder, in Lightricks' code for this family
 

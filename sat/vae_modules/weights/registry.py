@@ -7,6 +7,7 @@ from sgm.config import get_obj_from_str
 from sgm.config.targets import target_of
 from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
+from sgm.inference.other_tools import MUSUBI_ARCHITECTURES
 from sgm.layers import Network
 from vae_modules.weights.cogvideox import CogVideoX
 from vae_modules.weights.family import AUTOENCODER, Family, Params
@@ -16,7 +17,7 @@ from vae_modules.weights.ltx import LTX2, LTXVideo
 from vae_modules.weights.wan import QwenImage, Wan
 
 # A single file is taken for the first family that can infer it.
-FAMILIES: list[Family] = [CogVideoX(), Wan(), QwenImage(), ImageVae(), Flux2(), Hunyuan(), LTXVideo(), LTX2()]
+FAMILIES: list[Family] = []
 
 _AUTOENCODERS = (AUTOENCODER, "vae_modules.autoencoder.VideoAutoencoderInferenceWrapper")
 _OWN_PARTS = (
@@ -25,7 +26,13 @@ _OWN_PARTS = (
     "vae_modules.compact.CompactEncoder",
     "vae_modules.compact.CompactDecoder",
 )
-_NAMES = ("name", "diffusers_class", "encoder_target", "decoder_target")
+_REQUIRED = {
+    "name": str,
+    "diffusers_class": str,
+    "encoder_target": str,
+    "decoder_target": str,
+    "diffusers_defaults": dict,
+}
 _ARCHITECTURE_KEYS = ("encoder_config", "decoder_config", "regularizer_config")
 
 
@@ -40,7 +47,7 @@ class ForeignClassError(UserError):
 
 
 def register_family(family: Family) -> None:
-    """Make a family from outside this package known to `load_vae`, `accelerate` and export.
+    """Make a family known to `load_vae`, `accelerate` and export.
 
     Saved models may then name its networks. Registering a family of the same class name again replaces it.
 
@@ -49,14 +56,10 @@ def register_family(family: Family) -> None:
 
     Raises:
         UserError: If it lacks a part, a target is not a `Network`, or another family has its names.
-
-    Example:
-        >>> register_family(MyFamily())
-        >>> vae = load_vae("my-vae")
     """
     if not isinstance(family, Family):
         raise UserError(f"register_family takes an instance of a Family subclass, not {family!r}.")
-    for name, kind in (*((name, str) for name in _NAMES), ("diffusers_defaults", dict)):
+    for name, kind in _REQUIRED.items():
         if not isinstance(getattr(family, name, None), kind):
             raise UserError(f"{type(family).__name__} has no `{name}`, which must be a {kind.__name__}.")
     for target in _targets_of(family):
@@ -73,6 +76,8 @@ def register_family(family: Family) -> None:
                 "give the new family a subclass of the encoder."
             )
     FAMILIES[:] = [*others, family]
+    if musubi := family.other_tools.musubi:
+        MUSUBI_ARCHITECTURES[musubi.short_name] = musubi
 
 
 def supported() -> str:
@@ -98,6 +103,12 @@ def family_of_model(vae: Autoencoder) -> Family | None:
     """Return the family of both networks, or None if they are custom or of different families."""
     targets = [target_of(vae.encoder), target_of(vae.decoder)]
     return next((f for f in FAMILIES if targets == _targets_of(f)), None)
+
+
+def family_of_encoder(encoder: Network) -> Family | None:
+    """Return the family of the encoder's class, or else of its nearest base class that has one."""
+    targets = (f"{base.__module__}.{base.__qualname__}" for base in type(encoder).__mro__)
+    return next((f for target in targets for f in FAMILIES if f.encoder_target == target), None)
 
 
 def check_own_classes(architecture: Params, origin: str) -> None:
@@ -133,3 +144,7 @@ def _targets(node: Any) -> Iterator[Any]:
     if isinstance(node, list | tuple):
         for child in node:
             yield from _targets(child)
+
+
+for _family in (CogVideoX(), Wan(), QwenImage(), ImageVae(), Flux2(), Hunyuan(), LTXVideo(), LTX2()):
+    register_family(_family)

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
+from sgm.inference.other_tools import MusubiArchitecture, OtherTools
 from sgm.io.tensor_files import Tensors
 from vae_modules.weights.family import (
     MAX_DEPTH,
@@ -63,6 +64,7 @@ class Wan(Family):
     encoder_target = "vae_modules.wan.WanEncoder"
     decoder_target = "vae_modules.wan.WanDecoder"
     published_files: ClassVar[tuple[str, ...]] = ("Wan2.1_VAE.pth", "Wan2.2_VAE.pth")
+    other_tools = OtherTools(musubi=MusubiArchitecture("wan", "wan"))
     diffusers_defaults: ClassVar[Params] = {
         "base_dim": 96,
         "decoder_base_dim": None,
@@ -173,6 +175,7 @@ class QwenImage(Wan):
     diffusers_class = "AutoencoderKLQwenImage"
     encoder_target = "vae_modules.wan.QwenImageEncoder"
     published_files = ()
+    other_tools = OtherTools(musubi=MusubiArchitecture("qi", "qwen_image", stills_only=True))
     diffusers_defaults: ClassVar[Params] = {
         **{
             name: Wan.diffusers_defaults[name]

@@ -35,7 +35,7 @@ def test_chunks_become_one_tensor_that_safetensors_reads(dtype, tmp_path):
     assert LatentReader(path).info == INFO
 
 
-def test_a_latent_of_the_first_release_opens():
+def test_a_latent_of_version_1_opens():
     path = RELEASED / "latent_version_1.safetensors"
     assert torch.equal(read(path), load_file(path)["sample"]) and LatentReader(path).info == INFO
 
@@ -58,7 +58,7 @@ def test_no_flipped_bit_changes_what_is_read(tmp_path):
         with suppress(UserError):
             assert torch.equal(read(path), Z) and LatentReader(path).info == INFO
     path.write_bytes(whole[: -Z.nbytes] + bytes(Z.nbytes))
-    with pytest.raises(UserError, match=r"checksum.*--verify"):
+    with pytest.raises(UserError, match=r"checksum.*verify=True"):
         next(LatentReader(path).chunks(1))
 
 

@@ -111,7 +111,7 @@ def test_musubi_gets_qwen_images_stills_beside_those_for_wan(wan, videos, tmp_pa
     torch.testing.assert_close(load_file(out / names[1]), expected, rtol=0, atol=1e-4)
     with safe_open(out / names[1], "pt") as file:
         assert file.metadata()["architecture"] == "qwen_image"
-    with pytest.raises(UserError, match="trains Qwen-Image on stills"):
+    with pytest.raises(UserError, match="trains qwen_image on stills"):
         encode_videos(load_vae(qwen), videos, tmp_path / "videos", format="musubi")
 
 

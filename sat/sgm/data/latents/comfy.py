@@ -9,9 +9,6 @@ from torch import Tensor
 from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
 
-_FLUX2 = "vae_modules.image_vae.Flux2Encoder"
-_LTX = "vae_modules.ltx.LTXEncoder"
-
 
 @dataclass(frozen=True)
 class ComfyLatents:
@@ -28,14 +25,14 @@ class ComfyLatents:
     @classmethod
     def of(cls, vae: Autoencoder) -> Self:
         """Raises `UserError` if ComfyUI normalises this model's latents, and its scale is unknown."""
-        if has_encoder(vae, _FLUX2):
-            scale = vae.latent_scale
-        elif has_encoder(vae, _LTX):
-            scale = replace(vae.latent_scale, scaling_factor=1.0)  # ComfyUI knows only the statistics
-        else:
-            return cls()
-        vae.latent_scale.require_known("ComfyUI normalises this model's latents, and that")
-        return cls(scale, comfy_patch(vae))
+        tools = vae.other_tools
+        if tools.comfy_scale == "none":
+            return cls(patch=tools.comfy_patch)
+        scale = vae.latent_scale
+        scale.require_known("ComfyUI normalises this model's latents, and that")
+        if tools.comfy_scale == "statistics":
+            scale = replace(scale, scaling_factor=1.0)
+        return cls(scale, tools.comfy_patch)
 
     def apply(self, z: Tensor) -> Tensor:
         """From the encoder's latent, `[B, C, t, h, w]`, to ComfyUI's."""
@@ -45,16 +42,6 @@ class ComfyLatents:
         """Undo `apply`."""
         z = unfold(z, self.patch)
         return self.scale.remove(z) if self.scale else z
-
-
-def comfy_patch(vae: Autoencoder) -> int:
-    """The `patch` of the model's `ComfyLatents`, which needs no scale."""
-    return 2 if has_encoder(vae, _FLUX2) else 1
-
-
-def has_encoder(vae: Autoencoder, target: str) -> bool:
-    """Like `isinstance` of its encoder, for a class that this layer may not import."""
-    return any(f"{base.__module__}.{base.__name__}" == target for base in type(vae.encoder).__mro__)
 
 
 def fold(z: Tensor, patch: int) -> Tensor:

@@ -13,13 +13,14 @@ from torch.utils.data import Dataset, Sampler
 
 from sgm.data.latents.file import LatentReader, Recipe
 from sgm.data.latents.manifest import MANIFEST_NAME, Manifest, read_latent_manifest
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 from sgm.inference.latent_scale import LatentScale
+from sgm.inference.regularizers import LOG_VARIANCE_RANGE
 from sgm.io.files import PathLike, user_path
 from sgm.io.packed import PackedList
 from sgm.parallel import distributed
-
-_LOG_VARIANCE_RANGE = (-30.0, 20.0)  # as in the model's own posterior
+from sgm.parallel.region import Scale
+from sgm.volumes.boxes import ceil_div
 
 
 class LatentDataset(Dataset[dict[str, Any]]):
@@ -39,9 +40,11 @@ class LatentDataset(Dataset[dict[str, Any]]):
         buckets: The indices of the items of each latent shape, `(t, h, w)`.
 
     Example:
+        >>> _ = encode_videos(vae, "clips", "latents")
         >>> dataset = LatentDataset("latents")
-        >>> loader = DataLoader(dataset, batch_sampler=BucketSampler(dataset, 8), num_workers=4)
-        >>> next(iter(loader))["latent"].shape  # [8, C, t, h, w]
+        >>> loader = torch.utils.data.DataLoader(dataset, batch_sampler=BucketSampler(dataset, 2))
+        >>> next(iter(loader))["latent"].shape
+        torch.Size([2, 4, 3, 2, 3])
     """
 
     def __init__(
@@ -51,16 +54,16 @@ class LatentDataset(Dataset[dict[str, Any]]):
         manifest = read_latent_manifest(self.folder)
         if manifest is None or not manifest.latents:
             raise UserError(
-                f"{self.folder} has no {MANIFEST_NAME} that lists latents. Run --task encode on a folder "
-                "or a manifest of videos, with this as its --output. It keeps the latents that are there."
+                f"{self.folder} has no {MANIFEST_NAME} that lists latents. Encode a folder or a manifest "
+                f"of videos, with this as the {option('output')}. That keeps the latents that are there."
             )
         if manifest.recipe["kind"] == "moments" and not manifest.gaussian:
             raise UserError(
                 f"{self.folder} holds the moments of a model whose latent is not drawn from a Gaussian. "
-                "Encode again with --store sample, or --store tokens."
+                f"Encode again with {option('store', 'sample')}, or {option('store', 'tokens')}."
             )
         self._scale = _choose_scale(manifest, scale, scaled, self.folder)
-        self._time_factor = manifest.time_factor
+        self._compression = Scale(manifest.time_factor)
         self._rows = PackedList((row["latent"], row["caption"], row["source"]) for row in manifest.latents)
         indices = defaultdict(list)
         for index, row in enumerate(manifest.latents):
@@ -84,7 +87,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
 
     def _length(self, frames: int) -> int:
         """The latent frames that stand for no padding."""
-        return 1 + (frames - 1) // self._time_factor
+        return self._compression.latents(frames + 1) - 1  # all but the one that the next frame would fall in
 
 
 def _choose_scale(
@@ -112,11 +115,12 @@ def _choose_scale(
 def _draw(stored: Tensor, recipe: Recipe, scale: LatentScale) -> Tensor:
     if recipe.kind == "tokens":
         return stored[:, 0].long()
-    applied, values = recipe.applied_scale, stored.float()
+    applied = recipe.applied_scale
+    values = stored.float()
     if recipe.kind != "moments":
         return values if applied == scale else scale.apply(applied.remove(values))
     mean, log_variance = (applied.remove_from_moments(values) if recipe.scaled else values).chunk(2, dim=1)
-    return scale.apply(mean + (log_variance.clamp(*_LOG_VARIANCE_RANGE) / 2).exp() * torch.randn_like(mean))
+    return scale.apply(mean + (log_variance.clamp(*LOG_VARIANCE_RANGE) / 2).exp() * torch.randn_like(mean))
 
 
 class BucketSampler(Sampler[list[int]]):
@@ -153,18 +157,17 @@ class BucketSampler(Sampler[list[int]]):
                 "A sampler needs a batch_size of at least 1, a seed of at least 0 and a rank below "
                 f"num_replicas, not {batch_size}, {seed} and {self._rank} of {self._replicas}."
             )
-        self._buckets, self._shuffle, self._seed, self._epoch = (
-            list(dataset.buckets.values()),
-            shuffle,
-            seed,
-            0,
-        )
+        self._buckets = list(dataset.buckets.values())
+        self._shuffle = shuffle
+        self._seed = seed
+        self._epoch = 0
         self._step_size = batch_size * self._replicas
+        smallest_step = self._step_size if drop_last else 1
         # Each step's bucket, and the place of its first item there.
         self._steps = [
             (bucket, start)
             for bucket, indices in enumerate(self._buckets)
-            for start in range(0, len(indices) - drop_last * (self._step_size - 1), self._step_size)
+            for start in range(0, len(indices) - smallest_step + 1, self._step_size)
         ]
         if not self._steps:
             raise UserError(
@@ -186,5 +189,5 @@ class BucketSampler(Sampler[list[int]]):
         for step in arrange(np.arange(len(self))):
             bucket, start = self._steps[step]
             count = min(self._step_size, len(buckets[bucket]) - start)
-            places = np.arange(start + self._rank, start + count + -count % self._replicas, self._replicas)
+            places = start + self._rank + self._replicas * np.arange(ceil_div(count, self._replicas))
             yield buckets[bucket].take(places, mode="wrap").tolist()

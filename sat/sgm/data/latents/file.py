@@ -4,7 +4,6 @@ Files are written and read a few frames at a time. Other tools' files and bare t
 """
 
 import json
-import os
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -18,15 +17,16 @@ import pydantic
 from torch import Tensor
 
 from sgm.data.latents.comfy import fold, unfold
-from sgm.data.latents.formats import FORMATS, LatentFormat, Shape
+from sgm.data.latents.formats import FORMATS, LatentFormat
 from sgm.data.video.frames import STAMP_ROUNDING, VideoInfo
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.archives import FilePath, Member, on_disk
 from sgm.io.files import PathLike, as_user_error, atomic_output, matches_signature, write_errors
 from sgm.io.tensor_streams import TORCH_SUFFIXES, TensorFile, TensorSpool, read_safetensors_index
+from sgm.volumes.boxes import Shape
 
-FORMAT_VERSION = 3
+LATENT_VERSION = 3
 
 LATENT_SUFFIXES = (*dict.fromkeys(each.suffix for each in FORMATS.values()), *TORCH_SUFFIXES)
 LATENTS_PER_READ = 2
@@ -58,12 +58,15 @@ class SourceInfo:
         place = on_disk(path)
         try:
             status = place.stat()
-            size, modified = path.size if isinstance(path, Member) else status.st_size, status.st_mtime_ns
-            for frame in map(os.stat, place.iterdir()) if stat.S_ISDIR(status.st_mode) else ():
-                size, modified = size + frame.st_size, max(modified, frame.st_mtime_ns)
+            frames = [frame.stat() for frame in place.iterdir()] if stat.S_ISDIR(status.st_mode) else []
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-        return cls(name, size, modified)
+        own_size = path.size if isinstance(path, Member) else status.st_size
+        return cls(
+            name,
+            bytes=own_size + sum(frame.st_size for frame in frames),
+            modified_ns=max(each.st_mtime_ns for each in (status, *frames)),
+        )
 
 
 @dataclass(frozen=True)
@@ -107,8 +110,14 @@ class VideoSpec:
         """From a `VideoReader`'s `info` and `timestamps`, once all its frames have been read."""
         times = [time - timestamps[0] for time in timestamps]
         regular = all(abs(time - index / video.fps) <= STAMP_ROUNDING for index, time in enumerate(times))
-        rate, aspect = str(video.fps), str(video.pixel_aspect)
-        return cls(len(times), video.height, video.width, rate, aspect, None if regular else times)
+        return cls(
+            frames=len(times),
+            height=video.height,
+            width=video.width,
+            fps=str(video.fps),
+            pixel_aspect=str(video.pixel_aspect),
+            timestamps=None if regular else times,
+        )
 
     @property
     def shape(self) -> Shape:
@@ -154,18 +163,18 @@ _LATENT_INFO = pydantic.TypeAdapter(LatentInfo)
 def _describe(info: LatentInfo) -> str:
     values = asdict(info)
     del values["source"]["path"]
-    return json.dumps({"version": FORMAT_VERSION} | values)
+    return json.dumps({"version": LATENT_VERSION} | values)
 
 
 def _parse(description: str, path: Path) -> LatentInfo:
     try:
         values = json.loads(description)
-        if (version := values.pop("version")) in range(1, FORMAT_VERSION + 1):
+        if (version := values.pop("version")) in range(1, LATENT_VERSION + 1):
             return _LATENT_INFO.validate_python(values)
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
         raise UserError(f"The description in {path} is damaged. Encode it again.") from error
     raise UserError(
-        f"{path} has latent format {version}, and this version reads formats 1 to {FORMAT_VERSION}. "
+        f"{path} has latent format {version}, and this version reads formats 1 to {LATENT_VERSION}. "
         "Upgrade halo-vae, or encode it again."
     )
 
@@ -186,7 +195,8 @@ class LatentWriter:
     """
 
     def __init__(self, folder: Path, label: PathLike, layout: LatentFormat) -> None:
-        self._label, self._layout = label, layout
+        self._label = label
+        self._layout = layout
         with write_errors(label):
             folder.mkdir(parents=True, exist_ok=True)
             self._spool = TensorSpool(folder)
@@ -241,9 +251,9 @@ def is_own_latent(path: Path) -> bool:
 
 
 def is_damaged_latent(path: Path) -> bool:
-    """Whether a `LatentWriter` wrote this file that has no `LatentHeader`, and no later release did."""
+    """Whether this file, which has no `LatentHeader`, is ours and not of a later version."""
     with suppress(OSError, ValueError, LookupError, TypeError):
-        if json.loads(read_safetensors_index(path).metadata[_METADATA_KEY])["version"] > FORMAT_VERSION:
+        if json.loads(read_safetensors_index(path).metadata[_METADATA_KEY])["version"] > LATENT_VERSION:
             return False
     return is_own_latent(path)
 
@@ -285,7 +295,9 @@ class LatentReader:
             model's channels, and tokens have one.
 
     Example:
-        >>> z = torch.cat(list(LatentReader("latents/x.mp4.safetensors").chunks(8)), dim=2)
+        >>> _ = encode_videos(vae, "in.mp4", "in.safetensors", store="sample")
+        >>> [tuple(chunk.shape) for chunk in LatentReader("in.safetensors").chunks(2)]
+        [(1, 4, 2, 2, 3), (1, 4, 1, 2, 3)]
     """
 
     def __init__(
@@ -302,7 +314,8 @@ class LatentReader:
         self._stored_shape = shapes[self._name]
         self.holds_tokens = self._name in integers and len(self._stored_shape) in (3, 4)
         if self.info is not None:
-            self.axes, self._patch = self.info.axes, self.info.patch
+            self._patch = self.info.patch
+            self.axes = self.info.axes
         else:
             self._patch = comfy_patch if self.convention and self.convention.is_comfy else 1
             self.axes = self._find_axes(channels and channels * self._patch**2, axes)
@@ -321,19 +334,22 @@ class LatentReader:
             if self.has_checksum and not self._file.is_intact(self._file.index.metadata[_METADATA_KEY]):
                 raise UserError(
                     f"{self.path} is damaged: its checksum does not match. Copy it again, or run the "
-                    "command that encoded it with --verify."
+                    f"job that encoded it with {option('verify', True)}."
                 )
         return self._chunks(length)
 
     @property
     def has_checksum(self) -> bool:
-        """Whether `chunks` can verify the data. Other tools' files and our oldest have none."""
+        """Whether `chunks` can verify the data. Other tools' files have none, and version 1 may have none."""
         return self.info is not None and self._file.index.has_checksum
 
     def _chunks(self, length: int) -> Iterator[Tensor]:
         axes = "".join(axis for axis in "BCT" if axis not in self.axes) + self.axes
-        dim, length = (self.axes.index("T"), length) if "T" in self.axes else (0, self._stored_shape[0])
-        for part in self._file.slices(self._name, dim, length):
+        if "T" in self.axes:
+            parts = self._file.slices(self._name, self.axes.index("T"), length)
+        else:
+            parts = self._file.slices(self._name, 0, self._stored_shape[0])
+        for part in parts:
             if not (part.is_floating_point() or self.holds_tokens):
                 raise UserError(f"{self.path} holds {part.dtype}, and latents are floats. Check the file.")
             if not part.isfinite().all():
@@ -362,11 +378,12 @@ class LatentReader:
         if self.holds_tokens:
             return "BTHW"[-len(shape) :]
         if stated is not None:
-            orders, letters = [stated.upper()], set(stated.upper())
+            orders = [stated.upper()]
+            letters = set(stated.upper())
             if not (set("CHW") <= letters <= set(_AXES) and len(letters) == len(stated) == len(shape)):
                 raise UserError(
-                    f"--axes {stated} does not fit {self._described} which needs one letter an axis: "
-                    "C, H and W, and B and T if it has them."
+                    f"{option('axes', stated)} does not fit {self._described} which needs one letter an "
+                    "axis: C, H and W, and B and T if it has them."
                 )
         elif self.convention and len(shape) in self.convention.axes:
             orders = [self.convention.axes[len(shape)]]
@@ -376,11 +393,11 @@ class LatentReader:
         if not fitting:
             raise UserError(
                 f"{self._described} lacks the model's {channels} latent channels where they are expected. "
-                "Load the model that made it, or state its axis order with --axes."
+                f"Load the model that made it, or state its axis order with {option('axes')}."
             )
         if len(fitting) > 1 and channels != 1:
             raise UserError(
-                f"{self._described} could be {' or '.join(fitting)}. Say which with --axes. "
-                "diffusers' CogVideoX pipelines have time before channels; the VAEs have channels first."
+                f"{self._described} could be {' or '.join(fitting)}. Say which with {option('axes')}. "
+                "Some of diffusers' pipelines have time before channels; the VAEs have channels first."
             )
         return fitting[0]

@@ -8,14 +8,14 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from sgm.data.latents.comfy import ComfyLatents, has_encoder
+from sgm.data.latents.comfy import ComfyLatents
 from sgm.data.video.discovery import IMAGE_SUFFIXES, suffix_of
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
+from sgm.inference.other_tools import MUSUBI_ARCHITECTURES
 from sgm.io.tensor_streams import TensorHeader
-
-Shape = tuple[int, int, int]  # frames, height, width
+from sgm.volumes.boxes import Shape
 
 
 class Convention(NamedTuple):
@@ -50,6 +50,7 @@ class LatentFormat:
         patch: The side of the patches that are folded into the channels.
         trim_to, crop_to: A video is cut down to 1 + a multiple of so many frames, and to a multiple of so
             many pixels. Other tools would take padding for part of the picture.
+        architecture: The model's short name in the tool, if the latents of several may share a folder.
     """
 
     name: ClassVar[str] = "halo"
@@ -80,7 +81,7 @@ class LatentFormat:
         return video_name + span_suffix
 
     def file_name(self, base: str, video_name: str, first_frame: int | None, shape: Shape) -> str:
-        """The name for a clip of this shape. `first_frame` is None unless videos are cut up."""
+        """The name for a clip of `[T, H, W]`. `first_frame` is None unless videos are cut up."""
         return f"{base}{'' if first_frame is None else f'.{first_frame:05}'}{self.suffix}"
 
     def parse_name(self, file_name: str) -> ClipName | None:
@@ -109,7 +110,8 @@ class ComfyUIFormat(LatentFormat):
     suffix = ".latent"
     stores = ("mean", "sample")
 
-    _TENSOR, _MARKER = "latent_tensor", "latent_format_version_0"
+    _TENSOR = "latent_tensor"
+    _MARKER = "latent_format_version_0"
     _OLD_SCALE = LatentScale(0.18215)  # of files without the marker, whatever the model
 
     def for_model(self, vae: Autoencoder) -> LatentFormat:
@@ -138,7 +140,7 @@ class ComfyUIFormat(LatentFormat):
 
 
 class MusubiFormat(LatentFormat):
-    """musubi-tuner's latent cache for Wan and Qwen-Image.
+    """musubi-tuner's latent cache.
 
     Its trainer lists one folder. From a file's name it reads the clip's length, its size, and the name of
     its text embedding, which is that of the video without folders or suffix.
@@ -148,63 +150,79 @@ class MusubiFormat(LatentFormat):
     stores = ("mean", "sample")
     names_shape = True
 
-    _WAN, _QWEN = "wan", "qi"
-    _FULL_NAMES: ClassVar = {_WAN: "wan", _QWEN: "qwen_image"}  # in a file's metadata
-    _NAME = re.compile(rf"(.*?)(?:_(\d{{5,}})-\d{{3,}})?_\d{{4,}}x\d{{4,}}_({_WAN}|{_QWEN})\.safetensors")
+    _NAME = re.compile(r"(.*?)(?:_(\d{5,})-\d{3,})?_\d{4,}x\d{4,}_([^_.]+)\.safetensors")
     _TENSOR = re.compile(r"latents_\d+x\d+x\d+_\w+")
 
     def for_model(self, vae: Autoencoder) -> LatentFormat:
-        if not has_encoder(vae, "vae_modules.wan.WanEncoder"):
+        architecture = vae.other_tools.musubi
+        if architecture is None:
+            names = " and ".join(each.full_name for each in MUSUBI_ARCHITECTURES.values())
             raise UserError(
-                "--format musubi writes musubi-tuner's cache for Wan and Qwen-Image, and this model's "
-                f"encoder is a {type(vae.encoder).__name__}. Load a Wan VAE or Qwen-Image's, or choose "
-                "another format."
+                f"{option('format', self.name)} writes musubi-tuner's cache for its architectures {names}, "
+                f"and this model's encoder is a {type(vae.encoder).__name__}. Load the VAE of one of those, "
+                "or choose another format."
             )
-        architecture = self._QWEN if has_encoder(vae, "vae_modules.wan.QwenImageEncoder") else self._WAN
-        return MusubiFormat(scaled=True, trim_to=vae.time_factor, architecture=architecture)
+        return MusubiFormat(scaled=True, trim_to=vae.time_factor, architecture=architecture.short_name)
 
     def check_input(self, video_name: str) -> None:
-        if self.architecture == self._QWEN and suffix_of(video_name) not in IMAGE_SUFFIXES:
+        if self._stills_only and suffix_of(video_name) not in IMAGE_SUFFIXES:
             raise self._not_a_still(video_name)
 
     def base_name(self, video_name: str, span_suffix: str) -> str:
         if span_suffix:
             raise UserError(
                 f"musubi-tuner has one caption for a whole video, and would not find the span {video_name}"
-                f"{span_suffix}. Cut the spans into files of their own, or use --clip-frames without spans."
+                f"{span_suffix}. Cut the spans into files of their own, or use {option('clip_frames')} "
+                "without spans."
             )
         return PurePosixPath(video_name).stem
 
     def file_name(self, base: str, video_name: str, first_frame: int | None, shape: Shape) -> str:
         frames, height, width = shape
         is_still = frames == 1 and not first_frame and suffix_of(video_name) in IMAGE_SUFFIXES
-        if self.architecture == self._QWEN and not is_still:  # an animation has an image's suffix
+        if self._stills_only and not is_still:  # an animation has an image's suffix
             raise self._not_a_still(video_name)
         place = "" if is_still else f"_{first_frame or 0:05}-{frames:03}"
         return f"{base}{place}_{width:04}x{height:04}_{self.architecture}{self.suffix}"
 
     def parse_name(self, file_name: str) -> ClipName | None:
         match = self._NAME.fullmatch(file_name)
-        return ClipName(match[1], int(match[2] or 0), match[3]) if match else None
+        if match is None or match[3] not in MUSUBI_ARCHITECTURES:
+            return None
+        return ClipName(match[1], int(match[2] or 0), match[3])
 
     def axes(self, kind: str, vae: Autoencoder) -> str:
         return "CTHW"
 
     def header(self, kind: str, latent: Sequence[int], dtype: torch.dtype, video: Shape) -> TensorHeader:
-        metadata = dict(zip(("frame_count", "height", "width"), map(str, video), strict=True))
-        metadata |= {"architecture": self._FULL_NAMES[self.architecture], "format_version": "1.0.1"}
+        frames, height, width = video
+        metadata = {
+            "frame_count": str(frames),
+            "height": str(height),
+            "width": str(width),
+            "architecture": MUSUBI_ARCHITECTURES[self.architecture].full_name,
+            "format_version": "1.0.1",
+        }
         name = "latents_{}x{}x{}_{}".format(*latent, str(dtype).removeprefix("torch."))
         return TensorHeader(name, metadata)
 
     def recognise(self, tensors: Collection[str], metadata: Mapping[str, str]) -> Convention | None:
         names = list(filter(self._TENSOR.fullmatch, tensors))
-        is_scaled = metadata.get("architecture", self._WAN) in self._FULL_NAMES.values()
-        return Convention(names[0], {4: "CTHW"}, is_scaled or None) if len(names) == 1 else None
+        if len(names) != 1:
+            return None
+        known = {each.full_name for each in MUSUBI_ARCHITECTURES.values()}
+        is_scaled = "architecture" not in metadata or metadata["architecture"] in known
+        return Convention(names[0], {4: "CTHW"}, scale=True if is_scaled else None)
+
+    @property
+    def _stills_only(self) -> bool:
+        return MUSUBI_ARCHITECTURES[self.architecture].stills_only
 
     def _not_a_still(self, video_name: str) -> UserError:
         return UserError(
-            f"musubi-tuner trains Qwen-Image on stills, and {video_name} is a video. Leave it out, pass "
-            "--no-frame-folders if it is a folder of pictures, or load a Wan VAE."
+            f"musubi-tuner trains {MUSUBI_ARCHITECTURES[self.architecture].full_name} on stills, and "
+            f"{video_name} is a video. Leave it out, pass {option('frame_folders', False)} if it is a folder "
+            "of pictures, or load a video model's VAE."
         )
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from sgm.data.latents.comfy import ComfyLatents, comfy_patch
+from sgm.data.latents.comfy import ComfyLatents
 from sgm.data.latents.file import LATENTS_PER_READ, LatentReader, Recipe, VideoSpec
 from sgm.data.latents.recipes import (
     encoder_fingerprint,
@@ -136,7 +136,7 @@ def generate_video(
 
 def open_latent(vae: Autoencoder, path: PathLike, axes: str | None = None) -> LatentReader:
     """A reader of a latent that this model is to decode."""
-    return LatentReader(path, vae.latent_channels, axes, comfy_patch(vae))
+    return LatentReader(path, vae.latent_channels, axes, vae.other_tools.comfy_patch)
 
 
 def decoded_spec(vae: Autoencoder, latent: LatentReader, fps: Rate | None = None) -> VideoSpec:
