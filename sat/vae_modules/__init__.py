@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from vae_modules.weights.family import Family
     from vae_modules.weights.registry import register_family
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = ["Family", "Plan", "accelerate", "load_vae", "register_family"]
 
 _MODULE_OF = {
