@@ -15,8 +15,8 @@ from sgm.layers import Conv, Network, Stage
 from sgm.layers.network import stages_in
 from sgm.layers.patches import FromPatches, ToPatches
 from sgm.parallel import Region
+from vae_modules.regularizers import INITIAL_LOG_VARIANCE
 
-_INITIAL_LOG_VARIANCE = -10.0  # noise of variance 1 would drown an untrained encoder's latents
 _LAST_GAIN = 0.1  # of a branch's last layer, so that an untrained network is nearly linear
 
 
@@ -36,7 +36,8 @@ class Block(Stage):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.out_channels = channels
-        narrow, wide = math.ceil(channels / 4), 3 * channels // 2
+        narrow = math.ceil(channels / 4)
+        wide = 3 * channels // 2
         self.squeeze = _conv(channels, narrow)
         self.mix = _conv(narrow, 2 * narrow, (3, 3))
         self.expand = _conv(2 * narrow, channels, gain=_LAST_GAIN)
@@ -68,7 +69,6 @@ class _CompactNetwork(Network):
         patch_size: Sequence[int] = (4, 8),
         image_channels: int = 3,
     ) -> None:
-        self.params = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
         if len(patch_size) != 2 or min(ch, num_res_blocks, z_channels, image_channels, *patch_size) < 1:
             raise UserError(
@@ -92,7 +92,7 @@ class CompactEncoder(_CompactNetwork):
         self.conv_out = _conv(ch, self.out_channels)
         weight, bias = self.conv_out.parameters()
         nn.init.zeros_(weight[z_channels:])
-        nn.init.constant_(bias[z_channels:], _INITIAL_LOG_VARIANCE)
+        nn.init.constant_(bias[z_channels:], INITIAL_LOG_VARIANCE)
 
     def stages(self) -> list[Stage]:
         return stages_in(self.to_patches, self.conv_in, self.blocks, self.conv_out)

@@ -19,8 +19,8 @@ from sgm.parallel import Grid, Region
 from sgm.parallel.region import Scale
 from sgm.parallel.windows import NormWindow
 from sgm.volumes.spill import Activation
+from vae_modules.regularizers import INITIAL_LOG_VARIANCE
 
-_INITIAL_LOG_VARIANCE = -10.0  # noise of variance 1 would drown an untrained encoder's latents
 _DIFFUSERS_WINDOW = 8
 
 
@@ -39,7 +39,8 @@ class ContextParallelCausalConv3d(Stage):
     ) -> None:
         super().__init__()
         self.conv = Conv(chan_in, chan_out, kernel_size, stride, fill="first")
-        self.out_channels, self.zoom = chan_out, self.conv.zoom
+        self.out_channels = chan_out
+        self.zoom = self.conv.zoom
 
     def forward(
         self, x: Activation | Deferred, region: Region | None = None, *, add_to: Activation | None = None
@@ -138,11 +139,13 @@ class _CogVideoXNetwork(Network):
         patch_size: Sequence[int] = (1, 1),
         linear_shortcut: bool = False,
     ) -> None:
+        super().__init__()
         if norm_window is None:
             norm_window = _DIFFUSERS_WINDOW if resolution is None and gather_norm is None else self.sat_window
-        resolution, gather_norm = resolution or 256, bool(gather_norm)  # as checkpoints record them
-        self.params = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
-        super().__init__()
+        # As checkpoints record them.
+        self.params.update(
+            norm_window=norm_window, resolution=resolution or 256, gather_norm=bool(gather_norm)
+        )
         if attn_resolutions or dropout:
             raise UserError("CogVideoX's VAE runs as published: attn_resolutions: [] and dropout: 0.")
         if (
@@ -211,15 +214,15 @@ class ContextParallelEncoder3D(_CogVideoXNetwork):
     sat_window = "clip"
 
     def build(self) -> None:
-        params, widths = self.params, self.widths
+        params = self.params
+        widths = self.widths
         self.in_channels = params["in_channels"]
         self.out_channels = params["z_channels"] * (2 if params["double_z"] else 1)
         self.to_patches = ToPatches(self.in_channels, *self.patch)
         self.conv_in = self.outer_conv(self.to_patches.out_channels, params["ch"])
         self.down = nn.ModuleList()
-        for before, width, time in zip(
-            [params["ch"], *widths], widths, [*self.time_steps, None], strict=False
-        ):
+        inputs = [params["ch"], *widths[:-1]]
+        for before, width, time in zip(inputs, widths, [*self.time_steps, None], strict=True):
             step = {"downsample": Downsample(width, time)} if time else {}
             self.down.append(_level(self.blocks(before, width, params["num_res_blocks"]), step))
         self.mid = self.middle()
@@ -231,7 +234,7 @@ class ContextParallelEncoder3D(_CogVideoXNetwork):
             self.shortcut = Series(cells, linear)
             log_variance = slice(params["z_channels"], None)
             nn.init.zeros_(linear.weight[log_variance])
-            nn.init.constant_(self.silence_body()[log_variance], _INITIAL_LOG_VARIANCE)
+            nn.init.constant_(self.silence_body()[log_variance], INITIAL_LOG_VARIANCE)
 
     def norm(self, channels: int) -> Norm:
         return self.group_norm(channels, self.params["norm_eps"])
@@ -247,16 +250,16 @@ class ContextParallelDecoder3D(_CogVideoXNetwork):
     sat_window = _DIFFUSERS_WINDOW  # its sampling script decodes three latents, and then two at a time
 
     def build(self) -> None:
-        params, widths = self.params, self.widths
+        params = self.params
+        widths = self.widths
         self.in_channels, self.out_channels = params["z_channels"], params["out_ch"]
         self.from_patches = FromPatches(self.out_channels, *self.patch)
         self.conv_in = ContextParallelCausalConv3d(self.in_channels, widths[-1], 3)
         self.mid = self.middle()
         self.up = nn.ModuleList()  # finest first, as in the checkpoints; it runs from the end
         coarsest_first = widths[::-1]
-        for before, width, time in zip(
-            [widths[-1], *coarsest_first], coarsest_first, [*self.time_steps, None], strict=False
-        ):
+        inputs = [widths[-1], *coarsest_first[:-1]]
+        for before, width, time in zip(inputs, coarsest_first, [*self.time_steps, None], strict=True):
             step = {"upsample": Upsample(width, time)} if time else {}
             self.up.insert(0, _level(self.blocks(before, width, params["num_res_blocks"] + 1), step))
         self.norm_out = self.norm(widths[0])

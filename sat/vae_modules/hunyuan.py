@@ -45,7 +45,8 @@ class Attention(Stage):
     def __init__(self, channels: int) -> None:
         super().__init__()
         self.out_channels = channels
-        self.norm, self.attend = RMSNorm(channels), CausalAttention(channels)
+        self.norm = RMSNorm(channels)
+        self.attend = CausalAttention(channels)
         self.to_q, self.to_k, self.to_v, self.proj_out = (Conv(channels, channels, 1) for _ in range(4))
 
     def forward(self, x: Tensor, region: Region) -> Tensor:
@@ -61,7 +62,9 @@ class Shuffle(Stage):
 
     def __init__(self, channels: int, time: int) -> None:
         super().__init__()
-        self.out_channels, self.time, self.zoom = channels, time, (time, 2)
+        self.out_channels = channels
+        self.time = time
+        self.zoom = (time, 2)
 
     def forward(self, x: Activation, region: Region) -> Activation:
         if self.time == 1 or not region.first:
@@ -111,7 +114,6 @@ class _HunyuanNetwork(Network):
         match_channels: bool = True,
         image_channels: int = 3,
     ) -> None:
-        self.params = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
         if not block_out_channels or min(layers_per_block, latent_channels, *block_out_channels) < 1:
             raise UserError("block_out_channels, layers_per_block and latent_channels must be positive.")
@@ -142,7 +144,8 @@ class HunyuanEncoder(_HunyuanNetwork):
         params = self.params
         self.in_channels, self.out_channels = params["image_channels"], 2 * params["latent_channels"]
         self.conv_in = _conv(self.in_channels, widths[0])
-        self.down_blocks, before = nn.ModuleList(), widths[0]
+        self.down_blocks = nn.ModuleList()
+        before = widths[0]
         for width, following, time in zip(widths, [*widths[1:], 0], [*time_steps, 0], strict=True):
             level = nn.ModuleDict({"resnets": _blocks(before, width, params["layers_per_block"])})
             before = following if params["match_channels"] else width
@@ -153,7 +156,8 @@ class HunyuanEncoder(_HunyuanNetwork):
             self.down_blocks.append(level)
         self.mid_block = Middle(_blocks(widths[-1], widths[-1], 2), Attention(widths[-1]))
         self.check_multiple(widths[-1], self.out_channels)
-        self.norm_out, self.conv_out = RMSNorm(widths[-1]), _conv(widths[-1], self.out_channels)
+        self.norm_out = RMSNorm(widths[-1])
+        self.conv_out = _conv(widths[-1], self.out_channels)
         self.average_out = AverageDown(self.out_channels, 1, 1, _ORDER, "alone")
 
     def stages(self) -> list[Stage]:
@@ -165,13 +169,15 @@ class HunyuanDecoder(_HunyuanNetwork):
     """The decoder: latents `[B, latent_channels, t, h, w]` to videos `[B, 3, T, H, W]`."""
 
     def build(self, widths: list[int], time_steps: list[int]) -> None:
-        params, widths = self.params, widths[::-1]
+        params = self.params
+        widths = widths[::-1]
         self.in_channels, self.out_channels = params["latent_channels"], params["image_channels"]
         self.check_multiple(widths[0], self.in_channels)
         self.conv_in = _conv(self.in_channels, widths[0])
         self.repeat_in = RepeatUp(self.in_channels, widths[0], 1, 1, _ORDER)
         self.mid_block = Middle(_blocks(widths[0], widths[0], 2), Attention(widths[0]))
-        self.up_blocks, before = nn.ModuleList(), widths[0]
+        self.up_blocks = nn.ModuleList()
+        before = widths[0]
         for width, following, time in zip(widths, [*widths[1:], 0], [*time_steps[::-1], 0], strict=True):
             level = nn.ModuleDict({"resnets": _blocks(before, width, params["layers_per_block"] + 1)})
             before = following if params["match_channels"] else width
@@ -179,7 +185,8 @@ class HunyuanDecoder(_HunyuanNetwork):
                 self.check_multiple(4 * before, width)
                 level["upsampler"] = _upsampler(width, before, time)
             self.up_blocks.append(level)
-        self.norm_out, self.conv_out = RMSNorm(widths[-1]), _conv(widths[-1], self.out_channels)
+        self.norm_out = RMSNorm(widths[-1])
+        self.conv_out = _conv(widths[-1], self.out_channels)
 
     def stages(self) -> list[Stage]:
         start = Series(self.conv_in, shortcut=self.repeat_in)

@@ -4,6 +4,7 @@ It takes videos, and handles each frame independently.
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from sgm.layers.blocks import Downsample, Middle, Upsample, announce_group_norms
 from sgm.layers.network import stages_in
 from sgm.parallel import Region
 
-_STABLE_DIFFUSION_SCALE = 0.18215
+STABLE_DIFFUSION_FACTOR = 0.18215
 
 
 def asks_for_float32(config: Mapping[str, Any]) -> bool:
@@ -26,8 +27,8 @@ def asks_for_float32(config: Mapping[str, Any]) -> bool:
     Stable Diffusion's configs and SDXL's are older than `force_upcast`, and only SDXL's pipelines apply its
     default. The scale tells the two apart.
     """
-    scale = config.get("scaling_factor", _STABLE_DIFFUSION_SCALE)
-    is_stable_diffusion = config.get("_class_name") == "AutoencoderKL" and scale == _STABLE_DIFFUSION_SCALE
+    scale = config.get("scaling_factor", STABLE_DIFFUSION_FACTOR)
+    is_stable_diffusion = config.get("_class_name") == "AutoencoderKL" and scale == STABLE_DIFFUSION_FACTOR
     return bool(config.get("force_upcast", not is_stable_diffusion))
 
 
@@ -76,7 +77,6 @@ class _ImageNetwork(Network):
         quant_conv: bool = True,
         mid_attention: bool = True,
     ) -> None:
-        self.params = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
         if not block_out_channels or min(layers_per_block, latent_channels, *block_out_channels) < 1:
             raise UserError("block_out_channels, layers_per_block and latent_channels must be positive.")
@@ -112,7 +112,7 @@ class ImageEncoder(_ImageNetwork):
         self.in_channels, self.out_channels = params["image_channels"], 2 * params["latent_channels"]
         self.conv_in = Conv(self.in_channels, widths[0], (3, 3))
         self.down_blocks = nn.ModuleList()
-        for index, (before, width) in enumerate(zip([widths[0], *widths], widths, strict=False), start=1):
+        for index, (before, width) in enumerate(pairwise([widths[0], *widths]), start=1):
             level = {"resnets": self.blocks(before, width, params["layers_per_block"])}
             if index < len(widths):
                 level["downsamplers"] = nn.ModuleList([Downsample(width)])
@@ -128,7 +128,7 @@ class ImageEncoder(_ImageNetwork):
 
 
 class Flux2Encoder(ImageEncoder):
-    """Flux.2's encoder, which is the same. The class only tells export which family a model is of."""
+    """Flux.2's encoder, which is the same. The class only tells which family a model is of."""
 
 
 class ImageDecoder(_ImageNetwork):
@@ -143,9 +143,7 @@ class ImageDecoder(_ImageNetwork):
         self.conv_in = Conv(self.in_channels, widths[-1], (3, 3))
         self.mid_block = self.middle(widths[-1])
         self.up_blocks = nn.ModuleList()
-        for index, (before, width) in enumerate(
-            zip([widths[-1], *widths[::-1]], widths[::-1], strict=False), start=1
-        ):
+        for index, (before, width) in enumerate(pairwise([widths[-1], *widths[::-1]]), start=1):
             level = {"resnets": self.blocks(before, width, params["layers_per_block"] + 1)}
             if index < len(widths):
                 level["upsamplers"] = nn.ModuleList([Upsample(width)])

@@ -46,7 +46,8 @@ class Projection(Stage):
     def __init__(self, in_channels: int, channels: int, eps: float) -> None:
         super().__init__()
         self.out_channels = channels
-        self.norm, self.conv = LayerNorm(in_channels, eps), Conv(in_channels, channels, 1)
+        self.norm = LayerNorm(in_channels, eps)
+        self.conv = Conv(in_channels, channels, 1)
 
     def forward(self, x: Activation, region: Region) -> Activation:
         return self.conv(self.norm.deferred(x, region, silu=False), region)
@@ -57,13 +58,14 @@ class Block(ResidualBlock):
 
     spills = True
 
-    def __init__(self, conv1: Conv, conv2: Conv, eps: float, noisy: bool, timed: bool) -> None:
+    def __init__(self, conv1: Conv, conv2: Conv, eps: float, *, noisy: bool, timed: bool) -> None:
         width, channels = conv1.in_channels, conv2.out_channels
         shortcut = None if width == channels else Projection(width, channels, eps)
         super().__init__(PixelNorm(width), conv1, PixelNorm(channels), conv2, shortcut)
-        self.noise = nn.ModuleList(NoiseInjection(channels) for _ in range(2 * noisy))
+        self.noise = nn.ModuleList([NoiseInjection(channels), NoiseInjection(channels)] if noisy else [])
         self.scale_shift_table = _table(4, channels) if timed else None
-        self.scratch += noisy
+        if noisy:
+            self.scratch += 1
 
     def forward(self, x: Activation, region: Region, *condition: Tensor) -> Activation:
         middle = self.conv1.output_region(region)
@@ -73,15 +75,20 @@ class Block(ResidualBlock):
         return self.noise[1](y, self.output_region(region)) if self.noise else y
 
 
-class Timed(Stage):
+class TimestepModulation(Stage):
     """Gives `stage` the rows of `table`, plus the timestep's embedding, as its norms' shifts and scales."""
 
     spills = True
 
     def __init__(self, stage: Stage, table: Weight, embedder: nn.Module, multiplier: Weight) -> None:
         super().__init__()
-        self.stage, self.table, self.embedder, self.multiplier = stage, table, embedder, multiplier
-        self.out_channels, self.lag, self.scratch = stage.out_channels, stage.lag, stage.scratch
+        self.stage = stage
+        self.table = table
+        self.embedder = embedder
+        self.multiplier = multiplier
+        self.out_channels = stage.out_channels
+        self.lag = stage.lag
+        self.scratch = stage.scratch
 
     def forward(self, x: Activation, region: Region) -> Activation:
         rows = self.embedder(region, self.multiplier.weight).unflatten(1, self.table.weight.shape)
@@ -114,15 +121,17 @@ class _LTXNetwork(Network):
             raise UserError("widths, depths, latent_channels and patch_size must be positive.")
 
     def conv(self, in_channels: int, channels: int, stride: int = 1) -> Conv:
-        border, causal = self.params["padding_mode"], self.params.get("causal", True)
+        border = self.params["padding_mode"]
+        causal = self.params.get("causal", True)
         return Conv(in_channels, channels, 3, stride, fill="first", border=border, causal=causal)
 
-    def block(self, in_channels: int, channels: int, noisy: bool = False, timed: bool = False) -> Block:
-        convs = self.conv(in_channels, channels), self.conv(channels, channels)
-        return Block(*convs, self.params["norm_eps"], noisy, timed)
+    def block(self, in_channels: int, channels: int, *, noisy: bool = False, timed: bool = False) -> Block:
+        conv1 = self.conv(in_channels, channels)
+        conv2 = self.conv(channels, channels)
+        return Block(conv1, conv2, self.params["norm_eps"], noisy=noisy, timed=timed)
 
-    def blocks(self, channels: int, count: int, noisy: bool = False, timed: bool = False) -> nn.ModuleList:
-        return nn.ModuleList(self.block(channels, channels, noisy, timed) for _ in range(count))
+    def blocks(self, channels: int, count: int, *, noisy: bool = False, timed: bool = False) -> nn.ModuleList:
+        return nn.ModuleList(self.block(channels, channels, noisy=noisy, timed=timed) for _ in range(count))
 
 
 class LTXEncoder(_LTXNetwork):
@@ -152,7 +161,6 @@ class LTXEncoder(_LTXNetwork):
         norm_eps: float = 1e-6,
         image_channels: int = 3,
     ) -> None:
-        self.params = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
         self.check_levels([*CELLS, "conv", "none"], widths=1, depths=1)
         self.in_channels, self.out_channels = image_channels, 2 * latent_channels
@@ -169,7 +177,8 @@ class LTXEncoder(_LTXNetwork):
                 level["conv_out"] = self.block(width, following)
             self.down_blocks.append(level)
         self.mid_block = nn.ModuleDict({"resnets": self.blocks(widths[-1], depths[-1])})
-        self.norm_out, self.conv_out = PixelNorm(widths[-1]), self.conv(widths[-1], latent_channels + 1)
+        self.norm_out = PixelNorm(widths[-1])
+        self.conv_out = self.conv(widths[-1], latent_channels + 1)
         self.shared_variance = SharedVariance(latent_channels)
 
     def _downsampler(self, in_channels: int, channels: int, time: int, space: int) -> Series:
@@ -194,7 +203,7 @@ class LTXEncoder(_LTXNetwork):
 
 
 class LTX2Encoder(LTXEncoder):
-    """LTX-2's encoder, which is the same. The class only tells export which family a model is of."""
+    """LTX-2's encoder, which is the same. The class only tells which family a model is of."""
 
 
 class LTXDecoder(_LTXNetwork):
@@ -230,7 +239,6 @@ class LTXDecoder(_LTXNetwork):
         norm_eps: float = 1e-6,
         image_channels: int = 3,
     ) -> None:
-        self.params = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
         self.check_levels(
             [*CELLS, "none"], widths=1, depths=1, upsample_factor=0, upsample_residual=0, inject_noise=1
@@ -243,33 +251,31 @@ class LTXDecoder(_LTXNetwork):
             for index in reversed(range(len(steps)))
         )
         self.from_patches = FromPatches(image_channels, 1, patch_size, _PATCH_ORDER)
-        self.norm_out, self.conv_out = (
-            PixelNorm(widths[0]),
-            self.conv(widths[0], self.from_patches.in_channels),
-        )
+        self.norm_out = PixelNorm(widths[0])
+        self.conv_out = self.conv(widths[0], self.from_patches.in_channels)
         if timestep_conditioning:
             self.timestep = timestep
             self.timestep_scale_multiplier = Weight(torch.tensor(1000.0))
-            self.time_embedder, self.scale_shift_table = (
-                TimestepEmbedding(2 * widths[0]),
-                _table(2, widths[0]),
-            )
+            self.time_embedder = TimestepEmbedding(2 * widths[0])
+            self.scale_shift_table = _table(2, widths[0])
 
     def _level_blocks(self, index: int) -> dict[str, nn.Module]:
         width, depth, noisy = (self.params[name][index] for name in ("widths", "depths", "inject_noise"))
         timed = self.params["timestep_conditioning"]
         embedder = {"time_embedder": TimestepEmbedding(4 * width)} if timed else {}
-        return {**embedder, "resnets": self.blocks(width, depth, noisy, timed)}
+        return {**embedder, "resnets": self.blocks(width, depth, noisy=noisy, timed=timed)}
 
     def _step(self, index: int) -> dict[str, nn.Module]:
         params = self.params
-        (width, before), step = params["widths"][index : index + 2], params["steps"][index]
+        width, before = params["widths"][index : index + 2]
+        step = params["steps"][index]
         wide = width * params["upsample_factor"][index] if step in CELLS else width
         parts: dict[str, nn.Module] = {} if before == wide else {"conv_in": self.block(before, wide)}
         if step in CELLS:
             time, space = CELLS[step]
             patches = FromPatches(width, time, space, _STEP_ORDER)
-            conv, shortcut = self.conv(wide, patches.in_channels), None
+            conv = self.conv(wide, patches.in_channels)
+            shortcut = None
             if params["upsample_residual"][index]:
                 if wide % (time * space**2) or patches.in_channels % wide:
                     raise UserError(f"A {step} step from {wide} to {width} wide cannot have a shortcut.")
@@ -282,7 +288,8 @@ class LTXDecoder(_LTXNetwork):
         head = Head(self.norm_out, self.conv_out)
         if not self.params["timestep_conditioning"]:
             return stages_in(self.conv_in, *levels, head, self.from_patches)
-        timed, body = partial(Timed, multiplier=self.timestep_scale_multiplier), []
+        timed = partial(TimestepModulation, multiplier=self.timestep_scale_multiplier)
+        body = []
         for level in levels:
             body += stages_in(*(level[name] for name in ("conv_in", "upsampler") if name in level))
             body += [timed(block, block.scale_shift_table, level.time_embedder) for block in level.resnets]

@@ -16,6 +16,7 @@ from sgm.errors import UserError
 from sgm.inference.regularizers import LOG_VARIANCE_RANGE, draw_seeds
 from sgm.kernels.deferred import wide_dtype
 
+INITIAL_LOG_VARIANCE = -10.0  # noise of variance 1 would drown an untrained encoder's latents
 _MAX_LEVELS = 256  # bfloat16 tells no more values in [-1, 1] apart
 
 
@@ -97,7 +98,8 @@ class FSQRegularizer(nn.Module):
         x = moments[:, : len(self.levels)].to(wide_dtype(moments.dtype))
         levels = _by_channel(self.levels, x.device).to(x.dtype)
         # An even count has one more value below zero than above. The shift keeps an input of 0 on a value.
-        radius, offset = (levels - 1) / 2, (1 - levels % 2) / 2
+        radius = (levels - 1) / 2
+        offset = (1 - levels % 2) / 2
         shift = torch.where(levels > 2, offset / radius, 0).atanh()
         bounded = radius * (x + shift).tanh() - offset
         rounded = bounded.detach().round() + (bounded - bounded.detach())

@@ -71,7 +71,8 @@ class Downsample(Stage):
 
     def __init__(self, channels: int, time: int) -> None:
         super().__init__()
-        self.out_channels, self.zoom = channels, (1 / time, 1 / 2)
+        self.out_channels = channels
+        self.zoom = (1 / time, 1 / 2)
         self.resample = nn.ModuleDict(
             {"1": Conv(channels, channels, (3, 3), stride=(1, 2, 2), padding=(0, 1))}
         )
@@ -98,14 +99,16 @@ class Upsample(Stage):
 
     def __init__(self, in_channels: int, channels: int, time: int) -> None:
         super().__init__()
-        self.out_channels, self.zoom = channels, (time, 2)
+        self.out_channels = channels
+        self.zoom = (time, 2)
         self.scratch = 2.05 + in_channels / channels / 4
         self.resample = nn.ModuleDict({"1": Conv(in_channels, channels, (3, 3))})
         self.time_conv = Conv(in_channels, 2 * in_channels, (3, 1, 1)) if time == 2 else None
 
     def forward(self, x: Activation, region: Region, shortcut: Tensor | Deferred | None = None) -> Activation:
         if self.time_conv is not None:
-            x, region = self._double_time(x, self.time_conv, region), region.zoomed((2, 1))
+            x = self._double_time(x, self.time_conv, region)
+            region = region.zoomed((2, 1))
         added = None if shortcut is None else as_volume(shortcut)
         return upsample_convolve(x, cast(Conv, self.resample["1"]), region, shortcut=added)
 
@@ -157,7 +160,6 @@ class _WanNetwork(Network):
         patch_size: int = 1,
         image_channels: int = 3,
     ) -> None:
-        self.params = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
         if len(temporal_downsample) != len(dim_mult) - 1:
             raise UserError(
@@ -167,7 +169,8 @@ class _WanNetwork(Network):
         if min(base_dim, z_dim, num_res_blocks, patch_size, *dim_mult) < 1:
             raise UserError("base_dim, z_dim, dim_mult, num_res_blocks and patch_size must be positive.")
         self.build(
-            [base_dim * multiple for multiple in dim_mult], [1 + halves for halves in temporal_downsample]
+            widths=[base_dim * multiple for multiple in dim_mult],
+            time_steps=[2 if halves else 1 for halves in temporal_downsample],
         )
 
     def build(self, widths: list[int], time_steps: list[int]) -> None:
@@ -183,13 +186,12 @@ class WanEncoder(_WanNetwork):
         self.to_patches = ToPatches(self.in_channels, 1, params["patch_size"], _PATCH_ORDER)
         self.conv_in = Conv(self.to_patches.out_channels, params["base_dim"], 3)
         self.down_blocks = nn.ModuleList()
-        for before, width, time in zip(
-            [params["base_dim"], *widths], widths, [*time_steps, None], strict=False
-        ):
+        inputs = [params["base_dim"], *widths[:-1]]
+        for before, width, time in zip(inputs, widths, [*time_steps, None], strict=True):
             blocks = _blocks(before, width, params["num_res_blocks"])
             step = Downsample(width, time) if time else None
             if params["is_residual"]:
-                shortcut = AverageDown(width, *((time, 2) if time else (1, 1)), _SHORTCUT_ORDER, "zeros")
+                shortcut = AverageDown(width, time or 1, 2 if time else 1, _SHORTCUT_ORDER, "zeros")
                 self.down_blocks.append(Level(blocks, downsampler=step, shortcut=shortcut))
             else:
                 self.down_blocks.extend(stages_in(*blocks, step))
@@ -204,7 +206,7 @@ class WanEncoder(_WanNetwork):
 
 
 class QwenImageEncoder(WanEncoder):
-    """Qwen-Image's encoder, which is Wan 2.1's. The class only tells export which family a model is of."""
+    """Qwen-Image's encoder, which is Wan 2.1's. The class only tells which family a model is of."""
 
 
 class WanDecoder(_WanNetwork):

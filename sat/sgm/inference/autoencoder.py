@@ -1,6 +1,5 @@
 """The autoencoder: an encoder, a regulariser and a decoder, run under a plan."""
 
-import inspect
 import math
 import threading
 from abc import ABC, abstractmethod
@@ -135,7 +134,7 @@ class Autoencoder(nn.Module, ABC):
 
     @property
     def has_latent_scale(self) -> bool:
-        """Whether the model's source or the user gave a latent scale, even of 1. A 3d-vae.pt has none."""
+        """Whether the model's source or the user gave a latent scale, even of 1."""
         return self.latent_scale.is_known
 
     def set_scaling_factor(self, factor: float) -> None:
@@ -495,10 +494,6 @@ def _build_network(config: Mapping[str, Any]) -> Network:
     if not isinstance(network, Network):
         raise UserError("encoder_config and decoder_config must each name a subclass of sgm.layers.Network.")
     check_once(network)
-    if not hasattr(network, "params"):
-        arguments = inspect.signature(type(network)).parameters.values()
-        network.params = {each.name: each.default for each in arguments if each.default is not each.empty}
-        network.params |= plain(config.get("params") or {})
     return network
 
 

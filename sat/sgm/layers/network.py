@@ -1,6 +1,7 @@
 """A network as a list of stages, which is all that a runner needs to know of it."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -251,6 +252,26 @@ def stages_in(*modules: nn.Module | None) -> list[Stage]:
     return found
 
 
+def _recording_params(constructor: Callable[..., None]) -> Callable[..., None]:
+    """A network's constructor, which first puts its arguments in `params`.
+
+    Called by a subclass's, it leaves that one's. Ours do not, since they build themselves from `params`.
+    """
+    signature = inspect.signature(constructor)
+    parameters = list(signature.parameters.values())[1:]
+    named = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+
+    @functools.wraps(constructor)
+    def recording(network: "Network", /, *args: Any, **kwargs: Any) -> None:
+        if type(network).__init__ is recording or constructor.__module__.startswith(OWN_PACKAGES):
+            call = signature.bind(network, *args, **kwargs)
+            call.apply_defaults()
+            network.params = {name: call.arguments[name] for name in named} | kwargs
+        constructor(network, *args, **kwargs)
+
+    return recording
+
+
 class Network(Chain):
     """An encoder, decoder or discriminator: a chain that a `Runner` can run under any plan.
 
@@ -269,10 +290,15 @@ class Network(Chain):
     timestep: float = 0.0
     """If it takes a timestep: that of a call which gives none."""
     params: dict[str, Any]
-    """The constructor's arguments, defaults included. An autoencoder fills them in if they are unset."""
+    """The constructor's arguments, defaults included. It may read them, and change them."""
     overflows_float16: bool = False
     """Whether its activations may pass float16's range. Asked for that type, it computes in float32."""
     _is_upcast: bool = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if all(cls.__init__ is not base.__init__ for base in cls.__bases__ if issubclass(base, Network)):
+            cls.__init__ = _recording_params(cls.__init__)  # type: ignore[method-assign]
 
     @property
     def result_dtype(self) -> torch.dtype:

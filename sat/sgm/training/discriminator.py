@@ -26,7 +26,6 @@ class PatchDiscriminator(Network):
 
     def __init__(self, ch: int = 64, depth: int = 3, norm_groups: int = 16, in_channels: int = 3) -> None:
         super().__init__()
-        self.params = {"ch": ch, "depth": depth, "norm_groups": norm_groups, "in_channels": in_channels}
         for name, value in self.params.items():
             check_setting(value >= 1, f"The discriminator's {name}", value, "at least 1")
         self.in_channels, self.out_channels = in_channels, 1
