@@ -13,11 +13,12 @@ import torch
 
 from sgm.data.video.frames import Size, parse_size
 from sgm.data.video.writer import write_video
-from sgm.errors import UserError
+from sgm.errors import UserError, spelling_options
 from sgm.io.files import PathLike, refuse_existing
 
 FPS = 24
-_FRAMES, _SIZE = 33, 64
+_FRAMES = 33
+_SIZE = 64
 
 
 def draw_clip(seed: int | tuple[int, int], frames: int = _FRAMES, size: int | Size = _SIZE) -> torch.Tensor:
@@ -84,6 +85,7 @@ def _distance_to_shape(random: np.random.Generator, points: np.ndarray) -> np.nd
     )
 
 
+@spelling_options(lambda name, _: f"--{name}")
 def main(argv: list[str] | None = None) -> None:
     """Run `python -m sgm.data.synthetic`."""
     parser = argparse.ArgumentParser(

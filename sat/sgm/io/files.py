@@ -13,13 +13,18 @@ from typing import TextIO
 
 import filelock
 
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 
 PathLike = str | os.PathLike[str]
 
 PARTIAL_PREFIX = ".partial-"
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_WRITE_FIXES = {
+    errno.ENOSPC: "Free some space",
+    errno.EDQUOT: "Free some space",
+    None: "Check the path and the free space,",  # safetensors gives its cause only in words
+}
 
 
 def user_path(path: PathLike) -> Path:
@@ -35,6 +40,11 @@ def real_path(path: PathLike) -> Path:
 def is_folder(path: PathLike) -> bool:
     """Like `Path.is_dir`, but false for a name that is too long or not accessible, where that raises."""
     return os.path.isdir(path)  # noqa: PTH112
+
+
+def is_utf8(path: Path) -> bool:
+    """Whether the path's bytes are UTF-8, which some libraries need."""
+    return os.fsencode(path).decode(errors="replace") == str(path)
 
 
 def check_input(path: PathLike) -> None:
@@ -129,7 +139,8 @@ def refuse_existing(path: PathLike) -> None:
     if is_folder(real) and all(entry.name.startswith(PARTIAL_PREFIX) for entry in real.iterdir()):
         return
     if _identity(real) or os.path.lexists(path):  # a link may lead to a disk that is not mounted
-        raise UserError(f"{path} already exists. Choose another output, or pass --overwrite to replace it.")
+        fix = f"Choose another output, or pass {option('overwrite', True)} to replace it."
+        raise UserError(f"{path} already exists. {fix}")
 
 
 def matches_signature(path: Path, signature: bytes, offset: int = 0) -> bool:
@@ -204,7 +215,7 @@ def write_errors(path: PathLike) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check the path"
+        fix = _WRITE_FIXES.get(error.errno, "Check the path")
         raise UserError(f"Cannot write {path}: {error.strerror or error}. {fix} and run again.") from error
 
 

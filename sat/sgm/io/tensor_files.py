@@ -3,64 +3,127 @@
 Reading never runs code from the file. Writing respects the umask, and fails with an `OSError`.
 """
 
-import errno
-import os
-import pickle
-import zipfile
+import itertools
+import math
 from collections import OrderedDict
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from sgm.errors import UserError
-from sgm.io import inert_pickle
-from sgm.io.files import PathLike, check_input
+from sgm.io.files import PathLike, check_input, is_utf8
+from sgm.io.torch_files import PICKLE_START, ZIP_START, can_map, load_torch
 
-Tensors = dict[str, torch.Tensor]
+Tensors = dict[str, Tensor]
 
-_ZIP_START = b"PK\x03\x04"
-_PICKLE_START = b"\x80"
+TORCH_SUFFIXES = (".pt", ".pth")
+
 _SAFETENSORS_MARK = b"\0\0\0\0{"  # the high half of its JSON header's 8-byte length, and that header's start
 _TEXT_ENTRY = "__metadata__"  # in a state dict's `_metadata`, whose other entries are its modules'
-# The keys under which CogVideoX's files and SAT's checkpoints keep their weights.
-_WRAPPERS = ("state_dict", "module")
+_MAPPED_VALUES = 2**21  # read from one mapping of a file
 
 
-class _PickledObjectsError(UserError):
-    """PyTorch's own safe reader refuses the file."""
+class TensorIndex(NamedTuple):
+    """The table of contents of a tensor file."""
+
+    shapes: dict[str, tuple[int, ...]]
+    integers: set[str]  # the names of the tensors that are not floats
+    metadata: dict[str, str]  # a safetensors header's text, or that of `with_metadata`
+
+
+class TensorFile:
+    """A safetensors or PyTorch file, whatever its suffix. A single tensor in one is named "tensor"."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        check_input(path)
+        with self.path.open("rb") as file:
+            start = file.read(9)
+        self._is_safetensors = start[4:] == _SAFETENSORS_MARK
+        if self._is_safetensors:
+            check_safetensors_path(self.path)
+        elif start.lstrip().startswith(b"<"):
+            raise UserError(f"{path} is a web page, not the file that it links to. Download the file itself.")
+        elif not start.startswith((ZIP_START, PICKLE_START)):
+            raise UserError(f"{path} is not a safetensors or PyTorch file. Check the path, or copy it again.")
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether a part of it can be read without reading the rest."""
+        return self._is_safetensors or can_map(self.path)
+
+    @cached_property
+    def index(self) -> TensorIndex:
+        """Its table of contents."""
+        if self._is_safetensors:
+            return read_safetensors_index(self.path)
+        with _as_damage(self.path):
+            content = load_torch(self.path)
+        tensors = _tensors_among(content)
+        return TensorIndex(
+            shapes={name: tuple(tensor.shape) for name, tensor in tensors.items()},
+            integers={name for name, tensor in tensors.items() if not tensor.is_floating_point()},
+            metadata=_text_of(content),
+        )
+
+    def tensors(self) -> Tensors:
+        """Return all its tensors, on the CPU. They may be mapped, so copy any that must outlive the file."""
+        with _as_damage(self.path):
+            return load_file(self.path) if self._is_safetensors else _tensors_among(load_torch(self.path))
+
+    def slices(self, name: str, dim: int, length: int) -> Iterator[Tensor]:
+        """Yield a tensor in pieces of `length` along `dim`."""
+        # Pages of a mapped file stay resident, so it is mapped anew after some megabytes. That parses the
+        # header again, which is too slow to do for each slice.
+        shape = self.index.shapes[name]
+        total = shape[dim]
+        pieces = max(1, _MAPPED_VALUES * total // (length * math.prod(shape)))
+        step = length * pieces if self.is_mapped else total
+        for start, stop in itertools.pairwise([*range(0, total, step), total]):
+            block = self._read(name, (slice(None),) * dim + (slice(start, stop),))
+            yield from (part.clone() for part in block.split(length, dim))
+
+    def _read(self, name: str, index: tuple[slice, ...]) -> Tensor:
+        with _as_damage(self.path):
+            if not self._is_safetensors:
+                return self.tensors()[name][index].detach()
+            with safe_open(self.path, "pt") as file:
+                return file.get_slice(name)[index]
 
 
 def read_tensors(path: PathLike) -> Tensors:
-    """Return the named tensors of a safetensors or PyTorch file, whatever its suffix.
-
-    A file that holds a single tensor gives it the name "tensor". The tensors may be memory-mapped, so
-    copy any that must outlive the file.
-    """
-    path = Path(path)
-    check_input(path)
-    start = _start_of(path)
-    if start[4:] == _SAFETENSORS_MARK:
-        return read_safetensors(path)
-    if start.startswith((_ZIP_START, _PICKLE_START)):
-        return _read_torch_tensors(path)
-    if start.lstrip().startswith(b"<"):
-        raise UserError(f"{path} is a web page, not the file that it links to. Download the file itself.")
-    raise UserError(f"{path} is not a safetensors or PyTorch file. Check the path, or download it again.")
+    """Return the named tensors of a file, as `TensorFile.tensors` does."""
+    return TensorFile(path).tensors()
 
 
-def read_metadata(path: Path) -> dict[str, str]:
-    """Return the text of a file that `read_tensors` has read: its header's, or that of `with_metadata`."""
-    if _start_of(path)[4:] == _SAFETENSORS_MARK:
-        with safe_open(path, "pt") as file:
-            return file.metadata() or {}
-    with suppress(UserError, AttributeError, KeyError, TypeError, ValueError):  # it is another program's
-        return dict(read_torch(path)._metadata[_TEXT_ENTRY]) if can_map(path) else {}
-    return {}
+def read_metadata(path: PathLike) -> dict[str, str]:
+    """Return a file's `TensorIndex.metadata`. A file that cannot be mapped is not read again for it."""
+    file = TensorFile(path)
+    return file.index.metadata if file.is_mapped else {}
+
+
+def read_safetensors_index(path: Path) -> TensorIndex:
+    """Return the table of contents of a safetensors file. Raise `UserError` if it is not a whole one."""
+    with _as_damage(path), safe_open(path, "numpy") as file:  # for PyTorch it would map the file twice
+        parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is not a dict)
+        return TensorIndex(
+            shapes={name: tuple(part.get_shape()) for name, part in parts.items()},
+            integers={name for name, part in parts.items() if part.get_dtype().startswith(("I", "U"))},
+            metadata=file.metadata() or {},
+        )
+
+
+def check_safetensors_path(path: Path) -> None:
+    """Raise `UserError` if safetensors cannot open `path` because it is not UTF-8."""
+    if not is_utf8(path):
+        raise UserError(f"The path {path} is not UTF-8, and safetensors opens no other. Rename it.")
 
 
 def with_metadata(tensors: Tensors, metadata: Mapping[str, str]) -> Tensors:
@@ -70,41 +133,6 @@ def with_metadata(tensors: Tensors, metadata: Mapping[str, str]) -> Tensors:
     return state
 
 
-def check_safetensors_path(path: Path) -> None:
-    """Raise `UserError` if safetensors cannot open `path` because it is not UTF-8."""
-    if not _is_utf8(path):
-        raise UserError(f"The path {path} is not UTF-8, and safetensors opens no other. Rename it.")
-
-
-def can_map(path: Path) -> bool:
-    """Return whether `read_torch` memory-maps this file, rather than reading all of it."""
-    return _is_utf8(path) and zipfile.is_zipfile(path)
-
-
-def read_safetensors(path: Path) -> Tensors:
-    """Return the tensors of a safetensors file, on the CPU."""
-    check_safetensors_path(path)
-    try:
-        return load_file(path)
-    except SafetensorError as error:
-        raise _damaged(path) from error
-
-
-def read_torch(path: Path) -> Any:
-    """Return what `torch.save` wrote, on the CPU. Tensors may be memory-mapped: copy those you keep."""
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=can_map(path))
-    except pickle.UnpicklingError as error:
-        if "GLOBAL" not in str(error):
-            raise _damaged(path) from error
-        raise _PickledObjectsError(
-            f"{path} holds pickled objects, and loading those could run code. "
-            "If you trust the file, load it yourself and save its tensors alone."
-        ) from error
-    except Exception as error:  # PyTorch raises many types, depending on where the file was cut
-        raise _damaged(path) from error
-
-
 def write_safetensors(tensors: Tensors, path: Path, metadata: Mapping[str, str] | None = None) -> None:
     """Write contiguous `tensors` to `path` as safetensors."""
     path.touch()
@@ -112,7 +140,7 @@ def write_safetensors(tensors: Tensors, path: Path, metadata: Mapping[str, str] 
     try:
         save_file(tensors, path, metadata={"format": "pt", **(metadata or {})})
     except SafetensorError as error:
-        raise OSError(errno.ENOSPC if "No space" in str(error) else errno.EIO, str(error)) from error
+        raise OSError(str(error)) from error
     path.chmod(mode)  # safetensors leaves a file that only its owner can read
 
 
@@ -126,49 +154,24 @@ def write_torch(contents: Mapping[str, Any], path: Path) -> None:
             raise error.__context__ or error from None
 
 
-def _read_torch_tensors(path: Path) -> Tensors:
+def _tensors_among(content: dict[Any, Any]) -> Tensors:
+    return {str(name): value for name, value in content.items() if isinstance(value, Tensor)}
+
+
+def _text_of(content: Any) -> dict[str, str]:
+    with suppress(AttributeError, KeyError, TypeError, ValueError):  # it is another program's
+        return dict(content._metadata[_TEXT_ENTRY])
+    return {}
+
+
+@contextmanager
+def _as_damage(path: Path) -> Iterator[None]:
+    """Report a reader's failure in plain words. PyTorch's own run to a paragraph."""
     try:
-        content = read_torch(path)
-    except _PickledObjectsError:
-        if (content := _weights_beside_objects(path)) is None:
-            raise
-    if isinstance(content, torch.Tensor):
-        return {"tensor": content}
-    if not isinstance(content, dict):
-        raise UserError(f"{path} holds a {type(content).__name__}, not named tensors. Check the path.")
-    content = _wrapped_weights(content) or content
-    return {str(name): value for name, value in content.items() if isinstance(value, torch.Tensor)}
-
-
-def _start_of(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(9)
-
-
-def _wrapped_weights(content: Any) -> dict[Any, Any] | None:
-    entries = (content.get(key) for key in _WRAPPERS) if isinstance(content, dict) else ()
-    return next((entry for entry in entries if isinstance(entry, dict)), None)
-
-
-def _weights_beside_objects(path: Path) -> dict[str, Any] | None:
-    """The state dict of a training checkpoint, such as Lightning's, if it holds no object itself."""
-    if not _start_of(path).startswith(_ZIP_START):  # the older format has steps beyond its pickle
-        return None
-    try:
-        content = torch.load(
-            path, map_location="cpu", pickle_module=inert_pickle, weights_only=False, mmap=can_map(path)
-        )
-    except Exception:  # a pickle that cannot do without its objects may raise anything
-        return None
-    weights = _wrapped_weights(content) or {}
-    # Tools that merge checkpoints leave an empty `state_dict` within it.
-    is_plain = all(isinstance(value, torch.Tensor) or value == {} for value in weights.values())
-    return {"state_dict": weights} if weights and is_plain else None
-
-
-def _is_utf8(path: Path) -> bool:
-    return os.fsencode(path).decode(errors="replace") == str(path)
-
-
-def _damaged(path: Path) -> UserError:
-    return UserError(f"{path} is cut short or damaged, as a half-downloaded file is. Download it again.")
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"{path} is cut short or damaged, as a half-downloaded file is. Download or copy it again."
+        ) from error

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from sgm.data.latents.file import LatentInfo, LatentReader, Recipe, SourceInfo, VideoSpec, write_latent
 from sgm.errors import UserError
-from sgm.io import tensor_streams
+from sgm.io import tensor_files
 from tests.helpers.paths import RELEASED
 
 INFO = LatentInfo(
@@ -69,9 +69,9 @@ def test_a_file_is_opened_once_a_block_not_once_a_slice(name, reads, tmp_path, m
         save_file({"latent": z}, path)
     else:
         torch.save(z, path, _use_new_zipfile_serialization=name == "z.pt")
-    calls, real = [], tensor_streams.TensorFile._read
-    monkeypatch.setattr(tensor_streams.TensorFile, "_read", lambda *args: calls.append(1) or real(*args))
-    monkeypatch.setattr(tensor_streams, "_MAPPED_VALUES", z[:, :, :31].numel())
+    calls, real = [], tensor_files.TensorFile._read
+    monkeypatch.setattr(tensor_files.TensorFile, "_read", lambda *args: calls.append(1) or real(*args))
+    monkeypatch.setattr(tensor_files, "_MAPPED_VALUES", z[:, :, :31].numel())
     chunks = list(LatentReader(path, 4).chunks(2))
     assert [chunk.shape[2] for chunk in chunks] == [2] * 52 + [1] and torch.equal(torch.cat(chunks, 2), z)
     assert len(calls) == reads

@@ -37,7 +37,7 @@ from vae_modules.commands.sample_args import TASKS, SampleArgs
         ((), {"output": "out.xyz"}, r"End it in one of \.mp4"),
         ((), {"output": "out.png"}, "holds only one frame"),
         ((), {"task": "encode"}, r"End the name out.mp4 in \.safetensors"),
-        ((), {"task": "decode"}, "is not a .safetensors or .pt latent"),
+        ((), {"task": "decode"}, "is not a safetensors or PyTorch file"),
         ((), {"task": "generate", "size": "90000x90000"}, "limit"),
         ((), {"task": "export", "dry_run": True}, "no plan to show"),
         ((), {"task": "export", "output": "x" * 300}, "Cannot write.*name too long"),

@@ -15,6 +15,7 @@ from sgm.inference.latent_scale import LatentScale
 from tests.helpers.reference import TINY, tiny_diffusers_model
 from tests.helpers.weights import assert_same_result, assert_same_weights, edit_config, snapshot
 from vae_modules import Plan, load_vae
+from vae_modules.weights.folders import MAX_JSON_BYTES, read_json
 from vae_modules.weights.registry import FAMILIES
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -261,3 +262,19 @@ def test_weights_load_onto_cuda(saved):
     vae = load_vae(folder, device="cuda")
     assert all(parameter.is_cuda for parameter in vae.parameters())
     assert_same_weights(vae.cpu(), load_vae(folder))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [('{"a": ', "not valid"), ("[" * 10**5, "not valid"), ("[]", "object"), (None, "too large")],
+    ids=["cut short", "nested", "list", "huge"],
+)
+def test_bad_json_is_refused(tmp_path, text, cause):
+    (tmp_path / "config.json").write_text(text or " " * (MAX_JSON_BYTES + 1))
+    with pytest.raises(UserError, match=cause):
+        read_json(tmp_path / "config.json")
+
+
+def test_json_may_have_a_byte_order_mark(tmp_path):
+    (tmp_path / "config.json").write_text('{"a": 1}\r\n', encoding="utf-8-sig")
+    assert read_json(tmp_path / "config.json") == {"a": 1}

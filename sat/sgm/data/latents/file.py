@@ -23,7 +23,8 @@ from sgm.errors import UserError, option
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.archives import FilePath, Member, on_disk
 from sgm.io.files import PathLike, as_user_error, atomic_output, matches_signature, write_errors
-from sgm.io.tensor_streams import TORCH_SUFFIXES, TensorFile, TensorSpool, read_safetensors_index
+from sgm.io.tensor_files import TORCH_SUFFIXES, TensorFile, read_safetensors_index
+from sgm.io.tensor_streams import TensorSpool, has_checksum, is_intact
 from sgm.volumes.boxes import Shape
 
 LATENT_VERSION = 3
@@ -274,7 +275,7 @@ def read_latent_header(path: Path) -> LatentHeader | None:
         shape = max(index.shapes.values(), key=len)
     except (OSError, ValueError, KeyError):
         return None
-    return LatentHeader(info, _full_shape(shape, info.axes, info.patch), index.has_checksum)
+    return LatentHeader(info, _full_shape(shape, info.axes, info.patch), has_checksum(index))
 
 
 class LatentReader:
@@ -331,7 +332,7 @@ class LatentReader:
         A file that fails its checksum is refused by this call.
         """
         with as_user_error(f"{self.path} cannot be read", "Copy it again."):
-            if self.has_checksum and not self._file.is_intact(self._file.index.metadata[_METADATA_KEY]):
+            if self.has_checksum and not is_intact(self._file, _METADATA_KEY):
                 raise UserError(
                     f"{self.path} is damaged: its checksum does not match. Copy it again, or run the "
                     f"job that encoded it with {option('verify', True)}."
@@ -341,7 +342,7 @@ class LatentReader:
     @property
     def has_checksum(self) -> bool:
         """Whether `chunks` can verify the data. Other tools' files have none, and version 1 may have none."""
-        return self.info is not None and self._file.index.has_checksum
+        return self.info is not None and has_checksum(self._file.index)
 
     def _chunks(self, length: int) -> Iterator[Tensor]:
         axes = "".join(axis for axis in "BCT" if axis not in self.axes) + self.axes

@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 
 from sgm.errors import UserError
 from sgm.io.tensor_files import read_tensors
-from vae_modules.weights.folders import MAX_JSON_BYTES, read_json
+
+pytestmark = pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 
 TENSORS = {"a": torch.arange(600.0), "b": torch.ones(2, 3, dtype=torch.bfloat16)}
 
@@ -19,6 +20,7 @@ WRITERS = {
     "safetensors": save_file,
     "pytorch": torch.save,
     "old pytorch": lambda tensors, path: torch.save(tensors, path, _use_new_zipfile_serialization=False),
+    "protocol 4": lambda tensors, path: torch.save(tensors, path, pickle_protocol=4),
     "cogvideox": lambda tensors, path: torch.save({"state_dict": tensors, "global_step": 7}, path),
     "sat checkpoint": lambda tensors, path: torch.save({"module": tensors}, path),
 }
@@ -28,6 +30,12 @@ WRITERS = {
 def test_the_format_is_told_from_the_content(tmp_path, kind):
     WRITERS[kind](TENSORS, tmp_path / "weights.bin")
     torch.testing.assert_close(read_tensors(tmp_path / "weights.bin"), TENSORS, rtol=0, atol=0)
+
+
+def test_the_older_format_with_a_newer_protocol_is_refused_for_that(tmp_path):
+    torch.save(TENSORS, tmp_path / "weights.pt", pickle_protocol=4, _use_new_zipfile_serialization=False)
+    with pytest.raises(UserError, match="pickle protocol"):
+        read_tensors(tmp_path / "weights.pt")
 
 
 def test_a_bare_tensor_is_named(tmp_path):
@@ -68,28 +76,12 @@ class TouchesOnLoad:
         return Path.touch, (self.path,)
 
 
-@pytest.mark.parametrize("kind", ["pytorch", "old pytorch"])
+@pytest.mark.parametrize("kind", ["pytorch", "old pytorch", "protocol 4"])
 def test_pickled_code_does_not_run(tmp_path, kind):
     WRITERS[kind]({**TENSORS, "extra": TouchesOnLoad(tmp_path / "ran")}, tmp_path / "weights.pt")
     with pytest.raises(UserError, match="pickled objects"):
         read_tensors(tmp_path / "weights.pt")
     assert not (tmp_path / "ran").exists()
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [('{"a": ', "not valid"), ("[" * 10**5, "not valid"), ("[]", "object"), (None, "too large")],
-    ids=["cut short", "nested", "list", "huge"],
-)
-def test_bad_json_is_refused(tmp_path, text, cause):
-    (tmp_path / "config.json").write_text(text or " " * (MAX_JSON_BYTES + 1))
-    with pytest.raises(UserError, match=cause):
-        read_json(tmp_path / "config.json")
-
-
-def test_json_may_have_a_byte_order_mark(tmp_path):
-    (tmp_path / "config.json").write_text('{"a": 1}\r\n', encoding="utf-8-sig")
-    assert read_json(tmp_path / "config.json") == {"a": 1}
 
 
 class Hyperparameters(dict):
