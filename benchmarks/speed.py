@@ -12,7 +12,7 @@ from torch import Tensor
 from benchmarks.measure import Run, errors, medians, seconds_within
 from benchmarks.setting import Setting
 from sgm.kernels.cost import cpu_rates
-from sgm.training.model import deterministic_cudnn
+from sgm.training.repeatability import deterministic_cudnn
 from vae_modules.autoencoder import VideoAutoencoder
 
 EMULATED_SIZE = (1, 16, 16)

@@ -30,6 +30,11 @@ def option(name: str, value: object = None) -> str:
     return _spellings[-1](name, value)
 
 
+def current_spelling() -> Spelling:
+    """The spelling in force, to hand to a process that is spawned."""
+    return _spellings[-1]
+
+
 @contextmanager
 def spelling_options(spelling: Spelling) -> Iterator[None]:
     """Within it, messages name options by `spelling`. A command gives its flags or its config keys."""

@@ -1,4 +1,4 @@
-"""The model families, their weights, the autoencoder and the two commands."""
+"""The model families, their weights, the autoencoder, training and the two commands."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -7,18 +7,21 @@ if TYPE_CHECKING:
     from sgm.parallel import Plan
     from vae_modules.diffusers_adapter import accelerate
     from vae_modules.loading import load_vae
+    from vae_modules.training.job import TrainResult, train
     from vae_modules.weights.family import Family
     from vae_modules.weights.registry import register_family
 
 __version__ = "0.3.0"
-__all__ = ["Family", "Plan", "accelerate", "load_vae", "register_family"]
+__all__ = ["Family", "Plan", "TrainResult", "accelerate", "load_vae", "register_family", "train"]
 
 _MODULE_OF = {
     "Family": "vae_modules.weights.family",
     "Plan": "sgm.parallel",
+    "TrainResult": "vae_modules.training.job",
     "accelerate": "vae_modules.diffusers_adapter",
     "load_vae": "vae_modules.loading",
     "register_family": "vae_modules.weights.registry",
+    "train": "vae_modules.training.job",
 }
 
 

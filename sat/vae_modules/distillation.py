@@ -26,9 +26,9 @@ def build_student(
         width: Without a `decoder_config`, take the teacher's decoder with this share of its channels.
 
     Example:
-        >>> student = build_student(load_vae("Wan-AI/Wan2.1-T2V-1.3B-Diffusers"), width=0.25)
-        >>> student.decoder.params["base_dim"]
-        24
+        >>> student = build_student(vae, width=0.5)
+        >>> student.decoder.params["base_dim"] / vae.decoder.params["base_dim"]
+        0.5
     """
     architecture = teacher.architecture
     own = architecture["params"]["decoder_config"]
@@ -47,8 +47,10 @@ def build_student(
         student = instantiate_from_config(architecture, decoder_config=decoder, plan=teacher.plan)
     except UserError as error:
         raise UserError(f"Cannot build the student's decoder for this teacher. {error}") from error
-    student.encoder, student.regularizer = teacher.encoder, teacher.regularizer
-    student.latent_scale, student.source_config = teacher.latent_scale, teacher.source_config
+    student.encoder = teacher.encoder
+    student.regularizer = teacher.regularizer
+    student.latent_scale = teacher.latent_scale
+    student.source_config = teacher.source_config
     return student.to(teacher.device, teacher.dtype).eval()
 
 

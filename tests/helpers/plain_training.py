@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 
-from sgm.training.state import derive_seed
+from sgm.training.repeatability import derive_seed
 
 
 def logits(discriminator, video):

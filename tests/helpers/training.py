@@ -4,6 +4,7 @@ import torch
 from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import vae_modules
 from sgm.config import load_config
 from sgm.metrics.perceptual import VGG16, ResNet18
 from sgm.runs.folder import list_checkpoints
@@ -41,10 +42,8 @@ def noisy_l1():
 
 
 def train(save, *overrides, files=QUICK, shrink=TINY):
-    """The training command's work, in this process."""
-    from vae_modules.commands.train import train
-
-    return train(load_config(files, [*shrink, f"args.save={save}", *overrides]))
+    """`vae_modules.train` on a tiny model and small clips."""
+    return vae_modules.train(load_config(files, [*shrink, f"args.save={save}", *overrides]))
 
 
 def write_random_backbone(folder, backbone):

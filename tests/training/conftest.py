@@ -1,20 +1,7 @@
-import sys
-
 import pytest
-import torch.distributed as dist
 
 from sgm.data.synthetic import write_clips
 from tests.helpers.training import write_random_backbone
-
-
-@pytest.fixture(scope="package", autouse=True)
-def _leave_no_process_group():
-    """Training in this process starts one, and DeepSpeed holds on to it until the last of these tests."""
-    yield
-    if dist.is_initialized():
-        dist.destroy_process_group()
-    if groups := sys.modules.get("deepspeed.utils.groups"):
-        groups._WORLD_GROUP = None  # a worker may come back to this package
 
 
 @pytest.fixture(scope="package")

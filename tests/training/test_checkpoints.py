@@ -83,7 +83,7 @@ def test_a_kill_at_any_point_of_a_save_loses_nothing(finished, data):
 def test_a_finished_run_is_left_as_it_is(run, data, caplog):
     before = contents(run / "4")
     with caplog.at_level("INFO", "sgm"), caplog.at_level("INFO", "vae_modules"):
-        assert train(run, data, *RUN)
+        train(run, data, *RUN)
     assert "Resuming from step 4" in caplog.text
     assert "Nothing was left to train" in caplog.text and "other settings" not in caplog.text
     assert contents(run / "4") == before
@@ -100,19 +100,17 @@ def test_a_finished_run_refuses_settings_that_no_step_would_apply(change, run, d
     assert contents(run) == before
 
 
-def test_the_resume_point_is_chosen_under_the_lock(run, tmp_path, monkeypatch):
+def test_the_resume_point_is_chosen_under_the_lock(run, tmp_path):
     with closing(CheckpointManager(tmp_path / "new")) as late:
         assert late.find_resume_point() is None
         shutil.copytree(run, late.path)
         with pytest.raises(UserError, match="Another job has trained"):
             late.claim(None)
 
-    def held_elsewhere(*_):
-        raise OSError(errno.EAGAIN, "held")
-
-    monkeypatch.setattr("fcntl.lockf", held_elsewhere)
-    with closing(CheckpointManager(run)) as second, pytest.raises(UserError, match="Another job is training"):
-        second.find_resume_point()
+    with closing(CheckpointManager(run)) as first, closing(CheckpointManager(run)) as second:
+        first.find_resume_point()
+        with pytest.raises(UserError, match="Another job is training"):
+            second.find_resume_point()
 
 
 @pytest.mark.parametrize("name", ["training.safetensors", "mp_rank_00_model_states.pt", "checkpoint.json"])
@@ -188,14 +186,16 @@ def test_sat_reads_the_weights_that_sampling_uses(run):
     from sat.training.model_io import load_checkpoint
 
     from sat import mpu
+    from sgm.training.engine import process_group
 
     averaged, model = load_vae(run), load_vae(run, ema=False)
     assert not torch.equal(model.last_layer, averaged.last_layer)
-    mpu.initialize_model_parallel(1)
-    try:
-        assert load_checkpoint(model, Namespace(load=str(run), mode="inference")) == 4
-    finally:
-        mpu.destroy_model_parallel()
+    with process_group(torch.device("cpu")):
+        mpu.initialize_model_parallel(1)
+        try:
+            assert load_checkpoint(model, Namespace(load=str(run), mode="inference")) == 4
+        finally:
+            mpu.destroy_model_parallel()
     assert_identical(model.state_dict(), averaged.state_dict())
 
 
@@ -219,7 +219,7 @@ def test_a_run_that_diverges_resumes_from_its_last_good_checkpoint(
     assert [checkpoint.folder.name for checkpoint in list_checkpoints(tmp_path)] == ["2"]
     assert (tmp_path / "latest").read_text() == (tmp_path / "best").read_text() == "2"
     with caplog.at_level("INFO", "sgm"):
-        assert train(tmp_path, *run, "args.train_iters=3")
+        train(tmp_path, *run, "args.train_iters=3")
     assert "Resuming from step 2" in caplog.text
 
 
@@ -253,9 +253,9 @@ def test_a_job_killed_as_it_diverges_goes_back_one_checkpoint_and_no_further(run
 
 
 def test_a_run_without_a_last_good_file_resumes(run, data):
-    """As version 0.1.0 left them."""
+    """A run of format 1 may have none."""
     (run / "last_good").unlink()
-    assert train(run, data, *RUN, "args.train_iters=5")
+    train(run, data, *RUN, "args.train_iters=5")
     assert [checkpoint.folder.name for checkpoint in list_checkpoints(run)] == ["5", "4"]
 
 
@@ -296,7 +296,7 @@ def test_going_on_with_other_data_keeps_the_old_models_and_starts_best_again(
     train(tmp_path, *other, "args.allow_new_data=true", "args.train_iters=5")
     assert "step 2 is kept: args.train_data was" in caplog.text
     assert steps(tmp_path) == [5, 3, 2, 1] and (tmp_path / "best").read_text() == "3"
-    assert train(tmp_path, *other, "args.train_iters=5")  # the new data is now the run's own
+    train(tmp_path, *other, "args.train_iters=5")  # the new data is now the run's own
 
 
 def test_data_is_known_by_where_it_is_and_not_by_its_spelling(tmp_path, clips, monkeypatch):
@@ -307,9 +307,9 @@ def test_data_is_known_by_where_it_is_and_not_by_its_spelling(tmp_path, clips, m
     monkeypatch.chdir(tmp_path / "second")
     with pytest.raises(UserError, match="in another working directory"):
         train("../first/run", "args.train_data=clips", "args.train_iters=0")
-    assert train("../first/run", f"args.train_data=[{tmp_path}/first/clips/]", "args.train_iters=0")
+    train("../first/run", f"args.train_data=[{tmp_path}/first/clips/]", "args.train_iters=0")
     (tmp_path / "first/run").rename("run")  # beside a copy of its clips
-    assert train("run", "args.train_data=[./clips]", "args.train_iters=0")
+    train("run", "args.train_data=[./clips]", "args.train_iters=0")
 
 
 @pytest.mark.parametrize("source", ["clips::2", "clips/{a,b}.mp4"])
@@ -323,7 +323,7 @@ def test_data_with_a_weight_or_a_pattern_is_known_by_where_it_is(source, tmp_pat
     with pytest.raises(UserError, match="in another working directory"):
         train("../first/run", f"args.train_data={source}", "args.train_iters=0")
     reweighted = source.replace("::2", "::3")
-    assert train("../first/run", f"args.train_data=../first/{reweighted}", "args.train_iters=0")
+    train("../first/run", f"args.train_data=../first/{reweighted}", "args.train_iters=0")
 
 
 def test_only_the_runs_own_files_are_deleted(run, data, tmp_path):

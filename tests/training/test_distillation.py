@@ -8,7 +8,7 @@ from benchmarks.distillation import WAN_LATENTS, wan_counts
 from sgm.data import ClipDataset
 from sgm.errors import UserError
 from sgm.parallel import Plan
-from sgm.training.state import derive_seed
+from sgm.training.repeatability import derive_seed
 from tests.helpers.models import assert_same, model, noise, random_model
 from tests.helpers.paths import ROOT
 from tests.helpers.reference import TINY as FAMILIES

@@ -151,7 +151,7 @@ def test_a_second_job_is_refused_until_the_first_ones_launcher_is_killed(launch,
     assert "Traceback" not in second.output
     first.process.kill()
     time.sleep(3)
-    assert train(tmp_path / "run", data, *RUN, "args.train_iters=1")
+    train(tmp_path / "run", data, *RUN, "args.train_iters=1")
 
 
 @pytest.mark.full

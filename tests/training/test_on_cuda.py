@@ -12,12 +12,12 @@ from tests.helpers.training import train
 
 
 def test_a_pass_seeds_the_cpus_generator_and_its_own_gpus(monkeypatch):
-    from sgm.training.state import _seed_global_generators
+    from sgm.training.repeatability import seed_global_generators
 
     gpus = (torch.Generator().manual_seed(1), torch.Generator().manual_seed(1))
     monkeypatch.setattr(torch.cuda, "default_generators", gpus)
     with torch.random.fork_rng(devices=[]):
-        _seed_global_generators(7, torch.device("cuda", 1))
+        seed_global_generators(7, torch.device("cuda", 1))
         assert [each.initial_seed() for each in (torch.default_generator, *gpus)] == [7, 1, 7]
 
 

@@ -38,7 +38,7 @@ def test_it_resumes_and_takes_the_recorded_step(tmp_path, monkeypatch, caplog):
     run = shutil.copytree(STORED / "run", tmp_path / "run")
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(Checkpoint(run / "2").record()["config"]))
     with caplog.at_level("INFO", "sgm"):
-        assert train(run, "args.train_iters=3", "args.keep_checkpoints=1", files=["config.yaml"], shrink=[])
+        train(run, "args.train_iters=3", "args.keep_checkpoints=1", files=["config.yaml"], shrink=[])
     assert "Resuming from step 2" in caplog.text and "other settings" not in caplog.text
 
     saved = Checkpoint(run / "3")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sgm.runs.args import TrainArgs
-from sgm.training.model import MixedPrecision
+from sgm.training.precision import MixedPrecision
 from sgm.training.settings import DeepSpeedSettings, Float16
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 import yaml
 
+import vae_modules
 from sgm.config import load_config
 from sgm.data import ClipDataset
 from sgm.errors import UserError
@@ -18,7 +19,6 @@ from tests.helpers.paths import RELEASED, ROOT
 from tests.helpers.reference import tiny_diffusers_model
 from tests.helpers.training import ENCODER, LOSS, QUICK, SMALL_DATA, TINY, assert_identical, train
 from vae_modules import load_vae
-from vae_modules.commands import train as command
 from vae_modules.regularizers import FSQRegularizer
 from vae_modules.weights.export import save_sat
 from vae_modules.weights.runs import as_taught
@@ -152,16 +152,16 @@ def test_another_start_never_resumes_the_run(tmp_path, data):
         for words in commands:
             with pytest.raises(UserError, match=message):
                 train(tmp_path / "run", data, *words, "args.train_iters=2")
-    assert train(tmp_path / "run", data, first, "args.train_iters=1")
+    train(tmp_path / "run", data, first, "args.train_iters=1")
 
 
 def test_another_loss_goes_on_only_in_a_folder_that_is_named(tmp_path, data, monkeypatch):
     monkeypatch.chdir(tmp_path)
     words = [*TINY, data, "args.save_interval=1", "args.keep_checkpoints=1"]
-    command.train(load_config(QUICK, [*words, "args.train_iters=1"]))
+    vae_modules.train(load_config(QUICK, [*words, "args.train_iters=1"]))
     other = [*words, f"{LOSS}.kl_weight=0.1", "args.train_iters=3"]
     with pytest.raises(UserError, match=r"another experiment: .*kl_weight.*args\.save=runs/quick"):
-        command.train(load_config(QUICK, other))
+        vae_modules.train(load_config(QUICK, other))
     train("runs/quick", *other)
     assert [checkpoint.folder.name for checkpoint in list_checkpoints(Path("runs/quick"))] == ["3", "1"]
 

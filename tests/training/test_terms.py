@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from sgm.errors import UserError
 from sgm.training.losses import AutoencoderLoss, LossContext
-from sgm.training.model import MixedPrecision
+from sgm.training.precision import MixedPrecision
 from sgm.training.settings import DeepSpeedSettings
 from sgm.training.terms import RMSELoss, ScaleEquivarianceLoss, TemporalDifferenceLoss, WaveletLoss
 from tests.helpers.models import assert_same, cogvideox, noise

@@ -18,7 +18,8 @@ from sgm.io.files import PathLike, user_path
 from sgm.io.tensor_files import read_tensors
 
 # ImageNet's mean and deviation, for images in [-1, 1].
-IMAGENET_SHIFT, IMAGENET_SCALE = (-0.030, -0.088, -0.188), (0.458, 0.448, 0.450)
+IMAGENET_SHIFT = (-0.030, -0.088, -0.188)
+IMAGENET_SCALE = (0.458, 0.448, 0.450)
 
 _HUB_FILE = "model.safetensors"
 
@@ -113,7 +114,8 @@ def load_backbone(backbone: str, weights: PathLike | None) -> tuple[VGG16 | ResN
     network_class, hub_id, torchvision_file = _BACKBONES[backbone]
     folder = user_path(weights) if weights is not None else None
     if folder is not None and not folder.is_dir():
-        folder, hub_id = None, str(weights)
+        folder = None
+        hub_id = str(weights)
 
     with torch.device("meta"):
         network = network_class()

@@ -145,7 +145,8 @@ class AdversarialLoss(nn.Module):
 
 def _adaptive_weight(fidelity: torch.Tensor, adversarial: torch.Tensor, context: LossContext) -> torch.Tensor:
     """The factor that gives `adversarial` the gradient norm of `fidelity` at the decoder's last layer."""
-    model, scale = context.model, context.precision.loss_scale.value
+    model = context.model
+    scale = context.precision.loss_scale.value
     gradients = torch.stack(
         [
             torch.autograd.grad(scale * loss, model.last_layer, retain_graph=True)[0].flatten()

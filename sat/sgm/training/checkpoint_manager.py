@@ -1,15 +1,14 @@
 """Write in a run's folder: its lock, where to resume, and which checkpoints to keep."""
 
-import errno
 import json
 import shutil
 import uuid
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from pathlib import Path
-from typing import IO
 
 from sgm.errors import UserError
-from sgm.io.files import PARTIAL_PREFIX, atomic_output
+from sgm.io.files import PARTIAL_PREFIX, atomic_output, lock_output
 from sgm.runs.checkpoint import CHECKPOINT_VERSION, RECORD, Checkpoint
 from sgm.runs.folder import (
     BEST,
@@ -34,7 +33,8 @@ class CheckpointManager:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock: IO[str] | None = None
+        self._lock = ExitStack()
+        self._is_locked = False
 
     def checkpoint(self, step: int) -> Checkpoint:
         """The checkpoint of `step`, which need not exist yet."""
@@ -56,7 +56,7 @@ class CheckpointManager:
         is_new = not (self.path / RUN_MARKER).exists()
         if is_new:
             self._write(RUN_MARKER, json.dumps({"format_version": CHECKPOINT_VERSION}))
-        if self._lock is None:
+        if not self._is_locked:
             self._take_lock()
             if list_checkpoints(self.path):
                 raise UserError(f"Another job has trained in {self.path} meanwhile. Run again to resume it.")
@@ -79,8 +79,7 @@ class CheckpointManager:
 
     def close(self) -> None:
         """Release the lock."""
-        if self._lock is not None:
-            self._lock.close()
+        self._lock.close()
 
     def publish(self, latest: int | None, best: int | None) -> None:
         """Write the steps to the `latest` and `best` files. None removes the file."""
@@ -126,20 +125,14 @@ class CheckpointManager:
             partial.write_text(text)
 
     def _take_lock(self) -> None:
-        import fcntl  # Windows has none, and sampling imports this module there
-
-        # A POSIX lock dies with its process, and loader workers do not inherit it.
         try:
-            self._lock = (self.path / ".lock").open("a")
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if self._lock is None:
-                raise UserError(f"Cannot write in {self.path}: {error.strerror}. Check args.save.") from error
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise UserError(
-                    f"Another job is training in {self.path}. Stop it, or set args.save to another folder."
-                ) from error
-            # Anything else is a cluster's file system that has no locks, which is no reason to stop.
+            self._lock.enter_context(lock_output(self.path))
+        except UserError:
+            raise UserError(
+                f"Another job is training in {self.path}, or writing there. Stop it, or set args.save to "
+                "another folder."
+            ) from None
+        self._is_locked = True
 
 
 def _set_aside(checkpoint: Checkpoint, reason: str) -> None:

@@ -28,7 +28,8 @@ class PatchDiscriminator(Network):
         super().__init__()
         for name, value in self.params.items():
             check_setting(value >= 1, f"The discriminator's {name}", value, "at least 1")
-        self.in_channels, self.out_channels = in_channels, 1
+        self.in_channels = in_channels
+        self.out_channels = 1
         widths = [ch * min(2**level, _MAX_WIDTH_FACTOR) for level in range(depth + 1)]
         blocks = [_Block(in_channels, ch, (1, 2, 2), norm_groups=None)]
         for level in range(1, depth):
@@ -51,7 +52,8 @@ class _Block(Stage):
         side = 2 + stride[1]  # a multiple of the stride, against checkerboard gradients
         self.conv = Conv(channels, width, (3, side, side), stride, fill="first", padding=(1, 1))
         self.norm = None if norm_groups is None else GroupNorm(norm_groups, width)
-        self.out_channels, self.zoom = width, self.conv.zoom
+        self.out_channels = width
+        self.zoom = self.conv.zoom
 
     def forward(self, x: Tensor, region: Region) -> Tensor:
         x = self.conv(x, region)

@@ -5,7 +5,8 @@ import dataclasses
 import os
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -17,7 +18,13 @@ from torch.optim import Optimizer
 from sgm.errors import UserError
 from sgm.io.tensor_files import Tensors
 from sgm.parallel import Grid
-from sgm.parallel.distributed import all_reduce, is_first_rank
+from sgm.parallel.distributed import (
+    all_reduce,
+    ensure_process_group,
+    is_first_rank,
+    is_initialized,
+    stop_distributed,
+)
 from sgm.runs.args import TrainArgs
 from sgm.training.optimizer import build_optimizer, build_schedule
 from sgm.training.param_groups import optimizer_groups
@@ -108,6 +115,10 @@ class Engine:
         self._gradient_factor = None
         self._engine.step()
 
+    def close(self) -> None:
+        """Remove DeepSpeed's hooks, which would keep the engine's memory for as long as the process lives."""
+        self._engine.destroy()
+
     def _prepare_gradients(self, optimizer: Optimizer, *_: Any) -> None:
         # Only in this hook does every ZeRO stage have its final gradients, whole or partitioned.
         for tensor in (tensor for group in optimizer.param_groups for tensor in group["params"]):
@@ -188,7 +199,6 @@ def _entry(path: str, value: torch.Tensor | float) -> Tensors:
 def _initialize(
     module: nn.Module, optimizer: Optimizer, settings: DeepSpeedSettings, batch: BatchShape
 ) -> Any:
-    os.environ.setdefault("LOCAL_RANK", "0")
     device = next(module.parameters()).device
     if device.type == "cpu":
         # DeepSpeed would first spend minutes compiling its own collectives, and gloo's suffice. Reading this
@@ -205,4 +215,24 @@ def _initialize(
     }
     # DeepSpeed would take the GPU numbered LOCAL_RANK, which may not exist when ranks share a GPU.
     gpu = Namespace(device_rank=device.index or 0)
-    return deepspeed.initialize(gpu, module, optimizer=optimizer, config=config)[0]
+    with ExitStack() as undo:
+        if "LOCAL_RANK" not in os.environ:  # DeepSpeed insists on it
+            os.environ["LOCAL_RANK"] = "0"
+            undo.callback(os.environ.pop, "LOCAL_RANK")
+        return deepspeed.initialize(gpu, module, optimizer=optimizer, config=config)[0]
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Engines need a process group. A process that has none gets its own, for this context only."""
+    if is_initialized():
+        yield
+        return
+    ensure_process_group(device)
+    try:
+        yield
+    finally:
+        if deepspeed.comm.is_initialized():
+            deepspeed.comm.destroy_process_group()  # so that DeepSpeed also forgets its copy of the group
+        else:
+            stop_distributed()

@@ -1,15 +1,16 @@
 """Tell a job that goes on with a run from a second experiment that was left with the first one's folder."""
 
 import logging
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Self
 
 from sgm.errors import UserError
 from sgm.io.files import real_path, user_path
 from sgm.runs.args import TrainArgs
 from sgm.runs.checkpoint import Checkpoint
-from sgm.training.fault_tolerance import differences, refuse_changes
-from sgm.training.places import Place, is_at, locate, without_paths
+from sgm.training.differences import differences, setting
+from sgm.training.places import Place, is_at, place_of, without_paths
+from sgm.training.resuming import refuse_changes
 from sgm.training.run_data import DataRecord, source_names
 
 logger = logging.getLogger(__name__)
@@ -23,24 +24,33 @@ _LOADING_KEYS = (
 _AIM_KEYS = (
     "model.loss_config",
     *(f"{block}.params.loss_config" for block in _AUTOENCODERS),
-    *("data", "args.seed", "args.param_groups"),
+    "data",
+    "args.seed",
+    "args.param_groups",
 )
 # How it is learnt and scored. A run that has diverged, or that is extended, changes these.
 _MEANS_KEYS = (
-    *(
-        f"args.{name}"
-        for name in ("warmup", "lr_decay_style", "lr_decay_iters", "lr_decay_ratio", "ema_decay")
-    ),
-    *("args.eval_iters", "args.refit_scale", "model.scale_factor"),
-    *(f"deepspeed.{name}" for name in ("optimizer", "scheduler", "gradient_clipping", "bf16", "fp16")),
-    *("deepspeed.train_batch_size", "deepspeed.train_micro_batch_size_per_gpu"),
+    "args.warmup",
+    "args.lr_decay_style",
+    "args.lr_decay_iters",
+    "args.lr_decay_ratio",
+    "args.ema_decay",
+    "args.eval_iters",
+    "args.refit_scale",
+    "model.scale_factor",
+    "deepspeed.optimizer",
+    "deepspeed.scheduler",
+    "deepspeed.gradient_clipping",
+    "deepspeed.bf16",
+    "deepspeed.fp16",
+    "deepspeed.train_batch_size",
+    "deepspeed.train_micro_batch_size_per_gpu",
     "deepspeed.gradient_accumulation_steps",
 )
-_DEFAULTS = {f"args.{each.name}": each.default for each in fields(TrainArgs) if each.default is not MISSING}
 
 
 @dataclass(frozen=True)
-class Origin:
+class StartingWeights:
     """The weights that a run started from. A resume does not read them again, so it must name the same.
 
     Attributes:
@@ -53,21 +63,22 @@ class Origin:
 
     @classmethod
     def of(cls, config: dict[str, Any], args: TrainArgs, parts: dict[str, Any] | None) -> Self:
-        """The origin that `config` describes. `parts` is what it lays over the loaded architecture."""
+        """Those that `config` describes. `parts` is what it lays over the loaded architecture."""
         name = _weights_name(config)
         if name is None:
             return cls(None, {})
         options = {key: setting(config, key) for key in _LOADING_KEYS}
         if args.load and parts is not None:
             options["model.params"] = parts
-        return cls(locate(name, args.run_folder), without_paths(options))
+        return cls(place_of(name, args.run_folder), without_paths(options))
 
     @classmethod
     def resumed(
         cls, config: dict[str, Any], args: TrainArgs, parts: dict[str, Any] | None, checkpoint: Checkpoint
     ) -> Self:
-        """The origin of the checkpoint's run. Raises `UserError` if `config` describes another."""
-        record, run = checkpoint.record(), args.run_folder
+        """Those of the checkpoint's run. Raises `UserError` if `config` describes others."""
+        record = checkpoint.record()
+        run = args.run_folder
         saved = cls(**record["origin"]) if "origin" in record else cls.of(record["config"], args, None)
         name = _weights_name(config)
         if name and real_path(user_path(name)) == real_path(run):  # how SAT's users resume
@@ -102,11 +113,13 @@ def check_change(config: dict[str, Any], args: TrainArgs, checkpoint: Checkpoint
 
     Any other change is logged.
     """
-    record, run = checkpoint.record(), args.run_folder
-    before, step = record["config"], record["progress"]["step"]
+    record = checkpoint.record()
+    run = args.run_folder
+    before = record["config"]
+    step = record["progress"]["step"]
     data = DataRecord.read(checkpoint)
-    aims, means = (_changes(keys, before, config) for keys in (_AIM_KEYS, _MEANS_KEYS))
-    lines = aims + means
+    aims = _changes(_AIM_KEYS, before, config)
+    lines = aims + _changes(_MEANS_KEYS, before, config)
     moves = _changes(("data.params.path_column",), before, config)
     if not data.has_training_data(args):
         moves.append(_moved("args.train_data", source_names(before, "train_data"), args.train_data))
@@ -138,15 +151,7 @@ def check_change(config: dict[str, Any], args: TrainArgs, checkpoint: Checkpoint
             "The run in %s goes on with other settings, and step %d is kept: %s.", run, step, listed
         )
     other_clips = bool(_changes(("data", "args.eval_iters"), before, config))
-    return Change(trains_otherwise, other_clips or not data.has_validation_data(args))
-
-
-def setting(config: dict[str, Any], key: str) -> Any:
-    """The value at a dotted `key`, or its default."""
-    value: Any = config
-    for name in key.split("."):
-        value = (value or {}).get(name)
-    return _DEFAULTS.get(key) if value in (None, [], {}) else value
+    return Change(training=trains_otherwise, validation=other_clips or not data.has_validation_data(args))
 
 
 def _changes(keys: tuple[str, ...], before: dict[str, Any], config: dict[str, Any]) -> list[str]:

@@ -103,7 +103,8 @@ class WandbLogger:
             partial.write_text(self._run.id)
         # W&B drops a row whose own step does not rise, as after a resume from an older checkpoint.
         self._run.define_metric("*", step_metric="step")
-        self._video, self._has_failed = wandb.Video, False
+        self._video = wandb.Video
+        self._has_failed = False
 
     def add_scalars(self, group: str, scalars: Mapping[str, float], step: int) -> None:
         with self._surviving():

@@ -23,7 +23,7 @@ from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
 from sgm.metrics.perceptual import PerceptualDistance
 from sgm.parallel import shard, unshard
-from sgm.training.model import MixedPrecision
+from sgm.training.precision import MixedPrecision
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +32,22 @@ Terms = dict[str, torch.Tensor]
 
 # What a run logs beside the terms. A term of the same name would replace it.
 _TAKEN_NAMES = {
-    *("loss", "pixel", "kl", "magnitude", "codes_in_use", "frames_per_second", "learning_rate", "loss_scale"),
-    *("generator", "generator_weight", "hinge", "lecam", "logits_real", "logits_fake"),
-    *("model_gradient_norm", "discriminator_gradient_norm"),
+    "loss",
+    "pixel",
+    "kl",
+    "magnitude",
+    "codes_in_use",
+    "frames_per_second",
+    "learning_rate",
+    "loss_scale",
+    "generator",
+    "generator_weight",
+    "hinge",
+    "lecam",
+    "logits_real",
+    "logits_fake",
+    "model_gradient_norm",
+    "discriminator_gradient_norm",
 }
 
 
@@ -90,7 +103,8 @@ class AutoencoderLoss(nn.Module):
         super().__init__()
         check_setting(kl_weight >= 0, "kl_weight", kl_weight, "at least 0")
         check_setting(pixel_weight >= 0, "pixel_weight", pixel_weight, "at least 0")
-        self.kl_weight, self.pixel_weight = kl_weight, pixel_weight
+        self.kl_weight = kl_weight
+        self.pixel_weight = pixel_weight
         self.regularization_weights = regularization_weights or {}
         self._named_terms = {"kl_loss", *self.regularization_weights}  # weighted, or already warned of
         self.pixel = instantiate_from_config(pixel_config) if pixel_config else nn.L1Loss()
@@ -143,10 +157,7 @@ class AutoencoderLoss(nn.Module):
         """
         terms = {"pixel": self.pixel(reconstruction, clips)}
         fidelity = self.pixel_weight * terms["pixel"]
-        if self.perceptual is not None:
-            terms["perceptual"] = self.perceptual(clips, reconstruction, context)
-            fidelity = fidelity + self.perceptual.weight * terms["perceptual"]
-        for name, extra in self.terms.items():
+        for name, extra in self._weighted_terms().items():
             terms[name] = extra(clips, reconstruction, context)
             fidelity = fidelity + extra.weight * terms[name]
         loss = fidelity
@@ -159,11 +170,15 @@ class AutoencoderLoss(nn.Module):
             loss = loss + terms["generator_weight"] * terms["generator"]
         return loss, terms
 
+    def _weighted_terms(self) -> dict[str, Any]:
+        """The terms that carry their `weight`. Checkpoints name the perceptual one outside `terms`."""
+        perceptual = {} if self.perceptual is None else {"perceptual": self.perceptual}
+        return perceptual | dict(self.terms.items())
+
     def _check_term_name(self, name: str) -> None:
         if not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)):
             raise UserError(f"A loss term is named {name!r}. Use only letters, digits, _ and -.")
-        is_second_perceptual = name == "perceptual" and self.perceptual is not None
-        if name in _TAKEN_NAMES or is_second_perceptual or hasattr(self.terms, name):
+        if name in _TAKEN_NAMES or name in self._weighted_terms() or hasattr(self.terms, name):
             raise UserError(f"A loss term cannot be named {name}, which is taken. Give it another name.")
 
     def _regularization(self, reg_log: Terms, pixels: int) -> dict[str, tuple[float, torch.Tensor]]:

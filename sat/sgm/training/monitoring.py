@@ -36,7 +36,9 @@ class MetricsProcessor:
     def __init__(
         self, run: Path, step: int, total_steps: int, device: torch.device, loggers: Sequence[Logger]
     ) -> None:
-        self._run, self._device, self._loggers = run, device, loggers
+        self._run = run
+        self._device = device
+        self._loggers = loggers
         self._bar = tqdm(
             total=max(step, total_steps),
             initial=step,
@@ -103,7 +105,8 @@ class MetricsProcessor:
 
     def _restart_window(self) -> None:
         self._window: dict[str, list[float]] = defaultdict(list)
-        self._frames, self._start = 0, time.perf_counter()
+        self._frames = 0
+        self._start = time.perf_counter()
 
     def _peak_memory(self) -> int:
         if self._device.type == "cuda":

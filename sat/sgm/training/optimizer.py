@@ -13,10 +13,12 @@ from sgm.errors import UserError
 from sgm.runs.args import TrainArgs
 from sgm.training.settings import DeepSpeedSettings
 
-Schedule = Callable[[int], None]
+RateSchedule = Callable[[int], None]
 """Sets the optimizer's rate from the number of steps done. That number is all that a resume needs."""
 
-_TRIAL_STEPS, _TRIAL_RATE = 3, 0.1  # enough for a difference to stand out from rounding
+# Enough for a difference to stand out from rounding.
+_TRIAL_STEPS = 3
+_TRIAL_RATE = 0.1
 
 
 def build_optimizer(config: dict[str, Any], parameters: Iterable[nn.Parameter | dict[str, Any]]) -> Optimizer:
@@ -34,7 +36,8 @@ def check_optimizer(settings: DeepSpeedSettings, device: torch.device) -> None:
     Raises:
         UserError: The optimizer or the scheduler cannot step or be saved, or ZeRO would change the result.
     """
-    name, stage = settings.optimizer["target"], settings.zero_optimization.stage
+    name = settings.optimizer["target"]
+    stage = settings.zero_optimization.stage
     generator = torch.Generator().manual_seed(0)
     matrices = torch.randn(1 + _TRIAL_STEPS, 4, 8, generator=generator).to(device)
     whole, optimizer = _try_steps(settings.optimizer, matrices)
@@ -88,12 +91,12 @@ def _check_scheduler(config: dict[str, Any], optimizer: Optimizer) -> None:
         ) from error
 
 
-def build_schedule(optimizer: Optimizer, args: TrainArgs, config: dict[str, Any] | None) -> Schedule:
+def build_schedule(optimizer: Optimizer, args: TrainArgs, config: dict[str, Any] | None) -> RateSchedule:
     """The schedule of the PyTorch scheduler that `config` names; without one, of SAT's `AnnealingLR`."""
     return _annealing(optimizer, args) if config is None else _stepped(optimizer, config)
 
 
-def _annealing(optimizer: Optimizer, args: TrainArgs) -> Schedule:
+def _annealing(optimizer: Optimizer, args: TrainArgs) -> RateSchedule:
     # SAT takes seconds to import, and `check_optimizer` should not wait for it.
     from sat.training.learning_rates import AnnealingLR
 
@@ -112,7 +115,7 @@ def _annealing(optimizer: Optimizer, args: TrainArgs) -> Schedule:
     return lambda done: scheduler.step(min(done + 1, steps))
 
 
-def _stepped(optimizer: Optimizer, config: dict[str, Any]) -> Schedule:
+def _stepped(optimizer: Optimizer, config: dict[str, Any]) -> RateSchedule:
     scheduler = instantiate_from_config(config, optimizer=optimizer)
 
     def advance(done: int) -> None:

@@ -13,7 +13,7 @@ Place = list[str]
 """Digests of where a name leads, of the way there from the run's folder, and of the name itself."""
 
 
-def locate(name: str, run: Path) -> Place:
+def place_of(name: str, run: Path) -> Place:
     """The place of a source of data or of weights."""
     name = without_weight(name)
     path = real_path(user_path(name))
@@ -26,7 +26,7 @@ def is_at(name: str, place: Place, run: Path) -> bool:
     The same relative name is another source in another working directory. So the name alone decides only
     where it is not on the disk, as with a Hugging Face id.
     """
-    same_path, same_way, same_name = (old == new for old, new in zip(place, locate(name, run), strict=True))
+    same_path, same_way, same_name = (old == new for old, new in zip(place, place_of(name, run), strict=True))
     exists = any(map(os.path.lexists, expand_pattern(user_path(without_weight(name)))))
     return same_path or same_way or (same_name and not exists)
 

@@ -1,25 +1,31 @@
 """The data sets of a run, and what its checkpoints record of them so that a resume takes the same samples."""
 
 import logging
+import math
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
-from sgm.config import instantiate_from_config
-from sgm.data import ClipDataset
+from sgm.config import instantiate_from_config, load_partial_from_config
+from sgm.data import ClipDataset, synthetic
 from sgm.data.clips.catalog import without_weight
 from sgm.data.clips.holdout import Mark, choose_videos, find_rows
+from sgm.data.dataset import TrainingSet
+from sgm.data.video.frames import parse_rate
 from sgm.io.files import real_path, user_path
 from sgm.parallel.distributed import on_first_rank
 from sgm.runs.args import TrainArgs
 from sgm.runs.checkpoint import Checkpoint
-from sgm.runs.folder import VALIDATION_FOLDER
-from sgm.training.places import Place, is_at, locate
+from sgm.runs.folder import CLIPS_FOLDER, VALIDATION_FOLDER
+from sgm.training.places import Place, is_at, place_of
 
 logger = logging.getLogger(__name__)
 
 CLIP_DATASET = "sgm.data.ClipDataset"
+
+_SYNTHETIC_CLIPS = {"train": 32, "valid": 4}
+_SPARE_FRAMES = 16  # so that a clip can start at many places
 
 
 @dataclass(frozen=True)
@@ -78,8 +84,8 @@ class RunData:
         is_validation: Whether training never sees the videos that are scored.
     """
 
-    train: ClipDataset
-    valid: ClipDataset
+    train: TrainingSet
+    valid: TrainingSet
     is_validation: bool
     record: DataRecord
 
@@ -111,14 +117,35 @@ def open_data(config: dict[str, Any], args: TrainArgs, earlier: DataRecord | Non
             train.hold_out(rows)
 
     if args.valid_data:
-        return RunData(train, build(sources=args.valid_data), True, record)
+        return RunData(train, build(sources=args.valid_data), is_validation=True, record=record)
     if rows:
         logger.info(
             "There is no args.valid_data, so %d of the videos are held out for validation.", len(rows)
         )
     else:
         logger.info("There is no args.valid_data, so the scores and `best` are those of training videos.")
-    return RunData(train, train, bool(rows), record)
+    return RunData(train, train, is_validation=bool(rows), record=record)
+
+
+def open_synthetic_data(config: dict[str, Any], args: TrainArgs) -> RunData:
+    """The quick run's clips, drawn in its folder. All ranks must call it."""
+    params = load_partial_from_config(config).keywords
+    train, valid = on_first_rank(partial(_draw_clips, args.run_folder / CLIPS_FOLDER, params))
+    build = partial(instantiate_from_config, config, seed=args.seed)
+    return RunData(
+        build(sources=train),
+        build(sources=args.valid_data or valid),
+        is_validation=True,
+        record=DataRecord.of(args),
+    )
+
+
+def open_validation_data(config: dict[str, Any], args: TrainArgs) -> RunData | None:
+    """The data of a loaded model that takes no step."""
+    if not args.valid_data:
+        return None
+    valid = instantiate_from_config(config, sources=args.valid_data, seed=args.seed)
+    return RunData(valid, valid, is_validation=True, record=DataRecord.of(args))
 
 
 def source_names(config: dict[str, Any], key: str) -> list[str]:
@@ -127,6 +154,17 @@ def source_names(config: dict[str, Any], key: str) -> list[str]:
     if value is None:
         return []
     return [str(name) for name in (value if isinstance(value, list) else [value])]
+
+
+def _draw_clips(folder: Path, data_params: dict[str, Any]) -> list[list[str]]:
+    """Synthetic videos to train on and to validate on, long enough for the clips that the config asks for."""
+    logger.info("There is no args.train_data, so training takes synthetic clips, drawn in %s.", folder)
+    seconds = data_params.get("num_frames", 17) / float(parse_rate(data_params.get("fps") or synthetic.FPS))
+    frames = math.ceil(seconds * synthetic.FPS) + _SPARE_FRAMES
+    return [
+        [str(path) for path in synthetic.write_clips(folder / name, count, seed, frames)]
+        for seed, (name, count) in enumerate(_SYNTHETIC_CLIPS.items())
+    ]
 
 
 def _leave_out_own_videos(dataset: ClipDataset, args: TrainArgs) -> None:
@@ -139,7 +177,7 @@ def _leave_out_own_videos(dataset: ClipDataset, args: TrainArgs) -> None:
 
 
 def _places(names: list[str], run: Path) -> list[Place]:
-    return [locate(name, run) for name in names]
+    return [place_of(name, run) for name in names]
 
 
 def _are_at(names: list[str], places: list[Place], run: Path) -> bool:

@@ -40,7 +40,8 @@ class ScalePolicy:
             logger.info(
                 "The latent scale %s, and the latents' measured deviation %s is %.4g. "
                 "args.refit_scale=true measures a new scale.",
-                *(("is kept", "under it") if scale.is_known else ("stays unknown", "without one")),
+                "is kept" if scale.is_known else "stays unknown",
+                "under it" if scale.is_known else "without one",
                 _deviation(latents, scale if scale.is_known else LatentScale()),
             )
 

@@ -101,7 +101,8 @@ class DeepSpeedSettings:
         If `train_batch_size` is set, the micro-batch size is an upper bound and the number of accumulation
         steps a lower one. One config then gives the same batch on any number of replicas.
         """
-        micro, accumulation = self.train_micro_batch_size_per_gpu, self.gradient_accumulation_steps
+        micro = self.train_micro_batch_size_per_gpu
+        accumulation = self.gradient_accumulation_steps
         if self.train_batch_size is None:
             return BatchShape(micro or 1, accumulation, replicas)
         each = ceil_div(self.train_batch_size, replicas)

@@ -82,8 +82,8 @@ def _update(parameter: Tensor, gradient: Tensor, state: dict[str, Any], options:
     state["step"] = step = state["step"] + 1
     bases = [state.get(f"basis_{axis}") for axis in range(len(lengths))]
     rotated = _rotated(gradient, bases)
-    mean, square = state["exp_avg"].lerp_(rotated, 1 - beta1), state["exp_avg_sq"]
-    square.lerp_(rotated.square(), 1 - beta2)
+    mean = state["exp_avg"].lerp_(rotated, 1 - beta1)
+    square = state["exp_avg_sq"].lerp_(rotated.square(), 1 - beta2)
     direction = _rotated(mean / (square / (1 - beta2**step)).sqrt_().add_(options["eps"]), bases, back=True)
     parameter.mul_(1 - options["lr"] * options["weight_decay"])
     parameter.sub_(direction.reshape(parameter.shape), alpha=options["lr"] / (1 - beta1**step))

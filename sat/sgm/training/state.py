@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TypeVar, cast
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -17,16 +16,19 @@ from sgm.io.tensor_files import Tensors
 from sgm.parallel.distributed import average, is_first_rank
 from sgm.runs.args import TrainArgs
 from sgm.runs.checkpoint import Checkpoint, under
+from sgm.training.ema import EMA
 from sgm.training.engine import Engine
 from sgm.training.losses import AutoencoderLoss, LossContext, Terms
-from sgm.training.model import EMA, LossScale, MixedPrecision, teacher_pictures
 from sgm.training.parts import TrainedParameters, discriminator_settings
+from sgm.training.precision import LossScale, MixedPrecision
+from sgm.training.repeatability import derive_seed, seed_global_generators
 from sgm.training.settings import BatchShape, DeepSpeedSettings
+from sgm.training.teacher import teacher_pictures
 from sgm.training.validation import CodeUsage
 
 T = TypeVar("T")
 
-Batch = tuple[torch.Tensor, Sequence[int]]
+MicroBatch = tuple[torch.Tensor, Sequence[int]]
 """A micro-batch of clips `[B, 3, T, H, W]`, and each clip's sample index in the data set."""
 
 _MODEL, _DISCRIMINATOR, _LOSS = "model", "discriminator", "loss"
@@ -62,7 +64,8 @@ class TrainState:
         resume: Checkpoint | None = None,
         teacher: Autoencoder | None = None,
     ) -> None:
-        self.model, self.teacher = model, teacher
+        self.model = model
+        self.teacher = teacher
         self.loss = loss.to(model.device)
         self.precision = MixedPrecision(settings, model.device)
         self._args = args
@@ -108,7 +111,7 @@ class TrainState:
             for name, engine in self._engines.items():
                 engine.load_optimizer_state(under(f"{name}_optimizer", saved))
 
-    def step(self, batches: Iterator[Batch], done: int) -> tuple[dict[str, float], bool]:
+    def step(self, batches: Iterator[MicroBatch], done: int) -> tuple[dict[str, float], bool]:
         """Take one step. If a loss or a gradient is not finite on any rank, all ranks skip the update.
 
         Args:
@@ -120,7 +123,8 @@ class TrainState:
         """
         adversary = self.loss.adversary_at(done)
         engines = self._engines if adversary else {_MODEL: self._engines[_MODEL]}
-        context, scale = LossContext(self.model, self.precision, done), self.precision.loss_scale.value
+        context = LossContext(self.model, self.precision, done)
+        scale = self.precision.loss_scale.value
 
         passes = [
             self._accumulate(next(batches), dataclasses.replace(context, weight=weight))
@@ -177,12 +181,17 @@ class TrainState:
         raw_weights = {name: weights[name] for name in self._ema.weights}
         return record, weights | _copied(self._ema.weights), raw_weights, training
 
-    def _accumulate(self, batch: Batch, context: LossContext) -> Terms:
+    def close(self) -> None:
+        """Let go of the engines, and with them of the weights' and the optimizers' memory."""
+        for engine in self._engines.values():
+            engine.close()
+
+    def _accumulate(self, batch: MicroBatch, context: LossContext) -> Terms:
         clips, samples = batch
         factor = self.precision.loss_scale.value * context.weight
         # All randomness follows from the seed and the sample index, so no generator's state needs saving.
         # The global generators are seeded for a user's own layers and losses.
-        _seed_global_generators(derive_seed(self._args.seed, samples[0], 1), clips.device)
+        seed_global_generators(derive_seed(self._args.seed, samples[0], 1), clips.device)
         with self.precision.autocast():
             latent, reconstruction, reg_log = self.model(
                 clips, seeds=[derive_seed(self._args.seed, i) for i in samples]
@@ -224,18 +233,6 @@ def _frozen(parameters: list[nn.Parameter]) -> Iterator[None]:
     finally:
         for parameter in parameters:
             parameter.requires_grad_(True)
-
-
-def derive_seed(*numbers: int) -> int:
-    """A 32-bit seed from non-negative `numbers`. Different numbers give unrelated seeds."""
-    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
-
-
-def _seed_global_generators(seed: int, device: torch.device) -> None:
-    # `torch.manual_seed` visits every kind of device, which takes too long for each step.
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
 
 
 def _saved_name(name: str) -> str:

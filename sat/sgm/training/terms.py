@@ -42,7 +42,8 @@ class WaveletLoss(nn.Module):
 
     def forward(self, clips: Tensor, reconstruction: Tensor, context: LossContext) -> Tensor:
         """Return the scalar error between two videos `[B, 3, T, H, W]`."""
-        smooth, errors = reconstruction - clips, []  # the transform is linear
+        smooth = reconstruction - clips  # the transform is linear
+        errors = []
         for _ in range(self.levels):
             bands = [smooth]
             for dim in (_TIME, _HEIGHT, _WIDTH):
@@ -79,7 +80,8 @@ class ScaleEquivarianceLoss(nn.Module):
     def forward(self, clips: Tensor, reconstruction: Tensor, context: LossContext) -> Tensor:
         """Return the scalar error for `clips`, `[B, 3, T, H, W]`, and their `context.latent`."""
         assert context.latent is not None
-        model, size = context.model, clips.shape[_HEIGHT:]
+        model = context.model
+        size = clips.shape[_HEIGHT:]
         if min(size) < (least := max(self.factors) * model.space_factor):
             raise UserError(
                 f"Scale equivariance by {max(self.factors)} needs frames of at least {least}x{least}, and "

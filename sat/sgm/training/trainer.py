@@ -22,24 +22,19 @@ from sgm.parallel.distributed import any_rank, is_first_rank, on_first_rank
 from sgm.runs.args import TrainArgs
 from sgm.runs.checkpoint import Checkpoint
 from sgm.training.checkpoint_manager import CheckpointManager
-from sgm.training.experiment import Change, Origin, setting
-from sgm.training.fault_tolerance import (
-    Progress,
-    SigtermHandler,
-    Watchdog,
-    batch_settings,
-    choose_batch,
-    fixed_settings,
-    read_progress,
-)
+from sgm.training.differences import setting
+from sgm.training.experiment import Change, StartingWeights
+from sgm.training.fault_tolerance import SigtermHandler, Watchdog
 from sgm.training.loggers import Logger, TensorBoardLogger, WandbLogger
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.monitoring import MetricsProcessor
 from sgm.training.places import without_paths
+from sgm.training.progress import Progress, read_progress
+from sgm.training.resuming import batch_settings, choose_batch, fixed_settings
 from sgm.training.run_data import DataRecord, RunData
 from sgm.training.scale import ScalePolicy
 from sgm.training.settings import DeepSpeedSettings
-from sgm.training.state import Batch, TrainState
+from sgm.training.state import MicroBatch, TrainState
 from sgm.training.validation import MAX_MAGNITUDE, ValidationResult, measure_latents, validate
 
 logger = logging.getLogger(__name__)
@@ -59,7 +54,7 @@ class Trainer:
         checkpoints: The run's folder, which rank 0 has claimed.
         resume: The checkpoint to continue from, or None for a new run.
         config: The merged config. Each checkpoint records it, without its paths.
-        origin: The weights that the run started from.
+        start: The weights that the run started from.
         change: How this job differs from the one that wrote `resume`.
         teacher: A model with the same encoder, whose pictures the model learns to match.
     """
@@ -68,20 +63,26 @@ class Trainer:
         self,
         model: Autoencoder,
         loss: AutoencoderLoss,
+        *,
         data: RunData | None,
         args: TrainArgs,
         deepspeed: DeepSpeedSettings,
         checkpoints: CheckpointManager,
         resume: Checkpoint | None,
         config: dict[str, Any],
-        origin: Origin,
+        start: StartingWeights,
         change: Change,
         teacher: Autoencoder | None = None,
     ) -> None:
-        self._model, self._loss = model, loss
-        self._data, self._origin = data, origin
-        self._args, self._deepspeed, self._config = args, deepspeed, config
-        self._checkpoints, self._writer = checkpoints, WriteQueue("checkpoint")
+        self._model = model
+        self._loss = loss
+        self._data = data
+        self._start = start
+        self._args = args
+        self._deepspeed = deepspeed
+        self._config = config
+        self._checkpoints = checkpoints
+        self._writer = WriteQueue("checkpoint")
         self._fixed_settings = fixed_settings(model, loss, args, deepspeed, teacher)
         record = resume.record() if resume else None
         self._batch = choose_batch(deepspeed, model.grid.replicas, record)
@@ -90,7 +91,7 @@ class Trainer:
             model,
             is_asked=args.refit_scale,
             is_stated=setting(config, "model.scale_factor") is not None,
-            is_random=origin.weights is None and teacher is None,
+            is_random=start.weights is None and teacher is None,
             trains_latents=self._state.trained.changes_latents and args.train_iters > 0,
         )
         self._progress = Progress()
@@ -99,22 +100,24 @@ class Trainer:
         self._is_resumed = resume is not None
         self._watchdog = Watchdog(args.timeout)
         self._metrics: MetricsProcessor | None = None
-        self._frames = self._bad_in_a_row = 0
+        self._frames = 0
+        self._bad_in_a_row = 0
         # The steps of the checkpoints that no good step has followed yet. Their weights may have diverged.
         self._unverified: list[int] = []
         if resume and on_first_rank(checkpoints.last_good) != self._progress.step:
             self._unverified.append(self._progress.step)
 
-    def train(self) -> bool:
+    def train(self) -> Progress:
         """Train until step `args.train_iters` or until SIGTERM, and save a checkpoint either way.
 
         Returns:
-            True if the last step was reached, and False after SIGTERM.
+            How far the run has come. After SIGTERM that is short of the last step.
 
         Raises:
             UserError: The run diverged, a rank was lost, or the run's folder could not be written.
         """
-        args, progress = self._args, self._progress
+        args = self._args
+        progress = self._progress
         on_first_rank(lambda: self._checkpoints.check_free(self._may_save))
         self._log_start()
         on_first_rank(self._start_metrics)
@@ -144,12 +147,16 @@ class Trainer:
                     logger.info(
                         "Stopped by SIGTERM and saved step %d. Run the same command to resume.", progress.step
                     )
-                    return False
+                    return progress
                 if is_last:
                     self._finish(self._validate())
                 elif not self._unverified:  # otherwise every step since the last checkpoint was bad
                     self._validate_and_save()
-        return True
+        return progress
+
+    def close(self) -> None:
+        """Free the memory that training held."""
+        self._state.close()
 
     @property
     def _opened_data(self) -> RunData:
@@ -171,7 +178,9 @@ class Trainer:
         return progress
 
     def _start_metrics(self) -> None:
-        args, run, step = self._args, self._checkpoints.path, self._progress.step
+        args = self._args
+        run = self._checkpoints.path
+        step = self._progress.step
         loggers: list[Logger] = [TensorBoardLogger(run / "tensorboard", first_step=step + 1 if step else 0)]
         if args.wandb:
             loggers.append(WandbLogger(run, args.experiment_name, self._config))
@@ -183,13 +192,18 @@ class Trainer:
             self._metrics.log_steps(self._progress.step, totals)
 
     def _log_start(self) -> None:
-        batch, model = self._batch, self._model
+        batch = self._batch
+        model = self._model
         if self._is_resumed:
             logger.info("Resuming from step %d", self._progress.step)
         logger.info(
             "Training %.2f M parameters on %s. Replicas: %d, shards: %d, batch: %d, accumulation: %d.",
             sum(p.numel() for _, p in model.named_parameters() if p.requires_grad) / 1e6,
-            *(model.device.type, batch.replicas, model.grid.size, batch.total, batch.accumulation),
+            model.device.type,
+            batch.replicas,
+            model.grid.size,
+            batch.total,
+            batch.accumulation,
         )
         if batch.spare:
             logger.info(
@@ -199,7 +213,7 @@ class Trainer:
         if own := [name for name, tensor in self._loss.own_state().items() if tensor.requires_grad]:
             logger.info("The loss's parameters learn too: %s.", reprlib.repr(own))
 
-    def _step(self, batches: Iterator[Batch]) -> None:
+    def _step(self, batches: Iterator[MicroBatch]) -> None:
         progress = self._progress
         metrics, finite = self._state.step(batches, progress.step)
         progress.step += 1
@@ -261,7 +275,8 @@ class Trainer:
         )
 
     def _validate(self) -> ValidationResult:
-        progress, state = self._progress, self._state
+        progress = self._progress
+        state = self._state
         distance = getattr(self._loss.perceptual, "distance", None)
         with self._state.evaluating():
             validation = validate(self._model, self._valid_clips(), state.precision, distance, state.teacher)
@@ -271,7 +286,8 @@ class Trainer:
         psnr = validation.scores["psnr"]
         is_candidate = progress.step > 0 and math.isfinite(psnr) and not validation.has_diverged
         if is_candidate and (progress.best_psnr is None or psnr > progress.best_psnr):
-            progress.best_step, progress.best_psnr = progress.step, psnr
+            progress.best_step = progress.step
+            progress.best_psnr = psnr
         return validation
 
     def _save(self) -> None:
@@ -287,7 +303,7 @@ class Trainer:
             "batch_settings": batch_settings(self._deepspeed),
             "fixed_settings": self._fixed_settings,
             "config": self._config,
-            "origin": dataclasses.asdict(self._origin),
+            "origin": dataclasses.asdict(self._start),
             "data": dataclasses.asdict(self._data.record if self._data else DataRecord.of(self._args)),
         }
         self._write(partial(self._checkpoints.checkpoint(step).write, without_paths(record), *tensors))
@@ -303,24 +319,25 @@ class Trainer:
         self._watchdog.heartbeat()
         on_first_rank(self._writer.wait)
 
-    def _train_batches(self) -> Generator[Batch, None, None]:
+    def _train_batches(self) -> Generator[MicroBatch, None, None]:
         """This replica's micro-batches, without end. Closing the generator stops the loader's workers.
 
         Only the replica's first rank reads videos, so that all its ranks agree on what replaces a broken one.
         """
-        grid, device, shape = self._model.grid, self._model.device, self._batch
+        grid = self._model.grid
+        device = self._model.device
+        shape = self._batch
         batches: Iterator[tuple[torch.Tensor | None, Sequence[int]]] = repeat((None, []))
         if grid.rank == 0:
-            start, workers = self._progress.samples, self._args.num_workers
             batches = load_batches(
                 self._opened_data.train,
-                start,
-                shape.micro,
-                grid.replica,
-                grid.replicas,
-                workers,
-                shape.accumulation,
-                shape.total,
+                start_sample=self._progress.samples,
+                batch_size=shape.micro,
+                replica=grid.replica,
+                replicas=grid.replicas,
+                workers=self._args.num_workers,
+                accumulation=shape.accumulation,
+                step_size=shape.total,
             )
         for own_clips, samples in batches:
             if own_clips is not None:
@@ -333,10 +350,12 @@ class Trainer:
 
     def _valid_clips(self) -> Iterator[torch.Tensor]:
         """This replica's share of the validation clips, each `[1, 3, T, H, W]`."""
-        grid, count = self._model.grid, self._args.eval_iters
+        grid = self._model.grid
         clips: Iterator[torch.Tensor] = iter(())
         if grid.rank == 0:
-            clips = self._opened_data.valid.validation_clips(count, grid.replica, grid.replicas)
+            clips = iter(
+                self._opened_data.valid.validation_clips(self._args.eval_iters, grid.replica, grid.replicas)
+            )
         while (clip := grid.share_tensor(next(clips, None), self._model.device)) is not None:
             self._watchdog.heartbeat()
             yield clip[None]

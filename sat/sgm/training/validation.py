@@ -11,7 +11,8 @@ from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
 from sgm.metrics import ClipMeter, ImageDistance, LatentMeter, mean_scores
 from sgm.parallel.distributed import all_gather_object
-from sgm.training.model import MixedPrecision, teacher_pictures
+from sgm.training.precision import MixedPrecision
+from sgm.training.teacher import teacher_pictures
 
 # Pixels lie in [-1, 1]. A model whose output has a larger mean magnitude than this has diverged.
 MAX_MAGNITUDE = 100
@@ -55,7 +56,8 @@ class CodeUsage:
         """Return `codes_in_use`, the share of codes that any rank saw since the last call. All must call."""
         if self._quantizer is None:
             return {}
-        seen, self._seen = torch.cat(all_gather_object(self._seen.cpu())).unique(), self._seen[:0]
+        seen = torch.cat(all_gather_object(self._seen.cpu())).unique()
+        self._seen = self._seen[:0]
         return {"codes_in_use": len(seen) / self._quantizer.codebook_size}
 
 
@@ -75,8 +77,13 @@ def validate(
         perceptual: The distance for a `perceptual` score, if one is wanted.
         teacher: A model with the same encoder, whose decoder is scored too.
     """
-    scores, latents, codes, side_by_side = [], LatentMeter(), CodeUsage(model.regularizer), None
-    diverged, frames, start = False, 0, time.perf_counter()
+    scores = []
+    latents = LatentMeter()
+    codes = CodeUsage(model.regularizer)
+    side_by_side = None
+    diverged = False
+    frames = 0
+    start = time.perf_counter()
     for clip in clips:
         length, height, width = clip.shape[2:]
         with precision.autocast():
@@ -97,7 +104,13 @@ def validate(
             side_by_side = torch.cat([clip[0], reconstruction], dim=-1).cpu()
     pooled = mean_scores(clip for replica in all_gather_object(scores) for clip in replica) | codes.collect()
     speed = sum(all_gather_object(frames)) / (time.perf_counter() - start)
-    return ValidationResult(pooled, _pooled(latents), any(all_gather_object(diverged)), speed, side_by_side)
+    return ValidationResult(
+        scores=pooled,
+        latents=_pooled(latents),
+        has_diverged=any(all_gather_object(diverged)),
+        frames_per_second=speed,
+        side_by_side=side_by_side,
+    )
 
 
 def measure_latents(

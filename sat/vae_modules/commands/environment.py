@@ -7,6 +7,8 @@ import platform
 from os import environ
 from pathlib import Path
 
+import psutil
+
 from sgm.errors import UserError
 
 # Each launcher's RANK, WORLD_SIZE and LOCAL_RANK. mpirun comes first, since it may run inside a Slurm step.
@@ -52,10 +54,9 @@ def _torchrun_chose_threads() -> bool:
     if "TORCHELASTIC_RUN_ID" not in environ:
         return False
     try:
-        variables = Path(f"/proc/{os.getppid()}/environ").read_bytes().split(b"\0")
-    except OSError:
+        return "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ()
+    except psutil.Error:  # torchrun is outside this container, or has gone
         return False
-    return not any(variable.startswith(b"OMP_NUM_THREADS=") for variable in variables)
 
 
 def _usable_cores() -> int:

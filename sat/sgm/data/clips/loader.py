@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from sgm.data.clips.dataset import MAX_ATTEMPTS, Bucket
 from sgm.data.dataset import Sample, TrainingSet
-from sgm.errors import UserError
+from sgm.errors import Spelling, UserError, current_spelling, spelling_options
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,9 @@ def load_batches(
     """
     step_size = step_size or batch_size * replicas * accumulation
     loader = DataLoader(
-        _Batches(dataset, start_sample, batch_size, replica, replicas, accumulation, step_size),
+        _Batches(
+            dataset, start_sample, batch_size, replica, replicas, accumulation, step_size, current_spelling()
+        ),
         batch_size=None,
         sampler=itertools.count(),
         num_workers=workers,
@@ -107,6 +109,7 @@ class _Batches(Dataset[_Batch]):
     replicas: int
     accumulation: int
     step_size: int
+    spelling: Spelling  # a spawned worker does not inherit it
 
     def __getitem__(self, number: int) -> _Batch:
         steps, turn = divmod(number, self.accumulation)
@@ -119,7 +122,8 @@ class _Batches(Dataset[_Batch]):
         used: list[Path] = []
         failures: dict[Path, str] = {}
         for index in indices:
-            sample = draw(index, image)
+            with spelling_options(self.spelling):
+                sample = draw(index, image)
             failures |= sample.failures
             if sample.clip is None or sample.path is None:
                 return _Batch(None, indices, used, failures, bucket)

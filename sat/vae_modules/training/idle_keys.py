@@ -11,7 +11,7 @@ from sgm.errors import UserError
 from sgm.io.files import user_path
 from sgm.runs.args import TrainArgs
 from sgm.runs.folder import is_run
-from sgm.training.experiment import setting
+from sgm.training.differences import setting
 from sgm.training.places import without_paths
 from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.settings import COGVIDEOX_KEYS, OUR_KEYS

@@ -1,0 +1,1 @@
+"""From a config to a trained model. Start reading at `job`; `sgm.training` has the loop."""
