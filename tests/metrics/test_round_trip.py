@@ -136,8 +136,8 @@ def test_frames_are_written_while_others_are_still_to_be_read(model, tmp_path, m
     read, written, in_flight = [0], [0], []
     chunks, write = VideoReader.chunks, VideoWriter.write
 
-    def counted_chunks(self, length):
-        for chunk in chunks(self, length):
+    def counted_chunks(self):
+        for chunk in chunks(self):
             read[0] += chunk.shape[1]
             yield chunk
 

@@ -18,7 +18,8 @@ def without_folders(text: str, path: PathLike, name: str) -> str:
     That file and those beside it are named as within the data set. Any other path that leads out of the
     working directory keeps only what follows its last folder.
     """
-    folder, inner = Path(path).parent, folder_within(name)
+    folder = Path(path).parent
+    inner = folder_within(name)
     spellings = {os.path.join(each, "") for each in (folder, folder.absolute(), real_path(folder))}  # noqa: PTH118
     longest_first = "|".join(map(re.escape, sorted(spellings - {os.sep}, key=len, reverse=True)))
     if longest_first:

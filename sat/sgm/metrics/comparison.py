@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sgm.data.latents.names import private_name
-from sgm.data.tasks.outputs import write_report
 from sgm.data.video.writer import write_video
 from sgm.io.files import PathLike, atomic_output
 from sgm.io.privacy import short_names
+from sgm.io.reports import write_report
 from sgm.metrics.scores import METRICS, Evaluation, align
+
+COMPARISON_FORMAT = "halo-vae-comparison"
 
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_~\[\]<>|&$]")
 _FORMULA_START = ("=", "+", "-", "@")
@@ -37,8 +39,13 @@ class Comparison:
         rows: The evaluations, restricted to those clips.
 
     Example:
-        >>> rows = {"ours": evaluate_videos(vae, "clips"), "x264": evaluate_reconstructions("x264", "clips")}
+        >>> from sgm.metrics import evaluate_reconstructions, evaluate_videos
+        >>> rows = {"ours": evaluate_videos(vae, "clips"), "copy": evaluate_reconstructions("clips", "clips")}
         >>> Comparison(rows).save("table.md")
+        >>> print(Comparison(rows).table())
+        Model  Clips           PSNR ...
+        ours       2 ...
+        copy       2  100.00 ± 0.00 ...
     """
 
     def __init__(self, rows: Mapping[str, Evaluation], perceptual: str = "Perceptual") -> None:
@@ -76,7 +83,7 @@ class Comparison:
             row.save(path, model=name, **details)
         else:
             rows = [{"model": name, **row.to_dict()} for name, row in self._shown.items()]
-            write_report(path, "halo-vae-comparison", details | {"rows": rows})
+            write_report(path, COMPARISON_FORMAT, details | {"rows": rows})
 
     def save_strips(self, table: PathLike) -> list[Path]:
         """Write each row's strip of frames beside the file `table`, and return their paths."""
@@ -89,11 +96,13 @@ class Comparison:
     def _columns(self) -> list[_Column]:
         """Those in which some row has a value."""
         rows = list(self.rows.values())
-        means, intervals = [row.mean for row in rows], [row.intervals for row in rows]
+        means = [row.mean for row in rows]
+        intervals = [row.intervals for row in rows]
         columns = [_Column("clips", "Clips", 0, [len(row.done) for row in rows])]
         for key, (heading, places) in METRICS.items():
             heading = self._perceptual if key == "perceptual" else heading
-            values, widths = ([each.get(key) for each in figures] for figures in (means, intervals))
+            values = [each.get(key) for each in means]
+            widths = [each.get(key) for each in intervals]
             columns.append(_Column(key, heading, places, values, widths))
         for name in dict.fromkeys(name for row in rows for name in row.distances):
             columns.append(_Column(name, name, 2, [row.distances.get(name) for row in rows]))
@@ -124,10 +133,7 @@ class Comparison:
         return "\n".join(lines) + "\n"
 
     def _csv(self) -> str:
-        # A spreadsheet would run a name that starts like a formula.
-        columns: dict[str, Sequence[object]] = {
-            "model": ["'" * name.lstrip().startswith(_FORMULA_START) + name for name in self._shown]
-        }
+        columns: dict[str, Sequence[object]] = {"model": [_as_text_cell(name) for name in self._shown]}
         for column in self._columns():
             columns[column.key] = column.values
             if column.intervals:
@@ -142,6 +148,11 @@ def strip_paths(table: PathLike, names: Sequence[str]) -> list[Path]:
     path = Path(table)
     words = (re.sub(r"[^\w.]+", "-", name, flags=re.ASCII)[-40:].strip("-.") for name in short_names(names))
     return [path.with_name(f"{path.stem[:100]}.{row}-{word}.png") for row, word in enumerate(words, start=1)]
+
+
+def _as_text_cell(name: str) -> str:
+    """A spreadsheet would run a name that starts like a formula."""
+    return f"'{name}" if name.lstrip().startswith(_FORMULA_START) else name
 
 
 def _escape(text: str) -> str:

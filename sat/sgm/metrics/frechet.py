@@ -82,7 +82,8 @@ class I3DFeatures(nn.Module):
     """
 
     name = "rFVD"
-    min_frames, max_frames = 10, 128
+    min_frames = 10
+    max_frames = 128
 
     def __init__(self, path: PathLike) -> None:
         super().__init__()

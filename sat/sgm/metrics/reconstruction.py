@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,10 @@ ImageDistance = Callable[[Tensor, Tensor], Tensor]
 """Takes two batches of images `[N, 3, H, W]` in [-1, 1], and returns `[N]` distances."""
 
 _MAX_PSNR = 100.0  # of equal videos; infinity would swamp a mean and has no place in JSON
-_SSIM_WINDOW, _SSIM_SIGMA, _SSIM_C1, _SSIM_C2 = 11, 1.5, 0.01**2, 0.03**2
+_SSIM_WINDOW = 11
+_SSIM_SIGMA = 1.5
+_SSIM_C1 = 0.01**2
+_SSIM_C2 = 0.03**2
 
 
 def psnr(original: Tensor, reconstruction: Tensor) -> float:
@@ -133,6 +137,19 @@ class LatentMeter:
         if other.count:
             self._add(other.count, other.mean, other._squares)
 
+    def state_dict(self) -> dict[str, Any]:
+        """All that it has accumulated."""
+        return {"count": self.count, "mean": self.mean, "squares": self._squares}
+
+    @classmethod
+    def from_state_dict(cls, state: dict[str, Any]) -> Self:
+        """Undo `state_dict`."""
+        meter = cls()
+        meter.count = state["count"]
+        meter.mean = state["mean"]
+        meter._squares = state["squares"]
+        return meter
+
     @property
     def std(self) -> Tensor:
         """The standard deviation of each channel, `[C]` in float64."""
@@ -140,7 +157,8 @@ class LatentMeter:
 
     def _add(self, count: int, mean: Tensor, squares: Tensor) -> None:
         # Chan's pairwise update, which keeps its precision when the mean dwarfs the deviation.
-        total, shift = self.count + count, mean - self.mean
+        total = self.count + count
+        shift = mean - self.mean
         self._squares = self._squares + squares + shift.square() * (self.count * count / total)
         self.mean = self.mean + shift * (count / total)
         self.count = total
@@ -172,7 +190,8 @@ def _frame_ssim(a: Tensor, b: Tensor) -> Tensor:
     # Variances are differences of near-equal terms, which float32 (TF32 on CUDA) would blur.
     a, b = _unit(a).double(), _unit(b).double()
     mean_a, mean_b, square_a, square_b, product = _blur(torch.stack([a, b, a * a, b * b, a * b]))
-    means, squared_means = mean_a * mean_b, mean_a.square() + mean_b.square()
+    means = mean_a * mean_b
+    squared_means = mean_a.square() + mean_b.square()
     luminance = (2 * means + _SSIM_C1) / (squared_means + _SSIM_C1)
     structure = (2 * (product - means) + _SSIM_C2) / (square_a + square_b - squared_means + _SSIM_C2)
     return (luminance * structure).mean()

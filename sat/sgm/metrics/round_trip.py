@@ -1,37 +1,29 @@
 """Running video files through a model and back, and writing the result."""
 
-import json
-import logging
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, astuple
-from functools import partial
+from contextlib import ExitStack, contextmanager
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from sgm.data.latents.file import SourceInfo
 from sgm.data.sources.inputs import InputFile
 from sgm.data.sources.options import AS_RECORDED, ReadOptions
-from sgm.data.tasks.outputs import Outputs, reserve_videos
-from sgm.data.tasks.sharing import FileResults, frame_bar, map_files
+from sgm.data.tasks.bars import frame_bar
+from sgm.data.tasks.journaled import read_settings
+from sgm.data.tasks.listing import videos_to_read
+from sgm.data.tasks.results import FileResults
+from sgm.data.tasks.videos import VideoJob
 from sgm.data.video.reader import VideoReader
 from sgm.data.video.writer import VideoWriter
-from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
-from sgm.inference.conditions import takes_timestep
 from sgm.inference.replica import Chunks, Replica
-from sgm.io.digests import weights_digest
 from sgm.io.files import PathLike
 from sgm.io.transfers import upload
 from sgm.metrics.reconstruction import ClipMeter
-from sgm.parallel.world import run_once
-
-logger = logging.getLogger(__name__)
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
 """Chunks of a video, each with its reconstruction, both `[3, t, H, W]` in [-1, 1]."""
@@ -47,7 +39,7 @@ class Reconstruction(NamedTuple):
 def reconstruct_videos(
     vae: Autoencoder,
     source: PathLike,
-    output: PathLike | Outputs,
+    output: PathLike,
     read: ReadOptions = AS_RECORDED,
     *,
     side_by_side: bool = False,
@@ -72,39 +64,59 @@ def reconstruct_videos(
         On every rank, each video's reconstruction or the reason why it failed.
 
     Example:
-        >>> reconstruct_videos(vae, "clip.mp4", "out.mp4", side_by_side=True)
+        >>> reconstruct_videos(vae, "in.mp4", "out.mp4", side_by_side=True).failed
+        {}
+        >>> read_video("out.mp4")[0].shape
+        torch.Size([3, 9, 16, 48])
     """
+    job = ReconstructJob(
+        source,
+        output,
+        read,
+        side_by_side=side_by_side,
+        lossless=lossless,
+        overwrite=overwrite,
+        timestep=timestep,
+        progress=progress,
+    )
+    with job.prepare():
+        return job.run(vae)
 
-    def reconstruct(replica: Replica, file: InputFile) -> Reconstruction:
-        state = list(astuple(SourceInfo.of(file.path, file.name)))
-        if (earlier := outputs.finished.get(file)) and earlier["state"] == state:
-            return Reconstruction(outputs.paths[file], earlier["psnr"])
+
+@dataclass(eq=False)
+class ReconstructJob(VideoJob[Reconstruction]):
+    """The job of `reconstruct_videos`, with the same arguments."""
+
+    read: ReadOptions = AS_RECORDED
+    _: KW_ONLY
+    side_by_side: bool = False
+
+    def _list(self) -> list[InputFile]:
+        return videos_to_read(self.source, self.read)
+
+    def _settings(self) -> object:
+        return [read_settings(self.read), self.side_by_side, self.lossless]
+
+    def _write(self, file: InputFile, writing: ExitStack) -> tuple[VideoWriter, Reconstruction]:
+        path = self._paths[file]
+        reader = writing.enter_context(self.read.open(file))
+        writer = writing.enter_context(_writer_like(reader, path, self.lossless))
         meter = ClipMeter(psnr_only=True)
         with (
-            outputs.lock_video(file) as path,
-            read.open(file) as reader,
-            _writer_like(reader, path, lossless) as writer,
+            frame_bar(file, reader.info.frames, self.progress) as bar,
+            round_trip(self.replica, reader.chunks()) as pairs,
         ):
-            with (
-                frame_bar(file, reader.info.frames, progress) as bar,
-                round_trip(replica, reader.chunks()) as pairs,
-            ):
-                for original, result in pairs:
-                    writer.write(torch.cat([original, result], dim=-1) if side_by_side else result)
-                    meter.update(original, result)
-                    bar.update(result.shape[1])
-            psnr = meter.result()["psnr"]
-            outputs.record(file, {"settings": settings, "state": state, "psnr": psnr})
-        return Reconstruction(path, psnr)
+            for original, result in pairs:
+                writer.write(torch.cat([original, result], dim=-1) if self.side_by_side else result)
+                meter.update(original, result)
+                bar.update(result.shape[1])
+        return writer, Reconstruction(path, meter.result()["psnr"])
 
-    files = partial(read.list_videos, source)
-    with reserve_videos(files, output, lossless, overwrite, resume=True) as outputs:
-        settings = run_once(
-            lambda: _begin(vae, outputs, read, side_by_side, lossless, *_timesteps(vae, timestep))
-        )
-        results = map_files(vae, list(outputs.paths), reconstruct, progress, timestep)
-        run_once(outputs.clear_records)
-        return results
+    def _pack(self, result: Reconstruction) -> float:
+        return result.psnr
+
+    def _unpack(self, file: InputFile, packed: float) -> Reconstruction:
+        return Reconstruction(self._paths[file], packed)
 
 
 @contextmanager
@@ -133,32 +145,12 @@ def round_trip(
 
 
 def _writer_like(reader: VideoReader, path: Path, lossless: bool) -> VideoWriter:
-    info = reader.info
-    audio = reader.path if info.has_audio else None
-    return VideoWriter(path, info.fps, reader.timestamps, info.pixel_aspect, audio, lossless, reader.start)
-
-
-def _timesteps(vae: Autoencoder, timestep: float | None) -> list[object]:
-    """The timestep that decoding uses, if it uses one."""
-    return [vae.decoder.timestep if timestep is None else timestep] if takes_timestep(vae.decoder) else []
-
-
-def _begin(vae: Autoencoder, outputs: Outputs, read: ReadOptions, *options: Any) -> str:
-    """Return a digest of all that decides the videos, and refuse to go on with a job that had another."""
-    if outputs.first.alone:
-        return ""
-    model = weights_digest(vae.state_dict()), vae.dtype, vae.norm_window, vae.plan and vae.plan.tiles
-    reading = {name: value for name, value in asdict(read).items() if not name.endswith("_column")}
-    values = [model, reading | {"timeout": None}, options]
-    settings = f"{zlib.crc32(json.dumps(values, default=str).encode()):08x}"
-    for file, record in outputs.finished.items():
-        if record["settings"] != settings:
-            raise UserError(
-                f"{outputs.paths[file]} is from an unfinished job with another model or other flags. "
-                "Run that command again, choose another output, or pass --overwrite."
-            )
-    if outputs.finished:
-        logger.info("Resuming: %d of %d videos are done.", len(outputs.finished), len(outputs.paths))
-    else:
-        outputs.clear_records()
-    return settings
+    return VideoWriter(
+        path,
+        fps=reader.info.fps,
+        timestamps=reader.timestamps,
+        pixel_aspect=reader.info.pixel_aspect,
+        audio_from=reader.path if reader.info.has_audio else None,
+        lossless=lossless,
+        audio_start=reader.start,
+    )

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from sgm.data.latents.names import private_name
 from sgm.data.sources.inputs import InputFile
-from sgm.data.tasks.outputs import write_report
-from sgm.data.tasks.sharing import FileResults
+from sgm.data.tasks.results import FileResults
 from sgm.io.files import PathLike
+from sgm.io.reports import write_report
 from sgm.metrics.frechet import frechet_distance
 from sgm.metrics.reconstruction import LatentMeter, mean_scores
 from sgm.metrics.strips import Strip
+
+EVALUATION_FORMAT = "halo-vae-evaluation"
 
 # Each metric's heading and decimal places.
 METRICS = {
@@ -75,7 +77,8 @@ class Evaluation(FileResults[ClipScores]):
     @functools.cached_property
     def distances(self) -> dict[str, float]:
         """The Fréchet distance for each kind of features, where there are two samples or more."""
-        clips, distances = list(self.done.values()), {}
+        clips = list(self.done.values())
+        distances = {}
         for name in clips[0].features if clips else ():
             a, b = (torch.cat([clip.features[name][side] for clip in clips]) for side in (0, 1))
             if len(a) > 1:
@@ -142,11 +145,12 @@ class Evaluation(FileResults[ClipScores]):
 
     def save(self, path: PathLike, **details: Any) -> None:
         """Write the scores as JSON, after any `details` such as the model's name. Call it on one rank."""
-        write_report(path, "halo-vae-evaluation", details | self.to_dict())
+        write_report(path, EVALUATION_FORMAT, details | self.to_dict())
 
     def table(self) -> str:
         """The clips' scores and the latent's statistics, as two aligned tables."""
-        mean, latents = self.mean, self.latents
+        mean = self.mean
+        latents = self.latents
         columns = {key: column for key, column in METRICS.items() if key in mean}
 
         def cells(scores: dict[str, float]) -> list[str]:

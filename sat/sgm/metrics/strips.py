@@ -21,7 +21,8 @@ class Strip:
     def __init__(self, source: str) -> None:
         self.source = source
         self._columns: list[Tensor] = []
-        self._frames, self._step = 0, 1
+        self._frames = 0
+        self._step = 1
 
     def update(self, original: Tensor, reconstruction: Tensor) -> None:
         """Add the next frames, both `[3, t, H, W]` in [-1, 1]."""
@@ -29,7 +30,8 @@ class Strip:
             if self._frames % self._step == 0:
                 self._columns.append(_column(a, b.clamp(-1, 1)))
                 if len(self._columns) > 2 * _COLUMNS:
-                    self._columns, self._step = self._columns[::2], 2 * self._step
+                    self._columns = self._columns[::2]
+                    self._step *= 2
             self._frames += 1
 
     def picture(self) -> Tensor:

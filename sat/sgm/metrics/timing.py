@@ -18,7 +18,8 @@ class Stopwatch:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.seconds, self._device = 0.0, device
+        self.seconds = 0.0
+        self._device = device
 
     @contextmanager
     def running(self) -> Iterator[None]:

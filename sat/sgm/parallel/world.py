@@ -1,14 +1,20 @@
 """All the ranks of a job, whatever their replicas. They wait for each other here without a time limit."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from tqdm import tqdm
+
+from sgm.errors import UserError
 from sgm.parallel import distributed
 from sgm.parallel.distributed import ProcessGroup
 
 T = TypeVar("T")
+Item = TypeVar("Item")
+
+QUIET_SECONDS = 2  # before a progress bar shows for work that is usually quick
 
 # A replica with short files waits for one with long files, however long that takes. A rank that dies closes
 # its connections, which ends the wait with an error.
@@ -25,6 +31,24 @@ def gather_from_all(value: T) -> list[T]:
     """Every rank's value, in rank order."""
     group = _group()
     return [value] if group is None else distributed.all_gather_object(value, group)
+
+
+def map_on_ranks(work: Callable[[Item], T], items: Sequence[Item], label: str, progress: bool) -> list[T]:
+    """Share work that needs no model among all ranks. Each gets every result, or the first `UserError`."""
+    rank = distributed.world_rank()
+    ranks = distributed.world_size()
+    mine = tqdm(items[rank::ranks], label, unit="file", delay=QUIET_SECONDS, disable=rank > 0 or not progress)
+    outcome: list[T] | UserError
+    try:
+        outcome = [work(item) for item in mine]
+    except UserError as error:
+        outcome = error
+    results: list[Any] = [None] * len(items)
+    for other, theirs in enumerate(gather_from_all(outcome)):
+        if isinstance(theirs, UserError):
+            raise theirs
+        results[other::ranks] = theirs
+    return results
 
 
 def _group() -> ProcessGroup | None:

@@ -10,7 +10,8 @@ from typing import Any
 from sgm.errors import UserError, as_keyword
 
 TASKS = ("reconstruct", "encode", "decode", "generate", "evaluate", "export")
-DEFAULT_FRAMES, DEFAULT_SIDE = 17, 256
+DEFAULT_FRAMES = 17
+DEFAULT_SIDE = 256
 
 _READ_VIDEO = ("reconstruct", "encode", "evaluate")
 _WRITE_VIDEO = ("reconstruct", "decode", "generate")
@@ -37,6 +38,7 @@ _LIMITS = {"frames": sys.maxsize, "fps": 10**5, "read_timeout": int(threading.TI
 _SIZE = r"[1-9]\d{0,8}x[1-9]\d{0,8}"
 # The library's arguments that have another name here.
 _RENAMED = {"config": "base", "source": "input", "max_frames": "frames", "timeout": "read_timeout"}
+_TASK_OF_FUNCTION = {"encode_videos": "encode", "decode_latents": "decode"}
 
 
 def _option(
@@ -380,6 +382,8 @@ def as_flag(name: str, value: object = None) -> str:
         >>> as_flag("source"), as_flag("scaled", False), as_flag("store", "tokens")
         ('--input', '--no-scaled', '--store tokens')
     """
+    if name in _TASK_OF_FUNCTION:
+        return f"--task {_TASK_OF_FUNCTION[name]}"
     key = _RENAMED.get(name, name)
     if key not in {"base", *(option.name for option in fields(SampleArgs))}:
         return as_keyword(name, value)

@@ -1,8 +1,8 @@
-"""The tasks of `sample_video.py`. Each checks its outputs, loads the model, calls the library and prints."""
+"""The tasks of `sample_video.py`. Each prepares its job, loads the model, runs the job and prints."""
 
 import logging
 import os
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
@@ -10,37 +10,24 @@ from typing import Any, Literal
 
 import torch
 
-from sgm.data import decode_latents, encode_videos, generate_video
-from sgm.data.latents.cache import reserve_latents
-from sgm.data.latents.survey import CachedLatent
+from sgm.data import DecodeJob, EncodeJob, FileResults, GenerateJob, ReadOptions
+from sgm.data.latents.folder import CachedLatent
 from sgm.data.sources.inputs import InputFile
-from sgm.data.tasks.cutting import check_clip_options
-from sgm.data.tasks.decoding import DecodedVideo, decoded_spec, open_latent
-from sgm.data.tasks.outputs import output_path, reserve_file, reserve_videos
-from sgm.data.tasks.sharing import FileResults
+from sgm.data.tasks.decoding import DecodedVideo
+from sgm.data.tasks.shapes import Shapes, decoded_shapes, video_shapes, with_largest_frames
 from sgm.data.video.frames import check_frame_size
 from sgm.errors import UserError
-from sgm.io.files import is_folder, real_path
-from sgm.metrics import (
-    Comparison,
-    FrameFeatures,
-    I3DFeatures,
-    evaluate_reconstructions,
-    evaluate_videos,
-    reconstruct_videos,
-)
-from sgm.metrics.comparison import strip_paths
+from sgm.io.files import user_path
+from sgm.metrics import Comparison, ComparisonJob, ReconstructJob
 from sgm.parallel import Plan, start_distributed
 from sgm.parallel.agreement import check_job_agreement
 from sgm.parallel.world import run_once
-from vae_modules.autoencoder import VideoAutoencoder
-from vae_modules.commands.sample_context import SampleContext
-from vae_modules.weights.export import SINGLE_FILE_SUFFIXES, export_model
-from vae_modules.weights.replacing import check_not_pipeline
+from vae_modules.commands.sample_args import SampleArgs, as_flag
+from vae_modules.commands.sample_models import NamedModels
+from vae_modules.jobs import ExportJob, load_with_fingerprint
+from vae_modules.settings import Settings
 
 logger = logging.getLogger(__name__)
-
-_Shape = tuple[int, int, int]  # frames, height and width
 
 # These may differ between machines. The weights that they load are compared instead.
 _LOCAL_ARGS = (
@@ -65,217 +52,219 @@ _MODEL_CALLS: dict[str, Literal["encode", "decode", "reconstruct"]] = {
 }
 
 
-class SampleCommand(SampleContext):
-    """One run of `sample_video.py`. Each task is the method of its name."""
+class SampleCommand:
+    """One run of `sample_video.py`. Each task is the method of its name.
+
+    Args:
+        typed: The keys of `args` that the command line sets.
+    """
+
+    def __init__(
+        self, settings: Settings[SampleArgs], config_files: Sequence[str], typed: Collection[str]
+    ) -> None:
+        self.args = args = settings.args
+        self.config_files = config_files
+        self.read = ReadOptions(
+            size=args.frame_size,
+            fps=args.fps,
+            max_frames=args.frames,
+            frame_folders=args.frame_folders,
+            timeout=args.read_timeout,
+            buckets=args.bucket_sizes,
+            path_column=args.path_column,
+            caption_column=args.caption_column,
+        )
+        self.models = NamedModels(settings)
+        self.models.refuse_missing_weights(typed)
 
     def run(self) -> None:
         """Join the other ranks and run the task, or only describe it under `--dry-run`."""
+        models = self.models
         if self.args.dry_run:
             return self._dry_run()
-        if self.device.type == "cuda" and not torch.cuda.is_available():
+        if models.device.type == "cuda" and not torch.cuda.is_available():
             raise UserError("--device cuda finds no CUDA device. Check the driver, or pass --device cpu.")
         start_distributed()  # makes this rank's GPU the current one
-        shared = {name: value for name, value in asdict(self.args).items() if name not in _LOCAL_ARGS}
-        flags = {f"--{name.replace('_', '-')}": value for name, value in shared.items()}
-        check_job_agreement(flags | {"the number of --load": len(self.sources)}, self.plan, self.device)
+        flags = {as_flag(name): value for name, value in asdict(self.args).items() if name not in _LOCAL_ARGS}
+        check_job_agreement(flags | {"the number of --load": len(models.sources)}, models.plan, models.device)
         getattr(self, self.args.task)()
 
     def reconstruct(self) -> None:
-        args, source, output = self.args, self.args.require("input"), self.args.require("output")
-        protect = self._protected()
-        with reserve_videos(
-            self._list, output, args.lossless, args.overwrite, protect, resume=True
-        ) as outputs:
-            vae, options = self._load(), self._flags("side_by_side", "lossless", "timestep")
-            results = reconstruct_videos(vae, source, outputs, self.read, progress=True, **options)
-        lines = [f"Wrote {video.path}: PSNR {video.psnr:.2f} dB" for video in results.done.values()]
-        if len(lines) > 1:
-            mean = fmean(video.psnr for video in results.done.values())
-            lines.append(f"Mean PSNR of {len(lines)}: {mean:.2f} dB")
-        self._report(lines, results)
+        options = self._options("side_by_side", "lossless", "timestep")
+        job = ReconstructJob(self.args.require("input"), self.args.require("output"), self.read, **options)
+        with job.prepare(self._protected()):
+            results = job.run(self.models.load())
+        videos = results.done.values()
+        _print(*(f"Wrote {video.path}: PSNR {video.psnr:.2f} dB" for video in videos))
+        if len(videos) > 1:
+            _print(f"Mean PSNR of {len(videos)}: {fmean(video.psnr for video in videos):.2f} dB")
+        self._report_failures(results)
 
     def encode(self) -> None:
-        args, source, output = self.args, self.args.require("input"), self.args.require("output")
-        check_clip_options(args.clip_frames, args.clip_stride)
-        layout: dict[str, Any] = {
-            "format": args.format,
-            "cuts_clips": bool(args.clip_frames),
-            "progress": True,
-        }
-        with reserve_latents(self._list, output, args.overwrite, self._protected(), **layout) as cache:
-            vae, fingerprint = self._load_with_fingerprint()
-            options = self._flags("clip_frames", "clip_stride", "format", "store", "scaled", "seed")
-            options |= self._flags("workers", "verify")
-            results = encode_videos(
-                vae, source, cache, self.read, fingerprint=fingerprint, progress=True, **options
-            )
-        if cache.manifest:
-            encoded = sum(latent.was_encoded for latent in results.done.values())
-            lines = [
-                f"Encoded {encoded}, {len(results.done) - encoded} up to date, {len(results.failed)} failed.",
-                f"The manifest is {cache.manifest}",
-            ]
+        options = self._options(
+            "clip_frames", "clip_stride", "format", "store", "scaled", "seed", "captions", "workers", "verify"
+        )
+        job = EncodeJob(self.args.require("input"), self.args.require("output"), self.read, **options)
+        with job.prepare(self._protected()):
+            vae, fingerprint = load_with_fingerprint(self.models.load, self.models.dtype, self.models.device)
+            results = job.run(vae, fingerprint)
+        latents = [latent for of_video in results.done.values() for latent in of_video]
+        if manifest := job.folder.manifest:
+            encoded = len([latent for latent in latents if latent.was_encoded])
+            _print(f"Encoded {encoded}, {len(latents) - encoded} up to date, {len(results.failed)} failed.")
+            _print(f"The manifest is {manifest}")
         else:
-            (latent,) = results.done.values()
-            lines = [_wrote(latent) if latent.was_encoded else f"{latent.path} is up to date."]
-        self._report(lines, results)
+            (latent,) = latents
+            _print(_wrote(latent) if latent.was_encoded else f"{latent.path} is up to date.")
+        self._report_failures(results)
 
     def decode(self) -> None:
-        args, source, output = self.args, self.args.require("input"), self.args.require("output")
-        with reserve_videos(self._list, output, args.lossless, args.overwrite, self._protected()) as outputs:
-            vae, fingerprint = self._load_with_fingerprint()
-            options = self._flags("axes", "scaled", "fps", "lossless", "timestep")
-            results = decode_latents(vae, source, outputs, fingerprint=fingerprint, progress=True, **options)
-        self._report([_wrote(video) for video in results.done.values()], results)
+        options = self._options("axes", "scaled", "fps", "lossless", "timestep")
+        job = DecodeJob(self.args.require("input"), self.args.require("output"), **options)
+        with job.prepare(self._protected()):
+            vae, fingerprint = load_with_fingerprint(self.models.load, self.models.dtype, self.models.device)
+            results = job.run(vae, fingerprint)
+        _print(*map(_wrote, results.done.values()))
+        self._report_failures(results)
 
     def generate(self) -> None:
-        args, options = self.args, self._flags("fps", "seed", "lossless", "timestep")
-        with reserve_file(args.require("output"), args.overwrite, self._protected()) as output:
-            video = generate_video(self._load(), output, args.stated_shape, progress=True, **options)
-        run_once(lambda: print(_wrote(video)))
+        options = self._options("fps", "seed", "lossless", "timestep")
+        job = GenerateJob(self.args.require("output"), self.args.stated_shape, **options)
+        with job.prepare(self._protected()):
+            results = job.run(self.models.load())
+        _print(*map(_wrote, results.done.values()))
 
     def evaluate(self) -> None:
-        args, files = self.args, run_once(self._list)
-        names = [*self.sources, *args.all_of("reconstructions")] or [args.require("load")]
-        output = output_path(args.output) if args.output else None
-        if output and (run_once(lambda: is_folder(output)) or not output.suffix):
-            output /= "evaluation.json"
-        strips = strip_paths(output, names) if output and self._wants_strips(output, files[0].root) else []
-        with ExitStack() as reserved:
-            for path in filter(None, [output, *strips]):
-                reserved.enter_context(reserve_file(path, args.overwrite, self._protected(), files))
-            comparison = self._compare(files)
-            run_once(lambda: self._publish(comparison, output, bool(strips)))
-        self._report_failures({name: row.failed for name, row in comparison.rows.items()}, len(files))
-        if not all(row.done for row in comparison.rows.values()):
+        models = self.models
+        job = ComparisonJob(
+            self.args.require("input"),
+            self.read,
+            models=models.sources,
+            reconstructions=self.args.all_of("reconstructions"),
+            output=self.args.output or None,
+            **self._options("strict", "strips", "timestep"),
+        )
+        if not (job.models or job.reconstructions):
+            self.args.require("load")
+        with job.prepare(self._protected()):
+            for source in models.sources[1:]:  # so that a mistake shows before the first model has run
+                models.load(device="meta", plan=Plan(), source=source)
+            perceptual = models.load_perceptual()
+            features = models.load_features()
+            comparison = job.compare(
+                lambda name: models.load(source=name), models.device, perceptual, features
+            )
+            self._publish(job, comparison)
+        rows = comparison.rows
+        self._report_failures_of_rows({name: row.failed for name, row in rows.items()}, len(job.inputs))
+        if not all(row.done for row in rows.values()):
             raise UserError(
                 "No clip is left to score in every row, so there is no table. See the list above."
             )
-        asked = bool(args.i3d) + (args.frechet != "none")
-        if any(len(row.distances) < asked for row in comparison.rows.values()):
+        if any(len(row.distances) < len(features) for row in rows.values()):
             raise UserError(
                 "The table lacks a Frechet distance: --i3d needs two clips of 10 frames or more, and "
                 "--frechet two frames. Give more or longer clips, or leave that flag out."
             )
 
     def export(self) -> None:
-        output = output_path(self.args.require("output"))
-
-        def check() -> None:
-            is_file = os.path.lexists(output) and not is_folder(output)
-            if is_file and output.suffix.lower() not in SINGLE_FILE_SUFFIXES:
-                kinds = ", ".join(SINGLE_FILE_SUFFIXES)
-                raise UserError(f"{output} names a file. Give a folder for diffusers, or one of: {kinds}.")
-            check_not_pipeline(output)
-
-        def save() -> None:
-            export_model(self._load_as(self.dtype, "cpu", Plan()), output)
-            print(f"Wrote {output}")
-
-        run_once(check)
-        with reserve_file(output, self.args.overwrite, self._protected()):
-            run_once(save)
-
-    def _wants_strips(self, output: Path, source: Path) -> bool:
-        if self.args.strips and run_once(lambda: real_path(source) in real_path(output).parents):
-            logger.warning("No strips are written inside %s, where they would count as inputs.", source)
-            return False
-        return self.args.strips
-
-    def _compare(self, files: list[InputFile]) -> Comparison:
-        args, folders = self.args, self.args.all_of("reconstructions")
-        for source in self.sources[1:]:  # so that a mistake shows before the first model has run
-            self._load_as(self.dtype, "meta", Plan(), source)
-        perceptual = self._load_perceptual()
-        features: list[torch.nn.Module] = [I3DFeatures(args.i3d)] if args.i3d else []
-        features += [FrameFeatures(args.frechet_weights)] if args.frechet != "none" else []
-        for network in filter(None, [perceptual, *features]):
-            network.to(self.device)
-        options: dict[str, Any] = {"perceptual": perceptual, "features": features, "strict": args.strict}
-        made = {
-            folder: evaluate_reconstructions(
-                folder, files, self.read, device=self.device, progress=True, **options
-            )
-            for folder in folders
-        }
-        rows = {
-            source: evaluate_videos(
-                self._load(source), files, self.read, timestep=args.timestep, progress=True, **options
-            )
-            for source in self.sources
-        }
-        return Comparison(rows | made, perceptual.name if perceptual else "")
-
-    def _publish(self, comparison: Comparison, output: Path | None, strips: bool) -> None:
-        first, *others = comparison.rows.values()
-        if left_out := [f"  {name}: {reason}" for name, reason in comparison.left_out.items()]:
-            print(f"Left out of the table ({len(left_out)}):", *left_out, sep="\n")
-        if not first.done:
-            return
-        print(comparison.table() if others else f"{first.table()}\n\n{comparison.table()}")
-        if output:
-            options = self._flags("dtype", "ema", "size", "fps", "frames", "perceptual")
-            options |= {} if self.args.timestep is None else self._flags("timestep")
-            comparison.save(output, options=options)
-            for path in [output, *(comparison.save_strips(output) if strips else [])]:
-                print(f"Wrote {path}")
+        job = ExportJob(self.args.require("output"), **self._options())
+        with job.prepare(self._protected()):
+            (path,) = job.run(self.models.load(device="cpu", plan=Plan())).done.values()
+        _print(f"Wrote {path}")
 
     def _dry_run(self) -> None:
         """Print the plan and its estimated peak. This needs neither the weights nor the plan's ranks."""
         args = self.args
+        device = self.models.device
         if args.task == "export":
             raise UserError("--task export runs no video, so it has no plan to show. Leave out --dry-run.")
-        vae = self._load_as(self.dtype, "meta", Plan())
-        inputs = FileResults[_Shape]({}, {})
-        if args.input and args.task != "generate":
-            inputs = self._input_shapes(vae)
-            frames, height, width = _largest(inputs.done)
-        elif args.size is not None:
-            frames, height, width = args.stated_shape
-            check_frame_size(height, width, "--size")
-        else:
-            raise UserError("--dry-run needs --input, or a size such as --size 1080x1920 --frames 241.")
+        vae = self.models.load(device="meta", plan=Plan())
+        shapes = Shapes({}, {})
+        if args.input and args.task == "decode":
+            shapes = decoded_shapes(vae, args.input, args.axes)
+        elif args.input and args.task != "generate":
+            shapes = video_shapes(args.input, self.read, args.clip_frames if args.task == "encode" else None)
+        frames, height, width = self._shape_to_describe(shapes)
         call = _MODEL_CALLS[args.task]
         description = vae.describe_plan(
-            call, frames, height, width, 1, self.device, self.plan, args.gradients
+            call, frames, height, width, 1, device, self.models.plan, args.gradients
         )
         if os.environ.get("RANK", "0") == "0":
             video = f"{frames} frames, {height} high, {width} wide"
-            how = f"in {args.dtype} on {self.device}{', with gradients' * args.gradients}"
+            how = f"in {args.dtype} on {device}{', with gradients' if args.gradients else ''}"
             print(f"To {args.task} {video}, {how}:\n{description}")
-        self._report([], inputs)
+        self._report_failures(shapes)
 
-    def _input_shapes(self, vae: VideoAutoencoder) -> FileResults[_Shape]:
-        args, shapes, failed = self.args, {}, {}
-        for file in self._list():
-            try:
-                if args.task == "decode":
-                    latent = open_latent(vae, file.path, args.axes)
-                    video = decoded_spec(vae, latent, args.fps)
-                    shapes[file] = video.frames, video.height, video.width
-                else:
-                    with self.read.open(file) as reader:
-                        frames = reader.info.frames or sum(chunk.shape[1] for chunk in reader.chunks())
-                        frames = args.clip_frames if args.task == "encode" and args.clip_frames else frames
-                        shapes[file] = frames, reader.info.height, reader.info.width
-            except UserError as error:
-                if file.alone:
-                    raise
-                failed[file] = str(error)
-        if not shapes:
-            raise UserError(f"No file in {args.input} can be read. The first: {next(iter(failed.values()))}")
-        return FileResults(shapes, failed)
+    def _shape_to_describe(self, shapes: Shapes) -> tuple[int, int, int]:
+        if shapes.done:
+            file = with_largest_frames(shapes)
+            if not file.alone:
+                logger.info(
+                    "For %s, which has the largest frames of the %d files:", file.name, len(shapes.done)
+                )
+            return shapes.done[file]
+        if self.args.size is None:
+            raise UserError("--dry-run needs --input, or a size such as --size 1080x1920 --frames 241.")
+        _, height, width = self.args.stated_shape
+        check_frame_size(height, width, "--size")
+        return self.args.stated_shape
+
+    def _options(self, *names: str) -> dict[str, Any]:
+        """A job's keyword arguments: the flags of these names, and those that every job takes."""
+        return self._flags("overwrite", *names) | {"progress": True}
+
+    def _flags(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self.args, name) for name in names}
+
+    def _protected(self) -> Iterator[Path]:
+        """The files that the command line names, whether or not the task reads them."""
+        args = self.args
+        yield from map(user_path, filter(None, [args.input, *self.config_files]))
+        yield from self.models.files()
+
+    def _publish(self, job: ComparisonJob, comparison: Comparison) -> None:
+        first, *others = comparison.rows.values()
+        if left_out := comparison.left_out:
+            _print(
+                f"Left out of the table ({len(left_out)}):",
+                *(f"  {name}: {why}" for name, why in left_out.items()),
+            )
+        if not first.done:
+            return
+        run_once(lambda: print(comparison.table() if others else f"{first.table()}\n\n{comparison.table()}"))
+        options = self._flags("dtype", "ema", "size", "fps", "frames", "perceptual")
+        if self.args.timestep is not None:
+            options |= self._flags("timestep")
+        _print(*(f"Wrote {path}" for path in job.save(comparison, options=options)))
+
+    def _report_failures(self, results: FileResults[Any]) -> None:
+        self._report_failures_of_rows({"": results.failed}, len(results.done) + len(results.failed))
+
+    def _report_failures_of_rows(self, rows: Mapping[str, Mapping[InputFile, str]], total: int) -> None:
+        """Print which of `total` files failed in each row, and raise on every rank if too many did."""
+        share = self.args.max_failure_share
+        too_many = []
+        for name, failed in rows.items():
+            summary = f"{name + ': ' if len(rows) > 1 else ''}{len(failed)} of {total} files failed"
+            if failed:
+                _print(f"{summary}:", *(f"  {file.name}: {reason}" for file, reason in failed.items()))
+            if len(failed) > share * total:
+                too_many.append(summary)
+        if too_many:
+            raise UserError(
+                f"{too_many[0]}, more than --max-failure-share {share:g} allows. "
+                "Fix or remove the files listed above, or raise that share."
+            )
 
 
-def _largest(shapes: dict[InputFile, _Shape]) -> _Shape:
-    """The shape of the video with the largest frames."""
-    largest = max(shapes, key=lambda file: (shapes[file][1] * shapes[file][2], shapes[file][0]))
-    if not largest.alone:
-        logger.info("For %s, which has the largest frames of the %d files:", largest.name, len(shapes))
-    return shapes[largest]
+def _print(*lines: str) -> None:
+    """On rank 0. The others wait for it, since torchrun ends all ranks as soon as one fails."""
+    if lines:
+        run_once(lambda: print("\n".join(lines), flush=True))
 
 
 def _wrote(result: DecodedVideo | CachedLatent) -> str:
     video = result.video
-    frames = f"{video.frames} frame{'s' * (video.frames != 1)}"
+    frames = "1 frame" if video.frames == 1 else f"{video.frames} frames"
     return f"Wrote {result.path}: {frames}, {video.height} high, {video.width} wide"

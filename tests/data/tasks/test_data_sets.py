@@ -182,7 +182,7 @@ def test_a_span_is_reconstructed_with_its_part_of_the_sound(model, reference, tm
         ({"clip_frames": 0}, "from 1 to 10,000"),
         ({"clip_stride": 4}, "needs --clip-frames"),
         ({"clip_frames": 5, "output": "z.safetensors"}, "must be a folder"),
-        ({"format": "musubi"}, "Load a Wan VAE"),
+        ({"format": "musubi"}, "Load the VAE of one of those"),
         ({"format": "comfyui", "scaled": True}, "holds unscaled latents"),
         ({"format": "comfyui", "store": "moments"}, "mean or sample"),
         ({"store": "tokens"}, "needs a model with discrete latents"),
@@ -233,7 +233,7 @@ def test_a_killed_reconstruct_resumes_but_only_as_the_same_job(model, tmp_path, 
     flags, out = {"load": model, "input": tmp_path / "in", "output": tmp_path / "out"}, tmp_path / "out"
     kill_after(VideoWriter, "_finish", 2, **flags)
     finished = {path: path.stat().st_ino for path in out.glob("[abc].mp4")}
-    with pytest.raises(UserError, match="unfinished job with another model or other flags"):
+    with pytest.raises(UserError, match="unfinished job with another model or other settings"):
         run(side_by_side=True, **flags)
     run(**flags)
     assert len(finished) == 2 and finished == {path: path.stat().st_ino for path in finished}

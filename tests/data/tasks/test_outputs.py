@@ -12,7 +12,7 @@ from sgm.runs.checkpoint import Checkpoint
 from sgm.training.checkpoint_manager import CheckpointManager
 from tests.helpers.sampling import files_in, make_clip, run
 from vae_modules import load_vae
-from vae_modules.commands.sample_tasks import SampleCommand
+from vae_modules.commands.sample_models import NamedModels
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 HUB_SNAPSHOT = "hub/models--org--vae/snapshots/abc"
@@ -108,15 +108,15 @@ def test_results_kept_with_a_model_may_be_replaced(task, output, belongings, tmp
 
 def during_loading(monkeypatch, other_job):
     """Runs `other_job` once the next job has checked its outputs. Returns its future, in a list."""
-    load, futures = SampleCommand._load_as, []
+    load, futures = NamedModels.load, []
 
-    def load_after_it(*args):
-        monkeypatch.setattr(SampleCommand, "_load_as", load)
+    def load_after_it(*args, **options):
+        monkeypatch.setattr(NamedModels, "load", load)
         with ThreadPoolExecutor() as pool:
             futures.append(pool.submit(other_job))
-        return load(*args)
+        return load(*args, **options)
 
-    monkeypatch.setattr(SampleCommand, "_load_as", load_after_it)
+    monkeypatch.setattr(NamedModels, "load", load_after_it)
     return futures
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from sgm.data.latents.file import ClipSpec, VideoSpec
 from sgm.data.latents.names import path_digest
-from sgm.data.tasks.outputs import read_report, write_report
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.journal import Journal
+from sgm.io.reports import read_report, write_report
 from sgm.parallel.distributed import world_rank
-from sgm.volumes.boxes import ceil_div
+from sgm.parallel.region import Scale
 
 MANIFEST_NAME = "manifest.json"
 MANIFEST_FORMAT = "halo-vae-latents"
@@ -106,7 +106,8 @@ class ManifestLog:
     """
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._rank = folder, world_rank()
+        self._folder = folder
+        self._rank = world_rank()
         self._next_fold = 0.0
 
     def append(self, row: Row) -> None:
@@ -139,8 +140,11 @@ def _added_in_version_3(content: dict[str, Any], rows: list[Row]) -> dict[str, A
 
 def _least_time_factor(rows: list[Row]) -> int:
     """The least power of two that fits each clip into its latents. Any clip of three latents settles it."""
-    steps = (ceil_div(row["frames"] - 1, row["shape"][2] - 1) for row in rows if row["shape"][2] > 1)
-    return 1 << (max(steps, default=1) - 1).bit_length()
+    lengths = {(row["frames"], row["shape"][2]) for row in rows if row["shape"][2] > 1}
+    factor = 1
+    while any(Scale(factor).latents(frames) > latents for frames, latents in lengths):
+        factor *= 2
+    return factor
 
 
 def _upgraded(row: Row) -> Row:

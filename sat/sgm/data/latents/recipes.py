@@ -12,8 +12,7 @@ from torch import Tensor
 from sgm.data.latents.file import Recipe, check_finite
 from sgm.data.latents.formats import LatentFormat
 from sgm.data.sources.options import ReadOptions
-from sgm.data.tasks.cutting import Cutting
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 from sgm.inference.autoencoder import Autoencoder
 from sgm.io.digests import weights_digest
 
@@ -60,12 +59,14 @@ def _digest_as_computed(recipe: Recipe) -> str:
 def make_recipe(
     vae: Autoencoder,
     read: ReadOptions,
-    cutting: Cutting,
     layout: LatentFormat,
+    *,
+    clip_frames: int | None,
+    clip_stride: int | None,
     store: str | None,
     scaled: bool | None,
     seed: int,
-    fingerprint: list[str] | None,
+    fingerprint: list[str],
 ) -> Recipe:
     """Check the arguments of `encode_videos` against the model and the format, and record them."""
     store = store or layout.stores[0]
@@ -76,17 +77,21 @@ def make_recipe(
     if layout.scaled is not None and scaled not in (None, layout.scaled):
         raise UserError(
             f"The format {layout.name} holds {'' if layout.scaled else 'un'}scaled latents of this model. "
-            f"Leave out --{'' if scaled else 'no-'}scaled."
+            f"Leave out {option('scaled', scaled)}."
         )
     scaled = bool(layout.scaled or scaled)
     if store == "tokens":
-        require_quantiser(vae, "--store tokens")
+        require_quantiser(vae, option("store", "tokens"))
         if scaled:
-            raise UserError("Tokens are indices, which have no scale. Leave out --scaled.")
+            raise UserError(f"Tokens are indices, which have no scale. Leave out {option('scaled', True)}.")
     if scaled and store == "moments" and vae.encoder.out_channels != 2 * vae.latent_channels:
-        raise UserError("This encoder gives no mean and variance to scale. Pass --store sample or tokens.")
+        raise UserError(
+            f"This encoder gives no mean and variance to scale. Pass {option('store', 'sample')} or tokens."
+        )
     if scaled:
-        vae.latent_scale.require_known(f"--format {layout.name}" if layout.scaled else "--scaled")
+        vae.latent_scale.require_known(
+            option("format", layout.name) if layout.scaled else option("scaled", True)
+        )
     options: dict[str, Any] = {
         "size": read.size,
         "fps": None if read.fps is None else float(Fraction(read.fps)),
@@ -96,19 +101,29 @@ def make_recipe(
         "tiles": vae.plan.tiles if vae.plan else None,
     }
     computed_in = next(vae.encoder.parameters()).dtype  # wider, if the model would overflow its type
-    later = {
+    optional = {
         "computed_in": computed_in != vae.dtype and str(computed_in).removeprefix("torch."),
         "buckets": read.buckets,
-        "clip_frames": cutting.frames,
-        "clip_stride": cutting.stride,
+        "clip_frames": clip_frames,
+        "clip_stride": clip_stride,
         "format": layout.name != "halo" and layout.name,
         "padding": (padding := _padding(vae)) != "zeros" and padding,
         "regularizer": store != "moments" and not vae.samples_gaussian and _describe_regularizer(vae),
     }
-    options |= {name: value for name, value in later.items() if value}  # so that older recipes stay equal
-    # Through JSON, so that it compares equal to a recipe read from a file.
-    scale, options = json.loads(json.dumps([(layout.scale or vae.latent_scale).to_record(), options]))
-    return Recipe(store, fingerprint or encoder_fingerprint(vae), vae.norm_window, scale, scaled, options)
+    options |= {name: value for name, value in optional.items() if value}  # as version 1 has none of them
+    return Recipe(
+        kind=store,
+        fingerprint=fingerprint,
+        norm_window=vae.norm_window,
+        scale=_as_stored((layout.scale or vae.latent_scale).to_record()),
+        scaled=scaled,
+        options=_as_stored(options),
+    )
+
+
+def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
+    """Through JSON, so that they compare equal to those read from a file."""
+    return json.loads(json.dumps(values))
 
 
 def _padding(vae: Autoencoder) -> str:
@@ -127,7 +142,7 @@ def require_quantiser(vae: Autoencoder, subject: object) -> None:
 
 def has_same_regularizer(vae: Autoencoder, recipe: Recipe) -> bool:
     """Whether the model's regulariser has the settings and weights that `recipe` records."""
-    return recipe.options.get("regularizer") == json.loads(json.dumps(_describe_regularizer(vae)))
+    return recipe.options.get("regularizer") == _as_stored(_describe_regularizer(vae))
 
 
 def _describe_regularizer(vae: Autoencoder) -> dict[str, Any]:
@@ -156,7 +171,7 @@ def stored_values(vae: Autoencoder, recipe: Recipe, moments: Tensor, start: int,
     if recipe.kind == "moments":
         values = moments
     elif recipe.kind == "sample":  # `start` is optional for regularisers that never stream
-        values, _ = vae.regularizer(moments, seeds, *([start] if start else []))
+        values, _ = vae.regularizer(moments, seeds, start) if start else vae.regularizer(moments, seeds)
     else:
         values = vae.regularize(moments, start)
     if recipe.kind == "tokens":

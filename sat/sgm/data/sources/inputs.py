@@ -1,22 +1,16 @@
-"""The videos or latents that a path names."""
+"""The files of a job, each with a name that is its own within the input."""
 
-import logging
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from sgm.data.latents.file import LATENT_SUFFIXES
-from sgm.data.latents.formats import TEXT_CACHE
 from sgm.data.sources.entries import Entry
-from sgm.data.sources.listing import Search, find_captioned_entries, find_entries
-from sgm.data.video.discovery import join_path, walk
+from sgm.data.video.discovery import join_path
 from sgm.data.video.spans import WHOLE, Span
 from sgm.errors import UserError
 from sgm.io.archives import FilePath
-from sgm.io.files import PathLike, is_folder, user_path
-
-logger = logging.getLogger(__name__)
+from sgm.io.files import is_folder
 
 
 @dataclass(frozen=True)
@@ -58,40 +52,8 @@ class InputFile:
         return replace(self, first_frame=first_frame) if first_frame else self
 
 
-def list_videos(
-    source: PathLike,
-    frame_folders: bool = True,
-    captions: bool = False,
-    *,
-    path_column: str | None = None,
-    caption_column: str | None = None,
-) -> list[InputFile]:
-    """The videos in `source`, as for `find_videos`, with their spans and, if asked, their captions."""
-    root = user_path(source)
-    if root.suffix.lower() in LATENT_SUFFIXES and not is_folder(root):
-        raise UserError(f"{root} is a latent, and this task reads videos. Pass --task decode.")
-    search = Search(frame_folders, path_column, caption_column, captions)
-    entries = list((find_captioned_entries if captions else find_entries)(source, search))
-    if folder := next((entry.file for entry in entries if entry.is_frame_folder), None):
-        logger.info("Numbered images, as in %s, are one video. --no-frame-folders keeps them stills.", folder)
-    return _name_files(root, entries)
-
-
-def list_latents(source: PathLike) -> list[InputFile]:
-    """The latent file `source`, or those at any depth of that folder. Hidden files are left out."""
-    root = user_path(source)
-    if not os.path.lexists(root):
-        raise UserError(f"{root} does not exist. Name a latent file, or a folder of them.")
-    if not is_folder(root):
-        return _name_files(root, [Entry(str(root))])
-    found = walk(root, frame_folders=False, suffixes=LATENT_SUFFIXES)
-    paths = [path for path in found if not TEXT_CACHE.fullmatch(Path(path).name)]
-    if not paths:
-        raise UserError(f"{root} holds no latents. Looked for {' '.join(LATENT_SUFFIXES)}.")
-    return _name_files(root, [Entry(path) for path in paths])
-
-
-def _name_files(root: Path, entries: list[Entry]) -> list[InputFile]:
+def name_inputs(root: Path, entries: list[Entry]) -> list[InputFile]:
+    """Name the entries that were found in `root`."""
     # Not resolved, since links may lead out of the folder.
     here = str(Path.cwd())
     places = [os.path.normpath(join_path(here, entry.file)) for entry in entries]
@@ -113,4 +75,13 @@ def _name_files(root: Path, entries: list[Entry]) -> list[InputFile]:
 
 
 def _input_file(entry: Entry, name: str, root: Path, alone: bool) -> InputFile:
-    return InputFile(entry.path, name, root, alone, entry.caption, entry.span, 0, entry.table, entry.problem)
+    return InputFile(
+        entry.path,
+        name,
+        root=root,
+        alone=alone,
+        caption=entry.caption,
+        span=entry.span,
+        table=entry.table,
+        problem=entry.problem,
+    )

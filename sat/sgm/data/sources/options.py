@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sgm.data.sources.inputs import InputFile, list_videos
+from sgm.data.sources.inputs import InputFile
 from sgm.data.video.frames import Rate, Size, parse_size
 from sgm.data.video.reader import VideoReader
-from sgm.io.files import PathLike
 
 
 @dataclass(frozen=True)
@@ -35,16 +34,6 @@ class ReadOptions:
     def __post_init__(self) -> None:
         for size in self.buckets:  # here, or each video would fail of it
             parse_size(size)
-
-    def list_videos(self, source: PathLike, captions: bool = False) -> list[InputFile]:
-        """`list_videos` with these options."""
-        return list_videos(
-            source,
-            frame_folders=self.frame_folders,
-            captions=captions,
-            path_column=self.path_column,
-            caption_column=self.caption_column,
-        )
 
     def open(self, file: InputFile) -> VideoReader:
         """Open the file's span with these options."""

@@ -18,10 +18,10 @@ from sgm.data.latents.file import ClipSpec, SourceInfo, VideoSpec
 from sgm.data.latents.formats import LatentFormat
 from sgm.data.sources.inputs import InputFile
 from sgm.data.sources.options import ReadOptions
-from sgm.data.tasks.sharing import frame_bar
+from sgm.data.tasks.bars import frame_bar
 from sgm.data.video.frames import VideoInfo
 from sgm.data.video.reader import FRAMES_PER_READ
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 from sgm.io.transfers import upload
 
 logger = logging.getLogger(__name__)
@@ -72,15 +72,19 @@ class Cutting:
             frames -= extra
         holds_videos = bool(read.buckets or read.max_frames)
         trim_to = time_factor if read.buckets else layout.trim_to
-        return cls(frames, stride or frames, trim_to, layout.crop_to, holds_videos)
+        return cls(
+            frames, stride or frames, trim_to=trim_to, crop_to=layout.crop_to, holds_videos=holds_videos
+        )
 
 
 def check_clip_options(frames: int | None, stride: int | None) -> None:
     """Refuse a clip length or stride that cannot be."""
     if frames is not None and not 1 <= frames <= MAX_CLIP_FRAMES:
-        raise UserError(f"--clip-frames must be from 1 to {MAX_CLIP_FRAMES:,}, not {frames}.")
+        raise UserError(f"{option('clip_frames')} must be from 1 to {MAX_CLIP_FRAMES:,}, not {frames}.")
     if stride is not None and (frames is None or stride < 1):
-        raise UserError(f"--clip-stride must be at least 1, and needs --clip-frames. It is {stride}.")
+        raise UserError(
+            f"{option('clip_stride')} must be at least 1, and needs {option('clip_frames')}. It is {stride}."
+        )
 
 
 class Clip:
@@ -100,17 +104,22 @@ class Clip:
         first_frame: int = 0,
         rest: Frames | None = None,
     ) -> None:
-        self.file, self.source, self._held, self._rest = file, source, held, rest
+        self.file = file
+        self.source = source
+        self._held = held
+        self._rest = rest
         self.place = ClipSpec(round(held[0].time, 6), first_frame)
-        self._video, self._times = held[0].video, [frame.time for frame in held]
+        self._video = held[0].video
+        self._times = [frame.time for frame in held]
         self.conversions = self._video.conversions
 
     @property
     def batch_key(self) -> object:
         """Equal for clips that can share a batch, and None for one that is streamed."""
-        return (
-            None if self._rest else (len(self._held), self._held[0].pixels.shape, self._held[0].pixels.dtype)
-        )
+        if self._rest:
+            return None
+        first = self._held[0].pixels
+        return len(self._held), first.shape, first.dtype
 
     def pictures(self) -> Iterator[np.ndarray]:
         """Yield each frame's `[H, W, 3]` integers. A streamed clip gives them only once."""
@@ -153,7 +162,8 @@ def _read_frames(file: InputFile, read: ReadOptions, crop_to: int, progress: boo
         height, width = reader.info.height, reader.info.width
         if min(height, width) < crop_to:
             raise UserError(
-                f"{file.path} is {height}x{width}, and a latent needs {crop_to} pixels a side. Raise --size."
+                f"{file.path} is {height}x{width}, and a latent needs {crop_to} pixels a side. "
+                f"Raise {option('size')}."
             )
         rows, columns = centre(height, crop_to), centre(width, crop_to)
         video = replace(reader.info, height=rows.stop - rows.start, width=columns.stop - columns.start)
@@ -162,7 +172,7 @@ def _read_frames(file: InputFile, read: ReadOptions, crop_to: int, progress: boo
             yield from map(Frame, pictures[:, rows, columns], times, itertools.repeat(video))
             bar.update(len(pictures))
         if not reader.timestamps:
-            raise UserError(f"{file.path} gives no frame at {read.fps} fps. Raise --fps.")
+            raise UserError(f"{file.path} gives no frame at {read.fps} fps. Raise {option('fps')}.")
 
 
 def _trimmed(frames: Frames, factor: int) -> Frames:

@@ -1,9 +1,10 @@
 """Decoding latent files, other tools' tensors, or noise to video files."""
 
-from dataclasses import replace
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, asdict, dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,21 +16,25 @@ from sgm.data.latents.recipes import (
     is_same_encoder,
     require_quantiser,
 )
-from sgm.data.sources.inputs import InputFile, list_latents
-from sgm.data.tasks.outputs import Outputs, reserve_file, reserve_videos
-from sgm.data.tasks.sharing import FileResults, frame_bar, map_files
+from sgm.data.sources.inputs import InputFile
+from sgm.data.tasks.bars import frame_bar
+from sgm.data.tasks.job import Job
+from sgm.data.tasks.listing import list_latents
+from sgm.data.tasks.results import FileResults
+from sgm.data.tasks.videos import VideoJob
 from sgm.data.video.frames import Rate, check_frame_size, parse_rate
 from sgm.data.video.writer import VideoWriter
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
-from sgm.inference.replica import Chunks, Replica
+from sgm.inference.replica import Chunks
+from sgm.io.archives import on_disk
 from sgm.io.files import PathLike
 from sgm.io.transfers import upload
 from sgm.parallel.world import run_once
 from sgm.volumes.boxes import ceil_div
 
-DEFAULT_FPS = 24
+_UNTIMED_LATENT_FPS = 24  # for noise, and for a tensor that records no timing
 
 
 class DecodedVideo(NamedTuple):
@@ -42,7 +47,7 @@ class DecodedVideo(NamedTuple):
 def decode_latents(
     vae: Autoencoder,
     source: PathLike,
-    output: PathLike | Outputs,
+    output: PathLike,
     *,
     axes: str | None = None,
     scaled: bool | None = None,
@@ -59,6 +64,8 @@ def decode_latents(
     `axes` and `scaled` are for bare tensors: a file of ours that contradicts them is refused. musubi-tuner's
     and ComfyUI's files need neither, nor do integer tokens, `[t, h, w]` or `[1, t, h, w]`.
 
+    If the same call was killed before its end, the videos that it had written are kept.
+
     Args:
         source: A .safetensors, .latent or .pt file, or a folder of them.
         output: A video file for one latent; otherwise a folder.
@@ -74,36 +81,28 @@ def decode_latents(
         On every rank, each latent's video or the reason why it failed.
 
     Example:
-        >>> decode_latents(vae, "latents", "videos").failed
-        {}
+        >>> _ = encode_videos(vae, "clips", "latents")
+        >>> [each.path.name for each in decode_latents(vae, "latents", "videos").done.values()]
+        ['a.mp4', 'b.mp4']
     """
-
-    def decode(replica: Replica, file: InputFile) -> DecodedVideo:
-        latent = open_latent(vae, file.path, axes)
-        stored = latent.chunks(LATENTS_PER_READ)  # first, since it verifies the description too
-        _check_flags(latent, axes, scaled)
-        if latent.info is not None:
-            _check_recipe(vae, encoder, latent.path, latent.info.recipe)
-        if latent.holds_tokens:
-            latents = _from_tokens(vae, stored, latent.path)
-        elif latent.info is None:
-            latents = _unscale(vae, stored, _scale_of_other_tool(vae, latent, scaled))
-        else:
-            recipe = latent.info.recipe
-            latents = (_regularize if recipe.kind == "moments" else _unscale)(
-                vae, stored, recipe.applied_scale
-            )
-        with outputs.lock_video(file) as path:
-            return _write(replica, file, latents, decoded_spec(vae, latent, fps), path, lossless, progress)
-
-    with reserve_videos(lambda: list_latents(source), output, lossless, overwrite) as outputs:
-        encoder = fingerprint or run_once(lambda: encoder_fingerprint(vae))
-        return map_files(vae, list(outputs.paths), decode, progress, timestep)
+    job = DecodeJob(
+        source,
+        output,
+        axes=axes,
+        scaled=scaled,
+        fps=fps,
+        lossless=lossless,
+        overwrite=overwrite,
+        timestep=timestep,
+        progress=progress,
+    )
+    with job.prepare():
+        return job.run(vae, fingerprint)
 
 
 def generate_video(
     vae: Autoencoder,
-    output: PathLike | Outputs,
+    output: PathLike,
     shape: tuple[int, int, int],
     *,
     fps: Rate | None = None,
@@ -117,21 +116,97 @@ def generate_video(
 
     `shape` is the video's frames, height and width. The other arguments are those of `decode_latents`.
     """
-    vae.latent_scale.require_known("Decoding noise")
-    video = VideoSpec(*shape, str(parse_rate(fps or DEFAULT_FPS)))
+    job = GenerateJob(
+        output,
+        shape,
+        fps=fps,
+        seed=seed,
+        lossless=lossless,
+        overwrite=overwrite,
+        timestep=timestep,
+        progress=progress,
+    )
+    with job.prepare():
+        (video,) = job.run(vae).done.values()
+    return video
 
-    def noise() -> Chunks:
-        generator = torch.Generator().manual_seed(seed)  # on the CPU, so that every device draws the same
-        size = [ceil_div(side, vae.space_factor) for side in (video.height, video.width)]
-        for _ in range(1 + ceil_div(video.frames - 1, vae.time_factor)):
+
+@dataclass(eq=False, kw_only=True)
+class DecodeJob(VideoJob[DecodedVideo]):
+    """The job of `decode_latents`, with the same arguments."""
+
+    axes: str | None = None
+    scaled: bool | None = None
+    fps: Rate | None = None
+
+    def run(self, vae: Autoencoder, fingerprint: list[str] | None = None) -> FileResults[DecodedVideo]:
+        self._fingerprint = fingerprint or run_once(lambda: encoder_fingerprint(vae))
+        return super().run(vae)
+
+    def _list(self) -> list[InputFile]:
+        return list_latents(self.source)
+
+    def _settings(self) -> object:
+        return [self.axes, self.scaled, self.fps, self.lossless]
+
+    def _write(self, file: InputFile, writing: ExitStack) -> tuple[VideoWriter, DecodedVideo]:
+        latent = open_latent(self.vae, file.path, self.axes)
+        latents = self._unscaled(latent)
+        result = DecodedVideo(self._paths[file], decoded_spec(self.vae, latent, self.fps))
+        writer = writing.enter_context(_open_writer(file, result, self.lossless))
+        _decode(self, file, latents, result.video, writer)
+        return writer, result
+
+    def _unscaled(self, latent: LatentReader) -> Chunks:
+        """The decoder's input, whatever the file holds."""
+        vae = self.vae
+        stored = latent.chunks(LATENTS_PER_READ)  # first, since it verifies the description too
+        _refuse_contradiction(latent, self.axes, self.scaled)
+        if latent.info is not None:
+            _check_recipe(vae, self._fingerprint, latent.path, latent.info.recipe)
+        if latent.holds_tokens:
+            return _from_tokens(vae, stored, latent.path)
+        if latent.info is None:
+            return _unscale(vae, stored, _scale_of_other_tool(vae, latent, self.scaled))
+        if latent.info.recipe.kind == "moments":
+            return _regularize(vae, stored, latent.info.recipe.applied_scale)
+        return _unscale(vae, stored, latent.info.recipe.applied_scale)
+
+    def _pack(self, result: DecodedVideo) -> dict[str, Any]:
+        return asdict(result.video)
+
+    def _unpack(self, file: InputFile, packed: dict[str, Any]) -> DecodedVideo:
+        return DecodedVideo(self._paths[file], VideoSpec(**packed))
+
+
+@dataclass(eq=False)
+class GenerateJob(Job[DecodedVideo]):
+    """The job of `generate_video`, with the same arguments."""
+
+    output: PathLike
+    shape: tuple[int, int, int]
+    _: KW_ONLY
+    fps: Rate | None = None
+    seed: int = 0
+    lossless: bool = False
+
+    def _prepare(self) -> None:
+        self._video = VideoSpec(*self.shape, fps=str(parse_rate(self.fps or _UNTIMED_LATENT_FPS)))
+        self._prepare_without_input(self.output)
+
+    def _process(self, file: InputFile) -> DecodedVideo:
+        self.vae.latent_scale.require_known("Decoding noise")
+        result = DecodedVideo(on_disk(file.path), self._video)
+        with _open_writer(file, result, self.lossless) as writer:
+            _decode(self, file, self._noise(), result.video, writer)
+        return result
+
+    def _noise(self) -> Chunks:
+        vae = self.vae
+        generator = torch.Generator().manual_seed(self.seed)  # on the CPU, so that all devices draw the same
+        size = [ceil_div(side, vae.space_factor) for side in (self._video.height, self._video.width)]
+        for _ in range(vae.encoder.in_scale.latents(self._video.frames)):
             yield vae.latent_scale.remove(torch.randn(1, vae.latent_channels, 1, *size, generator=generator))
-
-    def generate(replica: Replica, file: InputFile) -> DecodedVideo:
-        return _write(replica, file, noise(), video, outputs.root, lossless, progress)
-
-    with reserve_file(output, overwrite) as outputs:
-        file = InputFile(outputs.root, outputs.root.name, outputs.root, alone=True)
-        return map_files(vae, [file], generate, timestep=timestep).done[file]
 
 
 def open_latent(vae: Autoencoder, path: PathLike, axes: str | None = None) -> LatentReader:
@@ -145,33 +220,29 @@ def decoded_spec(vae: Autoencoder, latent: LatentReader, fps: Rate | None = None
         video = latent.info.video
         return video if fps is None else replace(video, fps=str(parse_rate(fps)), timestamps=None)
     _, _, length, height, width = latent.shape
-    frames, rate = (length - 1) * vae.time_factor + 1, parse_rate(fps or DEFAULT_FPS)
-    return VideoSpec(frames, height * vae.space_factor, width * vae.space_factor, str(rate))
+    return VideoSpec(
+        frames=vae.encoder.in_scale.frames(length),
+        height=height * vae.space_factor,
+        width=width * vae.space_factor,
+        fps=str(parse_rate(fps or _UNTIMED_LATENT_FPS)),
+    )
 
 
-def _write(
-    replica: Replica,
-    file: InputFile,
-    latents: Chunks,
-    video: VideoSpec,
-    path: Path,
-    lossless: bool,
-    progress: bool,
-) -> DecodedVideo:
-    """Decode `latents` to `path`, cropping away the padding that the encoder added to `video`."""
+def _open_writer(file: InputFile, result: DecodedVideo, lossless: bool) -> VideoWriter:
+    path, video = result
     check_frame_size(video.height, video.width, file.path)
-    remaining, pixel_aspect = video.frames, Fraction(video.pixel_aspect)
-    with (
-        VideoWriter(path, video.fps, video.timestamps, pixel_aspect, lossless=lossless) as writer,
-        frame_bar(file, video.frames, progress) as bar,
-        replica.decode(latents) as chunks,
-    ):
+    return VideoWriter(path, video.fps, video.timestamps, Fraction(video.pixel_aspect), lossless=lossless)
+
+
+def _decode(job: Job, file: InputFile, latents: Chunks, video: VideoSpec, writer: VideoWriter) -> None:
+    """Write the frames of `latents`, without the padding that the encoder added to `video`."""
+    remaining = video.frames
+    with frame_bar(file, video.frames, job.progress) as bar, job.replica.decode(latents) as chunks:
         for (chunk,) in chunks:
             if count := min(remaining, chunk.shape[1]):
                 writer.write(chunk[:, :count, : video.height, : video.width])
                 bar.update(count)
                 remaining -= count
-    return DecodedVideo(path, video)
 
 
 def _unscale(vae: Autoencoder, stored: Chunks, scale: LatentScale) -> Chunks:
@@ -181,10 +252,8 @@ def _unscale(vae: Autoencoder, stored: Chunks, scale: LatentScale) -> Chunks:
 def _regularize(vae: Autoencoder, stored: Chunks, scale: LatentScale) -> Chunks:
     """Moments to the noiseless latent. The scale comes off first, since a quantiser's levels are unscaled."""
     for index, chunk in enumerate(stored):
-        moments = (chunk if scale == LatentScale() else scale.remove_from_moments(chunk.double())).to(
-            vae.dtype
-        )
-        yield vae.regularize(upload(moments, vae.device), index * LATENTS_PER_READ)
+        moments = chunk if scale == LatentScale() else scale.remove_from_moments(chunk.double())
+        yield vae.regularize(upload(moments.to(vae.dtype), vae.device), index * LATENTS_PER_READ)
 
 
 def _from_tokens(vae: Autoencoder, stored: Chunks, path: Path) -> Chunks:
@@ -196,16 +265,16 @@ def _from_tokens(vae: Autoencoder, stored: Chunks, path: Path) -> Chunks:
             raise UserError(f"{path}: {error}") from None
 
 
-def _check_flags(latent: LatentReader, axes: str | None, scaled: bool | None) -> None:
+def _refuse_contradiction(latent: LatentReader, axes: str | None, scaled: bool | None) -> None:
     if axes is not None and axes.upper() != latent.axes:
-        raise UserError(f"{latent.path} has the axes {latent.axes}, not {axes}. Leave out --axes.")
+        raise UserError(f"{latent.path} has the axes {latent.axes}, not {axes}. Leave out {option('axes')}.")
     if latent.info is None and not latent.holds_tokens:
         return
     is_scaled = latent.info is not None and latent.info.recipe.scaled
     if scaled not in (None, is_scaled):
         raise UserError(
             f"{latent.path} is {'' if is_scaled else 'not '}scaled, as the file itself shows. "
-            f"Leave out --{'' if scaled else 'no-'}scaled."
+            f"Leave out {option('scaled', scaled)}."
         )
 
 
@@ -213,8 +282,8 @@ def _check_recipe(vae: Autoencoder, fingerprint: list[str], path: Path, recipe: 
     if not is_same_encoder(recipe.fingerprint, fingerprint):
         raise UserError(
             f"{path} was encoded by another model: its encoder's fingerprint is not that of the loaded one. "
-            "Load the model that made it (with the same --ema or --no-ema) or a decoder-only fine-tune of "
-            "that model, or encode the video again."
+            f"Load the model that made it (with the same {option('ema', True)} or {option('ema', False)}) "
+            "or a decoder-only fine-tune of that model, or encode the video again."
         )
     if recipe.kind == "tokens" and not has_same_regularizer(vae, recipe):
         raise UserError(
@@ -233,7 +302,8 @@ def _scale_of_other_tool(vae: Autoencoder, latent: LatentReader, scaled: bool | 
     if scaled is None and vae.latent_scale != LatentScale():
         raise UserError(
             f"{latent.path} is a bare tensor and does not say whether the model's latent scale is applied. "
-            "Pass --scaled if it comes from a diffusion model, or --no-scaled if straight from the encoder."
+            f"Pass {option('scaled', True)} if it comes from a diffusion model, or {option('scaled', False)} "
+            "if straight from the encoder."
         )
     if not scaled:
         return LatentScale()

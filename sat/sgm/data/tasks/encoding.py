@@ -1,18 +1,16 @@
 """Encoding a data set to latent files. Decoding runs ahead of the model, and writing behind it."""
 
-from bisect import insort
-from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import KW_ONLY, asdict, dataclass
 from functools import partial
 
-from torch import Tensor
-
-from sgm.data.latents.cache import LatentCache, Latents, is_complete, reserve_latents
-from sgm.data.latents.file import LatentInfo, LatentWriter, Recipe
-from sgm.data.latents.manifest import Manifest, ManifestLog, save_latent_manifest
-from sgm.data.latents.recipes import make_recipe, noise_seed, stored_values
-from sgm.data.latents.survey import CachedLatent, input_digest
+from sgm.data.latents.cache import LatentCache, Latents, is_complete
+from sgm.data.latents.file import Recipe
+from sgm.data.latents.folder import CachedLatent, LatentFolder, base_name
+from sgm.data.latents.formats import latent_format
+from sgm.data.latents.manifest import Manifest, save_latent_manifest
+from sgm.data.latents.names import name_privately
+from sgm.data.latents.recipes import encoder_fingerprint, make_recipe, noise_seed, stored_values
 from sgm.data.sources.inputs import InputFile
 from sgm.data.sources.options import AS_RECORDED, ReadOptions
 from sgm.data.tasks.cutting import (
@@ -24,30 +22,24 @@ from sgm.data.tasks.cutting import (
     cut_video,
     decode_ahead,
 )
-from sgm.data.tasks.sharing import (
-    FileResults,
-    Outcomes,
-    map_shares,
-    out_of_memory_as_user_error,
-    require_same_model,
-)
+from sgm.data.tasks.job import Job
+from sgm.data.tasks.listing import videos_to_read
+from sgm.data.tasks.outputs import name_outputs, output_path
+from sgm.data.tasks.results import FileResults, Tally
+from sgm.data.tasks.saving import LatentSaver
 from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
-from sgm.inference.replica import Replica
 from sgm.io.files import PathLike
-from sgm.io.transfers import download
-from sgm.io.write_queue import WriteQueue
+from sgm.io.tensor_files import check_safetensors_path
 from sgm.parallel.world import run_once
 
 DEFAULT_BATCH = 4  # clips; the model runs fewer at a time if its memory budget requires
-
-_TASKS_BEHIND = 8  # chunks or files that may wait to be written
 
 
 def encode_videos(
     vae: Autoencoder,
     source: PathLike,
-    output: PathLike | LatentCache,
+    output: PathLike,
     read: ReadOptions = AS_RECORDED,
     *,
     clip_frames: int | None = None,
@@ -86,197 +78,181 @@ def encode_videos(
         video's clips differ in `first_frame`.
 
     Example:
-        >>> read = ReadOptions(buckets=[(480, 832), (832, 480)], fps=16)
-        >>> results = encode_videos(vae, "clips.csv", "latents", read, clip_frames=49)
-        >>> [latent.path for latent in results.done.values()]
+        >>> read = ReadOptions(buckets=[(16, 24), (24, 16)])
+        >>> results = encode_videos(vae, "clips", "latents", read, clip_frames=5)
+        >>> [latent.path.name for latent in results.done.values()]
+        ['a.mp4.00000.safetensors', 'b.mp4.00000.safetensors']
     """
-    require_same_model(vae)  # before the manifest changes
-    check_clip_options(clip_frames, clip_stride)
-    files = partial(read.list_videos, source, captions)
-    with reserve_latents(files, output, overwrite, (), format, bool(clip_frames), progress) as reserved:
-        cache = replace(reserved, layout=reserved.layout.for_model(vae))
-        for file in cache.found:
-            cache.layout.check_input(file.video_name)
-        cutting = Cutting.of(read, clip_frames, clip_stride, vae.time_factor, cache.layout)
-        recipe = run_once(
-            lambda: make_recipe(vae, read, cutting, cache.layout, store, scaled, seed, fingerprint)
+    job = EncodeJob(
+        source,
+        output,
+        read,
+        clip_frames=clip_frames,
+        clip_stride=clip_stride,
+        format=format,
+        store=store,
+        scaled=scaled,
+        seed=seed,
+        captions=captions,
+        workers=workers,
+        verify=verify,
+        overwrite=overwrite,
+        progress=progress,
+    )
+    with job.prepare():
+        videos = job.run(vae, fingerprint)
+    clips = {
+        file.at(each.clip.first_frame): each for file, latents in videos.done.items() for each in latents
+    }
+    return FileResults(clips, videos.failed)
+
+
+@dataclass(eq=False)
+class EncodeJob(Job[list[CachedLatent]]):
+    """The job of `encode_videos`, with the same arguments. A video's result is the list of its latents.
+
+    Stale latents of the same sources are replaced without `overwrite`.
+
+    Attributes:
+        folder: Where the latents go, once it is prepared.
+    """
+
+    source: PathLike
+    output: PathLike
+    read: ReadOptions = AS_RECORDED
+    _: KW_ONLY
+    clip_frames: int | None = None
+    clip_stride: int | None = None
+    format: str = "halo"
+    store: str | None = None
+    scaled: bool | None = None
+    seed: int = 0
+    captions: bool = True
+    workers: int = 4
+    verify: bool = False
+
+    def run(self, vae: Autoencoder, fingerprint: list[str] | None = None) -> FileResults[list[CachedLatent]]:
+        self._fingerprint = fingerprint or run_once(lambda: encoder_fingerprint(vae))
+        return super().run(vae)
+
+    def _prepare(self) -> None:
+        check_clip_options(self.clip_frames, self.clip_stride)
+        self.folder = run_once(self._reserve)
+        self.files = list(self.folder.paths)
+        self._cache = LatentCache(self.folder, self.progress)
+        run_once(self._refuse_losses)
+
+    def _reserve(self) -> LatentFolder:
+        layout = latent_format(self.format)
+        cuts_clips = bool(self.clip_frames)
+        names_clips = cuts_clips or layout.names_shape
+        root = output_path(self.output)
+        check_safetensors_path(root)
+        files = name_privately(videos_to_read(self.source, self.read, self.captions))
+        rename = partial(base_name, layout=layout, names_clips=names_clips)
+        paths = name_outputs(files, self.output, rename, as_folder=names_clips)
+        first = paths[files[0]]
+        if not names_clips and first.suffix != layout.suffix:
+            raise UserError(f"A latent is a safetensors file. End the name {first} in {layout.suffix}.")
+        folder = LatentFolder(root, paths, layout, cuts_clips)
+        # Any two jobs on a folder would both write its manifest, so that is the one lock they need.
+        self._reservation.lock(folder.manifest or first)
+        return folder
+
+    def _refuse_losses(self) -> None:
+        if unknown := self._cache.survey.unknown_files():
+            self._reservation.refuse_inputs(unknown, self.files)
+        if not self.overwrite:
+            self._cache.survey.refuse_losses()
+
+    def _resume(self) -> Latents:
+        layout = self.folder.layout = self.folder.layout.for_model(self.vae)
+        for file in self.files:
+            layout.check_input(file.video_name)
+        self._cutting = Cutting.of(
+            self.read, self.clip_frames, self.clip_stride, self.vae.time_factor, layout
         )
-        kept = cache.up_to_date(recipe, read, verify, progress)
-        complete = {file: latents for file, latents in kept.items() if is_complete(latents, cutting.stride)}
-        stale = [file for file in kept if file.problem or file not in complete]
-        results = FileResults[list[CachedLatent]]({}, {})
-        if stale:
-            run_once(lambda: _save_manifest(vae, cache, recipe, kept, results))
+        self._recipe = run_once(self._make_recipe)
+        self._kept: Latents = {file: [] for file in self.files}  # which may be only some of a video's
+        if not self.overwrite:
+            self._kept = self._cache.up_to_date(self._recipe, self.read, self.verify)
+        complete = {
+            file: kept for file, kept in self._kept.items() if is_complete(kept, self._cutting.stride)
+        }
+        if len(complete) < len(self.files):
+            run_once(lambda: self._save_manifest(FileResults(self._kept, {})))
             # Now, since after a kill no manifest would lead to the files that have just been renamed.
-            run_once(lambda: cache.remove_superseded(complete))
-            job = _Job(cache, recipe, read, cutting, kept, workers, progress)
-            results = map_shares(vae, stale, partial(_encode_share, job), progress)
-            kept = {file: results.done.get(file, kept[file]) for file in kept if file not in results.failed}
-        run_once(lambda: _save_manifest(vae, cache, recipe, kept, results))
-        run_once(lambda: cache.remove_superseded(kept))
-    done = {file.at(each.clip.first_frame): each for file, latents in kept.items() for each in latents}
-    return FileResults(done, results.failed)
+            run_once(lambda: self._cache.remove_superseded(complete))
+        return complete
 
+    def _process_share(self, files: list[InputFile], tally: Tally[list[CachedLatent]]) -> None:
+        plan = self.vae.plan
+        cut = partial(cut_video, read=self.read, cutting=self._cutting, progress=self.progress)
+        axes = self.folder.layout.axes(self._recipe.kind, self.vae)
+        with (
+            closing(LatentSaver(self.folder, self._recipe, axes, self._cutting.stride, tally)) as saver,
+            closing(decode_ahead(files, cut, self.workers, saver.fail)) as clips,
+        ):
+            missing = saver.without_kept(clips, self._kept)
+            for batch in batch_clips(missing, (plan and plan.micro_batch) or DEFAULT_BATCH):
+                self._encode_or_split(batch, saver)
+            saver.wait()
 
-def _save_manifest(
-    vae: Autoencoder, cache: LatentCache, recipe: Recipe, latents: Latents, results: FileResults
-) -> None:
-    if path := cache.manifest:
-        rows = [cache.row(file, latent) for file, of_file in latents.items() for latent in of_file]
+    def _conclude(self, results: FileResults[list[CachedLatent]]) -> None:
+        run_once(lambda: self._save_manifest(results))
+        run_once(lambda: self._cache.remove_superseded(results.done))
+
+    def _encode_or_split(self, batch: list[Clip], saver: LatentSaver) -> None:
+        """A batch that fails is tried clip by clip, so that only the clips at fault fail."""
+        try:
+            with self._out_of_memory_fails(batch[0].file):
+                self._encode(batch, saver)
+        except UserError as error:
+            reason = str(error)  # the traceback's frames hold tensors, so the next try is outside this block
+        else:
+            return
+        if len(batch) == 1:
+            batch[0].close()
+            saver.fail(batch[0].file, UserError(reason))
+        else:
+            for clip in batch:
+                self._encode_or_split([clip], saver)
+
+    def _encode(self, batch: list[Clip], saver: LatentSaver) -> None:
+        seeds = [noise_seed(self._recipe, clip.file.name, clip.place.first_frame) for clip in batch]
+        start = 0
+        saver.begin(batch)
+        with self.replica.encode(batch_chunks(batch, self.vae.device)) as moments:
+            for chunk in moments:
+                saver.append(stored_values(self.vae, self._recipe, chunk, start, seeds))
+                start += chunk.shape[2]
+        saver.save()
+
+    def _make_recipe(self) -> Recipe:
+        return make_recipe(
+            self.vae,
+            self.read,
+            self.folder.layout,
+            clip_frames=self._cutting.frames,
+            clip_stride=self._cutting.stride,
+            store=self.store,
+            scaled=self.scaled,
+            seed=self.seed,
+            fingerprint=self._fingerprint,
+        )
+
+    def _save_manifest(self, results: FileResults[list[CachedLatent]]) -> None:
+        if self.folder.manifest is None:
+            return
         manifest = Manifest(
-            input_digest=input_digest(cache.outputs),
-            recipe=asdict(recipe),
-            gaussian=vae.samples_gaussian,
-            latent_scale=vae.latent_scale.to_record(),
-            time_factor=vae.time_factor,
-            latents=rows,
+            input_digest=self.folder.input_digest,
+            recipe=asdict(self._recipe),
+            gaussian=self.vae.samples_gaussian,
+            latent_scale=self.vae.latent_scale.to_record(),
+            time_factor=self.vae.time_factor,
+            latents=[
+                self.folder.row(file, each) for file, latents in results.done.items() for each in latents
+            ],
             failed=results.failure_records(),
         )
-        save_latent_manifest(path.parent, manifest)
-
-
-@dataclass(frozen=True)
-class _Job:
-    cache: LatentCache
-    recipe: Recipe
-    read: ReadOptions
-    cutting: Cutting
-    kept: Latents  # those that are up to date, which may be some of a video's
-    workers: int
-    progress: bool
-
-
-def _encode_share(job: _Job, replica: Replica, files: list[InputFile], outcomes: Outcomes) -> None:
-    plan, cut = (
-        replica.vae.plan,
-        partial(cut_video, read=job.read, cutting=job.cutting, progress=job.progress),
-    )
-    with (
-        closing(_Saver(job, replica.vae, outcomes)) as saver,
-        closing(decode_ahead(files, cut, job.workers, saver.fail)) as clips,
-    ):
-        for batch in batch_clips(saver.without_kept(clips), (plan and plan.micro_batch) or DEFAULT_BATCH):
-            _encode_or_split(job.recipe, replica, batch, saver)
-        saver.wait()
-
-
-def _encode_or_split(recipe: Recipe, replica: Replica, batch: list[Clip], saver: "_Saver") -> None:
-    """A batch that fails is tried clip by clip, so that only the clips at fault fail."""
-    try:
-        with out_of_memory_as_user_error(replica, batch[0].file):
-            _encode(recipe, replica, batch, saver)
-    except UserError as error:
-        reason = str(error)  # the traceback's frames hold tensors, so the next try is outside this block
-    else:
-        return
-    if len(batch) == 1:
-        batch[0].close()
-        saver.fail(batch[0].file, UserError(reason))
-    else:
-        for clip in batch:
-            _encode_or_split(recipe, replica, [clip], saver)
-
-
-def _encode(recipe: Recipe, replica: Replica, batch: list[Clip], saver: "_Saver") -> None:
-    vae, start = replica.vae, 0
-    seeds = [noise_seed(recipe, clip.file.name, clip.place.first_frame) for clip in batch]
-    saver.begin(batch)
-    with replica.encode(batch_chunks(batch, vae.device)) as moments:
-        for chunk in moments:
-            saver.append(stored_values(vae, recipe, chunk, start, seeds))
-            start += chunk.shape[2]
-    saver.save()
-
-
-class _Saver:
-    """Writes latents in a thread, and reports each video once all its clips are written.
-
-    Its methods queue their work, so only that thread touches its state.
-    """
-
-    def __init__(self, job: _Job, vae: Autoencoder, outcomes: Outcomes[list[CachedLatent]]) -> None:
-        self._job, self._vae, self._outcomes = job, vae, outcomes
-        self._queue = WriteQueue("latent-writer", _TASKS_BEHIND)
-        self._log = ManifestLog(job.cache.manifest.parent) if job.cache.manifest else None
-        self._writers: dict[Clip, LatentWriter | None] = {}  # of the batch in hand; None until a first chunk
-        self._written: Latents = {}
-
-    def without_kept(self, clips: Iterable[Clip]) -> Iterator[Clip]:
-        """Yield the clips that have no latent yet. A job may have been killed in the middle of a video."""
-        for clip in clips:
-            if latent := next((each for each in self._job.kept[clip.file] if each.clip == clip.place), None):
-                self._queue.submit(partial(self._attempt, clip, partial(self._count, clip.file, latent)))
-            else:
-                yield clip
-
-    def begin(self, batch: list[Clip]) -> None:
-        """Start on a batch, and drop what an earlier one left unsaved."""
-        self._queue.submit(partial(self._replace_batch, batch))
-
-    def append(self, values: Tensor) -> None:
-        """Add the batch's next latent frames, `[B, C, t, h, w]` on any device."""
-        arrived = download(values)
-
-        def append_each() -> None:
-            for clip, chunk in zip(self._writers, arrived()[0].split(1), strict=True):
-                self._attempt(clip, partial(self._append, clip, chunk))
-
-        self._queue.submit(append_each)
-
-    def save(self) -> None:
-        """Write the batch's files."""
-
-        def save_each() -> None:
-            for clip in self._writers:
-                clip.close()
-                self._attempt(clip, partial(self._save, clip))
-
-        self._queue.submit(save_each)
-
-    def fail(self, file: InputFile, error: UserError) -> None:
-        """Report that a video has failed."""
-        self._queue.submit(partial(self._outcomes.fail, file, error))
-
-    def wait(self) -> None:
-        """Wait for all that is queued, and raise what the thread has raised."""
-        self._queue.wait()
-
-    def close(self) -> None:
-        """Finish what is queued, so that an interrupted job keeps all that the model has done."""
-        self._queue.close()
-        self._replace_batch([])
-
-    def _attempt(self, clip: Clip, task: Callable[[], None]) -> None:
-        try:
-            if not self._outcomes.has_failed(clip.file):
-                task()
-        except UserError as error:
-            self._outcomes.fail(clip.file, error)
-
-    def _replace_batch(self, batch: list[Clip]) -> None:
-        for writer in filter(None, self._writers.values()):
-            writer.close()
-        self._writers = dict.fromkeys(batch)
-
-    def _append(self, clip: Clip, chunk: Tensor) -> None:
-        base, layout = self._job.cache.outputs.paths[clip.file], self._job.cache.layout
-        writer = self._writers[clip] = self._writers[clip] or LatentWriter(base.parent, base, layout)
-        writer.append(chunk)
-
-    def _save(self, clip: Clip) -> None:
-        cache, recipe, writer, video = self._job.cache, self._job.recipe, self._writers[clip], clip.spec()
-        assert writer is not None
-        path = cache.path(clip.file, clip.place, video)
-        source = replace(clip.source, folder=cache.source_folder)
-        axes = cache.layout.axes(recipe.kind, self._vae)
-        writer.save(path, LatentInfo(source, recipe, video, clip.place, axes, conversions=clip.conversions))
-        latent = CachedLatent(path, writer.shape, video, True, clip.place)
-        if self._log:
-            self._log.append(cache.row(clip.file, latent))
-        self._count(clip.file, latent)
-
-    def _count(self, file: InputFile, latent: CachedLatent) -> None:
-        latents = self._written.setdefault(file, [])
-        insort(latents, latent, key=lambda each: each.clip.first_frame)
-        if is_complete(latents, self._job.cutting.stride):
-            self._outcomes.finish(file, self._written.pop(file))
+        save_latent_manifest(self.folder.root, manifest)

@@ -107,6 +107,7 @@ class VideoWriter:
         self._audio_from = None if audio_from is None else (as_file_path(audio_from), audio_start)
         self._lossless = lossless
         self._count = 0
+        self._is_finished = False
         self._size: tuple[int, ...] | None = None
         self._encoder: VideoEncoder | None = None
 
@@ -120,6 +121,16 @@ class VideoWriter:
         wait_for_frames = download(to_pixels(frames), frames.isfinite().all(dim=(0, 2, 3)))
         self._submit(partial(self._encode, wait_for_frames, self._count, times))
         self._count += len(times)
+
+    def finish(self) -> Path:
+        """End the video, and return the hidden file that becomes `path` when the block ends."""
+        if not self._count:
+            raise UserError(f"There are no frames to write to {self.path}. Check the input.")
+        if not self._is_finished:
+            self._is_finished = True
+            self._submit(self._finish)
+        self._queue.wait()
+        return self._partial
 
     def __enter__(self) -> Self:
         self._session = self._writing()
@@ -138,10 +149,7 @@ class VideoWriter:
             self._queue = WriteQueue("video-writer", _CHUNKS_BEHIND)
             try:
                 yield
-                if not self._count:
-                    raise UserError(f"There are no frames to write to {self.path}. Check the input.")
-                self._submit(self._finish)
-                self._queue.wait()
+                self.finish()
             finally:
                 self._queue.close(cancel=True)
                 if self._encoder:
@@ -149,6 +157,7 @@ class VideoWriter:
                         self._encoder.close()
 
     def _check(self, frames: torch.Tensor) -> None:
+        assert not self._is_finished, "frames after `finish`"
         if (
             frames.ndim != 4
             or frames.shape[0] != 3

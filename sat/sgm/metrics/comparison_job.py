@@ -1,0 +1,108 @@
+"""The job that scores several models and codecs, and writes their table."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from sgm.data.tasks.journaled import digest
+from sgm.data.tasks.outputs import output_path
+from sgm.data.video.discovery import walk
+from sgm.inference.autoencoder import Autoencoder
+from sgm.io.files import PathLike, is_folder, real_path, user_path
+from sgm.io.journal import Journal
+from sgm.metrics.comparison import Comparison, strip_paths
+from sgm.metrics.evaluation import EvaluationJob
+from sgm.metrics.frechet import FeatureExtractor
+from sgm.metrics.perceptual import PerceptualDistance
+from sgm.parallel.world import run_once
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False, kw_only=True)
+class ComparisonJob(EvaluationJob):
+    """An evaluation with a row for each model and codec. With an `output`, it goes on after a kill.
+
+    Attributes:
+        models: Their names.
+        reconstructions: A folder for each other codec, as for `evaluate_reconstructions`.
+        output: The table's file, as for `Comparison.save`, or a folder for an evaluation.json.
+        strips: Whether each row gets a strip of frames beside the table.
+
+    Example:
+        >>> with ComparisonJob("clips", models=["model"], output="table.md").prepare() as job:
+        ...     comparison = job.compare(load_vae)
+        ...     [path.name for path in job.save(comparison)]
+        ['table.md', 'table.1-model.png']
+    """
+
+    models: Sequence[str] = ()
+    reconstructions: Sequence[str] = ()
+    output: PathLike | None = None
+    strips: bool = True
+
+    @contextmanager
+    def prepare(self, protect: Iterable[Path] = ()) -> Iterator[Self]:
+        with super().prepare(itertools.chain(self._reconstructed_files(), protect)):
+            yield self
+
+    def compare(
+        self,
+        load: Callable[[str], Autoencoder],
+        device: torch.device | str = "cpu",
+        perceptual: PerceptualDistance | None = None,
+        features: Sequence[FeatureExtractor] = (),
+    ) -> Comparison:
+        """Score every row. `load` gives the model of a name, so that only one is in memory at a time.
+
+        Args:
+            device: Where the codecs are scored. The models, `perceptual` and `features` must be on it too.
+        """
+        codecs = {
+            folder: self.run_on_reconstructions(folder, device, perceptual, features)
+            for folder in self.reconstructions
+        }
+        models = {name: self.run(load(name), perceptual, features) for name in self.models}
+        return Comparison(models | codecs, perceptual.name if perceptual else "")
+
+    def save(self, comparison: Comparison, **details: Any) -> list[Path]:
+        """Write the table and its strips, and return their paths. `details` are as for `Comparison.save`."""
+
+        def write(table: Path) -> list[Path]:
+            comparison.save(table, **details)
+            return [table, *comparison.save_strips(table)] if self._has_strips else [table]
+
+        table = self._table
+        return run_once(lambda: write(table)) if table else []
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        self._table: Path | None = None
+        if (output := self.output) is None:
+            return
+        self._table, self._has_strips = run_once(lambda: self._reserve(output_path(output)))
+        if self._journal is None and not self.inputs[0].alone:
+            self._journal = Journal(self._table.parent, f"receipts-{digest(self._table.name)}")
+
+    def _reserve(self, output: Path) -> tuple[Path, bool]:
+        """Return the table's path, and whether strips go beside it."""
+        table = output / "evaluation.json" if is_folder(output) or not output.suffix else output
+        source = self.inputs[0].root
+        has_strips = self.strips
+        if has_strips and real_path(source) in real_path(table).parents:
+            logger.warning("No strips are written inside %s, where they would count as inputs.", source)
+            has_strips = False
+        strips = strip_paths(table, [*self.models, *self.reconstructions]) if has_strips else []
+        for path in (table, *strips):
+            self._reservation.claim(path, self.inputs)
+        return table, has_strips
+
+    def _reconstructed_files(self) -> Iterator[Path]:
+        for path in map(user_path, self.reconstructions):
+            yield from map(Path, walk(path, frame_folders=False)) if is_folder(path) else [path]
