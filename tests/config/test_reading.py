@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from sgm.config import load_config
-from sgm.config.reading import MAX_BYTES, MAX_DEPTH, find_configs
+from sgm.config.reading import MAX_BYTES, MAX_NESTING, find_configs
 from sgm.errors import UserError
 from tests.helpers.paths import ROOT
 
@@ -74,7 +74,7 @@ def test_a_malformed_override_is_quoted_back(override):
 
 
 ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]\n" for n in range(12))
-ALIAS_TOWER = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(MAX_DEPTH))
+ALIAS_TOWER = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(MAX_NESTING))
 
 
 def nested(line, first="x"):
@@ -134,8 +134,8 @@ def test_references_within_the_limit_are_read(write):
 
 
 def test_nesting_up_to_the_limit_is_read(write):
-    config = load_config([write("{a: " * MAX_DEPTH + "1" + "}" * MAX_DEPTH)])
-    assert config.get(".".join("a" * MAX_DEPTH)) == 1
+    config = load_config([write("{a: " * MAX_NESTING + "1" + "}" * MAX_NESTING)])
+    assert config.get(".".join("a" * MAX_NESTING)) == 1
 
 
 def test_a_missing_file_is_named(tmp_path):

@@ -7,7 +7,7 @@ from typing import Any
 
 import hjson
 
-from sgm.config.reading import MAX_DEPTH, read_text
+from sgm.config.reading import MAX_NESTING, read_text
 from sgm.errors import UserError
 from sgm.io.files import user_path
 
@@ -32,14 +32,14 @@ _COPIED = (
     "zero_optimization.reduce_bucket_size",
     "zero_optimization.allgather_bucket_size",
 )
-_RENAMED = {
+_CONFIG_KEYS = {
     **{key: f"deepspeed.{key}" for key in _COPIED},
     "bfloat16.enabled": "deepspeed.bf16.enabled",
     "steps_per_print": "args.log_interval",
     "wandb.enabled": "args.wandb",
 }
 # Keys that are honoured at one value only, which is what training always does.
-_FIXED = {
+_ONLY_VALUES = {
     "activation_checkpointing.contiguous_memory_optimization": False,
     "activation_checkpointing.cpu_checkpointing": False,
     "activation_checkpointing.partition_activations": False,
@@ -91,11 +91,11 @@ def read_deepspeed_json(path: str) -> dict[str, Any]:
     for key, value in stated.items():
         if value == _AUTO or key.startswith(_STAGE_3):
             continue
-        if key in _RENAMED:
-            settings[_RENAMED[key]] = value
-        elif key in _FIXED:
-            if value != _FIXED[key]:
-                refused.append(f"{key}: only {json.dumps(_FIXED[key])} is supported")
+        if key in _CONFIG_KEYS:
+            settings[_CONFIG_KEYS[key]] = value
+        elif key in _ONLY_VALUES:
+            if value != _ONLY_VALUES[key]:
+                refused.append(f"{key}: only {json.dumps(_ONLY_VALUES[key])} is supported")
         elif not (key.endswith(".enabled") and value is False):
             refused.append(f"{key}: {_INSTEAD.get(key.partition('.')[0], 'training has no such setting')}")
     if refused:
@@ -129,7 +129,7 @@ def _leaves(block: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
         if prefix and block.get(switch) == off:
             block = {switch: off}
     for name, value in block.items():
-        if isinstance(value, dict) and prefix.count(".") < MAX_DEPTH:
+        if isinstance(value, dict) and prefix.count(".") < MAX_NESTING:
             yield from _leaves(value, f"{prefix}{name}.")
         elif value is not None:
             yield prefix + name, value
@@ -148,11 +148,9 @@ def _displaced(stated: dict[str, Any]) -> dict[str, Any]:
 def _optimizer(stated: dict[str, Any], path: str) -> dict[str, Any]:
     """Take the optimizer's keys out of `stated`, and return them as a PyTorch `target` and its `params`."""
     prefix = "optimizer.params."
-    keys = [key for key in stated if key.startswith(prefix) and key not in _FIXED]
-    params, kind = (
-        {key.removeprefix(prefix): stated.pop(key) for key in keys},
-        stated.pop("optimizer.type", None),
-    )
+    keys = [key for key in stated if key.startswith(prefix) and key not in _ONLY_VALUES]
+    params = {key.removeprefix(prefix): stated.pop(key) for key in keys}
+    kind = stated.pop("optimizer.type", None)
     if kind is None and not params:
         return {}
     if (name := _OPTIMIZERS.get(str(kind).lower())) is None:
@@ -172,7 +170,8 @@ def _optimizer(stated: dict[str, Any], path: str) -> dict[str, Any]:
 def _nested(settings: dict[str, Any]) -> dict[str, Any]:
     sections: dict[str, Any] = {}
     for key, value in settings.items():
-        block, (*parents, name) = sections, key.split(".", 3)
+        block = sections
+        *parents, name = key.split(".", 3)
         for parent in parents:
             block = block.setdefault(parent, {})
         block[name] = value

@@ -13,7 +13,7 @@ from sgm.config.deepspeed_json import read_deepspeed_json
 from sgm.config.reading import check_references, find_configs, read_file, read_override
 from sgm.config.schema import ConfigError, Key, check_keys, convert
 from sgm.config.targets import check_targets
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 from sgm.io.files import PathLike
 
 T = TypeVar("T")
@@ -98,7 +98,8 @@ class Config:
         if not isinstance(value := self._values.get(name), dict | None):
             raise UserError(
                 f"In {self.origin(name)}: {name} must be a block of keys, not {reprlib.repr(value)}. Put the "
-                f"keys under `{name}:` in a file given to --base, or set each as {name}.key=value."
+                f"keys under `{name}:` in a file given to {option('files')}, "
+                f"or set each as {name}.key=value."
             )
 
     def origin(self, key: str) -> str | None:

@@ -1,7 +1,7 @@
 """Find and read YAML files and overrides, within limits of size and depth.
 
 Aliases and `${references}` can make a small file expand without bound, so both are measured before they are
-expanded.
+expanded. OmegaConf limits aliases only within its own YAML loader, which reads `010` as 8 and `1:30` as 90.
 """
 
 import glob
@@ -19,7 +19,7 @@ from sgm.errors import UserError
 from sgm.io.files import PathLike, decode_text
 
 MAX_BYTES = 2**20
-MAX_DEPTH = 32
+MAX_NESTING = 32
 MAX_VALUES = 20_000
 
 # The folders that may hold the shipped `configs/`: the installed package, and a checkout's root.
@@ -100,7 +100,7 @@ def read_override(override: str) -> dict[str, Any]:
     """An override as nested dicts: `a.b=1` gives `{"a": {"b": 1}}`."""
     key, equals, text = override.partition("=")
     names = key.split(".")
-    if not equals or not all(names) or len(names) > MAX_DEPTH:
+    if not equals or not all(names) or len(names) > MAX_NESTING:
         raise UserError(f"Cannot read the override {override}. Write it as section.key=value.")
     value: Any = text
     # Plain text is not parsed as YAML, since a file name may contain `#` or `: `.
@@ -139,16 +139,20 @@ def _check_limits(text: str) -> None:
     open_collections: list[tuple[str | None, int]] = []  # (anchor, total before it)
     deepest_child = [0]
     for event in yaml.parse(text, _Loader):
-        anchor, values, depth = None, 0, 0
+        anchor = None
+        values = 0
+        depth = 0
         if isinstance(event, yaml.CollectionStartEvent):
             open_collections.append((event.anchor, total))
             deepest_child.append(0)
             total += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = open_collections.pop()
-            values, depth = total - before, deepest_child.pop() + 1
+            values = total - before
+            depth = deepest_child.pop() + 1
         elif isinstance(event, yaml.ScalarEvent):
-            anchor, values = event.anchor, 1
+            anchor = event.anchor
+            values = 1
             total += 1
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
@@ -159,8 +163,8 @@ def _check_limits(text: str) -> None:
             anchors[anchor] = values, depth
         deepest_child[-1] = max(deepest_child[-1], depth)
 
-        if len(open_collections) + depth > MAX_DEPTH:
-            raise _problem(f"nested deeper than the limit of {MAX_DEPTH} levels", event.start_mark)
+        if len(open_collections) + depth > MAX_NESTING:
+            raise _problem(f"nested deeper than the limit of {MAX_NESTING} levels", event.start_mark)
         if total > MAX_VALUES:
             raise _problem(
                 f"over the limit of {MAX_VALUES:,} keys and values, aliases expanded; "

@@ -154,7 +154,8 @@ def _lenient(annotation: Any) -> Any:
 
 def _exact(annotation: Any) -> Any:
     """A pydantic type that converts nothing itself, but whose items and fields are lenient."""
-    kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    kind = typing.get_origin(annotation) or annotation
+    arguments = typing.get_args(annotation)
     if kind in (bool, int, str, types.NoneType, Literal):
         return annotation
     if kind is float:
@@ -208,7 +209,8 @@ def _equivalent_forms(value: Any) -> Iterator[Any]:
 
 
 def _describe(annotation: Any) -> str:
-    kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    kind = typing.get_origin(annotation) or annotation
+    arguments = typing.get_args(annotation)
     if kind is Literal:
         return " or ".join(map(str, arguments))
     if kind is tuple and arguments and ... not in arguments:

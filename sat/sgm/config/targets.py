@@ -89,7 +89,8 @@ def _resolve(block: Any, key: Key, extra: tuple[str, ...] = ()) -> tuple[Callabl
     if not isinstance(block, Mapping):
         raise ConfigError(f"{dotted(key)} must be a block with a target and, if needed, params.", key)
     check_keys(block, ("target", "params", *extra), key)
-    name, params = block.get("target"), block.get("params") or {}
+    name = block.get("target")
+    params = block.get("params") or {}
     if not isinstance(name, str):
         raise ConfigError(f"{dotted(key)} needs a target, such as package.module.Name.", key)
     params_key = (*key, "params")
@@ -105,7 +106,8 @@ def _resolve(block: Any, key: Key, extra: tuple[str, ...] = ()) -> tuple[Callabl
     parameters = keyword_parameters(target)
     if parameters is not None:
         check_keys(params, parameters, params_key)
-    hints, read = type_hints(target), convert if name.startswith(_OWN_PACKAGES) else _unquote
+    hints = type_hints(target)
+    read = convert if name.startswith(_OWN_PACKAGES) else _unquote
     return target, {p: read(value, hints.get(p, Any), (*params_key, p)) for p, value in params.items()}
 
 

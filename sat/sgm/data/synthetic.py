@@ -18,10 +18,10 @@ from sgm.io.files import PathLike, refuse_existing
 
 FPS = 24
 _FRAMES = 33
-_SIZE = 64
+_SIDE = 64
 
 
-def draw_clip(seed: int | tuple[int, int], frames: int = _FRAMES, size: int | Size = _SIZE) -> torch.Tensor:
+def draw_clip(seed: int | tuple[int, int], frames: int = _FRAMES, size: int | Size = _SIDE) -> torch.Tensor:
     """Draw the clip of this `seed`, as float32 `[3, frames, H, W]` in [-1, 1]."""
     if frames < 1 or np.min(seed) < 0:
         raise UserError(f"A clip needs at least 1 frame and a seed of at least 0, not {frames} and {seed}.")
@@ -46,7 +46,7 @@ def draw_clip(seed: int | tuple[int, int], frames: int = _FRAMES, size: int | Si
 
 
 def write_clips(
-    folder: PathLike, count: int, seed: int = 0, frames: int = _FRAMES, size: int | Size = _SIZE
+    folder: PathLike, count: int, seed: int = 0, frames: int = _FRAMES, size: int | Size = _SIDE
 ) -> list[Path]:
     """Write `count` clips to `folder` as MP4 files, and return their paths. Existing files are kept.
 
@@ -96,7 +96,7 @@ def main(argv: list[str] | None = None) -> None:
         "--seed", type=int, default=0, help="picks the clip; it is held out from the training set"
     )
     parser.add_argument("--frames", type=int, default=_FRAMES)
-    parser.add_argument("--size", type=int, default=_SIZE, help="height and width")
+    parser.add_argument("--size", type=int, default=_SIDE, help="height and width")
     parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
     args = parser.parse_args(argv)
     try:

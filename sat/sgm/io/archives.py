@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from sgm.errors import UserError
-from sgm.io.files import PathLike, as_user_error, atomic_output, check_input, real_path, user_path
+from sgm.io.files import PathLike, as_user_error, atomic_output, check_readable, real_path, user_path
 
 _INDEX_VERSION = 2
 _WORTH_AN_INDEX = 256  # files; a smaller archive is listed in milliseconds
@@ -82,7 +82,7 @@ def list_members(archive: Path) -> list[Member]:
     Raises:
         UserError: If the archive is missing, compressed, cut short or damaged.
     """
-    check_input(archive)
+    check_readable(archive)
     status = archive.stat()
     key = repr((str(real_path(archive)), status.st_size, status.st_mtime_ns)).encode()
     folder = user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "halo-vae" / "archives"
@@ -122,7 +122,8 @@ class _Slice(io.RawIOBase):
     """A member's bytes, as a file of their own."""
 
     def __init__(self, member: Member) -> None:
-        self._member, self._position = member, 0
+        self._member = member
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -131,7 +132,8 @@ class _Slice(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        self._position = max(0, offset + (0, self._position, self._member.size)[whence])
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._member.size}
+        self._position = max(0, origins[whence] + offset)
         return self._position
 
     def readinto(self, buffer: Any, /) -> int:

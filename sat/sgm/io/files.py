@@ -47,7 +47,7 @@ def is_utf8(path: Path) -> bool:
     return os.fsencode(path).decode(errors="replace") == str(path)
 
 
-def check_input(path: PathLike) -> None:
+def check_readable(path: PathLike) -> None:
     """Refuse a file that is missing, unreadable, empty or only a Git LFS pointer."""
     try:
         with Path(path).open("rb") as file:
@@ -188,6 +188,9 @@ def atomic_output(path: PathLike) -> Iterator[Path]:
     Example:
         >>> with atomic_output("scores.json") as partial:
         ...     partial.write_text("{}")
+        2
+        >>> Path("scores.json").read_text()
+        '{}'
     """
     path = Path(path)
     # The suffix stays, since writers choose their format by it.

@@ -15,7 +15,8 @@ class PackedList(Generic[T]):
     """
 
     def __init__(self, items: Iterable[T] = ()) -> None:
-        self._data, self._ends = bytearray(), array("q", [0])
+        self._data = bytearray()
+        self._ends = array("q", [0])
         for item in items:
             self.append(item)
 

@@ -41,7 +41,8 @@ class Store(ABC):
     """Holds bytes for `device`, in blocks of `block_bytes`. All tensors here are flat and of type uint8."""
 
     def __init__(self, device: torch.device, block_bytes: int) -> None:
-        self.device, self.block_bytes = device, block_bytes
+        self.device = device
+        self.block_bytes = block_bytes
 
     @abstractmethod
     def free_bytes(self) -> int:
@@ -68,7 +69,8 @@ class Store(ABC):
                 index, offset = divmod(position, self.block_bytes)
                 length = min(self.block_bytes - offset, run.stop - position)
                 yield buffer.blocks[index], offset, data[done : done + length]
-                position, done = position + length, done + length
+                position = position + length
+                done = done + length
 
 
 @dataclass

@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from sgm.errors import UserError
-from sgm.io.files import PathLike, check_input, is_utf8
+from sgm.io.files import PathLike, check_readable, is_utf8
 from sgm.io.torch_files import PICKLE_START, ZIP_START, can_map, load_torch
 
 Tensors = dict[str, Tensor]
@@ -43,7 +43,7 @@ class TensorFile:
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
-        check_input(path)
+        check_readable(path)
         with self.path.open("rb") as file:
             start = file.read(9)
         self._is_safetensors = start[4:] == _SAFETENSORS_MARK

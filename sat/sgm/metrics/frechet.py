@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sgm.errors import UserError
-from sgm.io.files import PathLike, as_user_error, check_input, user_path
+from sgm.io.files import PathLike, as_user_error, check_readable, user_path
 from sgm.metrics.perceptual import IMAGENET_SCALE, IMAGENET_SHIFT, load_backbone
 
 _SIDE = 224  # of the frames that both networks were trained on
@@ -88,7 +88,7 @@ class I3DFeatures(nn.Module):
     def __init__(self, path: PathLike) -> None:
         super().__init__()
         self._path = user_path(path)
-        check_input(self._path)
+        check_readable(self._path)
         with self._errors(), self._path.open("rb") as file:
             self.network = torch.jit.load(file, map_location="cpu").eval()
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from sgm.config import Config, load_config
 from sgm.config.merging import COMMAND_LINE
-from sgm.errors import UserError
+from sgm.errors import UserError, spelling_options
 from vae_modules.settings import SECTIONS
 
 _OVERRIDE = re.compile(r"[\w.-]+=")
@@ -50,8 +50,9 @@ def parse_command_line(parser: CommandParser, argv: Sequence[str] | None = None)
     names = [word for word in after_base if not _OVERRIDE.match(word) or Path(word).is_file()]
     overrides = {*after_base, *elsewhere} - {*names}
 
-    config = load_config(names, [word for word in argv if word in overrides])
-    config.check_sections(SECTIONS)
-    if given := {name: value for name, value in flags.items() if value is not None}:
-        config.merge({"args": given}, COMMAND_LINE)
+    with spelling_options(lambda *_: "--base"):  # merging names no option but its `files`
+        config = load_config(names, [word for word in argv if word in overrides])
+        config.check_sections(SECTIONS)
+        if given := {name: value for name, value in flags.items() if value is not None}:
+            config.merge({"args": given}, COMMAND_LINE)
     return config

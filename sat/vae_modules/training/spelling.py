@@ -14,6 +14,8 @@ _KEYS = {
     **{option.name: f"args.{option.name}" for option in fields(TrainArgs)},
     **{name: f"data.params.{name}" for name in inspect.signature(ClipDataset).parameters},
     "seed": "args.seed",
+    "path_column": "--path-column (args.path_column)",
+    "caption_column": "--caption-column (args.caption_column)",
     "sources": "args.train_data",
     "output": "args.save",
     "config": "`--base` (in Python, a file of `load_config`)",

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from sgm.errors import UserError
-from sgm.io.files import check_input
+from sgm.io.files import check_readable
 from sgm.io.tensor_files import Tensors, read_tensors
 from vae_modules.weights.family import Params
 from vae_modules.weights.registry import FAMILIES, family_of_config
@@ -117,7 +117,7 @@ def weight_names(variant: str | None) -> list[tuple[str, str]]:
 
 def read_json(path: Path) -> Params:
     """Return the JSON object in `path`. Raise `UserError` for any other content."""
-    check_input(path)
+    check_readable(path)
     if path.stat().st_size > MAX_JSON_BYTES:
         raise UserError(f"{path} is over {MAX_JSON_BYTES >> 20} MiB, too large for a config. Check the path.")
     try:

@@ -281,7 +281,7 @@ def test_a_folder_of_numbered_images_is_announced_and_not_listed_for_each_clip(t
         Image.fromarray(picture).save(tmp_path / f"IMG_{index}.png")
     with caplog.at_level("INFO", "sgm"):
         dataset = ClipDataset([tmp_path], **SMALL)
-    assert "frame_folders=false" in caplog.text
+    assert "frame_folders=False" in caplog.text
     dataset.sample(0)
     monkeypatch.setattr("sgm.data.video.discovery._scan", None)
     assert dataset.sample(1).path == tmp_path

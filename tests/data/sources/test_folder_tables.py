@@ -50,7 +50,7 @@ def test_a_table_and_a_text_file_that_differ_need_a_choice(tmp_path):
 
 @pytest.mark.parametrize(
     ("table", "cause"),
-    [("clip,text\na.mp4,x\n", "--path-column"), ("path,text\nvideos/a.mp4,x\n", "names none of the videos")],
+    [("clip,text\na.mp4,x\n", "path_column"), ("path,text\nvideos/a.mp4,x\n", "names none of the videos")],
 )
 def test_a_table_that_does_not_fit_is_refused_only_where_it_matters(table, cause, tmp_path):
     fill(tmp_path, {"a.mp4": "", "metadata.csv": table})

@@ -112,7 +112,7 @@ MISTAKES = [
     ("m.jsonl", '{"path": "a.mp4", "caption": ["a", "b"]}', "one piece of text"),
     ("m.jsonl", '{"path": "a.mp4", "start": true}', "not a time"),
     ("m.jsonl", "[" * 100_000, "not JSON"),
-    ("m.json", '[{"path": "a.mp4"}, {"clip": "b.mp4"}]', "row 2: None of the columns.*--path-column"),
+    ("m.json", '[{"path": "a.mp4"}, {"clip": "b.mp4"}]', "row 2: None of the columns.*path_column"),
     ("m.json", '[{"path": "a.mp4"},]', "line 1 column 20"),
     ("m.csv", "path,start_frame,end_frame\na.mp4,0,9\n", "'start_frame' looks like part of a span"),
     ("m.csv", "path,start,End (ms)\na.mp4,0,900\n", r"'End \(ms\)' looks like"),
@@ -179,7 +179,7 @@ def test_folders_take_captions_from_text_files_and_captioned_photos_are_not_fram
 
     write(tmp_path / "b.txt", "x" * (MAX_CAPTION + 1))
     problems = {file.name: file.problem for file in list_videos(tmp_path, captions=True) if file.problem}
-    assert list(problems) == ["b.mp4"] and "--no-captions" in problems["b.mp4"]
+    assert list(problems) == ["b.mp4"] and "captions=False" in problems["b.mp4"]
     assert not any(file.problem for file in list_videos(tmp_path))
 
 
@@ -208,5 +208,5 @@ def test_any_columns_can_be_named(name, tmp_path):
     assert rows_of(table, **columns) == [("a.mp4", "a cat", 0, math.inf)]
     assert find_videos(table, **columns) == ClipDataset(table, **columns).paths == [tmp_path / "a.mp4"]
     for column in columns:
-        with pytest.raises(UserError, match=f"'typo'. Check --{column.replace('_', '-')}"):
+        with pytest.raises(UserError, match=f"'typo'. Check `{column}`"):
             find_videos(table, **columns | {column: "typo"})

@@ -13,7 +13,7 @@ from sgm.data.sources.entries import Entry
 from sgm.data.sources.listing import Search, Sources, as_list, find_entries
 from sgm.data.video.images import is_animation
 from sgm.data.video.spans import Span
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 from sgm.io.archives import FilePath
 from sgm.io.files import PathLike
 from sgm.io.packed import PackedList
@@ -113,11 +113,13 @@ class Catalog(Sequence[FilePath]):
         has_told = False
         for entry in entries:
             self._entries.append((entry.file, *entry.span, entry.member))
-            if not has_told and (has_told := entry.is_frame_folder):
+            if not has_told and entry.is_frame_folder:
+                has_told = True
                 logger.info(
                     "Numbered images, as in %s, are read as the frames of one video. If they are separate "
-                    "photos, set data.params.frame_folders=false.",
+                    "photos, set %s.",
                     entry.file,
+                    option("frame_folders", False),
                 )
             yield not entry.is_still or (find_animations and is_animation(entry.path))
 
@@ -126,18 +128,22 @@ class _Pool:
     """Rows that take turns. Each epoch visits them all, in a new order."""
 
     def __init__(self, rows: np.ndarray, weight: float, seed: int) -> None:
-        self.rows, self.weight, self._seed = rows, weight, seed
+        self.rows = rows
+        self.weight = weight
+        self._seed = seed
         self._shuffled = -1, rows  # an epoch and its order
 
     def candidates(self, index: int, limit: int, random: np.random.Generator) -> Iterator[int]:
-        count, (known, order) = len(self.rows), self._shuffled
+        count = len(self.rows)
+        known, order = self._shuffled
         epoch, turn = divmod(index, count)
         if epoch != known:
             order = self.rows[
                 np.random.default_rng([RandomStream.ORDER, self._seed, epoch]).permutation(count)
             ]
             self._shuffled = epoch, order
-        yield (first := int(order[turn]))
+        first = int(order[turn])
+        yield first
         others = self.rows[random.choice(count, min(count, limit), replace=False)]
         yield from (other for other in others.tolist() if other != first)
 

@@ -16,7 +16,7 @@ from sgm.data.clips.reading import ClipReader, ClipRequest, MisfitError
 from sgm.data.dataset import Sample
 from sgm.data.sources.listing import Search, Sources
 from sgm.data.video.frames import Rate, Size, crop, parse_rate, parse_size, to_tensor
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 
 logger = logging.getLogger(__name__)
 
@@ -98,9 +98,12 @@ class ClipDataset:
         paths: The file of each video, or of each span of one.
 
     Example:
-        >>> dataset = ClipDataset("videos/", num_frames=17, size=128)
-        >>> clip = dataset.sample(0).clip  # [3, 17, 128, 128]
+        >>> dataset = ClipDataset("clips/", num_frames=5, size=16)
+        >>> dataset.sample(0).clip.shape
+        torch.Size([3, 5, 16, 16])
         >>> clips, indices = next(load_batches(dataset, start_sample=0, batch_size=4))
+        >>> clips.shape, indices
+        (torch.Size([4, 3, 5, 16, 16]), [0, 1, 2, 3])
     """
 
     def __init__(
@@ -135,24 +138,34 @@ class ClipDataset:
         _check_number("max_failure_share", max_failure_share, 0, 1)
         self.buckets: list[Bucket] = convert(buckets, list[Bucket], ("buckets",))
         if self.buckets:  # the first is the shape of validation clips
-            num_frames, size = self.buckets[0].frames, self.buckets[0].size
-        self.seed, self.num_frames, self.size = seed, num_frames, parse_size(size)
+            num_frames = self.buckets[0].frames
+            size = self.buckets[0].size
+        self.seed = seed
+        self.num_frames = num_frames
+        self.size = parse_size(size)
         self.fps = None if fps is None else parse_rate(fps)
-        self.image_share, self.max_failure_share = stated_share, max_failure_share
+        self.image_share = stated_share
+        self.max_failure_share = max_failure_share
         self._short_sides = _check_short_sides(short_sides, (1, 1) if self.buckets else self.size)
-        self._augment = Augmentation(horizontal_flip, vertical_flip, reverse_time, shuffle_channels, jitter)
+        self._augment = Augmentation(
+            horizontal_flip=horizontal_flip,
+            vertical_flip=vertical_flip,
+            reverse_time=reverse_time,
+            shuffle_channels=shuffle_channels,
+            jitter=jitter,
+        )
         self._reader = ClipReader(timeout, int(cache_bytes))
 
         lengths = {bucket.frames for bucket in self.buckets} or {num_frames}
         uses_stills = stated_share > 0 or 1 in lengths
         # Open images to find the animations only if stills are unused: there may be millions of photos.
-        search = Search(frame_folders, path_column, caption_column)
+        search = Search(frame_folders, path_column=path_column, caption_column=caption_column)
         self.paths = Catalog(sources, search, seed, find_animations=not uses_stills)
         self._misfits: dict[tuple[int, Size], set[int]] = defaultdict(set)  # rows, so that none opens twice
         if not self.paths.videos.size and stated_share < 1 and max(lengths) > 1:
             raise UserError(
                 f"The data holds only still images, such as {self.paths[0]}, and a clip needs {max(lengths)} "
-                "frames. Add videos, or set num_frames=1."
+                f"frames. Add videos, or set {option('num_frames', 1)}."
             )
         self._held_out: Sequence[int] = ()
         stills = 0 if uses_stills else len(self.paths) - self.paths.videos.size
@@ -171,12 +184,16 @@ class ClipDataset:
                 passed over, and are not failures.
         """
         random = np.random.default_rng([RandomStream.SAMPLE, self.seed, index])
-        frames, size = (bucket.frames, parse_size(bucket.size)) if bucket else (self.num_frames, self.size)
-        frames = 1 if image else frames
-        limit, least_size = (MAX_MISFITS, size) if bucket else (MAX_ATTEMPTS, (0, 0))
-        min_sizes, misfits = self._min_sizes(size), self._misfits[frames, least_size]
+        shape = bucket or Bucket(self.num_frames, self.size)
+        frames = 1 if image else shape.frames
+        size = parse_size(shape.size)
+        limit = MAX_MISFITS if bucket else MAX_ATTEMPTS
+        least_size = size if bucket else (0, 0)
+        min_sizes = self._min_sizes(size)
+        misfits = self._misfits[frames, least_size]
         failures: dict[Path, str] = {}
-        for row in self.paths.candidates(index, frames == 1 or not self.paths.videos.size, limit, random):
+        takes_stills = frames == 1 or not self.paths.videos.size
+        for row in self.paths.candidates(index, takes_stills, limit, random):
             min_size = min_sizes[random.integers(len(min_sizes))]
             position, top, left = random.random(3).tolist()
             if row in misfits:  # after the draws, so that what is remembered changes no sample

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from sgm.data.clips.dataset import MAX_ATTEMPTS, Bucket
 from sgm.data.dataset import Sample, TrainingSet
-from sgm.errors import Spelling, UserError, current_spelling, spelling_options
+from sgm.errors import Spelling, UserError, current_spelling, option, spelling_options
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def load_batches(
         if batch.clips is None and batch.bucket and len(batch.failures) <= MAX_ATTEMPTS:
             raise UserError(
                 f"Found no usable video that is long and large enough for the bucket {batch.bucket} "
-                "(frames x height x width). Remove it from data.params.buckets, or add such videos."
+                f"(frames x height x width). Remove it from {option('buckets')}, or add such videos."
             )
         if batch.clips is None:
             raise UserError(f"No file gives a clip. {failures.summary()}")
@@ -157,7 +157,7 @@ class _FailureCount:
         if len(self._reasons) > self._max_share * max(len(self._tried), self._min_tried):
             raise UserError(
                 f"More than {self._max_share:.0%} of the data is unusable. {self.summary()} "
-                "Fix or remove those files, or raise data.params.max_failure_share."
+                f"Fix or remove those files, or raise {option('max_failure_share')}."
             )
 
     def summary(self) -> str:

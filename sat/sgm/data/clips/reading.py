@@ -14,7 +14,7 @@ from sgm.data.sources.entries import Entry
 from sgm.data.video.frames import (
     FrameSource,
     Size,
-    Timed,
+    TimedFrame,
     VideoInfo,
     covering_size,
     select_frames,
@@ -22,7 +22,7 @@ from sgm.data.video.frames import (
 from sgm.data.video.opening import as_unreadable_file, open_frames
 from sgm.data.video.rgb import RgbConverter
 from sgm.data.video.worker import Worker
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 
 T = TypeVar("T")
 
@@ -48,11 +48,11 @@ class ClipRequest:
 
 @dataclass(frozen=True)
 class _CachedVideo:
-    frames: list[Timed[np.ndarray]]
+    frames: list[TimedFrame[np.ndarray]]
     info: VideoInfo
     duration: float
 
-    def frames_from(self, start: float) -> Iterator[Timed[np.ndarray]]:
+    def frames_from(self, start: float) -> Iterator[TimedFrame[np.ndarray]]:
         first = max(0, bisect.bisect_right(self.frames, start, key=lambda frame: frame.start) - 1)
         return (self.frames[index] for index in range(first, len(self.frames)))
 
@@ -82,7 +82,8 @@ class ClipReader:
             except TimeoutError:
                 self._timed_out.add(entry)
         raise UserError(
-            f"{entry.label} gave no clip within {self._timeout:g} s. Check the file, or raise `timeout`."
+            f"{entry.label} gave no clip within {self._timeout:g} s. "
+            f"Check the file, or raise {option('timeout')}."
         )
 
     def _try_to_cache(self, entry: Entry, min_size: Size, fps: Fraction | None) -> _CachedVideo | None:
@@ -116,7 +117,7 @@ def _decode_whole(entry: Entry, min_size: Size, fps: Fraction | None, free_bytes
             return None
         convert = RgbConverter(size, source.high_bit_depth, entry.path)
         frames = [
-            Timed(frame.start, frame.end, convert(frame.item).copy())  # the copy drops FFmpeg's padding
+            TimedFrame(frame.start, frame.end, convert(frame.item).copy())  # the copy drops FFmpeg's padding
             for frame in itertools.islice(source.frames(), max_frames + 1)
         ]
         if len(frames) > max_frames or source.spliced:
@@ -127,7 +128,7 @@ def _decode_whole(entry: Entry, min_size: Size, fps: Fraction | None, free_bytes
 def _select_clip(
     entry: Entry,
     request: ClipRequest,
-    frames_from: Callable[[float], Iterator[Timed[T]]],
+    frames_from: Callable[[float], Iterator[TimedFrame[T]]],
     video: VideoInfo,
     duration: float,
 ) -> list[T]:

@@ -5,7 +5,7 @@ import reprlib
 from typing import NamedTuple
 
 from sgm.data.sources.entries import CAPTION_KEYS
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 
 PATH_KEYS = ("path", "video", "video_path", "image_path", "file", "file_name")
 
@@ -67,7 +67,9 @@ class Columns:
     def check_caption_found(self) -> None:
         """Raise if the user has named a caption column that no row has had."""
         if "caption" in self._named and not self._has_captions:
-            raise UserError(f"There is no column {self._named['caption']!r}. Check --caption-column.")
+            raise UserError(
+                f"There is no column {self._named['caption']!r}. Check {option('caption_column')}."
+            )
 
     def _find(self, headings: tuple[str, ...]) -> Places:
         found = {role: self._candidates(role, headings) for role in _USUAL}
@@ -82,7 +84,9 @@ class Columns:
         for role, indices in found.items():
             if len(indices) > 1:
                 names = " and ".join(repr(headings[index]) for index in indices)
-                choice = f", or choose it with --{role}-column" if role in ("path", "caption") else ""
+                choice = (
+                    f", or choose it with {option(f'{role}_column')}" if role in ("path", "caption") else ""
+                )
                 raise UserError(f"The columns {names} could each be the {role}. Keep only one{choice}.")
         if unclear:
             raise UserError(
@@ -105,10 +109,10 @@ class Columns:
     def _no_path(self, headings: tuple[str, ...]) -> UserError:
         listed = reprlib.repr(list(headings))
         if name := self._named.get("path"):
-            return UserError(f"None of the columns {listed} is {name!r}. Check --path-column.")
+            return UserError(f"None of the columns {listed} is {name!r}. Check {option('path_column')}.")
         return UserError(
             f"None of the columns {listed} is the path. Start the table with a header, and name that column "
-            f"with --path-column, or call it one of: {', '.join(PATH_KEYS)}."
+            f"with {option('path_column')}, or call it one of: {', '.join(PATH_KEYS)}."
         )
 
 

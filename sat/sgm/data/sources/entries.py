@@ -8,15 +8,13 @@ from typing import NamedTuple
 
 from sgm.data.video.discovery import IMAGE_SUFFIXES, MEDIA_SUFFIXES, suffix_of
 from sgm.data.video.spans import WHOLE, Span
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 from sgm.io.archives import FilePath, Member
 from sgm.io.files import decode_text, is_folder
 
 MAX_CAPTION = 2**16  # characters
 MAX_ROW = 2**20  # characters of a manifest's row, and bytes of a file that holds a caption
 CAPTION_KEYS = ("caption", "text", "prompt")
-
-_SHORTEN = "Shorten it, or pass --no-captions."
 
 
 class Entry(NamedTuple):
@@ -77,7 +75,7 @@ def read_small_text(path: str | Member) -> str:
     try:
         with path.open() if isinstance(path, Member) else io.FileIO(path) as file:
             if file.seek(0, os.SEEK_END) > MAX_ROW:
-                raise UserError(f"{path} is above the limit of {MAX_ROW:,} bytes. {_SHORTEN}")
+                raise UserError(f"{path} is above the limit of {MAX_ROW:,} bytes. {_how_to_shorten()}")
             file.seek(0)
             return decode_text(file.read(), path)
     except OSError as error:
@@ -90,4 +88,8 @@ def read_caption(path: str | Member) -> str:
     try:
         return clean_caption(text)
     except UserError as error:
-        raise UserError(f"{path}: {error} {_SHORTEN}") from None
+        raise UserError(f"{path}: {error} {_how_to_shorten()}") from None
+
+
+def _how_to_shorten() -> str:
+    return f"Shorten it, or pass {option('captions', False)}."

@@ -30,7 +30,8 @@ class Lines:
         while line := self._file.readline(self._room + 2):
             self._read += 1
             self._room -= len(line)
-            if self._room < -line.endswith("\n"):
+            line_end = 1 if line.endswith("\n") else 0  # which does not count
+            if self._room + line_end < 0:
                 problem = f"The row is above the limit of {self._limit:,} characters. Shorten it."
                 raise at_row(self._path, self.number, problem)
             try:

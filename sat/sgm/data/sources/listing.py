@@ -20,15 +20,15 @@ from sgm.data.video.discovery import (
     CAPTION_SUFFIX,
     MEDIA_SUFFIXES,
     join_path,
-    locate,
     numbered_frames,
+    resolve_listed_path,
     suffix_of,
     walk,
 )
 from sgm.data.video.spans import WHOLE
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 from sgm.io.archives import FilePath, file_size
-from sgm.io.files import PathLike, as_user_error, check_input, is_folder, open_text, user_path
+from sgm.io.files import PathLike, as_user_error, check_readable, is_folder, open_text, user_path
 
 Sources = PathLike | Iterable[PathLike]
 
@@ -98,13 +98,16 @@ def find_captioned_entries(sources: Sources, search: Search) -> list[Entry]:
             places = " and ".join(dict.fromkeys(each.table or "its .txt file" for each in (first, entry)))
             raise UserError(
                 f"{entry.label} is named twice, with different captions, in {places}. "
-                "Keep one of them, or pass --no-captions."
+                f"Keep one of them, or pass {option('captions', False)}."
             )
         if first is not entry:
-            caption, problem = first.caption or entry.caption, first.problem or entry.problem
+            caption = first.caption or entry.caption
+            problem = first.problem or entry.problem
             entries[key] = first._replace(caption=caption, problem=problem)
     if search.caption_column and not any(entry.caption for entry in entries.values()):
-        raise UserError(f"No video has a caption under {search.caption_column!r}. Check --caption-column.")
+        raise UserError(
+            f"No video has a caption under {search.caption_column!r}. Check {option('caption_column')}."
+        )
     return list(entries.values())
 
 
@@ -227,7 +230,7 @@ def _loose_file(file: str, search: Search) -> Entry:
 def _read_list(path: Path, search: Search) -> Iterator[Entry]:
     folder = str(path.parent)
     for number, line in _listed_names(path):
-        file = locate(line, folder)
+        file = resolve_listed_path(line, folder)
         if suffix_of(file) in MEDIA_SUFFIXES:
             yield _loose_file(file, search)  # if it is missing, whoever reads it says so
             continue
@@ -240,7 +243,7 @@ def _read_list(path: Path, search: Search) -> Iterator[Entry]:
 
 def _listed_names(path: Path) -> Iterator[tuple[int, str]]:
     """The lines that are neither empty nor comments, with their numbers."""
-    check_input(path)
+    check_readable(path)
     with as_user_error(f"{path} is damaged, or is not text", "Save it again."), open_text(path) as file:
         lines = Lines(file, path, _MAX_LINE)
         for line in map(str.strip, lines):

@@ -14,14 +14,14 @@ from typing import Any
 from sgm.data.sources.columns import Columns, Places
 from sgm.data.sources.entries import MAX_ROW, Entry, clean_caption
 from sgm.data.sources.lines import Lines, at_row
-from sgm.data.video.discovery import MEDIA_SUFFIXES, locate, suffix_of
+from sgm.data.video.discovery import MEDIA_SUFFIXES, resolve_listed_path, suffix_of
 from sgm.data.video.spans import parse_span
 from sgm.errors import UserError
-from sgm.io.files import as_user_error, check_input, decode_text, open_text
+from sgm.io.files import as_user_error, check_readable, decode_text, open_text
 
 _DELIMITERS = ",;\t|"
 _LINES_BEFORE_HEADER = 50
-_NESTED = (list, tuple)  # JSON's arrays and objects
+_JSON_CONTAINERS = (list, tuple)  # JSON's arrays and objects
 _SPACE = re.compile(r"\s*")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 
@@ -34,8 +34,10 @@ def read_manifest(path: Path, columns: Columns) -> Iterator[Entry]:
     Raises:
         UserError: If the table cannot be read or is ambiguous. The message names the line.
     """
-    check_input(path)
-    read, folder, table = _READERS[path.suffix.lower()], str(path.parent), str(path)
+    check_readable(path)
+    read = _READERS[path.suffix.lower()]
+    folder = str(path.parent)
+    table = str(path)
     with as_user_error(f"{path} is damaged, or is not a {path.suffix} file", "Save it again."):
         for number, values in read(path, columns):
             try:
@@ -55,9 +57,9 @@ def _entry(table: str, folder: str, name: Any, caption: Any, start: Any, end: An
         raise UserError(f"{reprlib.repr(name)} is an address. Download the videos, and list their paths.")
     if "\n" in name or "\0" in name:
         raise UserError(f"{reprlib.repr(name)} is not a path. Look for a quotation mark that is not closed.")
-    if isinstance(caption, _NESTED):
+    if isinstance(caption, _JSON_CONTAINERS):
         raise UserError(f"The caption is {reprlib.repr(caption)}. Give one piece of text.")
-    file = locate(name, folder)
+    file = resolve_listed_path(name, folder)
     if suffix_of(file) not in MEDIA_SUFFIXES and not os.path.lexists(file):  # such as a row of totals
         raise UserError(f"{reprlib.repr(name)} does not exist, and is not a video's name. Remove the row.")
     text = clean_caption(str(caption)) if caption is not None and caption == caption else ""
@@ -103,7 +105,7 @@ def _read_delimited(path: Path, columns: Columns) -> Iterator[_Row]:
 def _is_comment(cells: list[str], places: Places, folder: Path) -> bool:
     """Whether a row that starts with # is a remark, rather than a hashtag or a name."""
     name = cells[places.path].strip() if places.path < len(cells) else ""
-    if name and os.path.lexists(locate(name, str(folder))):
+    if name and os.path.lexists(resolve_listed_path(name, str(folder))):
         return False
     if name.startswith("# "):  # even if a video's name follows, as in a row that was commented out
         return True
@@ -113,7 +115,8 @@ def _is_comment(cells: list[str], places: Places, folder: Path) -> bool:
 def _find_header(lines: Lines, path: Path, columns: Columns) -> tuple[int, str]:
     """The line and the delimiter that give the most known columns. A title may stand above it."""
     delimiters = "\t" + _DELIMITERS if path.suffix.lower() == ".tsv" else _DELIMITERS
-    best, header = (False, 0), (1, delimiters[0])
+    best = (False, 0)
+    header = (1, delimiters[0])
     for line in itertools.islice(lines, _LINES_BEFORE_HEADER):
         splits = {
             each: next(csv.reader([line], delimiter=each, skipinitialspace=True)) for each in delimiters
@@ -173,7 +176,8 @@ def _read_json_lines(path: Path, columns: Columns) -> Iterator[_Row]:
 def _read_json(path: Path, columns: Columns) -> Iterator[_Row]:
     """A list of objects, or objects one after another, as the `datasets` library writes them."""
     text = decode_text(path.read_bytes(), path).rstrip()
-    numbers, position = itertools.count(1), 0
+    numbers = itertools.count(1)
+    position = 0
     while position < len(text):
         space = _SPACE.match(text, position)
         value, position = _JSON.raw_decode(text, space.end() if space else position)
@@ -203,7 +207,8 @@ def _read_parquet(path: Path, columns: Columns) -> Iterator[_Row]:
             names = [None if i is None else schema.names[i] for i in columns.find(tuple(schema.names))]
         except UserError as error:
             raise UserError(f"{path}: {error}") from None
-        wanted, numbers = list(dict.fromkeys(filter(None, names))), itertools.count(1)
+        wanted = list(dict.fromkeys(filter(None, names)))
+        numbers = itertools.count(1)
         for name in wanted:  # before any is read: it may hold whole videos
             if (kind := schema.field(name).type).num_fields or "binary" in str(kind):
                 raise UserError(f"{path}: The column {name!r} holds {kind}. It must hold text or numbers.")

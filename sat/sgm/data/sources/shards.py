@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sgm.data.sources.entries import CAPTION_KEYS, Entry, clean_caption, read_caption, read_small_text
 from sgm.data.video.discovery import IMAGE_SUFFIXES, VIDEO_SUFFIXES, suffix_of
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 from sgm.io.archives import Member, list_members
 
 SHARD_SUFFIX = ".tar"
@@ -104,7 +104,8 @@ def _read_json_caption(member: Member, key: str | None) -> str:
         return clean_caption(captions.pop()) if captions else ""
     except (ValueError, RecursionError) as error:
         raise UserError(
-            f"{member} gives no caption ({error}). Mend it, or pass --caption-column or --no-captions."
+            f"{member} gives no caption ({error}). "
+            f"Mend it, or pass {option('caption_column')} or {option('captions', False)}."
         ) from None
 
 

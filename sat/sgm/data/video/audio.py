@@ -49,9 +49,11 @@ class AudioCopier:
         copied: Collection[str],
         encoder: str,
     ) -> None:
-        self._origin, self._is_cut = video.start_time + start, start > 0
+        self._origin = video.start_time + start
+        self._is_cut = start > 0
         self._last_frame = video.duration() - float(1 / video.info.fps) - start
-        self._source, self._output = source, output
+        self._source = source
+        self._output = output
         self._input = open_container(source)
         # A broadcast may list a track that it never carries. One that starts late has no sample rate either.
         self._tracks = [t for t in self._input.streams.audio if _is_described(t) or _has_packets(source, t)]
@@ -153,7 +155,8 @@ class _TrackEncoder:
     def __init__(self, output: OutputContainer, codec: str, channels: int) -> None:
         stream = output.add_stream(codec, _SAMPLE_RATE)
         assert isinstance(stream, av.AudioStream)
-        self.stream, context = stream, stream.codec_context
+        self.stream = stream
+        context = stream.codec_context
         context.layout = next(name for count, name in _STANDARD_LAYOUTS.items() if count >= channels)
         context.bit_rate = _BITS_PER_CHANNEL * context.channels
         self._resampler = av.AudioResampler()
@@ -179,7 +182,8 @@ class _TrackEncoder:
             # Gaps are kept. Overlaps, as at a splice, are not: a muxer's clock cannot go back.
             stated = round((resampled.time or 0) * _SAMPLE_RATE)
             pts = stated if stated > self._end + STAMP_ROUNDING * _SAMPLE_RATE else self._end
-            resampled.pts, resampled.time_base = pts, Fraction(1, _SAMPLE_RATE)
+            resampled.pts = pts
+            resampled.time_base = Fraction(1, _SAMPLE_RATE)
             self._end = pts + resampled.samples
             yield from self.stream.encode(resampled)
 

@@ -29,7 +29,10 @@ _WIDE_GAMUTS: dict[int, Gamut] = {
     ColorPrimaries.SMPTE432: (*_D65, *_P3),
 }
 
-BT709_MATRIX, UNSPECIFIED_MATRIX, BT2020_MATRIX = 1, 2, 9  # by H.273's numbers
+# Matrices, by H.273's numbers.
+BT709_MATRIX = 1
+UNSPECIFIED_MATRIX = 2
+BT2020_MATRIX = 9
 _LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)  # of BT.2020's primaries
 
 _REFERENCE_WHITE = 203  # cd/m², from BT.2408
@@ -61,8 +64,10 @@ class Colours:
     @classmethod
     def of(cls, picture: Picture, label: object) -> "Colours":
         """Read what a picture's file states. `label` names the file in an error."""
-        frame, profile = picture.frame, picture.profile
-        transfer, primaries = frame.color_trc, frame.color_primaries
+        frame = picture.frame
+        profile = picture.profile
+        transfer = frame.color_trc
+        primaries = frame.color_primaries
         if frame.format.name.startswith("xyz"):  # a cinema package, which swscale converts
             return cls()
         if transfer in _LOGARITHMIC or primaries == ColorPrimaries.SMPTE428:
@@ -202,7 +207,8 @@ def _light_of_levels(transfer: int, top: int) -> np.ndarray:
             light = ((power - 107 / 128).clip(min=0) / (2413 / 128 - 2392 / 128 * power)) ** (8192 / 1305)
         case ColorTrc.ARIB_STD_B67:
             a = 0.17883277
-            b, c = 1 - 4 * a, 0.5 - a * math.log(4 * a)
+            b = 1 - 4 * a
+            c = 0.5 - a * math.log(4 * a)
             light = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - c) / a) + b) / 12)
         case ColorTrc.IEC61966_2_1:
             light = np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)

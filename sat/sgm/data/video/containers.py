@@ -19,15 +19,15 @@ from sgm.data.video.colours import assumed_matrix
 from sgm.data.video.deep_images import check_single_page
 from sgm.data.video.filters import apply_filter
 from sgm.data.video.frames import (
+    ASSUMED_FPS,
     COPY_AGAIN,
-    DEFAULT_FPS,
     MAX_PIXELS,
     SIZE_LIMIT,
     STAMP_ROUNDING,
     FrameSource,
     Orientation,
     Picture,
-    Timed,
+    TimedFrame,
     VideoInfo,
     as_damaged_file,
     check_frame_size,
@@ -75,15 +75,17 @@ class VideoFile(FrameSource):
             on_failure.pop_all()
         self._from_start: Iterator[av.VideoFrame] | None = itertools.chain([first], decoded)
 
-    def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
+    def frames(self, start: float = 0.0) -> Iterator[TimedFrame[Picture]]:
         from_start, self._from_start = self._from_start, None
         # Without an index, or in an open group of pictures, a seek can land late: then aim earlier.
-        target, margin = start, 1.0
+        target = start
+        margin = 1.0
         while target > 0 and self._seekable:
             from_start = None
             if frames := self._seek(target, latest=start):
                 return frames
-            target, margin = start - margin, 2 * margin
+            target = start - margin
+            margin *= 2
         if from_start is None:
             self.close()
             self._open()
@@ -103,7 +105,8 @@ class VideoFile(FrameSource):
         with closing(VideoFile(self._path)) as video:
             if keys_only := self._first.ignore_alpha or not has_alpha(self._first.frame):
                 video._decoder.skip_frame = "NONKEY"  # colour tags change only at key frames
-            for frame in itertools.islice(video.frames(start), int(start <= 0), None):
+            already_given = 1 if start <= 0 else 0
+            for frame in itertools.islice(video.frames(start), already_given, None):
                 if frame.start >= end - STAMP_ROUNDING:
                     return
                 if keys_only or frame.end > start + STAMP_ROUNDING:
@@ -162,7 +165,8 @@ class VideoFile(FrameSource):
 
     def _describe(self, first: av.VideoFrame) -> None:
         """Set `info` and the timing attributes, from the header and the first decoded frame."""
-        stream, container = self._stream, self._container
+        stream = self._stream
+        container = self._container
         check_frame_size(first.height, first.width, self._path)
         if self._decoder.name == "tiff" and container.format.name in ("image2", "tiff_pipe"):
             check_single_page(self._path)
@@ -179,7 +183,7 @@ class VideoFile(FrameSource):
         # If the header has no rate, FFmpeg may report the time base's, which is 1000 or more.
         length = first.duration * _fraction(stream.time_base)
         rates = guessed if self._has_guessed_rate else average, guessed, length and 1 / length
-        fps = next((rate for rate in rates if rate and rate < 1000), None) or self._measured[1] or DEFAULT_FPS
+        fps = next((rate for rate in rates if rate and rate < 1000), None) or self._measured[1] or ASSUMED_FPS
         aspect = _fraction(stream.sample_aspect_ratio) or Fraction(1)
         estimate = round(self._stated_duration * fps)
         frames = (0 if self._has_guessed_rate else stream.frames) or estimate
@@ -201,7 +205,8 @@ class VideoFile(FrameSource):
             readable = apply_filter(first, "sidedata", "mode=delete:type=ICC_PROFILE")
             profile = self._png_profile() if self._decoder.name == "png" else None
         else:
-            readable, stated = first, first.side_data.get("ICC_PROFILE")
+            readable = first
+            stated = first.side_data.get("ICC_PROFILE")
             profile = None if stated is None else bytes(stated)
         if "DOVI_METADATA" in readable.side_data and first.color_trc == ColorTrc.UNSPECIFIED:
             raise UserError(
@@ -236,7 +241,8 @@ class VideoFile(FrameSource):
 
     @cached_property
     def _stated_duration(self) -> float:
-        stream, container = self._stream, self._container
+        stream = self._stream
+        container = self._container
         if stream.duration and stream.time_base:
             stated = float(stream.duration * stream.time_base)
         else:
@@ -251,7 +257,8 @@ class VideoFile(FrameSource):
         """When the picture ends, by its packets from the last key frame of a file that is `length` s long."""
         with suppress(av.FFmpegError), open_container(self._path) as container:
             stream = container.streams.video[self._container.streams.video.index(self._stream)]
-            tick, step = _fraction(stream.time_base), 1 / (_fraction(stream.guessed_rate) or DEFAULT_FPS)
+            tick = _fraction(stream.time_base)
+            step = 1 / (_fraction(stream.guessed_rate) or ASSUMED_FPS)
             container.seek(int((self._origin + length) / tick), stream=stream)
             packets = container.demux(stream)
             ends = (p.pts * tick + ((p.duration or 0) * tick or step) for p in packets if p.pts is not None)
@@ -269,7 +276,7 @@ class VideoFile(FrameSource):
         span = (max(known, default=0) - min(known, default=0)) * _fraction(self._stream.time_base)
         return len(timestamps), parse_rate(round(float((len(timestamps) - 1) / span), 3)) if span else None
 
-    def _seek(self, time: float, latest: float) -> Iterator[Timed[Picture]] | None:
+    def _seek(self, time: float, latest: float) -> Iterator[TimedFrame[Picture]] | None:
         """Seek to `time`. Return None unless the first frame decodes and its time is at most `latest`."""
         with suppress(av.FFmpegError, UserError):  # real damage is reported by the sequential read
             ticks = int((self._origin + time) / (self._stream.time_base or 1))
@@ -312,23 +319,27 @@ class VideoFile(FrameSource):
         ticks = frame.dts if is_guessed else frame.pts
         return None if ticks is None or not self._stream.time_base else float(ticks * self._stream.time_base)
 
-    def _timed(self, frames: Iterator[av.VideoFrame]) -> Iterator[Timed[Picture]]:
+    def _timed(self, frames: Iterator[av.VideoFrame]) -> Iterator[TimedFrame[Picture]]:
         """Give the frames increasing times, even if their timestamps jump. Each lasts until the next."""
-        step, origin = float(1 / self.info.fps), self._origin
+        step = float(1 / self.info.fps)
+        origin = self._origin
         longest = _MAX_TRANSPORT_GAP if self._container.format.name == "mpegts" else float("inf")
         previous = None
         for frame in frames:
-            timestamp, expected = self._timestamp(frame), previous.end if previous else 0.0
+            timestamp = self._timestamp(frame)
+            expected = previous.end if previous else 0.0
             time = expected if timestamp is None else timestamp - origin
             if previous and not 0 < time - previous.start <= longest:
-                origin, time, self.spliced = origin + time - expected, expected, True
+                origin = origin + time - expected
+                time = expected
+                self.spliced = True
             if previous:
                 yield previous._replace(end=time)
             if matrix := self._assumed_matrix(frame):
                 frame.colorspace = matrix
             picture = self._first._replace(frame=frame, has_assumed_matrix=bool(matrix))
             length = 0 if self._has_guessed_rate else float(frame.duration * (self._stream.time_base or 0))
-            previous = Timed(time, time + (length or step), picture)
+            previous = TimedFrame(time, time + (length or step), picture)
         if previous:
             yield previous
 

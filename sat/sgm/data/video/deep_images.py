@@ -14,7 +14,9 @@ from sgm.errors import UserError
 from sgm.io.archives import FilePath
 
 PREVIEW_AREA = 1 / 3  # of the largest page's; a smaller page is a preview even if it does not say so
-_PREMULTIPLIED, _STRAIGHT = 1, 2  # TIFF's kinds of extra sample that are alpha
+# TIFF's kinds of extra sample that are alpha.
+_PREMULTIPLIED = 1
+_STRAIGHT = 2
 
 
 def deep_frames(image: Image.Image, path: FilePath, indices: list[int]) -> Iterator[np.ndarray]:

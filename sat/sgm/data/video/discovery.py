@@ -57,7 +57,8 @@ def numbered_frames(folder: Path) -> tuple[str, ...]:
 
 def walk(root: Path, frame_folders: bool, suffixes: Collection[str] = MEDIA_SUFFIXES) -> Iterator[str]:
     """Yield the files with these suffixes at any depth, in natural order, or a folder for its frames."""
-    pending, visited = [root], set()
+    pending = [root]
+    visited = set()
     while pending:
         folder = pending.pop()
         if (target := real_path(folder)) in visited:  # links can form a loop
@@ -77,7 +78,7 @@ def walk(root: Path, frame_folders: bool, suffixes: Collection[str] = MEDIA_SUFF
         pending += [folder / name for name in reversed(listing.folders)]
 
 
-def locate(name: str, folder: str) -> str:
+def resolve_listed_path(name: str, folder: str) -> str:
     """Resolve a path from a list in `folder`, allowing for quotes, backslashes and macOS's Unicode form."""
     is_plain = name.isascii() and name[0] not in "\"'~." and name[-1] != "/"
     if is_plain and "\\" not in name and "//" not in name and "/." not in name:

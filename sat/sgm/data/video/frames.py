@@ -26,7 +26,7 @@ MAX_PIXELS = 2**27  # 16K video fits
 SIZE_LIMIT = f"the limit of {MAX_SIDE} pixels a side and {MAX_PIXELS:,} a frame"
 
 STAMP_ROUNDING = 0.001  # seconds; the precision of Matroska's timestamps
-DEFAULT_FPS = Fraction(25)  # for images, which have none; FFmpeg's choice too
+ASSUMED_FPS = Fraction(25)  # for a file that states no rate, such as an image; FFmpeg's choice too
 COPY_AGAIN = "Download or copy it again."
 
 
@@ -58,7 +58,7 @@ class VideoInfo:
         return self.width * self.pixel_aspect
 
 
-class Timed(NamedTuple, Generic[T]):
+class TimedFrame(NamedTuple, Generic[T]):
     """A frame, `item`, that is displayed from `start` until `end`, in seconds."""
 
     start: float
@@ -160,7 +160,7 @@ class FrameSource(ABC):
         return self
 
     @abstractmethod
-    def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
+    def frames(self, start: float = 0.0) -> Iterator[TimedFrame[Picture]]:
         """Yield frames to the end, from one at or before `start`. A new call invalidates the last."""
 
     @abstractmethod
@@ -206,7 +206,7 @@ def parse_rate(fps: Rate) -> Fraction:
 
 
 def select_frames(
-    frames: Iterable[Timed[T]], source_fps: Fraction, fps: Fraction | None, start: float = 0.0
+    frames: Iterable[TimedFrame[T]], source_fps: Fraction, fps: Fraction | None, start: float = 0.0
 ) -> Iterator[tuple[float, T]]:
     """Resample frames by timestamp, from `start` seconds on.
 

@@ -13,8 +13,11 @@ from sgm.io.archives import FilePath, file_size
 _TRANSPORT_PACKET = 188
 _TRANSPORT_SYNC = b"G"
 
-_EBML, _SEGMENT, _TRACKS = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67", b"\x16\x54\xae\x6b"
-_TRACK_ENTRY, _VIDEO = b"\xae", b"\xe0"
+_EBML = b"\x1a\x45\xdf\xa3"
+_SEGMENT = b"\x18\x53\x80\x67"
+_TRACKS = b"\x16\x54\xae\x6b"
+_TRACK_ENTRY = b"\xae"
+_VIDEO = b"\xe0"
 _PIXEL_CROPS = (b"\x54\xbb", b"\x54\xaa", b"\x54\xcc", b"\x54\xdd")  # in the order of `Margins`
 
 _BEFORE_CLAP = 8 + 8 + 78  # bytes in `stsd` of its own fields, and of its first entry's header and fields
@@ -121,7 +124,8 @@ def _find(file: BinaryIO, parse: _Parser, parent: _Part, kind: bytes, *deeper: b
 def _boxes(file: BinaryIO, position: int, end: int) -> Iterator[_Part]:
     while position + 8 <= end:
         file.seek(position)
-        length, kind = int.from_bytes(file.read(4)), file.read(4)
+        length = int.from_bytes(file.read(4))
+        kind = file.read(4)
         if length == 1:
             length = int.from_bytes(file.read(8))
         position = position + length if length >= 8 else end  # else the box runs to the end of the file
@@ -131,7 +135,8 @@ def _boxes(file: BinaryIO, position: int, end: int) -> Iterator[_Part]:
 def _elements(file: BinaryIO, position: int, end: int) -> Iterator[_Part]:
     while position < end:
         file.seek(position)
-        kind, field = _variable_field(file), _variable_field(file)
+        kind = _variable_field(file)
+        field = _variable_field(file)
         if not field:
             return
         unknown = (1 << 7 * len(field)) - 1  # the length of a live recording
@@ -149,7 +154,8 @@ def _riff_is_truncated(file: BinaryIO, size: int) -> bool:
     position = 0
     while position < size:  # an AVI above 1 GB is a row of RIFF chunks
         file.seek(position)
-        kind, length = file.read(4), int.from_bytes(file.read(4), "little")
+        kind = file.read(4)
+        length = int.from_bytes(file.read(4), "little")
         if kind != b"RIFF" or length == 0xFFFFFFFF:  # written to a pipe
             return False
         position += 8 + length

@@ -21,12 +21,12 @@ from PIL import ExifTags, GifImagePlugin, Image, PngImagePlugin, TiffImagePlugin
 from sgm.data.video.colours import Colours, apply_profile
 from sgm.data.video.deep_images import PREVIEW_AREA, deep_frames
 from sgm.data.video.frames import (
-    DEFAULT_FPS,
+    ASSUMED_FPS,
     SIZE_LIMIT,
     FrameSource,
     Orientation,
     Picture,
-    Timed,
+    TimedFrame,
     VideoInfo,
     as_damaged_file,
     check_frame_size,
@@ -86,20 +86,21 @@ class ImageFile(FrameSource):
             else:
                 (still,) = _decode(image, path)
                 sequence = _Sequence([still.picture], None, [still.conversions])
-        self._pictures, self._conversions = sequence.pictures, sequence.conversions
+        self._pictures = sequence.pictures
+        self._conversions = sequence.conversions
         count = len(self._conversions)
         if sequence.times:
             fps = parse_rate(count / sequence.times[-1])
         elif count == 1:
-            fps = DEFAULT_FPS
+            fps = ASSUMED_FPS
         self._times = sequence.times or [float(index / fps) for index in range(count + 1)]
         first = self._pictures[0]
         self.info = VideoInfo(*first.size, fps, count)
         self.high_bit_depth = has_high_bit_depth(first.frame)
 
-    def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
+    def frames(self, start: float = 0.0) -> Iterator[TimedFrame[Picture]]:
         for index in self._indices(start, math.inf):
-            yield Timed(self._times[index], self._times[index + 1], self._pictures[index])
+            yield TimedFrame(self._times[index], self._times[index + 1], self._pictures[index])
 
     def duration(self) -> float:
         return self._times[-1]
@@ -212,7 +213,8 @@ def _from_inks(image: Image.Image, profile: bytes | None) -> np.ndarray | None:
 def _frame_indices(image: Image.Image, path: FilePath) -> list[int]:
     if image.format != "TIFF":
         # An APNG may start with a still for viewers that cannot play it.
-        return list(range(bool(image.info.get("default_image")), getattr(image, "n_frames", 1)))
+        first = 1 if image.info.get("default_image") else 0
+        return list(range(first, getattr(image, "n_frames", 1)))
     pages = _pages(image)
     if len(set(pages.values())) > 1:
         raise UserError(
@@ -227,7 +229,8 @@ def _frame_indices(image: Image.Image, path: FilePath) -> list[int]:
 def _pages(image: Image.Image) -> dict[int, tuple]:
     """Return the indices of a TIFF's pages that are not previews, each with the tags that frames share."""
     assert isinstance(image, TiffImagePlugin.TiffImageFile)
-    areas, shared = {}, {}
+    areas = {}
+    shared = {}
     with suppress(EOFError):
         for index in itertools.count():
             with suppress(SyntaxError):  # Pillow cannot decode a mask, but has read its tags
@@ -268,4 +271,6 @@ def _picture(pixels: np.ndarray, orientation: Orientation, colours: StatedColour
 
 def _orientation(image: Image.Image) -> Orientation:
     code = image.getexif().get(ExifTags.Base.Orientation)
-    return Orientation(code in (5, 6, 7, 8), code in (3, 4, 7, 8), code in (2, 3, 6, 7))
+    return Orientation(
+        transpose=code in (5, 6, 7, 8), flip_rows=code in (3, 4, 7, 8), flip_columns=code in (2, 3, 6, 7)
+    )

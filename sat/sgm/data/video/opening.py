@@ -9,18 +9,25 @@ from pathlib import Path
 
 from sgm.data.video.containers import VideoFile
 from sgm.data.video.discovery import numbered_frames
-from sgm.data.video.frames import DEFAULT_FPS, STAMP_ROUNDING, FrameSource, Picture, Timed, as_damaged_file
+from sgm.data.video.frames import (
+    ASSUMED_FPS,
+    STAMP_ROUNDING,
+    FrameSource,
+    Picture,
+    TimedFrame,
+    as_damaged_file,
+)
 from sgm.data.video.images import ImageFile, is_plain_still, open_image
 from sgm.data.video.spans import WHOLE, Span, within_span
 from sgm.errors import UserError, option
 from sgm.io.archives import FilePath, on_disk
-from sgm.io.files import as_user_error, check_input, is_folder
+from sgm.io.files import as_user_error, check_readable, is_folder
 
 
 def open_frames(path: FilePath, fps: Fraction | None = None, span: Span = WHOLE) -> FrameSource:
     """Open the frames of `path` in `span`. `fps` is the rate to assume for a folder or for pages."""
     with as_unreadable_file(path), ExitStack() as on_failure:
-        whole = on_failure.enter_context(closing(_open_whole(path, fps or DEFAULT_FPS)))
+        whole = on_failure.enter_context(closing(_open_whole(path, fps or ASSUMED_FPS)))
         source = within_span(whole, span, path)
         on_failure.pop_all()
     return source
@@ -31,10 +38,10 @@ def as_unreadable_file(path: FilePath) -> AbstractContextManager[None]:
     return as_user_error(f"{path} cannot be read")
 
 
-def _open_whole(path: FilePath, fps: Fraction = DEFAULT_FPS) -> FrameSource:
+def _open_whole(path: FilePath, fps: Fraction = ASSUMED_FPS) -> FrameSource:
     if isinstance(path, Path) and is_folder(path):
         return FrameFolder(path, fps)
-    check_input(on_disk(path))
+    check_readable(on_disk(path))
     with as_damaged_file(path):
         image = open_image(path)
     return VideoFile(path) if image is None else ImageFile(path, image, fps)
@@ -44,7 +51,8 @@ class FrameFolder(FrameSource):
     """A folder of numbered images, read as one video at `fps`."""
 
     def __init__(self, folder: Path, fps: Fraction) -> None:
-        self._folder, self._names = folder, numbered_frames(folder)
+        self._folder = folder
+        self._names = numbered_frames(folder)
         if not self._names:
             raise UserError(
                 f"{folder} is not a folder of numbered frames (uncaptioned images whose names differ only in "
@@ -54,7 +62,7 @@ class FrameFolder(FrameSource):
             self.info = replace(first.info, fps=fps, frames=len(self._names))
             self.high_bit_depth = first.high_bit_depth
 
-    def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
+    def frames(self, start: float = 0.0) -> Iterator[TimedFrame[Picture]]:
         fps = self.info.fps
         for index in range(int(start * fps), len(self._names)):
             file = self._folder / self._names[index]
@@ -70,7 +78,7 @@ class FrameFolder(FrameSource):
                         "frames of one video. If they are stills, name them in a list file."
                     )
                 picture = next(image.frames()).item
-            yield Timed(float(index / fps), float((index + 1) / fps), picture)
+            yield TimedFrame(float(index / fps), float((index + 1) / fps), picture)
 
     def duration(self) -> float:
         return float(len(self._names) / self.info.fps)

@@ -66,9 +66,11 @@ class VideoReader:
         UserError: If the file is missing, truncated or not a video. `chunks` raises it for later damage.
 
     Example:
-        >>> with VideoReader("in.mp4", size=(480, 720), fps=8) as reader:
-        ...     for frames in reader.chunks(16):
-        ...         print(frames.shape)  # [3, 16, 480, 720]
+        >>> with VideoReader("in.mp4", size=(32, 48)) as reader:
+        ...     for frames in reader.chunks(5):
+        ...         print(frames.shape)
+        torch.Size([3, 5, 32, 48])
+        torch.Size([3, 4, 32, 48])
     """
 
     def __init__(
@@ -195,8 +197,9 @@ def read_video(
         The frames, float32 `[3, T, H, W]` in [-1, 1], and the frame rate.
 
     Example:
-        >>> frames, fps = read_video("in.mp4", size=256, max_frames=17)
-        >>> z = vae.encode(frames[None])
+        >>> frames, fps = read_video("in.mp4", size=32, max_frames=5)
+        >>> frames.shape
+        torch.Size([3, 5, 32, 48])
     """
     with VideoReader(path, size, fps, max_frames, start, end) as reader:
         return torch.cat(list(reader.chunks(16)), dim=1), reader.info.fps

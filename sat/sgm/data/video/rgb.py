@@ -26,7 +26,9 @@ class RgbConverter:
     """Converts pictures to sRGB `[H, W, 3]` arrays of `size`: uint16 if `high_bit_depth`, else uint8."""
 
     def __init__(self, size: Size, high_bit_depth: bool, label: object) -> None:
-        self._size, self._high_bit_depth, self._label = size, high_bit_depth, label
+        self._size = size
+        self._high_bit_depth = high_bit_depth
+        self._label = label
         self._format = "rgb48le" if high_bit_depth else "rgb24"
         self._reformatter = VideoReformatter()
 
@@ -44,8 +46,10 @@ class RgbConverter:
             ) from error
 
     def _convert(self, picture: Picture) -> np.ndarray:
-        frame, size = picture.frame, picture.orientation.size(*self._size)
-        colours, alpha = Colours.of(picture, self._label), _alpha(picture)
+        frame = picture.frame
+        size = picture.orientation.size(*self._size)
+        colours = Colours.of(picture, self._label)
+        alpha = _alpha(picture)
         if alpha is None and not any(picture.margins) and not is_float(frame):
             return colours.to_srgb(self._to_rgb(frame, *size))  # shrinking first leaves less to convert
         # Resizing comes last here: it would blend hidden pixels into the picture, and clip floats.
@@ -124,7 +128,8 @@ def _alpha(picture: Picture) -> np.ndarray | None:
     if picture.ignore_alpha or not has_alpha(frame):
         return None
     if is_float(frame):
-        levels, top = _float_channels(frame)[-1].clip(0, 1), 1
+        levels = _float_channels(frame)[-1].clip(0, 1)
+        top = 1
     else:
         rgba, top = ("rgba64le", 65535) if has_high_bit_depth(frame) else ("rgba", 255)
         levels = frame.to_ndarray(format=rgba, threads=1)[..., 3]

@@ -9,7 +9,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import NamedTuple
 
-from sgm.data.video.frames import STAMP_ROUNDING, FrameSource, Picture, Timed
+from sgm.data.video.frames import STAMP_ROUNDING, FrameSource, Picture, TimedFrame
 from sgm.errors import UserError
 
 Time = float | str | timedelta
@@ -77,7 +77,7 @@ class _SpanSource(FrameSource):
                 f"{label} has no frame in its span, {span.suffix[1:]} s: it is {source.duration():g} s "
                 "long. Check the start and the end, which are not frame numbers."
             )
-        self._from_start: Iterator[Timed[Picture]] | None = itertools.chain([first], frames)
+        self._from_start: Iterator[TimedFrame[Picture]] | None = itertools.chain([first], frames)
         self.origin = first.start
         self.high_bit_depth = source.high_bit_depth
         count = source.info.frames and max(1, math.ceil((self.duration() - STAMP_ROUNDING) * source.info.fps))
@@ -87,12 +87,12 @@ class _SpanSource(FrameSource):
     def whole(self) -> FrameSource:
         return self._source
 
-    def frames(self, start: float = 0.0) -> Iterator[Timed[Picture]]:
+    def frames(self, start: float = 0.0) -> Iterator[TimedFrame[Picture]]:
         frames, self._from_start = self._from_start, None
         if frames is None or start > 0:
             frames = self._in_span(self.origin + start)
         for frame in frames:
-            yield Timed(frame.start - self.origin, frame.end - self.origin, frame.item)
+            yield TimedFrame(frame.start - self.origin, frame.end - self.origin, frame.item)
         self.spliced = self._source.spliced
 
     def duration(self) -> float:
@@ -104,7 +104,7 @@ class _SpanSource(FrameSource):
     def close(self) -> None:
         self._source.close()
 
-    def _in_span(self, seek_to: float) -> Iterator[Timed[Picture]]:
+    def _in_span(self, seek_to: float) -> Iterator[TimedFrame[Picture]]:
         # Both bounds move alike, so that spans which touch share out the frames between them.
         start, end = (time - STAMP_ROUNDING for time in self._span)
         frames = itertools.takewhile(lambda frame: frame.start < end, self._source.frames(max(0, seek_to)))

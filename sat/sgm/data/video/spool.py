@@ -12,7 +12,7 @@ import numpy as np
 from sgm.data.video.frames import Picture
 
 
-class _Place(NamedTuple):
+class _Extent(NamedTuple):
     start: int
     end: int
 
@@ -22,13 +22,13 @@ class Spool:
 
     def __init__(self, first: Picture, others: Iterable[Picture]) -> None:
         self._first = first
-        self._places: list[_Place] = []
+        self._places: list[_Extent] = []
         with tempfile.TemporaryFile() as file:
             file.write(b"\0")  # an empty file cannot be mapped
             for picture in others:
                 start = file.tell()
                 file.write(imagecodecs.zstd_encode(picture.frame.to_ndarray().tobytes(), level=1))
-                self._places.append(_Place(start, file.tell()))
+                self._places.append(_Extent(start, file.tell()))
             file.flush()
             self._data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 

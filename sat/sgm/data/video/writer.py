@@ -18,6 +18,7 @@ from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTr
 from PIL import Image
 
 from sgm.data.video.audio import open_audio
+from sgm.data.video.colours import BT709_MATRIX
 from sgm.data.video.frames import (
     STAMP_ROUNDING,
     Rate,
@@ -66,7 +67,7 @@ IMAGE_OPTIONS: dict[str, dict] = {
     ".tiff": {},
 }
 
-_BT709_MATRIX, _RGB_MATRIX = 1, 0  # FFmpeg's AVColorSpace
+_RGB_MATRIX = 0  # by H.273's numbers
 
 
 class VideoWriter:
@@ -83,9 +84,12 @@ class VideoWriter:
         audio_start: The time in `audio_from`, in seconds, that goes with the first frame.
 
     Example:
+        >>> z = torch.randn(1, 4, 3, 2, 3)
         >>> with VideoWriter("out.mp4", fps=24) as writer, torch.no_grad():
         ...     for frames in vae.decode_stream(z.split(2, dim=2)):
         ...         writer.write(frames[0])
+        >>> read_video("out.mp4")[0].shape
+        torch.Size([3, 9, 16, 24])
     """
 
     def __init__(
@@ -235,7 +239,10 @@ def write_video(path: PathLike, frames: torch.Tensor, fps: Rate, *, lossless: bo
         frames: `[3, T, H, W]` in [-1, 1]. Values outside that range are clipped.
 
     Example:
-        >>> write_video("out.mp4", vae.decode(z)[0], fps=24)
+        >>> frames, fps = read_video("in.mp4")
+        >>> write_video("out.mkv", frames, fps, lossless=True)
+        >>> torch.equal(read_video("out.mkv")[0], frames)
+        True
     """
     with VideoWriter(path, fps, lossless=lossless) as writer:
         writer.write(frames)
@@ -261,7 +268,8 @@ def check_format(path: Path, lossless: bool, pixel_aspect: Fraction) -> None:
 
 def _save_image(path: Path, pixels: np.ndarray) -> None:
     # Encode in memory: when it writes to a file, Pillow does not notice a short write.
-    encoded, suffix = io.BytesIO(), path.suffix.lower()
+    encoded = io.BytesIO()
+    suffix = path.suffix.lower()
     Image.fromarray(pixels).save(encoded, Image.registered_extensions()[suffix], **IMAGE_OPTIONS[suffix])
     path.write_bytes(encoded.getvalue())
 
@@ -287,16 +295,20 @@ class VideoEncoder:
         # A time base in which this rate and all the usual ones are exact, unless that is too fine for MP4.
         clock = math.lcm(fps.numerator, 90_000)
         self._clock = clock if clock <= 1_000_000 else 90_000
-        self._count, self._pts, self._duration = 0, 0, round(self._clock / fps)
+        self._count = 0
+        self._pts = 0
+        self._duration = round(self._clock / fps)
         self._reformatter = VideoReformatter()
 
         codec, pixel_format, codec_options = _choose_codec(container, height, width, lossless)
         stream = self._output.add_stream(codec, fps, codec_options, time_base=Fraction(1, self._clock))
         assert isinstance(stream, av.VideoStream)
-        self._stream, context = stream, stream.codec_context
-        context.height, context.width, context.pix_fmt = height, width, pixel_format
+        self._stream = stream
+        context = stream.codec_context
+        context.height, context.width = height, width
+        context.pix_fmt = pixel_format
         context.sample_aspect_ratio = pixel_aspect
-        context.colorspace = _RGB_MATRIX if lossless else _BT709_MATRIX
+        context.colorspace = _RGB_MATRIX if lossless else BT709_MATRIX
         context.color_range = ColorRange.JPEG if lossless else ColorRange.MPEG
         context.color_primaries, context.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
         context.max_b_frames = 0  # with them, MP4 misstates the length of a variable-rate video
@@ -320,8 +332,10 @@ class VideoEncoder:
         if self._count:
             self._duration = max(1, pts - self._pts)
             pts = self._pts + self._duration
-        self._count, self._pts = self._count + 1, pts
-        frame.pts, frame.time_base = pts, Fraction(1, self._clock)
+        self._count += 1
+        self._pts = pts
+        frame.pts = pts
+        frame.time_base = Fraction(1, self._clock)
         self._mux(frame)
 
     def finish(self) -> None:
