@@ -38,7 +38,8 @@ class GatedEncoder(Network):
         super().__init__()
         self.in_channels, self.out_channels = 3, 2 * latent_channels
         self.patches = ToPatches(3, time=2, space=4)
-        self.conv_in, self.gate = Conv(self.patches.out_channels, width, 1), Gate(width)
+        self.conv_in = Conv(self.patches.out_channels, width, 1)
+        self.gate = Gate(width)
         self.head = Head(GroupNorm(2, width), Conv(width, self.out_channels, 1))
 
     def stages(self) -> list[Stage]:
@@ -50,7 +51,8 @@ class GatedDecoder(Network):
         super().__init__()
         self.in_channels, self.out_channels = latent_channels, 3
         self.patches = FromPatches(3, time=2, space=4)
-        self.conv_in, self.gate = Conv(latent_channels, width, 1), Gate(width)
+        self.conv_in = Conv(latent_channels, width, 1)
+        self.gate = Gate(width)
         self.head = Head(GroupNorm(2, width), Conv(width, self.patches.in_channels, 1))
 
     def stages(self) -> list[Stage]:
@@ -60,7 +62,8 @@ class GatedDecoder(Network):
 class Gated(Family):
     name = "the gated example"
     diffusers_class = "AutoencoderKLGated"
-    encoder_target, decoder_target = f"{__name__}.GatedEncoder", f"{__name__}.GatedDecoder"
+    encoder_target = f"{__name__}.GatedEncoder"
+    decoder_target = f"{__name__}.GatedDecoder"
     diffusers_defaults: ClassVar[Params] = {
         "width": 8,
         "latent_channels": 4,

@@ -11,7 +11,9 @@ from sgm.parallel import DePatchify, Grid, Patchify, start_distributed
 
 device = start_distributed()
 torch.manual_seed(0)  # the same weights and image on every rank
-first, norm, last = nn.Conv2d(3, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.Conv2d(16, 8, 3, stride=2)
+first = nn.Conv2d(3, 16, 3, padding=1)
+norm = nn.GroupNorm(4, 16)
+last = nn.Conv2d(16, 8, 3, stride=2)
 whole = nn.Sequential(first, norm, nn.SiLU(), last).to(device, torch.float64)
 image = torch.randn(1, 3, 45, 64, dtype=torch.float64).to(device)
 
@@ -20,7 +22,8 @@ banded = nn.Sequential(
     Patchify(), PatchConv(first), DistriGroupNorm(norm), nn.SiLU(), PatchConv(last), DePatchify()
 )
 
-expected, output = whole(image), banded(image)
+expected = whole(image)
+output = banded(image)
 (expected_gradient,) = torch.autograd.grad(expected.square().sum(), first.weight)
 (share,) = torch.autograd.grad(output.square().sum(), first.weight)
 

@@ -1,6 +1,7 @@
 """The layers of the source tree, held by reading its imports."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 
@@ -63,6 +64,19 @@ def test_the_compatibility_names_are_for_users_only():
     kept = ("sgm.util", "vae_modules.utils")
     importers = {module for module, name in IMPORTS if any(is_within(name, old) for old in kept)}
     assert importers == {"vae_modules.utils"}
+
+
+def strings_in(path):
+    """All but the docstrings, whose examples need a model to run on."""
+    nodes = list(ast.walk(ast.parse(path.read_bytes())))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    return [str(node.value) for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+
+
+def test_no_string_in_sgm_names_a_module_of_the_families():
+    """What is particular to a model is for its `Family` to state."""
+    strings = [text for name, path in MODULES.items() if is_within(name, "sgm") for text in strings_in(path)]
+    assert not [text for text in strings if re.search(r"vae_modules\.\w", text)]
 
 
 def defining_module(name):

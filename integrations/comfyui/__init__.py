@@ -31,7 +31,8 @@ class ExactVAE:
         patch = self._latents.patch
         self._is_video = vae.time_factor > 1
         # Nodes that make empty latents and masks read these.
-        self.latent_channels, self.latent_dim = vae.latent_channels * patch**2, 2 + self._is_video
+        self.latent_channels = vae.latent_channels * patch**2
+        self.latent_dim = 3 if self._is_video else 2
         self.downscale_ratio = self.upscale_ratio = vae.space_factor * patch
         self.downscale_index_formula = (vae.time_factor, self.downscale_ratio, self.downscale_ratio)
 
@@ -52,7 +53,7 @@ class ExactVAE:
         x = pixels[..., :3].movedim(-1, 1)
         if x.ndim == 4:
             x = x.transpose(0, 1)[None] if self._is_video else x[:, :, None]
-        x = x[:, :, : x.shape[2] - (x.shape[2] - 1) % self.vae.time_factor]
+        x = x[:, :, : self.vae.encoder.in_scale.trimmed(x.shape[2])]
         rows, columns = (centre(side, self.downscale_ratio) for side in x.shape[3:])
         x = x[..., rows, columns]
         with self._on_gpu():
@@ -77,7 +78,8 @@ class ExactVAE:
     @contextmanager
     def _on_gpu(self) -> Iterator[None]:
         """Have ComfyUI make room, and give it back afterwards."""
-        device, plan = model_management.get_torch_device(), self.vae.plan or Plan()
+        device = model_management.get_torch_device()
+        plan = self.vae.plan or Plan()
         weights = sum(weight.nbytes for weight in self.vae.parameters())
         model_management.free_memory(weights + (plan.memory_bytes or 0), device)
         try:
@@ -106,9 +108,10 @@ class HaloVAELoader:
         }
 
     def load(self, vae_name: str, memory_gib: float, dtype: str = "bfloat16") -> tuple[ExactVAE]:
-        path, plan = folder_paths.get_full_path("vae", vae_name), Plan(memory=int(memory_gib * 2**30))
+        path = folder_paths.get_full_path("vae", vae_name)
         if path is None:
             raise FileNotFoundError(f"{vae_name} is not in ComfyUI's models/vae folder.")
+        plan = Plan(memory=int(memory_gib * 2**30))
         return (ExactVAE(load_vae(path, getattr(torch, dtype), plan=plan).requires_grad_(False)),)
 
 

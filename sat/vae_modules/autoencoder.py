@@ -13,7 +13,6 @@ from sgm.io.files import PathLike
 from sgm.parallel import Plan
 from vae_modules.image_vae import ImageDecoder, ImageEncoder, asks_for_float32
 from vae_modules.regularizers import DiagonalGaussianRegularizer
-from vae_modules.weights import load_into
 from vae_modules.weights.export import export_model
 from vae_modules.weights.registry import family_of_encoder
 from vae_modules.weights.runs import as_trained
@@ -37,10 +36,14 @@ class VideoAutoencoder(Autoencoder):
         latent_scale: The fields of a `LatentScale`, for weights whose source states none.
 
     Example:
-        >>> vae = load_vae("THUDM/CogVideoX-5b", plan=Plan(memory="6GiB"))
-        >>> with torch.no_grad():
-        ...     z = vae.encode(torch.zeros(1, 3, 17, 64, 96))  # [1, 16, 5, 8, 12]
-        ...     video = vae.decode(z)  # [1, 3, 17, 64, 96]
+        >>> params = {"base_dim": 4, "z_dim": 4, "num_res_blocks": 1}
+        >>> vae = VideoAutoencoder(
+        ...     encoder_config={"target": "vae_modules.wan.WanEncoder", "params": params},
+        ...     decoder_config={"target": "vae_modules.wan.WanDecoder", "params": params},
+        ...     ckpt_path="model",
+        ... )
+        >>> vae.time_factor, vae.space_factor, vae.latent_channels
+        (4, 8, 4)
     """
 
     def __init__(
@@ -69,7 +72,7 @@ class VideoAutoencoder(Autoencoder):
         if latent_scale is not None:
             self.latent_scale = self.stated_scale = _read_scale(latent_scale)
         if source is not None:
-            load_into(self, source, ignore_keys)
+            source.load_into(self, ignore_keys)
 
     @property
     def source_config(self) -> dict[str, Any]:

@@ -31,12 +31,12 @@ from sgm.parallel.distributed import world_size
 from sgm.parallel.eager import eager
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.diffusers_checks import (
-    Layout,
+    ModuleSettings,
     check_call_path,
     check_unmodified,
     decode_arguments,
     hook_error,
-    layout_of,
+    module_settings,
     uncompiled,
 )
 from vae_modules.diffusers_framing import diffusers_framing, output_size
@@ -69,8 +69,10 @@ def accelerate(diffusers_vae: DiffusersVae, plan: Plan | None = None) -> Diffuse
         UserError: If the VAE's layers have been changed in a way that our networks cannot follow.
 
     Example:
-        >>> pipe.vae = accelerate(pipe.vae, plan=Plan(memory="6GiB"))
-        >>> video = pipe(prompt).frames[0]
+        >>> from diffusers import AutoencoderKLWan
+        >>> fast = accelerate(AutoencoderKLWan.from_pretrained("model"), plan=Plan(chunk_frames=4))
+        >>> fast.decode(torch.zeros(1, 4, 3, 2, 3)).sample.shape
+        torch.Size([1, 3, 9, 16, 24])
     """
     if not isinstance(diffusers_vae, nn.Module):
         raise UserError(f"accelerate takes a pipeline's `.vae`, not a {type(diffusers_vae).__name__}.")
@@ -94,14 +96,14 @@ def _state_for(vae: Any, plan: Plan | None) -> dict[str, Any]:
     with torch.device("meta"):
         stock = diffusers_class.from_config(model.source_config)
     model.encoder.overflows_float16 = model.decoder.overflows_float16 = False  # the pipeline upcasts
-    layout = layout_of(stock)
+    settings = module_settings(stock)
     arguments = decode_arguments(stock)
     check_call_path(stock, "return_dict" in arguments)
-    check_unmodified(vae, layout)
+    check_unmodified(vae, settings)
     return {
         "_model": model,
         "_weight_names": match_weights(model, own_weights(vae), diffusers_class.__name__),
-        "_stock_layout": layout,
+        "_stock_settings": settings,
         "_decode_arguments": arguments,
     }
 
@@ -112,7 +114,7 @@ class _Accelerated(nn.Module):
     _diffusers_class: type
     _model: VideoAutoencoder
     _weight_names: dict[str, str]
-    _stock_layout: Layout
+    _stock_settings: ModuleSettings
     _decode_arguments: Sequence[str] = ("return_dict",)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -157,7 +159,7 @@ class _Accelerated(nn.Module):
         network: Network = getattr(self._model, name)
         is_timed = takes_timestep(network)
         with shared_refusal(runner.grid, x.device):
-            check_unmodified(self, self._stock_layout)
+            check_unmodified(self, self._stock_settings)
             check_input(network, x)
             frames, framing = diffusers_framing(network, x.shape[2:])
             if is_timed and timestep is None:
@@ -272,7 +274,8 @@ def _check_gpu(model: VideoAutoencoder, device: torch.device) -> None:
         logger.warning(
             "The VAE is on %s, but this rank's GPU is cuda:%d, so ranks may be sharing one. "
             "Use `pipe.to(sgm.parallel.start_distributed())`.",
-            *(device, torch.cuda.current_device()),
+            device,
+            torch.cuda.current_device(),
         )
 
 

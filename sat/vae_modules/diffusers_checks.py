@@ -11,7 +11,7 @@ from torch import nn
 from sgm.errors import UserError
 from vae_modules.weights.matching import is_compiled_wrapper, own_modules
 
-Layout = dict[str, dict[str, Any]]
+ModuleSettings = dict[str, dict[str, Any]]
 """The class and the settings of each module, by its name."""
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -25,12 +25,12 @@ _PLAIN_PROCESSOR = re.compile(r"diffusers\..*\.(Fused|Sliced|XFormers|XLAFlash)?
 _DEVICE_HOOKS = ("AlignDevicesHook", "CpuOffload")
 
 
-def layout_of(vae: Any) -> Layout:
+def module_settings(vae: Any) -> ModuleSettings:
     return {name: _settings(module) for name, module in own_modules(vae)}
 
 
-def check_unmodified(vae: Any, stock: Layout) -> None:
-    """Refuse a VAE that no longer computes what its config says. `stock` is an unmodified layout."""
+def check_unmodified(vae: Any, stock: ModuleSettings) -> None:
+    """Refuse a VAE that no longer computes what its config says. `stock` is an unmodified VAE's."""
     for name, module in own_modules(vae):
         if hooks := getattr(getattr(module, "_diffusers_hook", None), "hooks", None):
             raise hook_error(", ".join(hooks))

@@ -28,7 +28,7 @@ def diffusers_framing(network: Network, size: Shape) -> tuple[int, Framing]:
         if not isinstance(network, WanEncoder):  # which drops spare frames before any layer sees them
             _lengths(network, _TIME, frames)
         framing = Framing()
-        frames -= (frames - 1) % network.in_scale.time  # no latent depends on them
+        frames = network.in_scale.trimmed(frames)  # no latent depends on the rest
     excess = _excess(network, _HEIGHT, height), _excess(network, _WIDTH, width)
     return frames, replace(framing, excess=excess)
 
@@ -36,7 +36,7 @@ def diffusers_framing(network: Network, size: Shape) -> tuple[int, Framing]:
 def output_size(network: Network, size: Shape) -> Shape:
     """Return the `[T, H, W]` of diffusers' result. The size may be symbolic, which a `Fraction` cannot be."""
     before, after = network.in_scale, network.out_scale
-    frames = 1 + (size[_TIME] - 1) // before.time * after.time
+    frames = 1 + (size[_TIME] - 1) // before.time * after.time  # `Scale` would branch on the size
     if isinstance(network, ContextParallelDecoder3D):
         frames += (1 - size[_TIME] % 2) * (after.time - 1)
     return frames, *(_lengths(network, axis, size[axis])[1] * after.space for axis in (_HEIGHT, _WIDTH))
@@ -91,7 +91,7 @@ def _shrunk(stage: Stage, axis: int, length: int, factor: int) -> int:
     for layer in stage.modules():
         if isinstance(layer, Conv) and layer.reaches[axis].stride > 1:
             return layer.reaches[axis].output_length(length)
-    alone = int(axis == _TIME)
+    alone = 1 if axis == _TIME else 0
     return 0 if (length - alone) % factor else alone + (length - alone) // factor
 
 
@@ -100,7 +100,8 @@ def _factor(scale: Scale, axis: int) -> int:
 
 
 def _refusal(network: Network, axis: int, length: int) -> UserError:
+    rest = " plus 1" if axis == _TIME else ""
     return UserError(
         f"This VAE cannot encode {length} {_UNITS[axis]} in diffusers. Crop or pad the input to a multiple "
-        f"of {_factor(network.in_scale, axis)}{' plus 1' * (axis == _TIME)}, or use `load_vae`, which pads."
+        f"of {_factor(network.in_scale, axis)}{rest}, or use `load_vae`, which pads."
     )

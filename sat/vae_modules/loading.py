@@ -14,9 +14,8 @@ from sgm.io.files import PathLike, real_path, user_path
 from sgm.parallel import Plan
 from sgm.runs.folder import BEST, LATEST, RUN_MARKER, is_run
 from vae_modules.autoencoder import VideoAutoencoder
-from vae_modules.weights.matching import match_weights
 from vae_modules.weights.runs import as_trained
-from vae_modules.weights.sources import Source, open_source
+from vae_modules.weights.sources import ModelSource, open_source
 
 logger = logging.getLogger(__name__)
 
@@ -50,9 +49,10 @@ def load_vae(
         subfolder: Where in the folder or the id to look.
 
     Example:
-        >>> vae = load_vae("runs/demo", torch.bfloat16, "cuda").requires_grad_(False)
-        >>> z = vae.encode(video)  # [B, 3, T, H, W] in [-1, 1] -> [B, C, t, h, w]
-        >>> frames = vae.decode(z)
+        >>> vae = load_vae("model", plan=Plan(memory="1GiB")).requires_grad_(False)
+        >>> z = vae.encode(torch.zeros(1, 3, 9, 16, 24))
+        >>> z.shape, vae.decode(z).shape
+        (torch.Size([1, 4, 3, 2, 3]), torch.Size([1, 3, 9, 16, 24]))
     """
     if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise UserError(f"dtype is {dtype!r}. Give a floating-point type, such as torch.float32.")
@@ -69,25 +69,14 @@ def load_vae(
     elif saved.trained is not None:
         config = as_trained(config, saved.trained)
     vae = _instantiate(config, plan, "meta")
-    vae.source_config = saved.diffusers_config  # before the cast, which its `force_upcast` decides
+    saved.describe(vae)  # before the cast, which its config's `force_upcast` decides
     vae.to(dtype)
-    tensors = None if is_meta else saved.tensors()
-    if tensors is not None:
-        empty = vae.state_dict()
-        names = match_weights(vae, tensors, saved.name, _ignored_keys(config, source, saved))
-        weights = {ours: tensors[theirs].reshape(empty[ours].shape) for ours, theirs in names.items()}
-        if left_out := len(empty) - len(weights):
-            logger.warning("ignore_keys leaves %d weights at their initial values, untrained.", left_out)
-            weights = _instantiate(config, plan, "cpu").state_dict() | weights
-        # Copies, so that the model neither pages its weights in from the file nor changes with it.
-        state = {
-            key: tensor.detach().to(
-                device, empty[key].dtype, copy=True, memory_format=torch.contiguous_format
-            )
-            for key, tensor in weights.items()
-        }
-        vae.load_state_dict(state, assign=True)
-    saved.describe(vae, tensors)
+    if not is_meta and (left_out := saved.load_into(vae, _ignored_keys(config, source, saved), device)):
+        logger.warning("ignore_keys leaves %d weights at their initial values, untrained.", len(left_out))
+        initial = _instantiate(config, plan, "cpu").state_dict()
+        own = vae.state_dict()
+        weights = {key: initial[key].to(device, own[key].dtype) for key in left_out}
+        vae.load_state_dict(weights, strict=False, assign=True)
     return vae.eval()
 
 
@@ -100,7 +89,8 @@ def model_files(source: str) -> list[Path]:
             files = [run / name for name in (RUN_MARKER, LATEST, BEST)]
             folders = {record.parent for record in run.glob("*/checkpoint.json")}
         else:
-            files, roots = [], [path] if path.exists() else _cached_snapshots(source)
+            files = []
+            roots = [path] if path.exists() else _cached_snapshots(source)
             folders = {*roots, *(root / "vae" for root in roots)}
             folders |= {config.parent for root in roots for config in root.glob("*/*config.json")}
         return files + [file for folder in folders for file in folder.glob("*") if file.is_file()]
@@ -114,7 +104,9 @@ def _cached_snapshots(hub_id: str) -> list[Path]:
     return list(Path(HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}").glob("snapshots/*"))
 
 
-def _ignored_keys(config: Mapping[str, Any], source: PathLike | nn.Module, saved: Source) -> Sequence[str]:
+def _ignored_keys(
+    config: Mapping[str, Any], source: PathLike | nn.Module, saved: ModelSource
+) -> Sequence[str]:
     """A config's `ignore_keys` apply to the file that it starts from, not to a run that it trained."""
     params = config.get("params") or {}
     if not (saved.is_bare or str(source) == params.get("ckpt_path")):

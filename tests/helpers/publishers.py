@@ -29,7 +29,12 @@ def in_original_names(vae, naming=-1):
 
 
 # A single file does not record its norm groups, so these have the published 32.
-TWO_LEVELS = {"block_out_channels": (32, 64), "norm_num_groups": 32}
+TWO_LEVELS = {
+    "block_out_channels": (32, 64),
+    "down_block_types": ("DownEncoderBlock2D",) * 2,
+    "up_block_types": ("UpDecoderBlock2D",) * 2,
+    "norm_num_groups": 32,
+}
 
 
 NO_QUANT_CONVS = {"latent_channels": 16, "use_quant_conv": False, "use_post_quant_conv": False}

@@ -2,22 +2,21 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sgm.config.schema import plain
 from sgm.errors import UserError, option
-
-_MAP_FIELDS = ("scaling_factor", "shift_factor", "mean", "std")
 
 
 @dataclass(frozen=True, eq=False)
 class LatentScale:
     """The map `((z - mean) / std - shift_factor) * scaling_factor`, with `mean` and `std` by channel.
 
-    Statistics with 4C entries are by channel and by place in a 2x2 patch, as Flux.2's are.
+    Statistics with 4C entries are by channel and by place in a 2x2 patch.
     `encode` and `decode` never apply it. It is recorded for the code that consumes the latents.
 
     Attributes:
@@ -33,7 +32,7 @@ class LatentScale:
     shift_factor: float = 0.0
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
-    is_measured: bool = field(default=False, repr=False)
+    is_measured: bool = field(default=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for name in ("mean", "std"):  # JSON gives lists
@@ -44,7 +43,7 @@ class LatentScale:
         return isinstance(other, LatentScale) and self._map() == other._map()
 
     def __hash__(self) -> int:
-        return hash(self._map())
+        return hash(tuple(self._map().values()))
 
     @classmethod
     def unknown(cls) -> "LatentScale":
@@ -61,7 +60,7 @@ class LatentScale:
             is_stated: The file shows in another way that such a scale is meant.
         """
         origin = record.get("origin")
-        values = {name: record[name] for name in _MAP_FIELDS if name in record}
+        values = {name: record[name] for name in cls()._map() if name in record}
         scale = cls(**values, is_measured=origin == "measured")
         is_placeholder = origin is None and scale == cls() and not is_stated
         return cls.unknown() if origin == "unknown" or is_placeholder else scale
@@ -70,12 +69,7 @@ class LatentScale:
         """The JSON form. It has an `origin` unless its numbers alone tell `from_record` that it is stated."""
         if not self.is_known:
             return {"origin": "unknown"}
-        record: dict[str, Any] = {
-            "scaling_factor": self.scaling_factor,
-            "shift_factor": self.shift_factor,
-            "mean": None if self.mean is None else list(self.mean),
-            "std": None if self.std is None else list(self.std),
-        }
+        record: dict[str, Any] = plain(self._map())
         if self.is_measured or self == LatentScale():
             record["origin"] = "measured" if self.is_measured else "stated"
         return record
@@ -83,6 +77,11 @@ class LatentScale:
     @property
     def is_known(self) -> bool:
         return not math.isnan(self.scaling_factor)
+
+    @property
+    def is_factor_alone(self) -> bool:
+        """Whether it has no shift and no statistics."""
+        return self == LatentScale(self.scaling_factor)
 
     def require_known(self, use: str = "Scaling a latent") -> None:
         """Raise `UserError` if the scale is unknown. `use` is what needs it, to begin a sentence."""
@@ -136,8 +135,10 @@ class LatentScale:
         shift = mean.mean().item() if self.shift_factor else 0.0
         return LatentScale(variance.rsqrt().item(), shift, is_measured=True)
 
-    def _map(self) -> tuple[Any, ...]:
-        return tuple(getattr(self, name) for name in _MAP_FIELDS) if self.is_known else ()
+    def _map(self) -> dict[str, Any]:
+        """The fields that define the map, or none if it is unknown."""
+        names = [each.name for each in fields(self) if each.compare] if self.is_known else []
+        return {name: getattr(self, name) for name in names}
 
     def _statistics(self, z: Tensor) -> tuple[Tensor, Tensor]:
         self.require_known()
@@ -148,7 +149,8 @@ def _spread(values: tuple[float, ...], z: Tensor) -> Tensor:
     """Values by channel, or by channel, row and column of a patch, in a shape that broadcasts over `z`."""
     if z.ndim < 4 or (side := math.isqrt(len(values) // z.shape[1])) < 2:
         return z.new_tensor(values).view(-1, *[1] * (z.ndim - 2))
-    patch, (height, width) = z.new_tensor(values).view(-1, *[1] * (z.ndim - 4), side, side), z.shape[-2:]
+    patch = z.new_tensor(values).view(-1, *[1] * (z.ndim - 4), side, side)
+    height, width = z.shape[-2:]
     return patch.tile(height // side + 1, width // side + 1)[..., :height, :width]
 
 

@@ -39,6 +39,10 @@ class Scale(NamedTuple):
         """How many latents it takes to cover the video's first `frames` frames."""
         return frames and 1 + ceil_div(frames - 1, self.time)
 
+    def trimmed(self, frames: int) -> int:
+        """The most frames, up to `frames`, that fill their last latent."""
+        return self.frames(self.latents(frames + 1) - 1)
+
     def zoomed(self, zoom: tuple[float, float]) -> "Scale":
         """The scale after a layer that resamples time and space by these factors."""
         return Scale(round(self.time * zoom[0]), round(self.space * zoom[1]))

@@ -33,6 +33,9 @@ _CHECKSUMS = "SHA256SUMS"
 MODEL_FILES = (RECORD, _WEIGHTS, _RAW_WEIGHTS)
 ALL_FILES = (*MODEL_FILES, _TRAINING)
 
+UNRECORDED_PARAMS: dict[str, dict[str, Any]] = {}
+"""By a network's target: what a run that does not record a param was trained with. Families fill it in."""
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -95,8 +98,8 @@ class Checkpoint:
             )
         if record["format_version"] == 1:
             record["latent_scale"] = _scale_of_format_1(record).to_record()
-        _state_timestep(record.get("architecture", {}))
-        _state_timestep(record.get("fixed_settings", {}).get("model", {}))
+        _add_unrecorded_params(record.get("architecture", {}))
+        _add_unrecorded_params(record.get("fixed_settings", {}).get("model", {}))
         return record
 
     def weights(self, ema: bool) -> Tensors:
@@ -121,11 +124,11 @@ def _scale_of_format_1(record: dict[str, Any]) -> LatentScale:
     return replace(scale, is_measured=not was_kept)
 
 
-def _state_timestep(architecture: dict[str, Any]) -> None:
-    """An LTX decoder that was stored without its `timestep` was trained at 0, which is not the default."""
-    decoder = architecture.get("params", {}).get("decoder_config", {})
-    if decoder.get("target") == "vae_modules.ltx.LTXDecoder":
-        decoder["params"].setdefault("timestep", 0.0)
+def _add_unrecorded_params(architecture: dict[str, Any]) -> None:
+    for name in ("encoder_config", "decoder_config"):
+        network = architecture.get("params", {}).get(name, {})
+        for key, value in UNRECORDED_PARAMS.get(str(network.get("target")), {}).items():
+            network["params"].setdefault(key, value)
 
 
 def under(prefix: str, tensors: Tensors) -> Tensors:

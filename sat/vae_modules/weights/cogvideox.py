@@ -4,29 +4,30 @@ import logging
 import re
 import statistics
 from collections import Counter
+from pathlib import Path
 from typing import ClassVar
 
 from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
-from sgm.io.files import PathLike
-from sgm.io.tensor_files import Tensors
-from vae_modules.weights.family import (
-    MAX_DEPTH,
-    Family,
-    Params,
-    infer_size,
+from sgm.io.files import atomic_output
+from sgm.io.tensor_files import Tensors, write_torch
+from vae_modules.weights.family import Family, Inference, Params
+from vae_modules.weights.names import TO_LDM, rename, renamed
+from vae_modules.weights.options import (
     read_count,
     read_counts,
+    read_depth,
     read_number,
-    rename,
     require,
     require_equal,
 )
+from vae_modules.weights.shapes import infer_size
 
 logger = logging.getLogger(__name__)
 
 # Hard-coded in CogVideoX's SAT code. The weights' shapes do not reveal it.
-SAT_NORM_GROUPS = 32
+_SAT_NORM_GROUPS = 32
 
 # Our additions to the architecture, at the values that give the published one.
 _NO_ADDITIONS = {"patch_size": (1, 1), "linear_shortcut": False}
@@ -46,6 +47,8 @@ class CogVideoX(Family):
     encoder_target = "vae_modules.cp_enc_dec.ContextParallelEncoder3D"
     decoder_target = "vae_modules.cp_enc_dec.ContextParallelDecoder3D"
     published_files = ("3d-vae.pt",)
+    file_suffixes = (".pt", ".pth")
+    file_format = "SAT's 3d-vae.pt"
     diffusers_defaults: ClassVar[Params] = {
         "in_channels": 3,
         "out_channels": 3,
@@ -79,7 +82,7 @@ class CogVideoX(Family):
         params = {
             "ch": widths[0],
             "ch_mult": [width // widths[0] for width in widths],
-            "num_res_blocks": read_count(config, "layers_per_block", MAX_DEPTH),
+            "num_res_blocks": read_depth(config, "layers_per_block"),
             "z_channels": read_count(config, "latent_channels"),
             "in_channels": read_count(config, "in_channels"),
             "out_ch": read_count(config, "out_channels"),
@@ -124,11 +127,11 @@ class CogVideoX(Family):
             (r"\.nin_shortcut\.", ".conv_shortcut."),
         )
 
-    def infer(self, tensors: Tensors) -> tuple[Params, Params, LatentScale] | None:
+    def infer(self, tensors: Tensors) -> Inference | None:
         if not any(re.match(r"decoder\.up\.\d+\.block\.\d+\.norm1\.conv_y\.", key) for key in tensors):
             return None
         ch = infer_size(tensors, r"encoder\.(conv_in|down\.0\.block\.0\.norm1)\.")
-        if ch % SAT_NORM_GROUPS:
+        if ch % _SAT_NORM_GROUPS:
             raise UserError(f"its shapes do not tell how many norm groups its {ch} channels form.")
         blocks = {match.groups() for key in tensors if (match := re.match(_ENCODER_BLOCK, key))}
         blocks_at_level = Counter(level for level, _ in blocks)
@@ -143,14 +146,46 @@ class CogVideoX(Family):
         }
         return params | {"norm_window": _SAT_ENCODER_WINDOW}, params, LatentScale.unknown()
 
+    def infer_from_diffusers(self, tensors: Tensors) -> Inference | None:
+        is_video = any(
+            tensor.ndim == 5 for tensor in tensors.values()
+        )  # an image VAE may have SpatialNorm too
+        inferred = self.infer(renamed(tensors, *TO_LDM)) if is_video else None
+        if inferred is None:
+            return None
+        _, params, scale = inferred  # without SAT's window, since the default is diffusers'
+        return params, params, scale
+
     def write_scale(self, scale: LatentScale, channels: int) -> Params:
-        require_factor_alone(scale)
+        _require_factor_alone(scale)
         return super().write_scale(scale, channels)
 
+    def warn_of_folder(self, encoder: Params, decoder: Params, folder: Path) -> None:
+        _warn_of_window(encoder, folder, "diffusers", _ENCODER_WINDOW_FRAMES)
 
-def require_factor_alone(scale: LatentScale) -> None:
-    """Raise `UserError` for a scale that diffusers' and SAT's pipelines would apply only in part."""
-    if scale != LatentScale(scale.scaling_factor):
+    def check_file(self, encoder: Params, decoder: Params, tensors: Tensors) -> None:
+        _require_published_encoder(encoder)
+        require(encoder, norm_eps=1e-6)
+        require(decoder, **_NO_ADDITIONS, norm_window=8, norm_eps=1e-6)
+        # A file of any other width never loads without the model's config.
+        if encoder["ch"] % _SAT_NORM_GROUPS == 0:
+            for params in (encoder, decoder):
+                require(params, norm_groups=_SAT_NORM_GROUPS, temporal_compress_times=4)
+
+    def write_file(self, vae: Autoencoder, tensors: Tensors, path: Path) -> None:
+        scale = vae.latent_scale
+        _require_factor_alone(scale)
+        if scale.is_known and scale.scaling_factor != 1:
+            logger.info(
+                "%s holds no latent scale. Its config needs `scale_factor: %s`.", path, scale.scaling_factor
+            )
+        _warn_of_window(vae.encoder.params, path, "SAT", _SAT_ENCODER_WINDOW)
+        with atomic_output(path) as partial:
+            write_torch({"state_dict": tensors}, partial)
+
+
+def _require_factor_alone(scale: LatentScale) -> None:
+    if not scale.is_factor_alone:
         raise UserError(
             "CogVideoX's pipelines apply a scaling factor alone, and this model's latent scale also has a "
             "shift or statistics. Remove those from its config's `latent_scale`, or set "
@@ -158,21 +193,16 @@ def require_factor_alone(scale: LatentScale) -> None:
         )
 
 
-def require_sat(encoder: Params, decoder: Params) -> None:
-    """Raise `UserError` unless these networks have the architecture of SAT's code."""
-    _require_published_encoder(encoder)
-    require(encoder, norm_eps=1e-6)
-    require(decoder, **_NO_ADDITIONS, norm_window=8, norm_eps=1e-6)
-
-
-def report_readers_window(encoder: Params, path: PathLike, *, is_sat: bool) -> None:
+def _warn_of_window(encoder: Params, path: Path, reader: str, readers_window: int | str) -> None:
     """Say so if what reads an export will share the encoder's statistics over other frames."""
-    theirs = _SAT_ENCODER_WINDOW if is_sat else _ENCODER_WINDOW_FRAMES
-    if encoder["norm_window"] != theirs:
+    if encoder["norm_window"] != readers_window:
         logger.warning(
             "%s records no norm window, so its reader's applies: the encoder's `norm_window` is %s here, and "
             "%s in %s. Clips of more than 9 frames encode to other latents there.",
-            *(path, encoder["norm_window"], theirs, "SAT" if is_sat else "diffusers"),
+            path,
+            encoder["norm_window"],
+            readers_window,
+            reader,
         )
 
 

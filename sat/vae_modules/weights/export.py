@@ -1,7 +1,6 @@
-"""Write a model as a diffusers folder, as SAT's 3d-vae.pt or as Wan's single file."""
+"""Write a model as a diffusers folder, or as its publisher's single file."""
 
 import json
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,30 +11,21 @@ from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PathLike, atomic_output, is_folder
-from sgm.io.tensor_files import Tensors, with_metadata, write_safetensors, write_torch
+from sgm.io.tensor_files import Tensors, write_safetensors
 from vae_modules.regularizers import DiagonalGaussianRegularizer
-from vae_modules.weights.cogvideox import (
-    SAT_NORM_GROUPS,
-    CogVideoX,
-    report_readers_window,
-    require_factor_alone,
-    require_sat,
-)
-from vae_modules.weights.family import Family, Params, require
+from vae_modules.weights.cogvideox import CogVideoX
+from vae_modules.weights.family import Family, Naming, Params
 from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM
 from vae_modules.weights.matching import name_weights
-from vae_modules.weights.registry import family_of_model, supported
+from vae_modules.weights.registry import FAMILIES, family_of_model, supported
 from vae_modules.weights.replacing import (
-    check_file,
     check_folder,
+    check_not_checkpoint,
     earlier_options,
     earlier_scale,
     remove_shards,
 )
-from vae_modules.weights.single_files import SCALE_KEY, infer_model
-from vae_modules.weights.wan import Wan, original_key
-
-logger = logging.getLogger(__name__)
+from vae_modules.weights.wan import Wan
 
 SINGLE_FILE_SUFFIXES = (".safetensors", ".pth", ".pt")
 
@@ -47,34 +37,36 @@ def export_model(vae: Autoencoder, path: PathLike) -> None:
 
     Args:
         vae: A `VideoAutoencoder`.
-        path: A .safetensors, .pth or .pt file for Wan's single file; a .pth or .pt file for CogVideoX's
-            3d-vae.pt; anything else for a diffusers folder.
+        path: A file with one of its family's `file_suffixes`, or else a diffusers folder.
 
     Raises:
         UserError: If the format cannot express the model, or a weight is not finite.
     """
     path = Path(path)
-    family, suffix = family_of_model(vae), path.suffix.lower()
-    if suffix not in SINGLE_FILE_SUFFIXES or is_folder(path):
+    family = family_of_model(vae)
+    own_suffixes = family.file_suffixes if family else ()
+    suffix = path.suffix.lower()
+    if suffix not in (*SINGLE_FILE_SUFFIXES, *own_suffixes) or is_folder(path):
         save_diffusers(vae, path)
-    elif isinstance(family, Wan):
-        save_wan(vae, path)
-    elif isinstance(family, CogVideoX) and suffix != ".safetensors":
-        save_sat(vae, path)
+    elif family and suffix in own_suffixes:
+        _save_single_file(vae, family, path)
     else:
+        able = "; ".join(
+            f"{each.name} ({', '.join(each.file_suffixes)})" for each in FAMILIES if each.file_suffixes
+        )
         raise UserError(
-            f"{path} names a file. Only CogVideoX (.pt) and Wan (.safetensors or .pth) export to a single "
-            "file. Give a folder for diffusers."
+            f"{path} names a file. Only these export to a single file: {able}. Give a folder for diffusers."
         )
 
 
 def export_obstacle(vae: Autoencoder) -> str | None:
     """Return why no format can express the model's architecture, or None if one can. Reads no weights."""
-    with suppress(UserError):
-        _check_sat(vae)
-        return None
+    if (family := family_of_model(vae)) and family.file_suffixes:
+        with suppress(UserError):
+            _check_single_file(vae, family)
+            return None
     try:
-        _diffusers_architecture(vae)  # Wan's file expresses no more than this
+        _diffusers_architecture(vae)
     except UserError as error:
         return str(error)
     return None
@@ -89,14 +81,12 @@ def save_diffusers(vae: Autoencoder, folder: PathLike) -> None:
     folder = Path(folder)
     family, architecture = _diffusers_architecture(vae)
     check_folder(folder, family)
-    names = name_weights(vae, family.diffusers_key)
-    tensors = {names[key]: tensor for key, tensor in _weights(vae).items()}
+    tensors = _in_names(vae, _weights(vae), family.diffusers_key)
     scale = vae.latent_scale if vae.latent_scale.is_known else earlier_scale(folder, family, architecture)
     # Options that mean nothing to us, such as force_upcast, still steer diffusers' pipelines.
     config = family.diffusers_defaults | earlier_options(folder, family) | vae.source_config | architecture
     config |= _scale_options(vae, family, scale, config) | {"_class_name": family.diffusers_class}
-    if isinstance(family, CogVideoX):
-        report_readers_window(vae.encoder.params, folder, is_sat=False)
+    family.warn_of_folder(vae.encoder.params, vae.decoder.params, folder)
     tensors |= family.write_buffers(scale, config)
     if is_folder(folder):
         _replace_model(folder, config, tensors)
@@ -116,14 +106,10 @@ def save_sat(vae: Autoencoder, path: PathLike) -> None:
     Raises:
         UserError: If the format cannot express the model, or a weight is not finite.
     """
-    _check_sat(vae)
-    require_factor_alone(vae.latent_scale)
-    check_file(Path(path))
-    if vae.latent_scale.is_known and (factor := vae.latent_scale.scaling_factor) != 1:
-        logger.info("%s holds no latent scale. Its config needs `scale_factor: %s`.", path, factor)
-    report_readers_window(vae.encoder.params, path, is_sat=True)
-    with atomic_output(path) as partial:
-        write_torch({"state_dict": _weights(vae)}, partial)
+    family = family_of_model(vae)
+    if not isinstance(family, CogVideoX):
+        raise UserError("Only CogVideoX exports to SAT's 3d-vae.pt. Export to a diffusers folder instead.")
+    _save_single_file(vae, family, Path(path))
 
 
 def save_wan(vae: Autoencoder, path: PathLike) -> None:
@@ -139,41 +125,20 @@ def save_wan(vae: Autoencoder, path: PathLike) -> None:
     family = family_of_model(vae)
     if not isinstance(family, Wan):
         raise UserError("Only Wan exports to Wan's single file. Export to a diffusers folder instead.")
-    with _expressing("Wan's single file"):
+    _save_single_file(vae, family, Path(path))
+
+
+def _save_single_file(vae: Autoencoder, family: Family, path: Path) -> None:
+    _check_single_file(vae, family)
+    check_not_checkpoint(path)
+    family.write_file(vae, _in_names(vae, _weights(vae), family.original_key), path)
+
+
+def _check_single_file(vae: Autoencoder, family: Family) -> None:
+    with _expressing(family.file_format, f"A diffusers folder may. {_KEEP_THE_RUN}"):
         _require_gaussian(vae)
-        family.to_diffusers(vae.encoder.params, vae.decoder.params)
-        require(vae.encoder.params, image_channels=3)
-    check_file(Path(path))
-    names = name_weights(vae, original_key)
-    tensors = {names[key]: tensor for key, tensor in _weights(vae).items()}
-    read_back = infer_model(tensors, {}, {})
-    with _expressing("Wan's single file"):
-        require(vae.encoder.params, **read_back.encoder)
-        require(vae.decoder.params, **read_back.decoder)
-    metadata = _wans_metadata(vae, read_back.scale)
-    with atomic_output(path) as partial:
-        if Path(path).suffix.lower() == ".safetensors":
-            write_safetensors(tensors, partial, metadata)
-        else:
-            write_torch(with_metadata(tensors, metadata), partial)
-
-
-def _wans_metadata(vae: Autoencoder, published: LatentScale) -> dict[str, str]:
-    """Wan's code and ComfyUI apply the `published` scale whatever a file says. Without one, it holds ours."""
-    scale, channels = vae.latent_scale, vae.decoder.in_channels
-    if not published.is_known:
-        return {SCALE_KEY: json.dumps(scale.to_record())}
-    if scale.is_known:
-        ours, theirs = (torch.tensor(each.as_statistics(channels)) for each in (scale, published))
-        fits = torch.allclose(ours, theirs)
-    else:
-        fits = not vae.is_loaded  # no diffusion model expects another
-    if not fits:
-        raise UserError(
-            "Whatever reads Wan's single file applies Wan's published latent statistics, and this model's "
-            f"are {'others' if scale.is_known else 'unknown'}. Export to a diffusers folder instead."
-        )
-    return {}
+        tensors = _in_names(vae, vae.state_dict(), family.original_key)
+        family.check_file(vae.encoder.params, vae.decoder.params, tensors)
 
 
 @contextmanager
@@ -193,18 +158,6 @@ def _require_gaussian(vae: Autoencoder) -> None:
         )
 
 
-def _check_sat(vae: Autoencoder) -> None:
-    if not isinstance(family_of_model(vae), CogVideoX):
-        raise UserError("Only CogVideoX exports to SAT's 3d-vae.pt. Export to a diffusers folder instead.")
-    with _expressing("SAT's 3d-vae.pt", f"A diffusers folder may. {_KEEP_THE_RUN}"):
-        _require_gaussian(vae)
-        require_sat(vae.encoder.params, vae.decoder.params)
-        # A file of any other width never loads without the model's config.
-        if vae.encoder.params["ch"] % SAT_NORM_GROUPS == 0:
-            for network in (vae.encoder, vae.decoder):
-                require(network.params, norm_groups=SAT_NORM_GROUPS, temporal_compress_times=4)
-
-
 def _diffusers_architecture(vae: Autoencoder) -> tuple[Family, Params]:
     """Return the model's family, and the options of a diffusers config that describe its networks."""
     with _expressing("diffusers"):
@@ -217,7 +170,7 @@ def _diffusers_architecture(vae: Autoencoder) -> tuple[Family, Params]:
 
 def _scale_options(vae: Autoencoder, family: Family, scale: LatentScale, config: Params) -> Params:
     """Return the options that `config` needs in order to state `scale`."""
-    channels = vae.decoder.in_channels
+    channels = vae.latent_channels
     if (scale.is_known or vae.source_config) and family.read_scale(config) == scale:
         return {}
     nulls = dict.fromkeys(family.write_scale(LatentScale(), channels))
@@ -225,6 +178,11 @@ def _scale_options(vae: Autoencoder, family: Family, scale: LatentScale, config:
         return nulls  # a model that was built from a config has no diffusion model yet
     scale.require_known("A diffusers folder")
     return family.write_scale(scale, channels)
+
+
+def _in_names(vae: Autoencoder, weights: Tensors, naming: Naming) -> Tensors:
+    names = name_weights(vae, naming)
+    return {names[key]: tensor for key, tensor in weights.items()}
 
 
 def _weights(vae: Autoencoder) -> Tensors:

@@ -1,27 +1,29 @@
-"""The interface of a family's weight adapter, and the helpers that adapters share."""
+"""The interface of a family's weight adapter."""
 
-import math
-import re
-import statistics
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
 from sgm.inference.other_tools import OtherTools
-from sgm.io.tensor_files import Tensors
+from sgm.io.files import atomic_output
+from sgm.io.tensor_files import Tensors, with_metadata, write_safetensors, write_torch
+from vae_modules.weights.options import channel_statistics, read_factor, read_number, require
 
 Params = dict[str, Any]
 # Maps one of our state-dict keys, given its network's params, to the key in another format.
 Naming = Callable[[str, Params], str]
+# The encoder's params, the decoder's, and the latent scale.
+Inference = tuple[Params, Params, LatentScale]
 
 AUTOENCODER = "vae_modules.autoencoder.VideoAutoencoder"
-
-# Far above any published model, and low enough that a wrong config cannot stall the build.
-MAX_WIDTH = 2**16
-MAX_DEPTH = 64
+# Where an exported single file keeps a scale that no publisher's code supplies.
+SCALE_KEY = "halo_vae.latent_scale"
 
 
 class Family(ABC):
@@ -45,6 +47,11 @@ class Family(ABC):
     other_tensors: ClassVar[tuple[str, ...]] = ()
     # What ComfyUI and musubi-tuner do with its latents.
     other_tools: ClassVar[OtherTools] = OtherTools()
+    # The suffixes with which it exports to its publisher's single file, and what messages call that file.
+    file_suffixes: ClassVar[tuple[str, ...]] = ()
+    file_format: ClassVar[str] = "The family's single file"
+    # For each network's target: what runs that do not record one of its params were trained with.
+    unrecorded_params: ClassVar[Mapping[str, Params]] = {}
 
     @abstractmethod
     def from_diffusers(self, config: Params) -> tuple[Params, Params]:
@@ -58,12 +65,26 @@ class Family(ABC):
     def diffusers_key(self, key: str, params: Params) -> str:
         """Return diffusers' name for our state-dict `key`, which is in a network with `params`."""
 
+    def original_key(self, key: str, params: Params) -> str:
+        """Return its name in the publisher's single file."""
+        return key
+
     def namings(self) -> list[Naming]:
         """Return a key mapping for each format in which this family's weights are distributed."""
-        return [self.diffusers_key]
+        return [self.diffusers_key, self.original_key]
 
-    def infer(self, tensors: Tensors) -> tuple[Params, Params, LatentScale] | None:
+    def infer(self, tensors: Tensors) -> Inference | None:
         """Return both networks' params and the latent scale if `tensors` are in the original format."""
+        return None
+
+    def infer_from_diffusers(self, tensors: Tensors) -> Inference | None:
+        """The same for diffusers' state dict. It is asked only if no family's `infer` takes the file."""
+        return None
+
+    def recognise_scale(
+        self, vae: Tensors, others: Tensors, metadata: Mapping[str, str]
+    ) -> LatentScale | None:
+        """Return a scale in place of `infer`'s, from the file's header or a whole checkpoint's `others`."""
         return None
 
     def read_header(
@@ -106,6 +127,22 @@ class Family(ABC):
         """Return those buffers, for a model with this diffusers config."""
         return {}
 
+    def warn_of_folder(self, encoder: Params, decoder: Params, folder: Path) -> None:
+        """Log what diffusers will do otherwise with the model that is being exported to `folder`."""
+        return None
+
+    def check_file(self, encoder: Params, decoder: Params, tensors: Tensors) -> None:
+        """Raise `UserError` unless a single file of `tensors` would be read as these networks."""
+        inferred = self.infer(tensors)
+        if inferred is None:
+            raise UserError("its weights' shapes would not tell its architecture.")
+        require(encoder, **inferred[0])
+        require(decoder, **inferred[1])
+
+    def write_file(self, vae: Autoencoder, tensors: Tensors, path: Path) -> None:
+        """Write the model's `tensors`, which have their `original_key`s, as the single file."""
+        write_weights(tensors, path, {SCALE_KEY: json.dumps(vae.latent_scale.to_record())})
+
     def architecture(self, encoder: Params, decoder: Params) -> Params:
         """Return the `target` and `params` of an autoencoder whose networks have these params."""
         return {
@@ -117,113 +154,10 @@ class Family(ABC):
         }
 
 
-def rename(key: str, *rules: tuple[str, str | Callable[[re.Match[str]], str]]) -> str:
-    """Apply each `(pattern, replacement)` to `key` in turn."""
-    for pattern, replacement in rules:
-        key = re.sub(pattern, replacement, key)
-    return key
-
-
-def lift_quant_convs(key: str) -> str:
-    """Move the 1x1 latent convolutions out of the encoder and decoder, where diffusers has them."""
-    return re.sub(r"^(?:encoder|decoder)\.(?=(?:post_)?quant_conv\.)", "", key)
-
-
-def require(options: Mapping[str, Any], **expected: Any) -> None:
-    """Raise `UserError` unless each named option has its `expected` value."""
-    for name, value in expected.items():
-        if _plain(options[name]) != _plain(value):
-            raise UserError(f"`{name}` is {options[name]!r}, and only {value!r} is supported.")
-
-
-def require_equal(encoder: Params, decoder: Params, *names: str) -> None:
-    """Raise `UserError` unless the encoder and the decoder agree on the named params."""
-    for name in names:
-        if _plain(encoder[name]) != _plain(decoder[name]):
-            raise UserError(
-                f"`{name}` is {encoder[name]!r} in the encoder and {decoder[name]!r} in the decoder, "
-                "and the format has one value for both."
-            )
-
-
-def read_count(config: Params, name: str, most: int = MAX_WIDTH) -> int:
-    """Return `config[name]`, which must be a whole number from 1 to `most`."""
-    value = config[name]
-    if not _is_count(value, most):
-        raise UserError(f"`{name}` is {value!r}, and must be a whole number from 1 to {most}.")
-    return int(value)
-
-
-def read_counts(config: Params, name: str) -> list[int]:
-    """Return `config[name]`, which must be a short list of positive whole numbers."""
-    values = config[name]
-    if not (_is_list_of(values, lambda value: _is_count(value, MAX_WIDTH)) and len(values) <= MAX_DEPTH):
-        raise UserError(f"`{name}` is {values!r}, and must be a short list of positive whole numbers.")
-    return [int(value) for value in values]
-
-
-def read_number(config: Params, name: str, unset: float) -> float:
-    """Return `config[name]`, which must be a finite number, or `unset` if it is None."""
-    value = unset if config[name] is None else config[name]
-    if not _is_number(value):
-        raise UserError(f"`{name}` is {value!r}, and must be a finite number.")
-    return float(value)
-
-
-def read_factor(config: Params) -> LatentScale:
-    """Return the scale that `scaling_factor` alone states. A null states none."""
-    if config["scaling_factor"] is None:
-        return LatentScale.unknown()
-    return LatentScale(read_number(config, "scaling_factor", 1.0))
-
-
-def channel_statistics(config: Params) -> tuple[tuple[float, ...], ...] | tuple[None, None]:
-    """Return the latents' mean and std by channel. As in diffusers' pipelines, both must be set."""
-    pair = config["latents_mean"], config["latents_std"]
-    if None in pair:
-        return None, None
-    if not all(_is_list_of(values, _is_number) for values in pair):
-        raise UserError("`latents_mean` and `latents_std` must be lists of finite numbers.")
-    return tuple(tuple(map(float, values)) for values in pair)
-
-
-def read_statistics(tensors: Tensors, names: Sequence[str], count: int) -> list[tuple[float, ...]]:
-    """Return the values of the named tensors, each of which must hold `count` finite numbers."""
-    for name in names:
-        if name not in tensors or tensors[name].shape != (count,) or not tensors[name].isfinite().all():
-            raise UserError(f"its latent statistic `{name}` is missing, or is not {count} finite numbers.")
-    return [tuple(tensors[name].tolist()) for name in names]
-
-
-def count_numbered(tensors: Tensors, prefix: str) -> int:
-    """Return how many different numbers follow `prefix` in the tensors' names."""
-    return len({match[1] for key in tensors if (match := re.match(rf"{re.escape(prefix)}(\d+)\.", key))})
-
-
-def infer_size(tensors: Tensors, pattern: str, axis: int = 0) -> int:
-    """Return the most common size along `axis` of the weights whose names start with `pattern`.
-
-    With a majority vote, one misshapen weight is reported as such instead of changing the architecture.
-    """
-    sizes = [
-        value.shape[axis] for key, value in tensors.items() if re.match(pattern, key) and value.ndim > axis
-    ]
-    if not sizes:
-        raise UserError("it has no weight named " + pattern.replace("\\", "") + ".")
-    return statistics.mode(sizes)
-
-
-def _plain(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
-
-
-def _is_count(value: Any, most: int) -> bool:
-    return _is_number(value) and value == int(value) and 1 <= value <= most
-
-
-def _is_list_of(values: Any, accepts: Callable[[Any], bool]) -> bool:
-    return isinstance(values, list | tuple) and len(values) > 0 and all(map(accepts, values))
+def write_weights(tensors: Tensors, path: Path, metadata: dict[str, str]) -> None:
+    """Write a file whole or not at all: safetensors if it has that suffix, and otherwise PyTorch's format."""
+    with atomic_output(path) as partial:
+        if path.suffix.lower() == ".safetensors":
+            write_safetensors(tensors, partial, metadata)
+        else:
+            write_torch(with_metadata(tensors, metadata), partial)

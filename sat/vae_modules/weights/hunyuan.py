@@ -6,20 +6,17 @@ from typing import ClassVar
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.tensor_files import Tensors
-from vae_modules.weights.family import (
-    MAX_DEPTH,
-    Family,
-    Naming,
-    Params,
-    count_numbered,
-    infer_size,
+from vae_modules.weights.family import Family, Inference, Params
+from vae_modules.weights.names import TO_LDM, rename, renamed
+from vae_modules.weights.options import (
     read_count,
     read_counts,
+    read_depth,
     read_factor,
-    rename,
     require,
     require_equal,
 )
+from vae_modules.weights.shapes import count_numbered, infer_size
 
 _SCALING_FACTOR = 1.03682
 
@@ -48,18 +45,19 @@ class Hunyuan(Family):
         require(config, spatial_compression_ratio=2 ** (len(widths) - 1))
         shared = {
             "block_out_channels": widths,
-            "layers_per_block": read_count(config, "layers_per_block", MAX_DEPTH),
+            "layers_per_block": read_depth(config, "layers_per_block"),
             "latent_channels": read_count(config, "latent_channels"),
             "temporal_compression": read_count(config, "temporal_compression_ratio"),
         }
-        encoder, decoder = (
-            shared | {"image_channels": read_count(config, channels), "match_channels": bool(config[match])}
-            for channels, match in (
-                ("in_channels", "downsample_match_channel"),
-                ("out_channels", "upsample_match_channel"),
-            )
-        )
-        return encoder, decoder
+        encoder = {
+            "image_channels": read_count(config, "in_channels"),
+            "match_channels": bool(config["downsample_match_channel"]),
+        }
+        decoder = {
+            "image_channels": read_count(config, "out_channels"),
+            "match_channels": bool(config["upsample_match_channel"]),
+        }
+        return shared | encoder, shared | decoder
 
     def to_diffusers(self, encoder: Params, decoder: Params) -> Params:
         require_equal(encoder, decoder, "block_out_channels", "layers_per_block")
@@ -82,22 +80,15 @@ class Hunyuan(Family):
             (r"\.(conv_in|conv_out|conv1|conv2)\.", r".\1.conv."),
         )
 
-    def namings(self) -> list[Naming]:
-        return [self.diffusers_key, self.original_key]
-
     def original_key(self, key: str, params: Params) -> str:
         """Return the name of our `key` in Tencent's file, whose decoder also begins at the coarsest level."""
         return rename(
             self.diffusers_key(key, params),
-            (r"mid_block\.resnets\.(\d)", lambda match: f"mid.block_{int(match[1]) + 1}"),
             (r"mid_block\.attentions\.0\.(?:to_)?", "mid.attn_1."),
-            (r"(down|up)_blocks", r"\1"),
-            (r"samplers\.0", "sample"),
-            ("resnets", "block"),
-            ("conv_shortcut", "nin_shortcut"),
+            *TO_LDM,
         )
 
-    def infer(self, tensors: Tensors) -> tuple[Params, Params, LatentScale] | None:
+    def infer(self, tensors: Tensors) -> Inference | None:
         if "encoder.down.0.block.0.norm1.gamma" not in tensors:
             return None
         levels = [rf"encoder\.down\.{level}\." for level in range(count_numbered(tensors, "encoder.down."))]
@@ -118,10 +109,15 @@ class Hunyuan(Family):
         )
         return encoder, decoder, LatentScale(_SCALING_FACTOR)
 
+    def infer_from_diffusers(self, tensors: Tensors) -> Inference | None:
+        if "encoder.mid_block.attentions.0.to_q.weight" not in tensors:  # Wan's norms have the same names
+            return None
+        return self.infer(renamed(tensors, *TO_LDM))
+
     def read_scale(self, config: Params) -> LatentScale:
         return read_factor(self.diffusers_defaults | config)
 
     def write_scale(self, scale: LatentScale, channels: int) -> Params:
-        if scale != LatentScale(scale.scaling_factor):
+        if not scale.is_factor_alone:
             raise UserError("HunyuanVideo's config has a scaling factor alone, and no shift or statistics.")
         return {"scaling_factor": scale.scaling_factor}

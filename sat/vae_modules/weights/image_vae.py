@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
@@ -9,22 +10,18 @@ import torch
 from sgm.inference.latent_scale import LatentScale
 from sgm.inference.other_tools import OtherTools
 from sgm.io.tensor_files import Tensors
-from vae_modules.weights.family import (
-    MAX_DEPTH,
-    Family,
-    Naming,
-    Params,
-    count_numbered,
-    infer_size,
-    lift_quant_convs,
+from vae_modules.weights import recognition
+from vae_modules.weights.family import Family, Inference, Naming, Params
+from vae_modules.weights.names import TO_LDM, lift_quant_convs, rename
+from vae_modules.weights.options import (
     read_count,
     read_counts,
+    read_depth,
     read_number,
-    read_statistics,
-    rename,
     require,
     require_equal,
 )
+from vae_modules.weights.shapes import count_numbered, infer_size, read_statistics
 
 _LEGACY_PROJECTIONS = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
 _ORIGINAL_ATTENTION = {"group_norm": "norm", "to_q": "q", "to_k": "k", "to_v": "v", "to_out.0": "proj_out"}
@@ -66,7 +63,7 @@ class ImageVae(Family):
         require(config, **_fixed_options(len(widths)))
         shared = {
             "block_out_channels": widths,
-            "layers_per_block": read_count(config, "layers_per_block", MAX_DEPTH),
+            "layers_per_block": read_depth(config, "layers_per_block"),
             "latent_channels": read_count(config, "latent_channels"),
             "norm_groups": read_count(config, "norm_num_groups"),
             "mid_attention": bool(config["mid_block_add_attention"]),
@@ -101,19 +98,33 @@ class ImageVae(Family):
     def diffusers_key(self, key: str, params: Params) -> str:
         return lift_quant_convs(key)
 
+    def original_key(self, key: str, params: Params) -> str:
+        return lift_quant_convs(_key_with_own_quant_convs(key, params))
+
     def namings(self) -> list[Naming]:
         return [
             self.diffusers_key,
             _legacy_key,
-            _original_key,
-            _original_key_with_own_quant_convs,
-            _mixed_key,
+            self.original_key,
+            _key_with_own_quant_convs,
+            self._mixed_key,
         ]
 
-    def infer(self, tensors: Tensors) -> tuple[Params, Params, LatentScale] | None:
+    def _mixed_key(self, key: str, params: Params) -> str:
+        """Trainers that convert back from diffusers leave its names on the attention's projections."""
+        projections = {theirs: ours for ours, theirs in _ORIGINAL_ATTENTION.items()}
+        original = self.original_key(key, params)
+        return rename(original, (r"(?<=attn_1\.)([qkv]|proj_out)", lambda match: projections[match[0]]))
+
+    def infer(self, tensors: Tensors) -> Inference | None:
         if (networks := _infer_networks(tensors)) is None or _BATCH_NORM[0] in tensors:
             return None
-        return *networks, LatentScale.unknown()  # several models have these shapes: see `recognition`
+        return *networks, LatentScale.unknown()
+
+    def recognise_scale(
+        self, vae: Tensors, others: Tensors, metadata: Mapping[str, str]
+    ) -> LatentScale | None:
+        return recognition.recognise_scale(vae, others, metadata)
 
     def assumptions(self, encoder: Params, decoder: Params) -> str | None:
         widths = [*encoder["block_out_channels"], *decoder["block_out_channels"]]
@@ -162,11 +173,16 @@ class Flux2(ImageVae):
         options = super().to_diffusers(encoder, decoder | {"block_out_channels": ours})
         return options | {"decoder_block_out_channels": None if widths == ours else widths}
 
-    def infer(self, tensors: Tensors) -> tuple[Params, Params, LatentScale] | None:
+    def infer(self, tensors: Tensors) -> Inference | None:
         if (networks := _infer_networks(tensors)) is None or _BATCH_NORM[0] not in tensors:
             return None
         config = self.diffusers_defaults | {"latent_channels": networks[0]["latent_channels"]}
         return *networks, self.read_buffers(config, tensors)
+
+    def recognise_scale(
+        self, vae: Tensors, others: Tensors, metadata: Mapping[str, str]
+    ) -> LatentScale | None:
+        return None  # its batch norm states it
 
     def read_scale(self, config: Params) -> LatentScale:
         return LatentScale()
@@ -190,32 +206,15 @@ def _patch_channels(config: Params) -> int:
     return int(config["latent_channels"] * math.prod(config["patch_size"]))
 
 
-def _original_key(key: str, params: Params) -> str:
-    """Return the name of our `key` in the files of Stable Diffusion, SDXL and Flux."""
-    return lift_quant_convs(_original_key_with_own_quant_convs(key, params))
-
-
-def _original_key_with_own_quant_convs(key: str, params: Params) -> str:
-    """The same in Flux.2's file. All of them number the decoder's levels from the finest."""
+def _key_with_own_quant_convs(key: str, params: Params) -> str:
+    """Return the name of our `key` in Flux.2's file. Every publisher's decoder begins at the finest level."""
     last_level = len(params["block_out_channels"]) - 1
     return rename(
         key,
-        (r"mid_block\.resnets\.(\d)", lambda match: f"mid.block_{int(match[1]) + 1}"),
         (r"mid_block\.attentions\.0\.(.+)\.", lambda match: f"mid.attn_1.{_ORIGINAL_ATTENTION[match[1]]}."),
         (r"up_blocks\.(\d+)", lambda match: f"up.{last_level - int(match[1])}"),
-        ("down_blocks", "down"),
-        ("resnets", "block"),
-        (r"samplers\.0", "sample"),
-        ("conv_shortcut", "nin_shortcut"),
         ("conv_norm_out", "norm_out"),
-    )
-
-
-def _mixed_key(key: str, params: Params) -> str:
-    """Trainers that convert back from diffusers leave its names on the attention's projections."""
-    projections = {theirs: ours for ours, theirs in _ORIGINAL_ATTENTION.items()}
-    return rename(
-        _original_key(key, params), (r"(?<=attn_1\.)([qkv]|proj_out)", lambda match: projections[match[0]])
+        *TO_LDM,
     )
 
 

@@ -1,11 +1,10 @@
-"""The weight adapters for LTX-Video and LTX-2: diffusers' format, and Lightricks' own files."""
+"""The weight adapters for LTX-Video and LTX-2: their diffusers configs. `ltx_files` has Lightricks' own."""
 
-import itertools
 import math
-import re
-from collections.abc import Iterator, Mapping
+from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 
@@ -14,28 +13,24 @@ from sgm.inference.latent_scale import LatentScale
 from sgm.inference.other_tools import OtherTools
 from sgm.io.tensor_files import Tensors
 from vae_modules.ltx import CELLS
-from vae_modules.weights.family import (
-    MAX_DEPTH,
-    Family,
-    Naming,
-    Params,
-    count_numbered,
-    infer_size,
+from vae_modules.weights import ltx_files
+from vae_modules.weights.family import Family, Inference, Params
+from vae_modules.weights.ltx_header import stated_params, vae_config
+from vae_modules.weights.names import rename
+from vae_modules.weights.options import (
+    MAX_BLOCKS,
     read_count,
     read_counts,
+    read_depth,
     read_factor,
     read_number,
-    read_statistics,
-    rename,
     require,
     require_equal,
 )
-from vae_modules.weights.ltx_header import stated_params, vae_config
+from vae_modules.weights.shapes import read_statistics
 
-_STEP_BY_VOXELS = {time * space**2: step for step, (time, space) in CELLS.items()}
 # diffusers' config has no option for it, and keeps a key with an underscore without reading it.
 _TIMESTEP_KEY = "_decode_timestep"
-_ORIGINAL_STATISTICS = ("per_channel_statistics.mean-of-means", "per_channel_statistics.std-of-means")
 _SHARED_DEFAULTS: Params = {
     "in_channels": 3,
     "out_channels": 3,
@@ -57,16 +52,18 @@ class _Lightricks(Family):
     decoder_target = "vae_modules.ltx.LTXDecoder"
     other_tensors = ("latents_mean", "latents_std", "per_channel_statistics.")
     other_tools = OtherTools(comfy_scale="statistics")
+    unrecorded_params: ClassVar[Mapping[str, Params]] = {decoder_target: {"timestep": 0.0}}
+    is_ltx2: ClassVar[bool]
     shortcut_conv: ClassVar[str]  # diffusers' name
     default_padding: ClassVar[str]  # of the decoder, in Lightricks' code for this family
 
+    @abstractmethod
     def read_levels(self, config: Params) -> tuple[Params, Params]:
         """Return the params that the two families' configs state in different ways."""
-        raise NotImplementedError
 
+    @abstractmethod
     def write_levels(self, encoder: Params, decoder: Params) -> Params:
         """The inverse of `read_levels`."""
-        raise NotImplementedError
 
     def from_diffusers(self, config: Params) -> tuple[Params, Params]:
         require(config, patch_size_t=1, encoder_causal=True)
@@ -105,19 +102,6 @@ class _Lightricks(Family):
 
     def to_diffusers(self, encoder: Params, decoder: Params) -> Params:
         require_equal(encoder, decoder, "patch_size", "norm_eps")
-        widths, factors = decoder["widths"], decoder["upsample_factor"]
-        inputs = [width * factor for width, factor in zip(widths, factors, strict=False)]
-        for index, (step, factor) in enumerate(zip(decoder["steps"], factors, strict=True)):
-            needs_block = inputs[index] != widths[index + 1]
-            is_plain = factor == 1 and not (
-                decoder["timestep_conditioning"] or decoder["inject_noise"][index]
-            )
-            if (needs_block and (index == len(factors) - 1 or not is_plain)) or (
-                step == "none" and factor > 1
-            ):
-                raise UserError(
-                    f"it cannot go from {widths[index + 1]} to {widths[index]} wide in this decoder."
-                )
         cells = [CELLS.get(step, (2, 2)) for step in encoder["steps"] if step != "none"]
         return {
             "in_channels": encoder["image_channels"],
@@ -128,12 +112,12 @@ class _Lightricks(Family):
             "layers_per_block": list(encoder["depths"]),
             "spatio_temporal_scaling": [step != "none" for step in encoder["steps"]],
             "downsample_type": ["conv" if step == "none" else step for step in encoder["steps"]],
-            "decoder_block_out_channels": inputs,
+            "decoder_block_out_channels": _decoder_inputs(decoder),
             "decoder_layers_per_block": list(decoder["depths"]),
             "decoder_spatio_temporal_scaling": [step != "none" for step in decoder["steps"]],
             "decoder_inject_noise": list(decoder["inject_noise"]),
             "upsample_residual": list(decoder["upsample_residual"]),
-            "upsample_factor": list(factors),
+            "upsample_factor": list(decoder["upsample_factor"]),
             "timestep_conditioning": decoder["timestep_conditioning"],
             **({_TIMESTEP_KEY: decoder["timestep"]} if decoder["timestep_conditioning"] else {}),
             "decoder_causal": decoder["causal"],
@@ -144,14 +128,26 @@ class _Lightricks(Family):
 
     def diffusers_key(self, key: str, params: Params) -> str:
         return rename(
-            _layer_key(key),
+            ltx_files.layer_key(key),
             (r"conv_shortcut\.norm", "norm3"),
             (r"conv_shortcut\.conv", self.shortcut_conv),
             (r"sampler\.", "samplers.0."),
         )
 
-    def namings(self) -> list[Naming]:
-        return [self.diffusers_key, original_key]
+    def original_key(self, key: str, params: Params) -> str:
+        return ltx_files.original_key(key, params)
+
+    def infer(self, tensors: Tensors) -> Inference | None:
+        inferred = ltx_files.infer(tensors)
+        if inferred is None or ltx_files.is_ltx2(inferred[0], inferred[1]) != self.is_ltx2:
+            return None
+        return inferred
+
+    def infer_from_diffusers(self, tensors: Tensors) -> Inference | None:
+        has_attention = any(key.startswith("encoder.mid_block.attentions.") for key in tensors)
+        if has_attention or "encoder.mid_block.resnets.0.conv1.conv.weight" not in tensors:
+            return None
+        return self.infer(ltx_files.from_diffusers_names(tensors))
 
     def read_scale(self, config: Params) -> LatentScale:
         return read_factor(self.diffusers_defaults | config)
@@ -177,12 +173,10 @@ class _Lightricks(Family):
 
     def assumptions(self, encoder: Params, decoder: Params) -> str | None:
         # A release's upsamplers tell its version, and so its padding and its shortcuts.
-        factors, is_uniform = (
-            set(decoder["upsample_factor"]),
-            set(decoder["steps"]) <= {"spatiotemporal", "none"},
-        )
+        factors = set(decoder["upsample_factor"])
+        is_uniform = set(decoder["steps"]) <= {"spatiotemporal", "none"}
         is_0_9_0 = is_uniform and factors == {1} and not decoder["timestep_conditioning"]
-        is_2_3 = not is_uniform and _is_ltx2(encoder, decoder)
+        is_2_3 = not is_uniform and ltx_files.is_ltx2(encoder, decoder)
         if is_0_9_0 or is_2_3 or all(decoder["upsample_residual"]):
             return None
         return "its upsamplers have no shortcuts, and no release has ones of these shapes"
@@ -192,6 +186,7 @@ class LTXVideo(_Lightricks):
     name = "LTX-Video"
     diffusers_class = "AutoencoderKLLTXVideo"
     encoder_target = "vae_modules.ltx.LTXEncoder"
+    is_ltx2 = False
     shortcut_conv = "conv_shortcut.conv"
     default_padding = "zeros"
     diffusers_defaults: ClassVar[Params] = _SHARED_DEFAULTS | {
@@ -210,16 +205,18 @@ class LTXVideo(_Lightricks):
     }
 
     def read_levels(self, config: Params) -> tuple[Params, Params]:
-        widths, kinds = read_counts(config, "block_out_channels"), set(_names(config, "down_block_types"))
+        widths = read_counts(config, "block_out_channels")
+        kinds = set(_names(config, "down_block_types"))
         if kinds == {"LTXVideoDownBlock3D"}:  # before version 0.9.5
-            widths, steps = [*widths, widths[-1]], ["conv"] * len(widths)
+            steps = ["conv"] * len(widths)
+            widths.append(widths[-1])
         elif kinds == {"LTXVideo095DownBlock3D"}:
             steps = _names(config, "downsample_type")
         else:
             raise UserError(
                 f"`down_block_types` is {config['down_block_types']}, and must be of one known kind."
             )
-        decoder = {"steps": ["spatiotemporal"] * MAX_DEPTH, "padding_mode": "zeros"}
+        decoder = {"steps": ["spatiotemporal"] * MAX_BLOCKS, "padding_mode": "zeros"}
         return {"widths": widths, "steps": _encoder_steps(config, steps[: len(widths) - 1])}, decoder
 
     def write_levels(self, encoder: Params, decoder: Params) -> Params:
@@ -227,21 +224,19 @@ class LTXVideo(_Lightricks):
             require(params, padding_mode="zeros")
         if set(decoder["steps"]) - {"spatiotemporal", "none"}:
             raise UserError("each step of its decoder doubles both time and space, or neither.")
-        widths, levels = list(encoder["widths"]), len(encoder["steps"])
+        widths = list(encoder["widths"])
+        levels = len(encoder["steps"])
         if set(encoder["steps"]).isdisjoint(CELLS) and widths[-1] == widths[-2]:
             return {"block_out_channels": widths[:-1], "down_block_types": ["LTXVideoDownBlock3D"] * levels}
         _require_no_transitions(encoder)
         return {"block_out_channels": widths, "down_block_types": ["LTXVideo095DownBlock3D"] * levels}
-
-    def infer(self, tensors: Tensors) -> tuple[Params, Params, LatentScale] | None:
-        inferred = _infer(tensors)
-        return None if inferred is None or _is_ltx2(*inferred[:2]) else inferred
 
 
 class LTX2(_Lightricks):
     name = "LTX-2"
     diffusers_class = "AutoencoderKLLTX2Video"
     encoder_target = "vae_modules.ltx.LTX2Encoder"
+    is_ltx2 = True
     shortcut_conv = "conv_shortcut"
     default_padding = "reflect"
     diffusers_defaults: ClassVar[Params] = _SHARED_DEFAULTS | {
@@ -285,10 +280,6 @@ class LTX2(_Lightricks):
             "decoder_spatial_padding_mode": decoder["padding_mode"],
         }
 
-    def infer(self, tensors: Tensors) -> tuple[Params, Params, LatentScale] | None:
-        inferred = _infer(tensors)
-        return inferred if inferred is not None and _is_ltx2(*inferred[:2]) else None
-
 
 def _names(config: Params, name: str) -> list[str]:
     values = config[name]
@@ -306,7 +297,7 @@ def _flags(config: Params, name: str, count: int) -> list[bool]:
 
 
 def _depths(config: Params, name: str) -> list[int]:
-    return [read_count({name: depth}, name, MAX_DEPTH) for depth in read_counts(config, name)]
+    return [read_depth({name: depth}, name) for depth in read_counts(config, name)]
 
 
 def _encoder_steps(config: Params, steps: list[str]) -> list[str]:
@@ -314,124 +305,20 @@ def _encoder_steps(config: Params, steps: list[str]) -> list[str]:
     return [step if on else "none" for step, on in zip(steps, scaled, strict=False)]
 
 
+def _decoder_inputs(decoder: Params) -> list[int]:
+    """The width before each step, as diffusers lists it. Refuses a change of width that diffusers lacks."""
+    widths = decoder["widths"]
+    factors = decoder["upsample_factor"]
+    inputs = [width * factor for width, factor in zip(widths, factors, strict=False)]
+    for index, (step, factor) in enumerate(zip(decoder["steps"], factors, strict=True)):
+        needs_block = inputs[index] != widths[index + 1]
+        is_plain = factor == 1 and not (decoder["timestep_conditioning"] or decoder["inject_noise"][index])
+        may_have_block = is_plain and index < len(factors) - 1
+        if (needs_block and not may_have_block) or (step == "none" and factor > 1):
+            raise UserError(f"it cannot go from {widths[index + 1]} to {widths[index]} wide in this decoder.")
+    return inputs
+
+
 def _require_no_transitions(encoder: Params) -> None:
-    if any(part.endswith("conv_out") for part in _parts(encoder)):
+    if any(part.endswith("conv_out") for part in ltx_files.encoder_parts(encoder)):
         raise UserError("only a step that folds voxels into the channels can change its encoder's width.")
-
-
-def _layer_key(key: str) -> str:
-    """Return `key` with the names that both formats give the layers within a block."""
-    return rename(
-        key,
-        (r"noise\.(\d)\.weight", lambda match: f"per_channel_scale{int(match[1]) + 1}"),
-        (r"(scale_shift_table|timestep_scale_multiplier)\.weight", r"\1"),
-        (r"time_embedder\.", "time_embedder.timestep_embedder."),
-        (r"(conv_in|conv_out|conv1|conv2|downsampler)\.(weight|bias)", r"\1.conv.\2"),
-        (r"sampler\.0\.", "sampler.conv.conv."),
-    )
-
-
-def _parts(params: Params) -> Iterator[str]:
-    """Yield our names for the parts that Lightricks' files number in one list, in its order."""
-    widths, steps = params["widths"], params["steps"]
-    if "upsample_factor" not in params:
-        for level, step in enumerate(steps):
-            changes = step not in CELLS and widths[level] != widths[level + 1]
-            names = ["", *[".downsampler"] * (step != "none"), *[".conv_out"] * changes]
-            yield from (f"down_blocks.{level}{name}" for name in names)
-        yield "mid_block"
-        return
-    yield "mid_block"
-    for level, index in enumerate(reversed(range(len(steps)))):
-        is_step = steps[index] != "none"
-        changes = widths[index] * (params["upsample_factor"][index] if is_step else 1) != widths[index + 1]
-        names = [*[".conv_in"] * changes, *[".upsampler"] * is_step, ""]
-        yield from (f"up_blocks.{level}{name}" for name in names)
-
-
-def original_key(key: str, params: Params) -> str:
-    """Return the name of our `key` in Lightricks' files."""
-    half, _, key = _layer_key(key).partition(".")
-    owners = [(part, index) for index, part in enumerate(_parts(params)) if key.startswith(f"{part}.")]
-    if owners:
-        part, index = max(owners, key=lambda owner: len(owner[0]))
-        key = f"{'down' if half == 'encoder' else 'up'}_blocks.{index}{key.removeprefix(part)}"
-    return f"{half}." + rename(
-        key,
-        ("resnets", "res_blocks"),
-        (r"conv_shortcut\.norm", "norm3.norm"),
-        (r"conv_shortcut\.conv", "conv_shortcut"),
-        (r"^(time_embedder|scale_shift_table)", r"last_\1"),
-    )
-
-
-class _Run(NamedTuple):
-    """A run of residual blocks in one of Lightricks' files, and what leads on to the next."""
-
-    width: int
-    depth: int
-    is_noisy: bool
-    convs: Tensors  # the weights of a "conv" of stride 2, or of a "fold" of voxels
-
-
-def _runs(tensors: Tensors, blocks: str) -> list[_Run]:
-    runs: list[_Run] = []
-    for part in (f"{blocks}{index}." for index in range(count_numbered(tensors, blocks))):
-        if depth := count_numbered(tensors, f"{part}res_blocks."):
-            width = infer_size(tensors, re.escape(f"{part}res_blocks.0.conv"))
-            runs.append(_Run(width, depth, f"{part}res_blocks.0.per_channel_scale1" in tensors, {}))
-        elif runs:
-            names = {"conv": f"{part}conv.weight", "fold": f"{part}conv.conv.weight"}
-            runs[-1].convs.update({kind: tensors[name] for kind, name in names.items() if name in tensors})
-    return runs
-
-
-def _step_that_folds(voxels: int) -> str:
-    if voxels not in _STEP_BY_VOXELS:
-        raise UserError(f"it has LTX's names, and a step that folds {voxels} voxels, which LTX has not.")
-    return _STEP_BY_VOXELS[voxels]
-
-
-def _infer(tensors: Tensors) -> tuple[Params, Params, LatentScale] | None:
-    down, up = _runs(tensors, "encoder.down_blocks."), _runs(tensors, "decoder.up_blocks.")[::-1]
-    if not (down and up):
-        return None
-    channels = infer_size(tensors, r"decoder\.conv_in\.", axis=1)
-    shared = {
-        "latent_channels": channels,
-        "patch_size": math.isqrt(infer_size(tensors, r"decoder\.conv_out\.") // 3),
-    }
-    encoder: Params = {
-        "widths": [run.width for run in down],
-        "depths": [run.depth for run in down],
-        "steps": [],
-    }
-    for run, following in itertools.pairwise(down):
-        fold = run.convs.get("fold")
-        plain = "conv" if run.convs else "none"
-        encoder["steps"].append(plain if fold is None else _step_that_folds(following.width // len(fold)))
-    folds = [(run.width, coarser.convs.get("fold")) for run, coarser in itertools.pairwise(up)]
-    steps = ["none" if fold is None else _step_that_folds(len(fold) // width) for width, fold in folds]
-    factors = [1 if fold is None else fold.shape[1] // width for width, fold in folds]
-    decoder: Params = {
-        "widths": [run.width for run in up],
-        "depths": [run.depth for run in up],
-        "steps": steps,
-        "upsample_factor": factors,
-        "inject_noise": [run.is_noisy for run in up],
-        "timestep_conditioning": "decoder.last_scale_shift_table" in tensors,
-    }
-    # Shapes do not tell these. From LTX-Video 0.9.1 to LTX-2.0, upsamplers halve the width, with shortcuts.
-    has_shortcuts = set(steps) == {"spatiotemporal"} and set(factors) == {2}
-    decoder["upsample_residual"] = [has_shortcuts] * len(steps)
-    decoder["padding_mode"] = "reflect" if has_shortcuts and _is_ltx2(encoder, decoder) else "zeros"
-    scale = LatentScale.unknown()
-    if _ORIGINAL_STATISTICS[1] in tensors:
-        mean, std = read_statistics(tensors, _ORIGINAL_STATISTICS, channels)
-        scale = LatentScale(mean=mean, std=std)
-    return shared | encoder, shared | decoder, scale
-
-
-def _is_ltx2(encoder: Params, decoder: Params) -> bool:
-    """LTX-Video has this encoder from version 0.9.5, but its decoder then takes a timestep."""
-    return set(encoder["steps"]) <= CELLS.keys() and not decoder["timestep_conditioning"]

@@ -6,7 +6,8 @@ from typing import Any, get_args
 
 from sgm.errors import UserError
 from sgm.parallel.exchange import Border
-from vae_modules.weights.family import Params, read_number, require
+from vae_modules.weights.family import Params
+from vae_modules.weights.options import read_number, require
 
 # What our networks always do. Other values may come with weights of the same shapes.
 _FIXED = {"dims": 3, "norm_layer": "pixel_norm", "latent_log_var": "uniform"}

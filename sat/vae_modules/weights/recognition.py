@@ -1,16 +1,17 @@
 """Tell the latent scale of an image VAE's file. Several models with scales of their own share its shapes."""
 
-import hashlib
 import re
 from collections.abc import Mapping
 
 import torch
 
 from sgm.inference.latent_scale import LatentScale
+from sgm.io.digests import weights_digest
 from sgm.io.tensor_files import Tensors
-from vae_modules.weights.family import read_statistics
+from vae_modules.image_vae import STABLE_DIFFUSION_FACTOR
+from vae_modules.weights.shapes import read_statistics
 
-_STABLE_DIFFUSION = LatentScale(0.18215)
+_STABLE_DIFFUSION = LatentScale(STABLE_DIFFUSION_FACTOR)
 _SDXL = LatentScale(0.13025)
 _SD3 = LatentScale(1.5305, 0.0609)
 _FLUX = LatentScale(0.3611, 0.1159)
@@ -29,10 +30,10 @@ _SCALE_BY_MODELSPEC = {"Flux.1-AE": _FLUX}
 
 # Of each release in float32, in float16, and in float16 made from bfloat16. Other copies equal one of these.
 _SCALE_BY_FINGERPRINT = {
-    **dict.fromkeys(
-        ("da03faa07dad582b", "bdd3141c92cf5cbc", "3c71d85e29389e60"), _STABLE_DIFFUSION
-    ),  # sd-vae-ft-mse
-    **dict.fromkeys(("5d239aa0a9b23601", "032d380c36802f4c", "20159025b79932b7"), _SDXL),  # sdxl-vae
+    # stabilityai/sd-vae-ft-mse
+    **dict.fromkeys(("a00e5f51dcf05467", "5e7579979952d526", "5de44d1f73decff9"), _STABLE_DIFFUSION),
+    # stabilityai/sdxl-vae
+    **dict.fromkeys(("adadf808f8ed24ca", "0749caa908a30daf", "b200090c1378ca7f"), _SDXL),
 }
 
 
@@ -57,9 +58,8 @@ def recognise_scale(vae: Tensors, others: Tensors, metadata: Mapping[str, str]) 
 
 def fingerprint(vae: Tensors) -> str:
     """Return a digest of the encoder's values in bfloat16, which depends on no name, shape or order."""
-    digests = (
-        hashlib.sha256(weight.detach().to(torch.bfloat16).flatten().view(torch.uint8).numpy().data).digest()
-        for name, weight in vae.items()
-        if name.startswith(("encoder.", "quant_conv."))
-    )
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()[:16]
+    encoder = {
+        name: weight.detach() for name, weight in vae.items() if name.startswith(("encoder.", "quant_conv."))
+    }
+    in_order = sorted(encoder, key=lambda name: weights_digest({name: encoder[name]}, torch.bfloat16))
+    return weights_digest({name: encoder[name] for name in in_order}, torch.bfloat16)

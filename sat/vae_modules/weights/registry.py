@@ -9,6 +9,7 @@ from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.other_tools import MUSUBI_ARCHITECTURES
 from sgm.layers import Network
+from sgm.runs.checkpoint import UNRECORDED_PARAMS
 from vae_modules.weights.cogvideox import CogVideoX
 from vae_modules.weights.family import AUTOENCODER, Family, Params
 from vae_modules.weights.hunyuan import Hunyuan
@@ -76,6 +77,7 @@ def register_family(family: Family) -> None:
                 "give the new family a subclass of the encoder."
             )
     FAMILIES[:] = [*others, family]
+    UNRECORDED_PARAMS.update(family.unrecorded_params)
     if musubi := family.other_tools.musubi:
         MUSUBI_ARCHITECTURES[musubi.short_name] = musubi
 

@@ -40,7 +40,7 @@ def check_folder(folder: Path, family: Family) -> None:
             f"{folder} also holds {', '.join(others)}, from which loaders would go on reading the old VAE. "
             "Move that out of the folder, or export to another."
         )
-    replaced = [CONFIG_NAME] * (folder / CONFIG_NAME).exists() + weights
+    replaced = [CONFIG_NAME, *weights] if (folder / CONFIG_NAME).exists() else weights
     class_name = _config_in(folder).get("_class_name")
     if replaced and not any(class_name == other.diffusers_class for other in FAMILIES):
         raise UserError(
@@ -54,7 +54,7 @@ def check_folder(folder: Path, family: Family) -> None:
         )
 
 
-def check_file(path: Path) -> None:
+def check_not_checkpoint(path: Path) -> None:
     """Refuse a whole checkpoint as an export's target."""
     others = {}
     with suppress(UserError):  # there is none, or it holds no weights

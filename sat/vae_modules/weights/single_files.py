@@ -7,14 +7,8 @@ from dataclasses import dataclass
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.tensor_files import Tensors
-from vae_modules.weights.family import Family, Params
-from vae_modules.weights.image_vae import ImageVae
-from vae_modules.weights.recognition import recognise_scale
+from vae_modules.weights.family import SCALE_KEY, Family, Inference, Params
 from vae_modules.weights.registry import FAMILIES, supported
-from vae_modules.weights.state_dicts import in_publishers_names
-
-# Where an export keeps a scale that no publisher's code supplies.
-SCALE_KEY = "halo_vae.latent_scale"
 
 # Under which a whole checkpoint, or a wrapper of PyTorch's, keeps the VAE.
 _VAE_PREFIXES = ("first_stage_model.", "vae.", "module.", "_orig_mod.")
@@ -58,19 +52,18 @@ def infer_model(vae: Tensors, others: Tensors, metadata: Mapping[str, str]) -> I
     doubt = None if stated else family.assumptions(encoder, decoder)
     if SCALE_KEY in metadata:
         scale = _read_record(metadata[SCALE_KEY])
-    elif type(family) is ImageVae:
-        scale = recognise_scale(vae, others, metadata)
-    return Inferred(family, *stated or (encoder, decoder), scale, doubt)
+    else:
+        scale = family.recognise_scale(vae, others, metadata) or scale
+    encoder, decoder = stated or (encoder, decoder)
+    return Inferred(family, encoder, decoder, scale, doubt)
 
 
-def _from_shapes(tensors: Tensors) -> tuple[Family, tuple[Params, Params, LatentScale]]:
+def _from_shapes(tensors: Tensors) -> tuple[Family, Inference]:
     for family in FAMILIES:
         if inferred := family.infer(tensors):
             return family, inferred
-    renamed = in_publishers_names(tensors) or {}
     for family in FAMILIES:
-        if inferred := family.infer(renamed):
-            inferred[0].pop("norm_window", None)  # SAT's, where the default is diffusers'
+        if inferred := family.infer_from_diffusers(tensors):
             return family, inferred
     raise UserError(
         f"its weights have no names that a publisher or diffusers uses. Supported: {supported()}."

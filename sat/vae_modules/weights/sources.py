@@ -3,8 +3,8 @@
 import difflib
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -18,9 +18,10 @@ from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PathLike, user_path
 from sgm.io.tensor_files import Tensors, read_metadata, read_tensors
 from sgm.runs.folder import is_run, read_model
-from vae_modules.weights.family import Family, Params, read_number
+from vae_modules.weights.family import Family, Params
 from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM, Folder, read_json
 from vae_modules.weights.matching import match_weights, own_weights
+from vae_modules.weights.options import read_number
 from vae_modules.weights.registry import check_own_classes, family_of_class, family_of_config
 from vae_modules.weights.single_files import infer_model, split_checkpoint
 
@@ -33,7 +34,7 @@ _GIVE_CONFIG = "Give the model's config, such as one in configs/models/: `--base
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """A saved model, in any format.
 
     Attributes:
@@ -56,8 +57,34 @@ class Source:
     buffered_scale: Callable[[Tensors], LatentScale] | None = None
     trained: Params | None = None
 
-    def describe(self, vae: Autoencoder, tensors: Tensors | None) -> None:
-        """Give `vae`, which holds these weights, what else the source says of them."""
+    def load_into(
+        self, vae: Autoencoder, ignore_keys: Iterable[str] = (), device: torch.device | str | None = None
+    ) -> list[str]:
+        """Give `vae`, which has this architecture, the weights and all that `describe` gives.
+
+        Args:
+            ignore_keys: Prefixes of the weights to leave as they are.
+            device: Where to put the weights of a model that was built on the meta device.
+
+        Returns:
+            The names of the weights that were left.
+        """
+        tensors = self.tensors()
+        own = vae.state_dict()
+        weights = {}
+        for ours, theirs in match_weights(vae, tensors, self.name, ignore_keys).items():
+            weight = tensors[theirs].detach().reshape(own[ours].shape)
+            if (
+                device is not None
+            ):  # a copy, so that the model neither pages in from the file nor changes with it
+                weight = weight.to(device, own[ours].dtype, copy=True, memory_format=torch.contiguous_format)
+            weights[ours] = weight
+        vae.load_state_dict(weights, strict=False, assign=device is not None)
+        self.describe(vae, tensors)
+        return [key for key in own if key not in weights]
+
+    def describe(self, vae: Autoencoder, tensors: Tensors | None = None) -> None:
+        """Give `vae` what the source says of its weights: their latent scale and diffusers config."""
         recorded = self.recorded_scale(tensors)
         yields_to_config = self.is_bare or not recorded.is_known
         vae.latent_scale = vae.stated_scale if vae.stated_scale and yields_to_config else recorded
@@ -77,7 +104,7 @@ def open_source(
     ema: bool = True,
     revision: str | None = None,
     subfolder: str | None = None,
-) -> Source:
+) -> ModelSource:
     """Recognise the format of `source` and describe it. The arguments are those of `load_vae`."""
     on_hub = _is_hub_id(source)
     if revision and not on_hub:
@@ -103,24 +130,6 @@ def open_source(
     return _folder_source(Folder(str(path)), variant)
 
 
-def load_into(vae: Autoencoder, path: PathLike | Source, ignore_keys: Iterable[str] = ()) -> None:
-    """Copy a saved model's weights and latent scale into `vae`, in place.
-
-    Args:
-        vae: A `VideoAutoencoder` of the saved model's architecture.
-        path: Any source on disk or on the Hub that `load_vae` takes, or one that is already open.
-        ignore_keys: Prefixes of the weights that keep their current values.
-    """
-    source = path if isinstance(path, Source) else open_source(path)
-    tensors = source.tensors()
-    names = match_weights(vae, tensors, source.name, ignore_keys)
-    state = vae.state_dict()
-    with torch.no_grad():
-        for ours, theirs in names.items():
-            state[ours].copy_(tensors[theirs].reshape(state[ours].shape))
-    source.describe(vae, tensors)
-
-
 def is_weight_file(source: PathLike) -> bool:
     """Return whether `source` is a file of weights with no config, or a publisher's folder of one.
 
@@ -134,7 +143,7 @@ def is_weight_file(source: PathLike) -> bool:
     return False
 
 
-def _folder_source(folder: Folder, variant: str | None) -> Source:
+def _folder_source(folder: Folder, variant: str | None) -> ModelSource:
     if folder.published_file is not None:
         return _file_source(folder.published_file)
     if family := _publishers_family(folder.config):
@@ -143,56 +152,51 @@ def _folder_source(folder: Folder, variant: str | None) -> Source:
     return _diffusers_source(folder.source, folder.config, lambda: folder.read_weights(variant))
 
 
-def _diffusers_source(name: str, config: Params, tensors: Callable[[], Tensors]) -> Source:
-    try:
+def _diffusers_source(name: str, config: Params, tensors: Callable[[], Tensors]) -> ModelSource:
+    with _loading(name):
         family = family_of_class(config.get("_class_name", f"a {CONFIG_NAME} without `_class_name`"))
         if config.get("quantization_config"):
             raise UserError("`quantization_config` is set, and only unquantised weights are supported.")
         architecture = family.architecture(*family.from_diffusers(family.diffusers_defaults | config))
         latent_scale = family.read_scale(config)
-    except UserError as error:
-        raise UserError(f"Cannot load {name}: {error}") from None
     options = {key: value for key, value in config.items() if key in family.diffusers_defaults}
     if unknown := [key for key in config if key not in options and not key.startswith("_")]:
         logger.info("Ignoring, as diffusers does, these keys of %s: %s.", name, ", ".join(unknown))
     options["_class_name"] = family.diffusers_class
 
     def buffered_scale(tensors: Tensors) -> LatentScale:
-        try:
+        with _loading(name):
             return family.read_buffers(family.diffusers_defaults | config, tensors)
-        except UserError as error:
-            raise UserError(f"Cannot load {name}: {error}") from None
 
     has_buffers = type(family).read_buffers is not Family.read_buffers
-    return Source(
+    return ModelSource(
         name,
-        lambda: architecture,
-        tensors,
-        latent_scale,
-        options,
+        architecture=lambda: architecture,
+        tensors=tensors,
+        latent_scale=latent_scale,
+        diffusers_config=options,
         buffered_scale=buffered_scale if has_buffers else None,
     )
 
 
-def _run_source(path: Path, ema: bool) -> Source:
+def _run_source(path: Path, ema: bool) -> ModelSource:
     saved = read_model(path, ema=ema)
 
     def architecture() -> Params:
         check_own_classes(saved.architecture, str(path))
         return saved.architecture
 
-    scale = LatentScale.from_record(saved.latent_scale)
-    return Source(
+    return ModelSource(
         str(path),
-        architecture,
-        lambda: saved.state_dict,
-        scale,
-        saved.source_config,
+        architecture=architecture,
+        tensors=lambda: saved.state_dict,
+        latent_scale=LatentScale.from_record(saved.latent_scale),
+        diffusers_config=saved.source_config,
         trained=saved.architecture,
     )
 
 
-def _file_source(path: Path) -> Source:
+def _file_source(path: Path) -> ModelSource:
     source = _bare_source(str(path), read_tensors(path), read_metadata(path))
     config = _config_beside(path)
     if family := _publishers_family(config):
@@ -207,15 +211,15 @@ def _file_source(path: Path) -> Source:
     return replace(described, architecture=refusal, is_bare=True)
 
 
-def _bare_source(name: str, contents: Tensors, metadata: Mapping[str, str]) -> Source:
+def _bare_source(name: str, contents: Tensors, metadata: Mapping[str, str]) -> ModelSource:
     tensors, others = split_checkpoint(contents)
     try:
         model = infer_model(tensors, others, metadata)
     except UserError as error:
-        return Source(name, _refusal(name, str(error)), lambda: tensors, is_bare=True)
+        return ModelSource(name, _refusal(name, str(error)), lambda: tensors, is_bare=True)
     architecture = partial(model.family.architecture, model.encoder, model.decoder)
     refusal = model.doubt and _refusal(name, f"nothing in it shows that {model.doubt}.")
-    return Source(name, refusal or architecture, lambda: tensors, model.scale, is_bare=True)
+    return ModelSource(name, refusal or architecture, lambda: tensors, model.scale, is_bare=True)
 
 
 def _refusal(name: PathLike, reason: str, fix: str = _GIVE_CONFIG) -> Callable[[], Params]:
@@ -237,12 +241,19 @@ def _publishers_family(config: Params) -> Family | None:
     return family if family and config["_class_name"] in family.published_classes else None
 
 
-def _with_publishers_scale(source: Source, family: Family, config: Params) -> Source:
-    try:
+def _with_publishers_scale(source: ModelSource, family: Family, config: Params) -> ModelSource:
+    with _loading(source.name):
         shift = read_number({"shift_factor": None} | config, "shift_factor", 0.0)
         return replace(source, latent_scale=replace(family.read_scale(config), shift_factor=shift))
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    """Report an adapter's refusal as the reason why the model does not load."""
+    try:
+        yield
     except UserError as error:
-        raise UserError(f"Cannot load {source.name}: {error}") from None
+        raise UserError(f"Cannot load {name}: {error}") from None
 
 
 def _is_hub_id(source: PathLike | nn.Module) -> bool:

@@ -4,26 +4,27 @@ import math
 import re
 import statistics
 from collections.abc import Sequence
+from pathlib import Path
 from typing import ClassVar
 
+import torch
+
 from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
 from sgm.inference.other_tools import MusubiArchitecture, OtherTools
 from sgm.io.tensor_files import Tensors
-from vae_modules.weights.family import (
-    MAX_DEPTH,
-    Family,
-    Naming,
-    Params,
+from vae_modules.weights.family import Family, Inference, Params, write_weights
+from vae_modules.weights.names import lift_quant_convs, rename, renamed
+from vae_modules.weights.options import (
     channel_statistics,
-    infer_size,
-    lift_quant_convs,
     read_count,
     read_counts,
-    rename,
+    read_depth,
     require,
     require_equal,
 )
+from vae_modules.weights.shapes import count_numbered, infer_size
 
 # Wan's files hold no latent statistics: these are from its source code.
 # fmt: off
@@ -64,6 +65,8 @@ class Wan(Family):
     encoder_target = "vae_modules.wan.WanEncoder"
     decoder_target = "vae_modules.wan.WanDecoder"
     published_files: ClassVar[tuple[str, ...]] = ("Wan2.1_VAE.pth", "Wan2.2_VAE.pth")
+    file_suffixes = (".safetensors", ".pth", ".pt")
+    file_format = "Wan's single file"
     other_tools = OtherTools(musubi=MusubiArchitecture("wan", "wan"))
     diffusers_defaults: ClassVar[Params] = {
         "base_dim": 96,
@@ -86,7 +89,8 @@ class Wan(Family):
 
     def from_diffusers(self, config: Params) -> tuple[Params, Params]:
         require(config, attn_scales=[], out_channels=config["in_channels"])
-        dim_mult, halves_time = read_counts(config, "dim_mult"), config["temperal_downsample"]
+        dim_mult = read_counts(config, "dim_mult")
+        halves_time = config["temperal_downsample"]
         if not isinstance(halves_time, list | tuple) or len(halves_time) != len(dim_mult) - 1:
             raise UserError(
                 f"`temperal_downsample` is {halves_time!r}, and must be one shorter than `dim_mult`."
@@ -102,7 +106,7 @@ class Wan(Family):
             "base_dim": read_count(config, "base_dim"),
             "z_dim": read_count(config, "z_dim"),
             "dim_mult": dim_mult,
-            "num_res_blocks": read_count(config, "num_res_blocks", MAX_DEPTH),
+            "num_res_blocks": read_depth(config, "num_res_blocks"),
             "temporal_downsample": [bool(flag) for flag in halves_time],
             "is_residual": bool(config["is_residual"]),
             "patch_size": patch_size,
@@ -113,7 +117,8 @@ class Wan(Family):
 
     def to_diffusers(self, encoder: Params, decoder: Params) -> Params:
         require_equal(encoder, decoder, *(name for name in encoder if name != "base_dim"))
-        halves_time, patch_size = list(encoder["temporal_downsample"]), encoder["patch_size"]
+        halves_time = list(encoder["temporal_downsample"])
+        patch_size = encoder["patch_size"]
         _require_fourfold("temporal_downsample", halves_time)
         return {
             "base_dim": encoder["base_dim"],
@@ -134,10 +139,35 @@ class Wan(Family):
     def diffusers_key(self, key: str, params: Params) -> str:
         return lift_quant_convs(key)
 
-    def namings(self) -> list[Naming]:
-        return [self.diffusers_key, original_key]
+    def original_key(self, key: str, params: Params) -> str:
+        """Return the name of our `key` in Wan's own files, which number most layers by position."""
+        depth = params["num_res_blocks"]
 
-    def infer(self, tensors: Tensors) -> tuple[Params, Params, LatentScale] | None:
+        def decoder_block(match: re.Match[str]) -> str:
+            # A level is depth + 1 residual blocks and then the upsampler.
+            level = int(match[1])
+            position = depth + 1 if match[2] is None else int(match[2])
+            if params["is_residual"]:
+                return f"upsamples.{level}.upsamples.{position}"
+            return f"upsamples.{level * (depth + 2) + position}"
+
+        return rename(
+            key,
+            (r"\.(norm[12]|conv[12])\.", lambda match: f".residual.{_RESIDUAL_POSITIONS[match[1]]}."),
+            (r"^encoder\.quant_conv", "conv1"),
+            (r"^decoder\.post_quant_conv", "conv2"),
+            ("conv_in", "conv1"),
+            ("conv_shortcut", "shortcut"),
+            ("norm_out", "head.0"),
+            ("conv_out", "head.2"),
+            (r"mid_block\.resnets\.(\d)", lambda match: f"middle.{2 * int(match[1])}"),
+            (r"mid_block\.attentions\.0", "middle.1"),
+            (r"up_blocks\.(\d+)\.(?:resnets\.(\d+)|upsamplers\.0|upsampler)", decoder_block),
+            ("down_blocks|resnets", "downsamples"),
+            ("downsampler", f"downsamples.{depth}"),
+        )
+
+    def infer(self, tensors: Tensors) -> Inference | None:
         levels, halves_time = _encoder_levels(tensors)
         if not all(levels):
             return None
@@ -153,8 +183,22 @@ class Wan(Family):
             "patch_size": patch_size,
         }
         decoder = encoder | {"base_dim": infer_size(tensors, r"decoder\.conv1\.") // encoder["dim_mult"][-1]}
-        scale = _PUBLISHED_SCALES.get((encoder["z_dim"], encoder["is_residual"]), LatentScale.unknown())
-        return encoder, decoder, scale
+        return encoder, decoder, _published_scale(encoder)
+
+    def infer_from_diffusers(self, tensors: Tensors) -> Inference | None:
+        if "encoder.mid_block.attentions.0.to_qkv.weight" not in tensors:
+            return None
+        depth = count_numbered(tensors, "encoder.down_blocks.0.resnets.")
+        # Only the weights that `infer` looks at need Wan's names.
+        rules = (
+            (r"\.(conv[12])\.", r".residual.\1."),
+            ("^post_quant_conv", "conv2"),
+            ("conv_in", "conv1"),
+            ("conv_out", "head.2"),
+            ("down_blocks|resnets", "downsamples"),
+            ("downsampler", f"downsamples.{depth}"),
+        )
+        return self.infer(renamed(tensors, *rules))
 
     def read_scale(self, config: Params) -> LatentScale:
         config = self.diffusers_defaults | config
@@ -166,6 +210,33 @@ class Wan(Family):
         # Wan's config has no factor and no shift, so they fold into the statistics.
         means, stds = scale.as_statistics(channels)
         return {"latents_mean": means, "latents_std": stds}
+
+    def check_file(self, encoder: Params, decoder: Params, tensors: Tensors) -> None:
+        self.to_diffusers(encoder, decoder)  # Wan's code builds no more than diffusers'
+        require(encoder, image_channels=3)
+        super().check_file(encoder, decoder, tensors)
+
+    def write_file(self, vae: Autoencoder, tensors: Tensors, path: Path) -> None:
+        """Readers apply the published scale whatever a file says. If there is none, it holds ours."""
+        scale = vae.latent_scale
+        published = _published_scale(vae.encoder.params)
+        if not published.is_known:
+            super().write_file(vae, tensors, path)
+            return
+        if scale.is_known:
+            ours, theirs = (
+                torch.tensor(each.as_statistics(vae.latent_channels)) for each in (scale, published)
+            )
+            fits = torch.allclose(ours, theirs)
+        else:
+            fits = not vae.is_loaded  # no diffusion model expects another
+        if not fits:
+            raise UserError(
+                "Whatever reads Wan's single file applies Wan's published latent statistics, and this "
+                f"model's are {'others' if scale.is_known else 'unknown'}. Export to a diffusers folder "
+                "instead."
+            )
+        write_weights(tensors, path, metadata={})
 
 
 class QwenImage(Wan):
@@ -199,32 +270,8 @@ class QwenImage(Wan):
         return {name: options[name] for name in _QWEN_OPTIONS} | {"input_channels": encoder["image_channels"]}
 
 
-def original_key(key: str, params: Params) -> str:
-    """Return the name of our `key` in Wan's own files, which number most layers by position."""
-    depth = params["num_res_blocks"]
-
-    def decoder_block(match: re.Match[str]) -> str:
-        # A level is depth + 1 residual blocks and then the upsampler.
-        level, position = int(match[1]), depth + 1 if match[2] is None else int(match[2])
-        if params["is_residual"]:
-            return f"upsamples.{level}.upsamples.{position}"
-        return f"upsamples.{level * (depth + 2) + position}"
-
-    return rename(
-        key,
-        (r"\.(norm[12]|conv[12])\.", lambda match: f".residual.{_RESIDUAL_POSITIONS[match[1]]}."),
-        (r"^encoder\.quant_conv", "conv1"),
-        (r"^decoder\.post_quant_conv", "conv2"),
-        ("conv_in", "conv1"),
-        ("conv_shortcut", "shortcut"),
-        ("norm_out", "head.0"),
-        ("conv_out", "head.2"),
-        (r"mid_block\.resnets\.(\d)", lambda match: f"middle.{2 * int(match[1])}"),
-        (r"mid_block\.attentions\.0", "middle.1"),
-        (r"up_blocks\.(\d+)\.(?:resnets\.(\d+)|upsamplers\.0|upsampler)", decoder_block),
-        ("down_blocks|resnets", "downsamples"),
-        ("downsampler", f"downsamples.{depth}"),
-    )
+def _published_scale(encoder: Params) -> LatentScale:
+    return _PUBLISHED_SCALES.get((encoder["z_dim"], encoder["is_residual"]), LatentScale.unknown())
 
 
 def _require_fourfold(name: str, halves_time: Sequence[bool]) -> None:

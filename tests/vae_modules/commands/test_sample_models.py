@@ -84,3 +84,20 @@ def test_a_broken_link_to_a_model_is_called_that(tmp_path):
     (tmp_path / "model").symlink_to("gone")
     with pytest.raises(UserError, match="model is a link that leads nowhere"):
         run(task="export", load=tmp_path / "model", output=tmp_path / "out")
+
+
+def test_the_commands_run_a_clip_decoder_behind_a_windowed_encoder(saved, tmp_path):
+    _, folder = saved("cogvideox")
+    config = load_vae(folder).architecture
+    config["params"]["decoder_config"]["params"]["norm_window"] = "clip"
+    (tmp_path / "model.yaml").write_text(yaml.safe_dump({"model": config}))
+    clip, vae = (
+        make_clip(tmp_path / "in.mp4", frames=17),
+        load_vae(folder, config=config).requires_grad_(False),
+    )
+    flags = {"load": folder, "base": tmp_path / "model.yaml", "overwrite": True}
+    run(task="encode", input=clip, output=tmp_path / "z.safetensors", **flags)
+    for task, given in (("reconstruct", clip), ("decode", tmp_path / "z.safetensors")):
+        run(task=task, input=given, dry_run=True, **flags)
+        run(task=task, input=given, output=tmp_path / "out.mp4", lossless=True, **flags)
+        assert_shows(tmp_path / "out.mp4", vae.decode(vae.encode(frames_of(clip)[None], sample=False))[0])

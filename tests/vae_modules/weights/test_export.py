@@ -13,7 +13,7 @@ from sgm.config import instantiate_from_config
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.tensor_files import read_tensors
-from tests.helpers.reference import TINY, tiny_diffusers_model
+from tests.helpers.reference import MORE_TINY, TINY, tiny_diffusers_model
 from tests.helpers.weights import Quantiser, assert_same_result, assert_same_weights
 from vae_modules import load_vae
 from vae_modules.weights.export import export_model, export_obstacle, save_diffusers, save_sat
@@ -274,3 +274,16 @@ def test_the_obstacle_to_every_export_is_known_beforehand():
     assert all(export_obstacle(from_scratch(family)) is None for family in ("cogvideox", "wan22", "image"))
     assert export_obstacle(from_scratch("cogvideox", ["decoder"], num_res_blocks=2)) is None  # as 3d-vae.pt
     assert "`linear_shortcut` is True" in export_obstacle(from_scratch("cogvideox", linear_shortcut=True))
+
+
+@pytest.mark.parametrize("family", MORE_TINY)
+def test_an_export_is_the_same_model_in_diffusers(family, tmp_path):
+    reference = tiny_diffusers_model(family)
+    vae = load_vae(reference)
+    assert sorted(p.shape for p in vae.parameters()) == sorted(p.shape for p in reference.parameters())
+    vae.source_config = {}  # so that the config comes from our params alone
+    vae.save_pretrained(tmp_path / "exported")
+    exported = diffusers.AutoModel.from_pretrained(str(tmp_path / "exported"))
+    assert type(exported) is type(reference)
+    torch.testing.assert_close(exported.state_dict(), reference.state_dict())
+    assert load_vae(tmp_path / "exported").architecture == vae.architecture

@@ -278,3 +278,16 @@ def test_bad_json_is_refused(tmp_path, text, cause):
 def test_json_may_have_a_byte_order_mark(tmp_path):
     (tmp_path / "config.json").write_text('{"a": 1}\r\n', encoding="utf-8-sig")
     assert read_json(tmp_path / "config.json") == {"a": 1}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("ltx090", {"encoder_causal": False}, "`encoder_causal` is False"),
+        ("ltx2", {"decoder_spatial_padding_mode": "circular"}, "padding_mode"),
+        ("hunyuan", {"spatial_compression_ratio": 4}, "`spatial_compression_ratio` is 4"),
+    ],
+)
+def test_options_that_we_lack_are_refused_by_name(family, options, message):
+    with pytest.raises(UserError, match=message):
+        load_vae(tiny_diffusers_model(family, **options))

@@ -14,7 +14,7 @@ from tests.helpers.reference import tiny_diffusers_model
 from tests.helpers.weights import assert_same_weights
 from vae_modules import load_vae
 from vae_modules.weights.matching import name_weights
-from vae_modules.weights.wan import original_key
+from vae_modules.weights.wan import Wan
 
 ID = "someone/tiny-vae"
 
@@ -103,7 +103,7 @@ def test_a_repositorys_only_variant_is_named(server, saved):
 
 def test_a_publishers_file_loads_without_a_warning(server, caplog):
     vae = load_vae(tiny_diffusers_model("wan21", z_dim=16))
-    names = name_weights(vae, original_key)
+    names = name_weights(vae, Wan().original_key)
     server.folder.mkdir()
     (server.folder / "config.json").write_text('{"_class_name": "WanModel"}')
     torch.save(

@@ -12,9 +12,11 @@ from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.tensor_files import read_tensors
 from sgm.runs.checkpoint import Checkpoint
+from tests.helpers.marks import full
 from tests.helpers.paths import RELEASED
 from tests.helpers.publishers import NO_QUANT_CONVS, TWO_LEVELS, as_stability_saves_it, shipped
 from tests.helpers.reference import tiny_diffusers_model
+from tests.helpers.sampling import assert_shows, frames_of, make_clip, run
 from tests.helpers.weights import edit_config
 from vae_modules import load_vae
 from vae_modules.weights.recognition import fingerprint
@@ -188,3 +190,44 @@ def test_wans_file_reloads_with_its_scale_or_is_refused(tmp_path, name):
     read = load_file if name.endswith("safetensors") else torch.load
     assert read(tmp_path / name).keys() == read_tensors(tmp_path / name).keys()
     assert len(read(tmp_path / name)) == len(vae.state_dict())
+
+
+def test_flux2s_scale_is_its_batch_norm_over_patches():
+    reference, z = tiny_diffusers_model("flux2"), torch.randn(2, 4, 1, 6, 4)
+    scale = load_vae(reference).latent_scale
+    expected = reference.bn(diffusers.Flux2Pipeline._patchify_latents(z[:, :, 0]))
+    torch.testing.assert_close(diffusers.Flux2Pipeline._patchify_latents(scale.apply(z)[:, :, 0]), expected)
+    torch.testing.assert_close(scale.remove(scale.apply(z[..., :5, :3])), z[..., :5, :3])
+
+
+def test_ltxs_scale_is_that_of_its_pipeline():
+    reference, z = tiny_diffusers_model("ltx090", scaling_factor=0.7), torch.randn(2, 4, 3, 2, 2)
+    expected = diffusers.LTXPipeline._normalize_latents(z, reference.latents_mean, reference.latents_std, 0.7)
+    torch.testing.assert_close(load_vae(reference).latent_scale.apply(z), expected)
+
+
+@pytest.mark.parametrize("family", ["flux2", "ltx2"])
+def test_a_new_scale_is_exported_and_a_missing_one_is_refused(family, tmp_path):
+    vae, z = load_vae(tiny_diffusers_model(family)), torch.randn(1, 4, 1, 2, 2)
+    vae.latent_scale = LatentScale(0.5, 0.25, mean=(1.0, 2.0, 3.0, 4.0), std=(2.0, 4.0, 0.5, 1.0))
+    vae.save_pretrained(tmp_path / "vae")
+    torch.testing.assert_close(load_vae(tmp_path / "vae").latent_scale.apply(z), vae.latent_scale.apply(z))
+    path = tmp_path / "vae" / "diffusion_pytorch_model.safetensors"
+    save_file({key: value.clone() for key, value in load_file(path).items() if "mean" not in key}, path)
+    with pytest.raises(UserError, match=r"statistic `\S*mean` is missing"):
+        load_vae(tmp_path / "vae")
+
+
+@pytest.mark.parametrize("family", ["flux2", "ltx091", *full("hunyuan")])
+def test_scaled_latent_files_decode_to_the_reconstruction(family, saved, tmp_path):
+    _, folder = saved(family, **{"decoder_inject_noise": (False,) * 3} if family == "ltx091" else {})
+    clip, vae = make_clip(tmp_path / "in.mp4", frames=10), load_vae(folder).requires_grad_(False)
+    run(task="encode", load=folder, input=clip, output=tmp_path / "z.safetensors", scaled=True)
+    run(
+        task="decode",
+        load=folder,
+        input=tmp_path / "z.safetensors",
+        output=tmp_path / "out.mp4",
+        lossless=True,
+    )
+    assert_shows(tmp_path / "out.mp4", vae.decode(vae.encode(frames_of(clip)[None], sample=False))[0, :, :10])

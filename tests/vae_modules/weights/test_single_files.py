@@ -18,7 +18,7 @@ from vae_modules import load_vae
 from vae_modules.weights.cogvideox import CogVideoX
 from vae_modules.weights.matching import name_weights
 from vae_modules.weights.sources import is_weight_file
-from vae_modules.weights.wan import original_key
+from vae_modules.weights.wan import Wan
 
 
 def shapes(model):
@@ -72,7 +72,7 @@ def test_a_publishers_folder_loads_from_disk_and_from_the_hub(hub_cache, small, 
     (folder / name).parent.mkdir(parents=True)
     if name.startswith("Wan"):
         vae = load_vae(tiny_diffusers_model("wan21"))
-        names = name_weights(vae, original_key)
+        names = name_weights(vae, Wan().original_key)
         torch.save({names[key]: value for key, value in vae.state_dict().items()}, folder / name)
         (folder / "config.json").write_text('{"_class_name": "WanModel"}')  # the diffusion model's
     else:
@@ -126,7 +126,7 @@ def test_other_single_files_are_refused(tmp_path, saved):
 
 
 def original_weights(vae):
-    names = name_weights(vae, original_key)
+    names = name_weights(vae, Wan().original_key)
     return {names[key]: value for key, value in vae.state_dict().items()}
 
 

@@ -87,7 +87,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
 
     def _length(self, frames: int) -> int:
         """The latent frames that stand for no padding."""
-        return self._compression.latents(frames + 1) - 1  # all but the one that the next frame would fall in
+        return self._compression.latents(self._compression.trimmed(frames))
 
 
 def _choose_scale(

@@ -15,6 +15,7 @@ from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
 from sgm.inference.other_tools import MUSUBI_ARCHITECTURES
 from sgm.io.tensor_streams import TensorHeader
+from sgm.parallel.region import Scale
 from sgm.volumes.boxes import Shape
 
 
@@ -74,7 +75,8 @@ class LatentFormat:
 
     def takes(self, frames: int, height: int, width: int) -> bool:
         """Whether a clip of this shape is stored without being cut down."""
-        return (frames - 1) % self.trim_to == height % self.crop_to == width % self.crop_to == 0
+        is_whole = Scale(self.trim_to).trimmed(frames) == frames
+        return is_whole and height % self.crop_to == width % self.crop_to == 0
 
     def base_name(self, video_name: str, span_suffix: str) -> str:
         """The start of the names of a video's files."""
