@@ -24,8 +24,11 @@ class LatentScale:
             that are the same map are equal, whatever their origin.
 
     Example:
-        >>> scaled = vae.latent_scale.apply(vae.encode(video))
-        >>> video = vae.decode(vae.latent_scale.remove(scaled))
+        >>> scale = LatentScale(0.5, mean=(1.0, 2.0), std=(2.0, 2.0))
+        >>> scale.apply(torch.tensor([[5.0, 10.0]]))
+        tensor([[1., 2.]])
+        >>> scale.remove(_)
+        tensor([[ 5., 10.]])
     """
 
     scaling_factor: float = 1.0
