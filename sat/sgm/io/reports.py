@@ -46,9 +46,11 @@ def is_report(path: Path, format_names: Container[str]) -> bool:
     try:
         with path.open("rb") as file:
             head = file.read(_HEAD_BYTES).rstrip(b"\0")
-        start = from_json(head or b"{", allow_partial=True)
+        first_entry = head.partition(b",")[0]
+        start = from_json(first_entry or b"{", allow_partial=True)
     except (OSError, ValueError):
         return False
     if start == {}:
-        return len(head) < _HEAD_BYTES and b"}" not in head  # it ends before its first value does
+        # It may end before its first value does.
+        return head == first_entry and len(head) < _HEAD_BYTES and b"}" not in head
     return isinstance(start, dict) and str(start.get("format")) in format_names

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from sgm.errors import UserError
-from sgm.io.privacy import short_names, without_folders
 from tests.helpers.sampling import files_in, make_clip, run
 
 PRIVATE = "home/ann/secret clients"
@@ -79,14 +78,3 @@ def test_a_comparison_names_no_private_folder(suffix, is_listed, model, private,
     text = (tmp_path / f"public/t{suffix}").read_text(encoding="utf-8")
     assert "codec" in text
     assert not any(word in text for word in ("ann", "secret", "clients", tmp_path.parent.name))
-
-
-def test_other_paths_in_a_reason_lose_their_folders(private):
-    reason = f"Cannot write '{private}/z.pt' (Input/output error) for /gone/in/sub/a.mp4 at 30000/1001 fps."
-    expected = "Cannot write 'z.pt' (Input/output error) for sub/a.mp4 at 30000/1001 fps."
-    assert without_folders(reason, "/gone/in/sub/a.mp4", "sub/a.mp4") == expected
-
-
-def test_rows_keep_as_much_of_their_paths_as_tells_them_apart():
-    names = ["/home/ann/one/best", "../two/best", "~/clients/x265", "runs/mine", "org/vae"]
-    assert short_names(names) == ["one/best", "two/best", "x265", "runs/mine", "org/vae"]

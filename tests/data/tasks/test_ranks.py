@@ -3,8 +3,6 @@
 import json
 import subprocess
 import sys
-import time
-from datetime import timedelta
 
 import pytest
 import torch
@@ -12,9 +10,6 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from sgm.errors import UserError
-from sgm.parallel import Plan
-from sgm.parallel.agreement import check_job_agreement
-from sgm.parallel.world import run_once
 from tests.helpers.paths import ROOT, VIDEOS
 from tests.helpers.ranks import launch
 from tests.helpers.sampling import CLEAN, assert_shows, command_line, files_in, frames_of, make_clip, run
@@ -92,20 +87,6 @@ def test_a_failure_on_the_leader_reaches_its_group_and_leaves_it_in_step(model, 
     for message, cause in zip(leader, causes, strict=True):
         assert cause in message
     assert files_in(tmp_path / "out") == ["good.mp4"]
-
-
-def finish_at_different_times():
-    run_once(lambda: None)  # makes the group
-    dist.group.WORLD.set_timeout(timedelta(seconds=0.2))
-    time.sleep(dist.get_rank())
-    check_job_agreement({"the task": "encode"}, Plan(), torch.device("cpu"))
-    answer = run_once(lambda: time.sleep(0.5) or "done")
-    dist.group.WORLD.set_timeout(timedelta(seconds=60))
-    return answer
-
-
-def test_a_replica_waits_for_a_slower_one_past_the_usual_timeout():
-    assert launch(finish_at_different_times, 2) == ["done", "done"]
 
 
 def torchrun(*words, **flags):

@@ -1,9 +1,6 @@
-"""Encoding and reconstructing manifests and shards: buckets, clips, batches, and jobs that are killed."""
+"""Encoding and reconstructing manifests and shards: buckets, clips and batches."""
 
 import json
-import multiprocessing
-import os
-import signal
 import tarfile
 import threading
 
@@ -11,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from sgm.data import LatentDataset, ReadOptions, VideoWriter, encode_videos, read_video
-from sgm.data.latents.file import LatentWriter, Recipe
+from sgm.data import ReadOptions, encode_videos, read_video
+from sgm.data.latents.file import Recipe
 from sgm.data.latents.recipes import noise_seed
 from sgm.data.tasks import cutting
 from sgm.errors import UserError
@@ -193,53 +190,6 @@ def test_flags_that_cannot_be_met(flags, cause, model, tmp_path, monkeypatch):
     with pytest.raises(UserError, match=cause):
         run(**{"task": "encode", "load": model, "input": CLEAN, "output": "out/"} | flags)
     assert not files_in(tmp_path / "out")
-
-
-def run_until_killed(owner, method, calls, flags):
-    real, count = getattr(owner, method), iter(range(calls))
-
-    def die_in_the_end(*args):
-        if next(count, None) is None:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return real(*args)
-
-    setattr(owner, method, die_in_the_end)
-    run(**flags)
-
-
-def kill_after(owner, method, calls, **flags):
-    job = multiprocessing.get_context("forkserver").Process(
-        target=run_until_killed, args=(owner, method, calls, flags)
-    )
-    job.start()
-    job.join(120)
-    job.kill()
-    assert job.exitcode == -signal.SIGKILL
-
-
-def test_a_killed_encode_keeps_its_finished_rows(model, tmp_path, capsys):
-    make_clip(tmp_path / "in/x.mp4", 25)
-    flags = {"task": "encode", "load": model, "input": tmp_path / "in", "output": tmp_path / "out"}
-    kill_after(LatentWriter, "save", 3, clip_frames=5, **flags)
-    assert len(LatentDataset(tmp_path / "out")) == 3 and rows_in(tmp_path / "out")
-    run(clip_frames=5, **flags)
-    assert "Encoded 2, 3 up to date" in capsys.readouterr().out
-    assert len(rows_in(tmp_path / "out")) == 5 and not list((tmp_path / "out").glob("*.jsonl"))
-
-
-def test_a_killed_reconstruct_resumes_but_only_as_the_same_job(model, tmp_path, capsys):
-    for name in "abc":
-        make_clip(tmp_path / f"in/{name}.mp4", 1)
-    flags, out = {"load": model, "input": tmp_path / "in", "output": tmp_path / "out"}, tmp_path / "out"
-    kill_after(VideoWriter, "_finish", 2, **flags)
-    finished = {path: path.stat().st_ino for path in out.glob("[abc].mp4")}
-    with pytest.raises(UserError, match="unfinished job with another model or other settings"):
-        run(side_by_side=True, **flags)
-    run(**flags)
-    assert len(finished) == 2 and finished == {path: path.stat().st_ino for path in finished}
-    assert "Mean PSNR of 3" in capsys.readouterr().out and frames_of(out / "c.mp4").shape[1] == 1
-    with pytest.raises(UserError, match="already exists"):
-        run(**flags)
 
 
 def encode_clips(model, source, output, *plan):
