@@ -106,5 +106,17 @@ def test_one_module_calls_torch_distributed():
     assert callers == {"sgm.parallel.distributed"}
 
 
+def test_the_library_spells_no_flag():
+    """A command translates the library's `option`s. `sgm.data.synthetic` is a command of its own."""
+    of_other_programs = {"--nproc_per_node", "--sort", "--check"}  # torchrun, tar and sha256sum
+    library = (module for module in MODULES if is_within(module, "sgm") and module != "sgm.data.synthetic")
+    flags = {
+        (module, flag)
+        for module in library
+        for flag in re.findall(r"(?<!-)--[a-z{][\w-]*", MODULES[module].read_text(encoding="utf-8"))
+    }
+    assert not {(module, flag) for module, flag in flags if flag not in of_other_programs}
+
+
 def test_the_source_root_does_not_shadow_swissarmytransformer():
     assert not (SOURCE / "__init__.py").exists()
