@@ -1,5 +1,6 @@
 import errno
 import fcntl
+import multiprocessing
 import os
 
 import pytest
@@ -49,11 +50,36 @@ def test_a_link_that_leads_nowhere_is_not_free_to_replace(tmp_path):
         refuse_existing(tmp_path / "out.mp4")
 
 
-def test_a_file_system_without_locks_is_no_obstacle(tmp_path, monkeypatch):
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS])
+def test_a_file_system_without_locks_is_no_obstacle(code, tmp_path, monkeypatch):
     def flock(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
+        raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    with lock_output(tmp_path / "out.mp4"):
+    # The outer one stands for a killed job's, which nothing would release.
+    with lock_output(tmp_path / "out.mp4"), lock_output(tmp_path / "out.mp4"):
         (tmp_path / "out.mp4").touch()
     assert [path.name for path in tmp_path.iterdir()] == ["out.mp4"]
+
+
+def lock_fork_and_die(path, worker_started, worker_may_end):
+    with lock_output(path):
+        if os.fork() == 0:
+            worker_started.set()
+            worker_may_end.wait(30)
+        os._exit(0)
+
+
+def test_a_dead_jobs_workers_do_not_keep_its_lock(tmp_path):
+    context = multiprocessing.get_context("fork")
+    started = context.Event()
+    may_end = context.Event()
+    job = context.Process(target=lock_fork_and_die, args=(tmp_path, started, may_end))
+    job.start()
+    try:
+        assert started.wait(30)
+        job.join()
+        with lock_output(tmp_path), pytest.raises(UserError, match="Another job"), lock_output(tmp_path):
+            pass
+    finally:
+        may_end.set()

@@ -1,11 +1,17 @@
-"""Digests that tell whether two files, or the weights of two models, are the same."""
+"""Digests that tell whether two names, two files, or the weights of two models are the same."""
 
 import hashlib
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
+
+
+def name_digest(name: str) -> str:
+    """Twelve hex digits that stand for a private name or path. Runs store them, so they must never change."""
+    return hashlib.sha256(os.fsencode(name)).hexdigest()[:12]
 
 
 def file_digest(path: Path) -> str:

@@ -162,7 +162,8 @@ def lock_output(path: PathLike) -> Iterator[None]:
     real = real_path(path)
     folder, name = (real, "") if is_folder(real) else (real.parent, real.name)
     lock_file = folder / f"{PARTIAL_PREFIX}{zlib.crc32(os.fsencode(name)):08x}.lock"
-    lock = filelock.FileLock(lock_file, timeout=0)
+    # A soft lock is only a file, which would outlive a job that is killed on another machine.
+    lock = filelock.FileLock(lock_file, timeout=0, fallback_to_soft=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()

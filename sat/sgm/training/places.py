@@ -1,12 +1,12 @@
 """Paths as a checkpoint records them: enough to tell that one is the same, and nothing of its names."""
 
-import hashlib
 import os
 from pathlib import Path
 from typing import Any
 
 from sgm.data.clips.catalog import without_weight
 from sgm.data.sources.listing import expand_pattern
+from sgm.io.digests import name_digest
 from sgm.io.files import real_path, user_path
 
 Place = list[str]
@@ -17,7 +17,7 @@ def place_of(name: str, run: Path) -> Place:
     """The place of a source of data or of weights."""
     name = without_weight(name)
     path = real_path(user_path(name))
-    return [_digest(str(path)), _digest(os.path.relpath(path, real_path(run))), _digest(name)]
+    return [name_digest(str(path)), name_digest(os.path.relpath(path, real_path(run))), name_digest(name)]
 
 
 def is_at(name: str, place: Place, run: Path) -> bool:
@@ -38,9 +38,5 @@ def without_paths(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [without_paths(item) for item in value]
     if isinstance(value, str) and value.startswith(("/", "~", "../", "file:")):
-        return f"<path {_digest(value)}>"
+        return f"<path {name_digest(value)}>"
     return value
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]

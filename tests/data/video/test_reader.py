@@ -1,3 +1,4 @@
+import os
 import shutil
 import struct
 import threading
@@ -324,9 +325,30 @@ def test_8k_is_within_the_limit(tmp_path):
 def test_decoding_runs_ahead_by_a_bounded_amount(tmp_path, monkeypatch):
     decoded, to_tensor = threading.Semaphore(0), reader.to_tensor
     monkeypatch.setattr(reader, "to_tensor", lambda pictures: (decoded.release(), to_tensor(pictures))[1])
+    earlier = set(threading.enumerate())  # another test's read may still hang
     with VideoReader(encode(tmp_path / "long.mp4", numbered(40))) as video:
         next(video.chunks(2))
         assert all(decoded.acquire(timeout=30) for _ in range(3))
         time.sleep(0.1)
         assert not decoded.acquire(blocking=False) and len(video.timestamps) == 2
-    assert not any(thread.name.startswith("video-reader") for thread in threading.enumerate())
+    assert not any(thread.name.startswith("video-reader") for thread in set(threading.enumerate()) - earlier)
+
+
+def test_a_file_that_hangs_is_given_up(tmp_path):
+    os.mkfifo(tmp_path / "hangs.mp4")  # opening it blocks, as on a dead network mount
+    with pytest.raises(UserError, match=r"hangs\.mp4 gave no frames for 0\.1 s.*`timeout`"):
+        VideoReader(tmp_path / "hangs.mp4", timeout=0.1)
+    os.close(os.open(tmp_path / "hangs.mp4", os.O_WRONLY))
+
+
+def test_a_read_that_hangs_later_is_given_up_and_lets_the_process_exit(monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr(reader, "to_tensor", lambda _: release.wait(30))
+    earlier = set(threading.enumerate())
+    with VideoReader(VIDEOS / "clean.mp4", timeout=1) as video, pytest.raises(UserError, match="no frames"):
+        next(video.chunks(1))
+    blocked = set(threading.enumerate()) - earlier
+    assert blocked and all(thread.daemon for thread in blocked)
+    release.set()
+    for thread in blocked:
+        thread.join()

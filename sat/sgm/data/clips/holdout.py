@@ -1,6 +1,5 @@
 """Choose videos that training never sees, and find them again when the data set has moved or grown."""
 
-import hashlib
 import itertools
 import os
 from collections.abc import Iterator, Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 from sgm.data.clips.dataset import MAX_ATTEMPTS, ClipDataset
 from sgm.data.sources.entries import Entry
 from sgm.errors import UserError
+from sgm.io.digests import name_digest
 
 Mark = tuple[str, int]
 """A digest of a video's name, and its size. It fits all spans and copies of the video, and shows no path."""
@@ -67,7 +67,7 @@ def _leaves_enough(dataset: ClipDataset, rows: list[int]) -> bool:
 
 def _name(entry: Entry) -> str:
     name = entry.member[0] if entry.member else os.path.basename(entry.file)  # noqa: PTH119 (for speed)
-    return hashlib.sha256(os.fsencode(name)).hexdigest()[:12]
+    return name_digest(name)
 
 
 def _size(entry: Entry) -> int:
