@@ -65,7 +65,8 @@ class ExactVAE:
         return z if self._is_video else z[:, :, 0]
 
     # The tiles' sizes are ignored: the budget decides, and the result is exact.
-    decode_tiled, encode_tiled = decode, encode
+    decode_tiled = decode
+    encode_tiled = encode
 
     def spacial_compression_decode(self) -> int:
         return self.downscale_ratio

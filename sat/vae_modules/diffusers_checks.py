@@ -30,7 +30,7 @@ def module_settings(vae: Any) -> ModuleSettings:
 
 
 def check_unmodified(vae: Any, stock: ModuleSettings) -> None:
-    """Refuse a VAE that no longer computes what its config says. `stock` is an unmodified VAE's."""
+    """Refuse a VAE that does not compute what its config says. `stock` is of an unmodified one."""
     for name, module in own_modules(vae):
         if hooks := getattr(getattr(module, "_diffusers_hook", None), "hooks", None):
             raise hook_error(", ".join(hooks))

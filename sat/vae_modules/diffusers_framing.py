@@ -36,7 +36,7 @@ def diffusers_framing(network: Network, size: Shape) -> tuple[int, Framing]:
 def output_size(network: Network, size: Shape) -> Shape:
     """Return the `[T, H, W]` of diffusers' result. The size may be symbolic, which a `Fraction` cannot be."""
     before, after = network.in_scale, network.out_scale
-    frames = 1 + (size[_TIME] - 1) // before.time * after.time  # `Scale` would branch on the size
+    frames = 1 + (size[_TIME] - 1) // before.time * after.time  # `Scale` would branch on a symbol
     if isinstance(network, ContextParallelDecoder3D):
         frames += (1 - size[_TIME] % 2) * (after.time - 1)
     return frames, *(_lengths(network, axis, size[axis])[1] * after.space for axis in (_HEIGHT, _WIDTH))

@@ -188,8 +188,8 @@ def ltx2():
     }
 
 
-NEWER_PIPELINES = {build.__name__: build for build in (qwen_image, flux2, hunyuan, ltx_video, ltx2)}
 PIPELINES = {
+    **{build.__name__: build for build in (qwen_image, flux2, hunyuan, ltx_video, ltx2)},
     "cogvideox": cogvideox,
     "cogvideox image to video": lambda: cogvideox(image_to_video=True),
     "wan21": lambda: wan("wan21"),

@@ -16,7 +16,7 @@ from sgm.errors import UserError
 from sgm.inference.schedule import OverBudgetError, schedule_of
 from sgm.parallel import Grid
 from sgm.parallel.plan import parse_bytes
-from tests.helpers.pipelines import NEWER_PIPELINES, PIPELINES, generate
+from tests.helpers.pipelines import PIPELINES, generate
 from tests.helpers.ranks import launch
 from tests.helpers.reference import TINY, diffusers_in_float64, relative_error, tiny_diffusers_model
 from tests.helpers.weights import assert_same_weights
@@ -34,7 +34,7 @@ def fail(*args, **kwargs):
 
 
 def pipeline_errors(name, plans):
-    pipe, inputs = (PIPELINES | NEWER_PIPELINES)[name]()
+    pipe, inputs = PIPELINES[name]()
     expected = generate(pipe, inputs)
     forbid_diffusers_networks(pipe.vae)
     errors = []
@@ -72,11 +72,6 @@ def errors_on_two_ranks():
     return {name: pipeline_errors(name, [Plan(time=2), Plan(height=2)]) for name in PIPELINES}
 
 
-@pytest.mark.parametrize("name", NEWER_PIPELINES)
-def test_a_newer_familys_pipeline_gives_the_same_pictures(name):
-    assert max(pipeline_errors(name, [None, Plan(chunk_frames=4)])) < 1e-4
-
-
 def sample_input(family, batch=2, frames=9):
     shape = (batch, 3, 16, 32) if family == "image" else (batch, 3, frames, 16, 32)
     return torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
@@ -84,7 +79,7 @@ def sample_input(family, batch=2, frames=9):
 
 @pytest.mark.parametrize("name", PIPELINES)
 def test_a_pipeline_gives_the_same_output(name):
-    assert max(pipeline_errors(name, [None])) < 1e-4
+    assert max(pipeline_errors(name, [None, Plan(chunk_frames=4)])) < 1e-4
 
 
 @pytest.mark.full

@@ -267,7 +267,10 @@ class Autoencoder(nn.Module, ABC):
             The latent `[B, C, t, h, w]`, the reconstruction cropped to the shape of `x`, and the
             regulariser's loss terms, such as `kl_loss`.
         """
-        options = {"the method": "forward", **_sampling_options(False, True, seeds)}
+        options = {
+            "the method": "forward",
+            **_sampling_options(unregularized=False, sample=True, seeds=seeds),
+        }
         settings = self._settings(options, together=(self.encoder, self.decoder))
         moments = self.runner(self.encoder, x, **settings)
         z, terms = self._regularize(moments, self._seeds(len(x), seeds))
@@ -337,14 +340,16 @@ class Autoencoder(nn.Module, ABC):
         Yields:
             Pieces of the reconstruction. Joined in time, they have the shape of the whole input.
         """
-        pending_frames, size = 0, (0, 0)
+        pending_frames = 0
+        size = (0, 0)
 
         def counted() -> Iterator[Tensor]:
             nonlocal pending_frames, size
             for x in chunks:
                 with self.runner.shared_refusal(self.encoder):
                     check_layout(self.encoder, x)
-                pending_frames, size = pending_frames + x.shape[2], (x.shape[3], x.shape[4])
+                pending_frames += x.shape[2]
+                size = (x.shape[3], x.shape[4])
                 yield x
 
         settings = self._settings({"the method": "reconstruct_stream"}, together=(self.encoder, self.decoder))
@@ -391,7 +396,8 @@ class Autoencoder(nn.Module, ABC):
             "decode": [self.decoder],
             "reconstruct": [self.encoder, self.decoder],
         }
-        plan, device = plan or self.runner.effective_plan, torch.device(device or self.device)
+        plan = plan or self.runner.effective_plan
+        device = torch.device(device or self.device)
         latents = self.encoder.in_scale.latents(frames)
         at_once = latents if gradients or any(network.window == CLIP for network in networks[task]) else None
         rows, columns = (ceil_div(length, self.space_factor) for length in (height, width))
@@ -468,7 +474,8 @@ class Autoencoder(nn.Module, ABC):
     def _from_shards(self, network: Network, x: Tensor) -> Tensor:
         with self.runner.shared_refusal(network):
             check_layout(network, x)
-        x, grid = x.to(self.device), self.grid
+        x = x.to(self.device)
+        grid = self.grid
         split = [dim for dim, ranks in enumerate(grid.shape, start=2) if ranks > 1]
         facts = {"the call": "a shard (input_cp)", "the plan's ranks": grid.shape, **tensor_facts(x, split)}
         with grid.turn():

@@ -5,7 +5,7 @@ import logging
 import re
 from pathlib import Path
 
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 from sgm.io.files import check_readable
 from sgm.io.tensor_files import Tensors, read_tensors
 from vae_modules.weights.family import Params
@@ -81,7 +81,7 @@ class Folder:
     def _choose_from(variants: list[str]) -> str:
         if not variants:
             return "Check the variant, such as fp16, or download it again."
-        return f"Choose a variant: {', '.join(variants)} (`--variant`, or `variant=` in Python)."
+        return f"Choose a variant: {', '.join(variants)}. Give it as {option('variant')}."
 
     def _weight_files(self, variant: str | None) -> list[Path]:
         for names in weight_names(variant):

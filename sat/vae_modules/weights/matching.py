@@ -40,7 +40,7 @@ def match_weights(
 
     ignored = (_TRAINING_ONLY, *ignore_keys)
     known = set(names.values())
-    others = (*ignored, *(family.other_tensors if family else ()))
+    others = (*ignored, *family.other_tensors) if family else ignored
     names = {
         ours: theirs
         for ours, theirs in names.items()

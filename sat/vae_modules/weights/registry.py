@@ -5,7 +5,7 @@ from typing import Any
 
 from sgm.config import get_obj_from_str
 from sgm.config.targets import target_of
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.other_tools import MUSUBI_ARCHITECTURES
 from sgm.layers import Network
@@ -123,7 +123,7 @@ def check_own_classes(architecture: Params, origin: str) -> None:
     if foreign:
         error = ForeignClassError(
             f"{origin} names {foreign[0]}, and a saved model may name only this package's own networks. "
-            "If you trust it, give its model config yourself: `--base`, or `config=` in Python."
+            f"If you trust it, give its model config yourself, as {option('config')}."
         )
         error.own_parts = {key: block for key, block in parts.items() if not _foreign_targets(block)}
         raise error

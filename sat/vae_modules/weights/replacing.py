@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import is_folder
 from sgm.io.tensor_files import read_tensors
@@ -50,7 +50,8 @@ def check_folder(folder: Path, family: Family) -> None:
     if replaced and class_name != family.diffusers_class and (folder / "../model_index.json").is_file():
         raise UserError(
             f"The pipeline of {folder} loads it as {class_name}, and this model is {family.diffusers_class}. "
-            "Export to another folder. If the weights are that class's, give its config as `--base`."
+            f"Export to another folder. If the weights are that class's, give its config as "
+            f"{option('config')}."
         )
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PathLike, user_path
@@ -30,7 +30,6 @@ logger = logging.getLogger(__name__)
 _HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".sft")
 _CHECKPOINT_WEIGHTS = "mp_rank_"  # how a checkpoint's file of weights begins
-_GIVE_CONFIG = "Give the model's config, such as one in configs/models/: `--base`, or `config=` in Python"
 
 
 @dataclass(frozen=True)
@@ -222,9 +221,10 @@ def _bare_source(name: str, contents: Tensors, metadata: Mapping[str, str]) -> M
     return ModelSource(name, refusal or architecture, lambda: tensors, model.scale, is_bare=True)
 
 
-def _refusal(name: PathLike, reason: str, fix: str = _GIVE_CONFIG) -> Callable[[], Params]:
+def _refusal(name: PathLike, reason: str, fix: str | None = None) -> Callable[[], Params]:
     def refuse() -> Params:
-        raise UserError(f"Cannot tell the architecture of {name}: {reason} {fix}.")
+        advice = fix or f"Give the model's config, such as one in configs/models/, as {option('config')}"
+        raise UserError(f"Cannot tell the architecture of {name}: {reason} {advice}.")
 
     return refuse
 

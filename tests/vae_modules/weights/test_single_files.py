@@ -110,7 +110,7 @@ def test_one_faulty_weight_is_named_and_does_not_change_the_architecture(tmp_pat
 def test_a_config_is_asked_for_where_shapes_do_not_tell(tmp_path):
     vae = load_vae(tiny_diffusers_model("cogvideox"))
     path = write_sat_file(tmp_path / "3d-vae.pt", vae.state_dict())
-    with pytest.raises(UserError, match=r"norm groups.*--base"):
+    with pytest.raises(UserError, match=r"norm groups.*`config`"):
         load_vae(path)
     network = {"ch": 4, "ch_mult": [1, 2, 2, 2], "num_res_blocks": 1, "z_channels": 4, "norm_groups": 2}
     assert_same_weights(load_vae(path, config=first_stage_config("elsewhere.pt", **network)), vae)

@@ -58,7 +58,7 @@ def test_the_shapes_of_each_published_state_dict_tell_its_architecture(name):
 def test_what_no_release_settles_needs_a_config(tmp_path, family, options, doubt):
     reference = tiny_diffusers_model(family, **options)
     save_file(reference.state_dict(), tmp_path / "vae.safetensors")
-    with pytest.raises(UserError, match=f"{doubt}.*--base"):
+    with pytest.raises(UserError, match=f"{doubt}.*`config`"):
         load_vae(tmp_path / "vae.safetensors")
     expected = load_vae(reference)
     assert_same_weights(load_vae(tmp_path / "vae.safetensors", config=expected.architecture), expected)

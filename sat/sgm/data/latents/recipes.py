@@ -128,7 +128,7 @@ def _as_stored(values: dict[str, Any]) -> dict[str, Any]:
 
 def _padding(vae: Autoencoder) -> str:
     """What lies beyond the picture's edges, where files with the same weights differ in that."""
-    return str(getattr(vae.encoder, "params", {}).get("padding_mode", "zeros"))
+    return str(vae.encoder.params.get("padding_mode", "zeros"))
 
 
 def require_quantiser(vae: Autoencoder, subject: object) -> None:
