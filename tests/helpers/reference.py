@@ -128,7 +128,12 @@ class ExactTimesteps(torch.nn.Module):
 
 
 # In place of the layers of diffusers that compute in float32 whatever they are given.
-IN_FLOAT64 = {"RMSNorm": ExactRMSNorm, "Timesteps": ExactTimesteps}
+IN_FLOAT64 = {
+    "RMSNorm": ExactRMSNorm,
+    "Timesteps": ExactTimesteps,
+    "WanUpsample": torch.nn.Upsample,
+    "QwenImageUpsample": torch.nn.Upsample,
+}
 
 
 def diffusers_in_float64(family):

@@ -17,13 +17,10 @@ from tests.helpers.models import (
     weighted_sum,
 )
 from tests.helpers.reference import (
-    IN_FLOAT64,
     TINY,
     diffusers_in_float64,
 )
 from vae_modules import Plan, load_vae
-
-IN_FLOAT64 |= dict.fromkeys(["WanUpsample", "QwenImageUpsample"], torch.nn.Upsample)
 
 
 @pytest.mark.parametrize(
