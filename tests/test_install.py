@@ -58,6 +58,9 @@ def test_an_installed_copy_trains_and_samples(source, tmp_path):
         "args.save=run",
         cwd=work,
     )
+    resume = "train(load_config(['configs/*.yaml'], ['args.train_iters=3', 'args.save=run'])).resumed_from"
+    program = f"from sgm.config import load_config; from vae_modules import train; assert {resume} == 2"
+    run(programs / "python", "-c", program, cwd=work)
     clip = ROOT / "tests" / "videos" / "clean.mp4"
     assert "PSNR" in run(
         programs / "sample-video", "--load", "run", "--input", clip, "--output", "out.mp4", cwd=work

@@ -73,3 +73,32 @@ def clips(tmp_path):
     make_clip(folder / "b" / "x.mov", frames=1, seed=3)
     shutil.copy(VIDEOS / "cut_short.mp4", folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def training_clips(tmp_path_factory):
+    from sgm.data.synthetic import write_clips
+
+    folder = tmp_path_factory.mktemp("clips")
+    write_clips(folder, count=3, frames=30, size=32)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data(training_clips):
+    """The override that trains on them."""
+    return f"args.train_data=[{training_clips}]"
+
+
+@pytest.fixture(scope="session")
+def vgg_folder(tmp_path_factory):
+    from tests.helpers.training import write_random_backbone
+
+    return write_random_backbone(tmp_path_factory.mktemp("vgg"), "vgg")
+
+
+@pytest.fixture(scope="session")
+def resnet_folder(tmp_path_factory):
+    from tests.helpers.training import write_random_backbone
+
+    return write_random_backbone(tmp_path_factory.mktemp("resnet"), "resnet18")

@@ -6,6 +6,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import vae_modules
 from sgm.config import load_config
+from sgm.data import ClipDataset
 from sgm.metrics.perceptual import VGG16, ResNet18
 from sgm.runs.folder import list_checkpoints
 from tests.helpers.paths import ROOT
@@ -34,6 +35,16 @@ GAN = [
     f"{ADVERSARIAL}.lecam_decay=0.5",
     f"{ADVERSARIAL}.discriminator_config.target=sgm.training.discriminator.PatchDiscriminator",
     *TINY_DISCRIMINATOR,
+]
+# A random loss, images, a discriminator and a falling rate: every kind of state there is to resume.
+RESUMABLE = [
+    *GAN,
+    "args.train_iters=4",
+    "args.save_interval=1",
+    "args.keep_checkpoints=2",
+    "args.eval_interval=0",
+    "data.params.image_share=0.3",
+    f"{LOSS}.pixel_config.target=tests.helpers.training.noisy_l1",
 ]
 
 
@@ -121,3 +132,12 @@ class PlainDiscriminator(torch.nn.Conv3d):
 
     def __init__(self):
         super().__init__(3, 1, (1, 3, 3))
+
+
+def validation_clips(folder):
+    dataset = ClipDataset([folder], num_frames=5, size=16)
+    return torch.stack(list(dataset.validation_clips(2)))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -111,7 +111,7 @@ def test_only_an_optimizer_that_zero_would_change_is_refused_and_only_under_zero
         check(1)
 
 
-def test_a_quantiser_is_trained_validated_and_scaled_as_it_will_be_used(tmp_path, data, clips):
+def test_a_quantiser_is_trained_validated_and_scaled_as_it_will_be_used(tmp_path, data, training_clips):
     quantising = f"model.params.regularizer_config.target={HERE}.Quantiser"
     words = [data, quantising, f"{LOSS}.regularization_weights.commitment=0.25", "args.train_iters=2"]
     with pytest.raises(UserError, match=r"regularization_weights\.spread"):
@@ -119,7 +119,7 @@ def test_a_quantiser_is_trained_validated_and_scaled_as_it_will_be_used(tmp_path
     train(tmp_path, *words, f"{LOSS}.regularization_weights.spread=0")
 
     vae = load_vae(tmp_path, config=load_config(QUICK, [*TINY, quantising]).target("model", ["loss_config"]))
-    x = torch.stack(list(ClipDataset([clips], num_frames=5, size=16).validation_clips(2)))
+    x = torch.stack(list(ClipDataset([training_clips], num_frames=5, size=16).validation_clips(2)))
     with torch.no_grad():
         latents = vae.encode(x, unregularized=True)[0].chunk(2, dim=1)[0].round()
         errors = (vae.decode(latents).clamp(-1, 1) - x).square().mean((1, 2, 3, 4))
@@ -167,12 +167,14 @@ def test_a_decoder_only_run_calls_the_regulariser_in_training_mode_and_leaves_it
     assert {name.partition(".")[0] for name in after if not after[name].equal(before[name])} == {"decoder"}
 
 
-def test_an_fsq_run_logs_its_codes_warns_of_export_and_loads_without_a_config(tmp_path, data, clips, caplog):
+def test_an_fsq_run_logs_its_codes_warns_of_export_and_loads_without_a_config(
+    tmp_path, data, training_clips, caplog
+):
     fsq = "{target: vae_modules.regularizers.FSQRegularizer, params: {levels: [8, 5, 5, 5]}}"
     train(tmp_path, data, f"model.params.regularizer_config={fsq}", "args.train_iters=2")
     assert "will not export to any format" in caplog.text and "FSQRegularizer" in caplog.text
     vae, logged = load_vae(tmp_path), curves(tmp_path)
-    x = torch.stack(list(ClipDataset([clips], num_frames=5, size=16).validation_clips(2)))
+    x = torch.stack(list(ClipDataset([training_clips], num_frames=5, size=16).validation_clips(2)))
     tokens = vae.regularizer.to_tokens(vae.encode(x))
     assert logged["training_videos/codes_in_use"][2] == pytest.approx(len(tokens.unique()) / 1000)
     assert 0 < logged["train/codes_in_use"][2] < 1

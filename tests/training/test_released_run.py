@@ -1,7 +1,7 @@
-"""A run that release 0.1.0 wrote still loads and resumes.
+"""A run of checkpoint format 1 still loads and resumes.
 
 `released/training/run` is two steps of a tiny model with an EMA and a discriminator, on `clean.mp4`.
-Its config is in its `checkpoint.json`. `expected.safetensors` holds what that release computed from it.
+Its config is in its `checkpoint.json`. `expected.safetensors` holds what its trainer computed from it.
 Never regenerate them.
 """
 

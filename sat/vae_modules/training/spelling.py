@@ -18,7 +18,7 @@ _KEYS = {
     "caption_column": "--caption-column (args.caption_column)",
     "sources": "args.train_data",
     "output": "args.save",
-    "config": "`--base` (in Python, a file of `load_config`)",
+    "config": "`--base`",
 }
 
 

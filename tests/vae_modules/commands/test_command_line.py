@@ -144,3 +144,8 @@ def test_both_commands_give_their_version(capsys):
 def test_a_run_ends_by_naming_a_command_that_the_user_has(program, expected, monkeypatch):
     monkeypatch.setattr(sys, "argv", [program])
     assert train._sample_command() == expected
+
+
+def test_trainings_seed_and_columns_are_also_flags():
+    assert train.read_command_line(["--seed", "7"]).get("args.seed") == 7
+    assert train.read_command_line(["--path-column", "clip"]).get("args.path_column") == "clip"

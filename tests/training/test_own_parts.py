@@ -1,11 +1,8 @@
-"""The examples of docs/extending.md, and of examples/train.sbatch."""
+"""A user's own loss term, regulariser, data set and discriminator, as docs/extending.md gives them."""
 
-import os
 import re
-import subprocess
 
 import numpy as np
-import pytest
 
 from tests.helpers.paths import ROOT
 from tests.helpers.training import QUICK, TINY, assert_identical, curves, everything_saved, train
@@ -39,26 +36,3 @@ def test_the_four_examples_train_together_and_resume(tmp_path, monkeypatch):
         assert not state[name].equal(first[name])
     last = {tag: values[3] for tag, values in curves(tmp_path / "unbroken").items()}
     assert last["train/preview"] > 0 and last["train/regularizer/commitment"] > 0 and last["train/hinge"] > 0
-
-
-@pytest.mark.parametrize(("status", "requeues"), [(0, False), (1, False), (143, True)])
-def test_the_slurm_script_starts_the_tasks_and_requeues_a_job_that_ran_out_of_time(
-    status, requeues, tmp_path
-):
-    programs = {
-        "scontrol": 'if [ "$1" = show ]; then printf "first\\nsecond\\n"; else echo "scontrol $*"; fi',
-        "srun": f'printf "%s|" "$MASTER_ADDR:$MASTER_PORT" "$@"; exit {status}',
-    }
-    for name, text in programs.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
-        (tmp_path / name).chmod(0o755)
-    variables = {"SLURM_JOB_ID": "31234", "SLURM_JOB_NODELIST": "nodes", "SLURM_CPUS_PER_TASK": "4"}
-    result = subprocess.run(
-        ["bash", ROOT / "examples/train.sbatch", "args.save=my run"],
-        env={"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}", **variables},
-        capture_output=True,
-        text=True,
-        timeout=60,
-    )
-    started = "first:21234|--cpus-per-task=4|python|train_video_vae.py|args.save=my run|"
-    assert (result.returncode, result.stdout) == (status, started + "scontrol requeue 31234\n" * requeues)

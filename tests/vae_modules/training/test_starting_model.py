@@ -42,8 +42,8 @@ def published(tmp_path_factory):
 
 
 @torch.no_grad()
-def deviation(vae, clips):
-    x = torch.stack(list(ClipDataset([clips], num_frames=5, size=16).validation_clips(2)))
+def deviation(vae, training_clips):
+    x = torch.stack(list(ClipDataset([training_clips], num_frames=5, size=16).validation_clips(2)))
     return vae.latent_scale.apply(vae.encode(x, sample=False)).std(correction=0).item()
 
 
@@ -70,31 +70,33 @@ def test_weights_that_the_model_does_not_offer_are_refused(published, tmp_path):
             tune(tmp_path / "run", source, choice)
 
 
-def test_a_published_scale_is_kept_and_its_deviation_logged(published, tmp_path, data, clips, caplog):
+def test_a_published_scale_is_kept_and_its_deviation_logged(
+    published, tmp_path, data, training_clips, caplog
+):
     with caplog.at_level("INFO", "sgm"):
         tuned = tune(tmp_path, published, data, steps=1)
     assert tuned.latent_scale.scaling_factor == 0.18215
     logged = re.findall(r"measured deviation under it is (\S+)\. ", caplog.text)
-    assert float(logged[-1]) == pytest.approx(deviation(tuned, clips), rel=1e-3)
+    assert float(logged[-1]) == pytest.approx(deviation(tuned, training_clips), rel=1e-3)
 
 
 @pytest.mark.full
-def test_an_unknown_scale_stays_unknown_until_asked_for(published, tmp_path, data, clips):
+def test_an_unknown_scale_stays_unknown_until_asked_for(published, tmp_path, data, training_clips):
     source = load_vae(published)
     save_sat(source, tmp_path / "3d-vae.pt")
     (tmp_path / "model.yaml").write_text(yaml.safe_dump({"model": source.architecture}))
     run = tmp_path / "run", tmp_path / "3d-vae.pt", data
     assert not tune(*run, steps=1, files=[tmp_path / "model.yaml"]).has_latent_scale
     refitted = tune(*run, "args.refit_scale=true", steps=2, files=[tmp_path / "model.yaml"])
-    assert deviation(refitted, clips) == pytest.approx(1, rel=1e-4)
+    assert deviation(refitted, training_clips) == pytest.approx(1, rel=1e-4)
 
 
-def test_a_measured_scale_is_measured_again_only_when_the_encoder_trains(tmp_path, data, clips):
+def test_a_measured_scale_is_measured_again_only_when_the_encoder_trains(tmp_path, data, training_clips):
     scale = load_vae(STORED).latent_scale
     assert tune(tmp_path / "made", STORED, data).latent_scale == scale
     assert tune(tmp_path / "decoder", STORED, data, "args.decoder_only=true", steps=1).latent_scale == scale
     whole = tune(tmp_path / "whole", tmp_path / "decoder", data, steps=1)
-    assert whole.latent_scale != scale and deviation(whole, clips) == pytest.approx(1, rel=1e-4)
+    assert whole.latent_scale != scale and deviation(whole, training_clips) == pytest.approx(1, rel=1e-4)
 
 
 def test_a_released_run_that_froze_its_encoder_by_groups_did_not_measure_its_scale(tmp_path):
@@ -166,10 +168,10 @@ def test_another_loss_goes_on_only_in_a_folder_that_is_named(tmp_path, data, mon
     assert [checkpoint.folder.name for checkpoint in list_checkpoints(Path("runs/quick"))] == ["3", "1"]
 
 
-def test_a_checkpoint_names_no_folder_of_this_machine(published, tmp_path, clips):
+def test_a_checkpoint_names_no_folder_of_this_machine(published, tmp_path, training_clips):
     run = tmp_path / "run"
-    tune(run, published, f"args.train_data={clips}::2", f"args.valid_data={clips}")
+    tune(run, published, f"args.train_data={training_clips}::2", f"args.valid_data={training_clips}")
     for file in (run / "0").iterdir():
         content = file.read_bytes()
-        assert not [path for path in (tmp_path, clips, published) if path.name.encode() in content]
+        assert not [path for path in (tmp_path, training_clips, published) if path.name.encode() in content]
     assert Checkpoint(run / "0").record()["config"]["args"]["eval_iters"] == 2

@@ -1,4 +1,4 @@
-"""The real command under real launchers, with real signals."""
+"""The training command under real launchers, with real signals."""
 
 import base64
 import os
@@ -96,23 +96,6 @@ def test_sigterm_to_torchrun_saves_and_the_run_goes_on_from_there(launch, tmp_pa
     train(tmp_path / "run", data, *RUN, f"args.train_iters={stopped + 1}")
     state = everything_saved(tmp_path / "run")
     assert stopped >= 2 and state["discriminator_optimizer/conv_out.bias/step"] == stopped  # it began at 1
-
-
-@pytest.mark.full
-def test_the_watchdog_ends_a_process_that_stops_making_progress():
-    program = """
-import time
-from sgm.training.fault_tolerance import Watchdog
-with Watchdog(timeout=2) as watchdog:
-    for _ in range(30):
-        time.sleep(0.1)
-        watchdog.heartbeat()
-    print("stalling", flush=True)
-    time.sleep(60)
-"""
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (result.returncode, result.stdout) == (1, "stalling\n")
-    assert "No progress for 2 seconds" in result.stderr
 
 
 @pytest.mark.full

@@ -49,14 +49,14 @@ def distil(teacher, data):
     return run
 
 
-def test_a_step_moves_the_student_towards_the_teachers_pictures(distil, teacher, tmp_path, clips):
+def test_a_step_moves_the_student_towards_the_teachers_pictures(distil, teacher, tmp_path, training_clips):
     sgd = "deepspeed.optimizer={target: torch.optim.SGD, params: {lr: 0.1}}", "deepspeed.gradient_clipping=0"
     words = [*sgd, "args.lr_decay_style=constant", "model.loss_config.params.terms.temporal=null"]
     distil(tmp_path, *words, "args.train_iters=0")
     student, source = load_vae(tmp_path).train(), load_vae(teacher)
     distil(tmp_path, *words, "args.train_iters=1")
 
-    clip = ClipDataset([clips], num_frames=5, size=16).sample(0).clip[None]
+    clip = ClipDataset([training_clips], num_frames=5, size=16).sample(0).clip[None]
     with torch.no_grad():
         z = source.encode(clip, seeds=[derive_seed(0, 0)])
         pictures = source.decode(z)
