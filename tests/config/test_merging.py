@@ -42,6 +42,11 @@ def test_blocks_merge_and_lists_replace(write):
     assert origins == [str(first), str(second), "the command line"]
 
 
+def test_one_file_needs_no_list(write):
+    file = write("args: {seed: 3}")
+    assert load_config(file).get("args.seed") == load_config(str(file)).get("args.seed") == 3
+
+
 def test_a_bare_heading_keeps_earlier_keys(write):
     files = [write(LINEAR), write("data:", "a.yaml"), write("data:\n  params:", "b.yaml")]
     assert load_config(files).get("data.params.in_features") == 2

@@ -1,6 +1,7 @@
 """Files and overrides merged into one config that knows where each key came from."""
 
 import copy
+import os
 import reprlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -165,12 +166,12 @@ class Config:
         return self._origins.get(key)
 
 
-def load_config(files: Iterable[PathLike] = (), overrides: Iterable[str] = ()) -> Config:
+def load_config(files: PathLike | Iterable[PathLike] = (), overrides: Iterable[str] = ()) -> Config:
     """Merge YAML files and overrides, then resolve their `${references}`.
 
     Args:
-        files: Paths or glob patterns, merged left to right. One under `configs/` that matches no local file
-            means the configs shipped with the package.
+        files: A path or a glob pattern, or several, merged left to right. One under `configs/` that matches
+            no local file means the configs shipped with the package.
         overrides: `dotted.key=value` strings, which win over the files.
 
     Returns:
@@ -181,7 +182,7 @@ def load_config(files: Iterable[PathLike] = (), overrides: Iterable[str] = ()) -
         9
     """
     config = Config()
-    for name in files:
+    for name in [files] if isinstance(files, str | os.PathLike) else files:
         for file in find_configs(name):
             config.merge(read_file(file), str(file))
     # The overrides merge as one file would, so that a new target keeps the params typed before it.

@@ -16,6 +16,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from sgm.data.video.frames import to_pixels
 from sgm.errors import UserError
 from sgm.io.files import atomic_output
 
@@ -130,8 +131,7 @@ class WandbLogger:
 
 
 def _as_gif(video: torch.Tensor, fps: int) -> io.BytesIO:
-    pixels = ((video.permute(1, 2, 3, 0) + 1) * 127.5).round().to(torch.uint8).numpy()
-    first, *rest = map(Image.fromarray, pixels)
+    first, *rest = map(Image.fromarray, to_pixels(video).numpy())
     gif = io.BytesIO()
     first.save(gif, "GIF", save_all=True, append_images=rest, duration=1000 // fps, loop=0)
     gif.seek(0)

@@ -36,19 +36,20 @@ class TrainedParameters:
     @classmethod
     def select(cls, model: Autoencoder, loss: AutoencoderLoss, args: TrainArgs) -> Self:
         """Apply `args.decoder_only`, `args.teacher` and `args.param_groups`. It changes no parameter."""
-        parts = (
-            dict(model.named_parameters()),
-            {f"loss.{name}": p for name, p in loss.own_state().items() if isinstance(p, nn.Parameter)},
-            dict(loss.adversarial.named_parameters()) if loss.adversarial else {},
-        )
-        check_patterns(args.param_groups, (name for part in parts for name in part))
+        of_model = dict(model.named_parameters())
+        of_loss = {f"loss.{name}": p for name, p in loss.own_state().items() if isinstance(p, nn.Parameter)}
+        of_discriminator = dict(loss.adversarial.named_parameters()) if loss.adversarial else {}
+        check_patterns(args.param_groups, [*of_model, *of_loss, *of_discriminator])
 
         def trains(name: str, parameter: nn.Parameter) -> bool:
             if args.keeps_latents and name.startswith(_LATENT_PARTS):
                 return False
             return parameter.requires_grad and not option_of(args.param_groups, name, "frozen")
 
-        return cls(*({name: p for name, p in part.items() if trains(name, p)} for part in parts))
+        def trained(part: Parameters) -> Parameters:
+            return {name: parameter for name, parameter in part.items() if trains(name, parameter)}
+
+        return cls(model=trained(of_model), loss=trained(of_loss), discriminator=trained(of_discriminator))
 
     @property
     def changes_latents(self) -> bool:
