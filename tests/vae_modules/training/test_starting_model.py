@@ -65,7 +65,7 @@ def test_no_steps_need_no_data_and_steps_need_real_data(published, tmp_path, dat
 
 
 def test_weights_that_the_model_does_not_offer_are_refused(published, tmp_path):
-    for source, choice in ((published, "args.ema=false"), (RELEASED, "args.variant=fp16")):
+    for source, choice in ((published, "args.ema=false"), (STORED, "args.variant=fp16")):
         with pytest.raises(UserError, match=rf"{choice.partition('=')[0]}: only a"):
             tune(tmp_path / "run", source, choice)
 
