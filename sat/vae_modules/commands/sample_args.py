@@ -275,7 +275,8 @@ class SampleArgs:
 
     def __post_init__(self) -> None:
         for option in fields(self):
-            value, choices = getattr(self, option.name), option.metadata.get("choices")
+            value = getattr(self, option.name)
+            choices = option.metadata.get("choices")
             if choices and value not in (*choices, option.default):
                 raise UserError(f"args.{option.name} is {value!r}. Choose one of: {', '.join(choices)}.")
         for name, limit in _LIMITS.items():
