@@ -134,7 +134,8 @@ def test_a_second_job_is_refused_until_the_first_ones_launcher_is_killed(launch,
     assert "Traceback" not in second.output
     first.process.kill()
     time.sleep(3)
-    train(tmp_path / "run", data, *RUN, "args.train_iters=1")
+    step = newest_step(tmp_path / "run")
+    assert train(tmp_path / "run", data, *RUN, f"args.train_iters={step + 1}").resumed_from == step
 
 
 @pytest.mark.full
