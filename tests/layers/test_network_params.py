@@ -1,6 +1,7 @@
 """Every network records its constructor's arguments, for checkpoints and export."""
 
 import copy
+from dataclasses import dataclass
 
 import pytest
 
@@ -38,6 +39,26 @@ class Mixed(Mixin, Base):
     pass
 
 
+@dataclass(eq=False)
+class Declared(Base):
+    half: int
+    kernel: int = 1
+
+    def __post_init__(self):
+        super().__init__(2 * self.half, self.kernel)
+
+
+class Consuming(Base):
+    def __init__(self, widths):
+        super().__init__(widths.pop())
+
+
+class Computing(Base):
+    @property
+    def params(self):
+        return {"width": self.conv.out_channels}
+
+
 @pytest.mark.parametrize(
     ("network", "params"),
     [
@@ -46,6 +67,9 @@ class Mixed(Mixin, Base):
         (Calling(), {"half": 2}),
         (Stating(), {"half": 2, "note": "mine"}),
         (Mixed(2), {"depth": 2}),
+        (Declared(2), {"half": 2, "kernel": 1}),
+        (Consuming([2, 4]), {"widths": [2, 4]}),
+        (Computing(4), {"width": 4}),
     ],
 )
 def test_params_are_the_arguments_with_their_defaults(network, params):

@@ -21,7 +21,7 @@ from sgm.config.schema import (
 )
 from sgm.errors import UserError
 
-_OWN_PACKAGES = ("sgm.", "vae_modules.")
+OWN_PACKAGES = ("sgm.", "vae_modules.")
 
 
 def get_obj_from_str(string: str) -> Any:
@@ -107,7 +107,7 @@ def _resolve(block: Any, key: Key, extra: tuple[str, ...] = ()) -> tuple[Callabl
     if parameters is not None:
         check_keys(params, parameters, params_key)
     hints = type_hints(target)
-    read = convert if name.startswith(_OWN_PACKAGES) else _unquote
+    read = convert if name.startswith(OWN_PACKAGES) else _unquote
     return target, {p: read(value, hints.get(p, Any), (*params_key, p)) for p, value in params.items()}
 
 

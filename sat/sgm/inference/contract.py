@@ -10,13 +10,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from sgm.config.targets import OWN_PACKAGES
 from sgm.errors import UserError
 from sgm.inference.conditions import checked_conditions
 from sgm.inference.streams import Stream, backend_for
 from sgm.inference.workload import Features, Schedule
 from sgm.kernels.deferred import wide_dtype
 from sgm.layers.conv import Conv
-from sgm.layers.network import OWN_PACKAGES, Chain, Network, Stage
+from sgm.layers.network import Chain, Network, Stage
 from sgm.layers.patches import FromPatches, ToPatches
 from sgm.parallel.grid import Grid
 from sgm.parallel.plan import Plan

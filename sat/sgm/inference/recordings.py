@@ -20,11 +20,12 @@ from torch.nn.modules import module as modules
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from sgm.config.targets import OWN_PACKAGES
 from sgm.kernels import Backend
 from sgm.kernels.backend import CompiledBackend
 from sgm.layers.attention import CausalAttention
 from sgm.layers.conv import Conv, Delay
-from sgm.layers.network import OWN_PACKAGES, Network
+from sgm.layers.network import Network
 from sgm.parallel.region import Region
 from sgm.recording.recorder import NotRecordableError, Recorder
 from sgm.recording.steps import Recording, signature

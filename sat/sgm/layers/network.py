@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
+from sgm.config.schema import plain
+from sgm.config.targets import OWN_PACKAGES
 from sgm.io.stores import Store
 from sgm.kernels.deferred import Deferred, LocalOp, evaluate, working_dtype
 from sgm.parallel.region import Region, Scale
@@ -21,7 +23,6 @@ from sgm.volumes.boxes import Box, ceil_div
 from sgm.volumes.spill import Activation, Spilled, on_device
 from sgm.volumes.volume import TensorVolume
 
-OWN_PACKAGES = ("sgm.", "vae_modules.")
 _PASSIVE = (nn.ModuleList, nn.ModuleDict, nn.Linear)  # the stage that holds one decides what it is given
 
 
@@ -252,21 +253,25 @@ def stages_in(*modules: nn.Module | None) -> list[Stage]:
     return found
 
 
-def _recording_params(constructor: Callable[..., None]) -> Callable[..., None]:
-    """A network's constructor, which first puts its arguments in `params`.
-
-    Called by a subclass's, it leaves that one's. Ours do not, since they build themselves from `params`.
-    """
+def _params_of(
+    constructor: Callable[..., None], args: Sequence[Any], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """A call's arguments by name, defaults included. Lists and dicts are copies, since it may change them."""
     signature = inspect.signature(constructor)
     parameters = list(signature.parameters.values())[1:]
     named = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    call = signature.bind_partial(None, *args, **kwargs)
+    call.apply_defaults()
+    params = {name: value for name, value in call.arguments.items() if name in named} | kwargs
+    return {name: plain(value) if isinstance(value, list | dict) else value for name, value in params.items()}
+
+
+def _recording_params(constructor: Callable[..., None]) -> Callable[..., None]:
+    """One of our constructors. It builds from `params`, so it needs its own there, not a subclass's."""
 
     @functools.wraps(constructor)
     def recording(network: "Network", /, *args: Any, **kwargs: Any) -> None:
-        if type(network).__init__ is recording or constructor.__module__.startswith(OWN_PACKAGES):
-            call = signature.bind(network, *args, **kwargs)
-            call.apply_defaults()
-            network.params = {name: call.arguments[name] for name in named} | kwargs
+        network.params = _params_of(constructor, args, kwargs)
         constructor(network, *args, **kwargs)
 
     return recording
@@ -295,9 +300,16 @@ class Network(Chain):
     """Whether its activations may pass float16's range. Asked for that type, it computes in float32."""
     _is_upcast: bool = False
 
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        network = super().__new__(cls)
+        # Here, since a decorator such as `dataclass` adds its `__init__` after `__init_subclass__`.
+        if not hasattr(cls, "params"):
+            network.params = _params_of(cls.__init__, args, kwargs)
+        return network
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if all(cls.__init__ is not base.__init__ for base in cls.__bases__ if issubclass(base, Network)):
+        if cls.__module__.startswith(OWN_PACKAGES):
             cls.__init__ = _recording_params(cls.__init__)  # type: ignore[method-assign]
 
     @property
