@@ -205,6 +205,18 @@ def test_a_comparison_keeps_finished_rows_and_no_other_models_scores(model, chan
     assert not list(out.glob(".*"))
 
 
+def test_a_journal_names_no_folder_outside_the_list(model, tmp_path):
+    names = ["private/a.mp4", "secret/b.mp4"]
+    for name in names:
+        make_clip(tmp_path / name, frames=5, height=8, width=8)
+    listing = tmp_path / "lists/videos.txt"
+    listing.parent.mkdir()
+    listing.write_text("\n".join(str(tmp_path / name) for name in names))
+    interrupt(partial(evaluate_videos, load_vae(model), listing, journal=tmp_path / "out"), after=1)
+    (journal,) = (tmp_path / "out").iterdir()
+    assert "private" not in journal.read_text() and "secret" not in journal.read_text()
+
+
 class Distance(torch.nn.Module):
     """Stops as Ctrl-C would after so many frames."""
 

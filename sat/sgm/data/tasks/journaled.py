@@ -35,7 +35,7 @@ T = TypeVar("T")
 class Receipt(NamedTuple):
     """One row of the journal: a file's result, and what it was made of."""
 
-    name: str
+    name: str  # a digest, since a list that leads out of its folder has private folders in its names
     source: str | None  # a digest of the file's place and state; None if it could not be read
     settings: str  # a digest of the model and of all else that decides the result
     result: str = ""
@@ -107,7 +107,7 @@ class JournaledJob(Job[T]):
         results = {
             file: self._unpack(file, from_text(receipt.result))
             for file in self.files
-            if file.name in names and (receipt := by_source.get(self._source_digest(file)))
+            if digest(file.name) in names and (receipt := by_source.get(self._source_digest(file)))
         }
         if results:
             logger.info("Resuming: %d of %d files are done.", len(results), len(self.files))
@@ -116,7 +116,7 @@ class JournaledJob(Job[T]):
     def _receipt(self, file: InputFile) -> Receipt:
         """Taken before the file is read, so that a change meanwhile leaves its result stale."""
         source = self._source_digest(file) if self._journal else None
-        return Receipt(file.name, source, self._settings_digest)
+        return Receipt(digest(file.name), source, self._settings_digest)
 
     def _record(self, receipt: Receipt, result: T) -> None:
         if self._journal:

@@ -67,7 +67,7 @@ class VideoJob(JournaledJob[T]):
         # One lock stops a second copy of the job at once. One for each output would run out of descriptors.
         self._reservation.lock(self._paths[first])
 
-        files = {file.name: file for file in self.files}
+        files = {digest(file.name): file for file in self.files}
         pairs = ((files[each.name], each) for each in self._receipts() if each.name in files)
         own = {file: receipt for file, receipt in pairs if self._is_as_written(file, receipt)}
         for file, path in self._paths.items():
