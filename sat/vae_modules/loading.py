@@ -111,8 +111,7 @@ def _ignored_keys(
     params = config.get("params") or {}
     if not (saved.is_bare or str(source) == params.get("ckpt_path")):
         return ()
-    keys = params.get("ignore_keys") or ()
-    return [keys] if isinstance(keys, str) else keys
+    return params.get("ignore_keys") or ()
 
 
 def _instantiate(

@@ -38,7 +38,8 @@ def match_weights(
     candidates += [name_weights(vae, naming) for naming in (family.namings() if family else ())]
     names = max(candidates, key=lambda names: sum(name in tensors for name in names.values()))
 
-    ignored = (_TRAINING_ONLY, *ignore_keys)
+    prefixes = [ignore_keys] if isinstance(ignore_keys, str) else ignore_keys
+    ignored = (_TRAINING_ONLY, *prefixes)
     known = set(names.values())
     others = (*ignored, *family.other_tensors) if family else ignored
     names = {

@@ -73,9 +73,8 @@ class ModelSource:
         weights = {}
         for ours, theirs in match_weights(vae, tensors, self.name, ignore_keys).items():
             weight = tensors[theirs].detach().reshape(own[ours].shape)
-            if (
-                device is not None
-            ):  # a copy, so that the model neither pages in from the file nor changes with it
+            if device is not None:
+                # A copy, so that the model neither pages in from the file nor changes with it.
                 weight = weight.to(device, own[ours].dtype, copy=True, memory_format=torch.contiguous_format)
             weights[ours] = weight
         vae.load_state_dict(weights, strict=False, assign=device is not None)

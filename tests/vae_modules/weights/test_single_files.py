@@ -15,6 +15,7 @@ from tests.helpers.reference import tiny_diffusers_model
 from tests.helpers.sat_files import SMALL, first_stage_config, write_sat_file
 from tests.helpers.weights import assert_same_weights, snapshot
 from vae_modules import load_vae
+from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.weights.cogvideox import CogVideoX
 from vae_modules.weights.matching import name_weights
 from vae_modules.weights.sources import is_weight_file
@@ -93,6 +94,12 @@ def test_ignored_keys_keep_their_initial_values(tmp_path, small):
     state = instantiate_from_config(config).state_dict()
     changed = [key for key in state if not torch.equal(state[key], small.state_dict()[key])]
     assert changed == ["decoder.conv_out.conv.weight", "decoder.conv_out.conv.bias"]
+
+
+def test_one_ignored_prefix_is_not_taken_for_its_letters(tmp_path, small):
+    params = first_stage_config(write_sat_file(tmp_path / "3d-vae.pt", small.state_dict()), **SMALL)["params"]
+    vae = VideoAutoencoder(**params | {"ignore_keys": "decoder.conv_out"})
+    torch.testing.assert_close(vae.encoder.state_dict(), small.encoder.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("key", ["encoder.conv_in.conv.bias", "encoder.down.2.block.0.conv2.conv.weight"])
