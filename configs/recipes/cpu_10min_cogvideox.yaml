@@ -1,4 +1,4 @@
-# A small CogVideoX, from scratch on two CPU cores. This was release 0.1.0's cpu_10min.yaml, and resumes its runs.
+# A small CogVideoX, from scratch on two CPU cores. It also resumes a run of cpu_10min.yaml that holds a CogVideoX.
 #   torchrun --nproc_per_node 2 train_video_vae.py --base configs/recipes/cpu_10min_cogvideox.yaml args.train_data=clips
 args:
   experiment_name: cpu_10min

@@ -108,7 +108,11 @@ def qwen_image():
 def flux2():
     vae = tiny_diffusers_model("flux2")
     transformer = diffusers.Flux2Transformer2DModel(
-        *(1, 16, None, 1, 1),
+        patch_size=1,
+        in_channels=16,
+        out_channels=None,
+        num_layers=1,
+        num_single_layers=1,
         attention_head_dim=8,
         num_attention_heads=2,
         joint_attention_dim=8,
@@ -120,7 +124,12 @@ def flux2():
 def hunyuan():
     vae = tiny_diffusers_model("hunyuan")
     transformer = diffusers.HunyuanVideo15Transformer3DModel(
-        *(9, 4, 2, 8, 1, 1),
+        in_channels=9,
+        out_channels=4,
+        num_attention_heads=2,
+        attention_head_dim=8,
+        num_layers=1,
+        num_refiner_layers=1,
         text_embed_dim=8,
         text_embed_2_dim=8,
         image_embed_dim=8,

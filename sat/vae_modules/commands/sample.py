@@ -128,7 +128,7 @@ class _StoreAll(argparse.Action):
         flag: str | None = None,
     ) -> None:
         if (earlier := getattr(namespace, self.dest, None)) is not None:
-            value = [*([earlier] if isinstance(earlier, str) else earlier), value]
+            value = [earlier, value] if isinstance(earlier, str) else [*earlier, value]
         setattr(namespace, self.dest, value)
 
 

@@ -1,6 +1,6 @@
-"""Files that release 0.1.0 wrote still open, decode and count as up to date.
+"""Stored files of version 1 open, decode and count as up to date.
 
-They were made in released/sampling, with that release's `sample_video.py --load model` and:
+They were made in released/sampling, with the 0.1.0 `sample_video.py --load model` and:
 
     --task encode --input clips --output latents --scaled
     --task decode --input latents/x.mp4.safetensors --output decoded.mp4 --lossless

@@ -129,7 +129,7 @@ def test_verify_encodes_damaged_latents_again(encode, tmp_path, capsys, caplog):
     damaged, old = (tmp_path / "latents" / name for name in LATENTS[:2])
     whole = damaged.read_bytes()
     damaged.write_bytes(whole[:-4] + bytes(4))
-    save_file(load_file(old), old, {"halo_vae_latent": json.dumps(description(old))})  # as 0.1.0 wrote it
+    save_file(load_file(old), old, {"halo_vae_latent": json.dumps(description(old))})  # as in version 1
     assert encode() == []
     capsys.readouterr()
     assert encode(verify=True) == LATENTS[:1] and damaged.read_bytes() == whole

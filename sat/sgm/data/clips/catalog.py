@@ -50,19 +50,20 @@ class Catalog(Sequence[FilePath]):
     def __init__(self, sources: Sources, search: Search, seed: int, find_animations: bool) -> None:
         self._seed = seed
         self._entries = PackedList[tuple[Any, ...]]()
-        self._pools: dict[bool, list[_Pool]] = {False: [], True: []}  # by whether stills are among them
+        self._pools_with_stills: list[_Pool] = []
+        self._video_pools: list[_Pool] = []
         for group, weight in _weighted_groups(as_list(sources)):
             first = len(self)
             is_video = np.fromiter(self._add(find_entries(group, search), find_animations), bool)
             rows = np.arange(first, len(self))
-            self._pools[True].append(_Pool(rows, weight, seed))
+            self._pools_with_stills.append(_Pool(rows, weight, seed))
             if is_video.any():
-                self._pools[False].append(_Pool(rows[is_video], weight, seed))
+                self._video_pools.append(_Pool(rows[is_video], weight, seed))
         self.videos = self.rows(stills=False)
 
     def groups(self, stills: bool) -> list[np.ndarray]:
         """The rows that take turns, for each weighted source. `stills` says whether those are among them."""
-        return [pool.rows for pool in self._pools[stills]]
+        return [pool.rows for pool in self._pools(stills)]
 
     def rows(self, stills: bool) -> np.ndarray:
         """The rows of all `groups`."""
@@ -70,7 +71,7 @@ class Catalog(Sequence[FilePath]):
 
     def leave_out(self, rows: Sequence[int]) -> None:
         """Give `rows` no more turns. The others take theirs as if those had never been listed."""
-        for pools in self._pools.values():
+        for pools in (self._video_pools, self._pools_with_stills):
             kept = [(pool.rows[~np.isin(pool.rows, rows)], pool.weight) for pool in pools]
             pools[:] = [_Pool(own, weight, self._seed) for own, weight in kept if own.size]
         self.videos = self.rows(stills=False)
@@ -89,13 +90,16 @@ class Catalog(Sequence[FilePath]):
             random: Draws the rows after the first.
         """
         choice = np.random.default_rng([RandomStream.SOURCE, self._seed, index])
-        remaining = [(pool.weight, pool.candidates(index, limit, random)) for pool in self._pools[stills]]
+        remaining = [(pool.weight, pool.candidates(index, limit, random)) for pool in self._pools(stills)]
         while remaining:
             place = draw_index([weight for weight, _ in remaining], choice)
             if (row := next(remaining[place][1], None)) is None:
                 del remaining[place]
             else:
                 yield row
+
+    def _pools(self, stills: bool) -> list["_Pool"]:
+        return self._pools_with_stills if stills else self._video_pools
 
     def __len__(self) -> int:
         return len(self._entries)

@@ -23,6 +23,7 @@ from sgm.data.video.frames import VideoInfo
 from sgm.data.video.reader import FRAMES_PER_READ
 from sgm.errors import UserError, option
 from sgm.io.transfers import upload
+from sgm.parallel.region import Scale
 
 logger = logging.getLogger(__name__)
 
@@ -65,11 +66,9 @@ class Cutting:
         cls, read: ReadOptions, frames: int | None, stride: int | None, time_factor: int, layout: LatentFormat
     ) -> Self:
         """From the arguments of `encode_videos`, for a model that takes 1 + k * `time_factor` frames."""
-        if frames and (extra := (frames - 1) % time_factor):
-            logger.info(
-                "Clips of %d frames are trimmed to %d, which the model takes.", frames, frames - extra
-            )
-            frames -= extra
+        if frames and (trimmed := Scale(time_factor).trimmed(frames)) < frames:
+            logger.info("Clips of %d frames are trimmed to %d, which the model takes.", frames, trimmed)
+            frames = trimmed
         holds_videos = bool(read.buckets or read.max_frames)
         trim_to = time_factor if read.buckets else layout.trim_to
         return cls(
