@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from sgm.layers import Conv, Network
+from vae_modules.ltx import LTXEncoder
 from vae_modules.wan import WanEncoder
 
 
@@ -83,3 +84,7 @@ def test_a_subclass_of_our_network_has_the_params_that_its_adapter_reads():
 
     assert Narrow(2).params == WanEncoder(base_dim=2).params
     assert Narrow(2).params["z_dim"] == 16
+
+
+def test_a_base_of_ours_without_a_constructor_leaves_the_params():
+    assert LTXEncoder(widths=[4], depths=[1], steps=[]).params["widths"] == [4]

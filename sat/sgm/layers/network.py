@@ -309,7 +309,7 @@ class Network(Chain):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if cls.__module__.startswith(OWN_PACKAGES):
+        if cls.__module__.startswith(OWN_PACKAGES) and cls.__init__ is not Network.__init__:
             cls.__init__ = _recording_params(cls.__init__)  # type: ignore[method-assign]
 
     @property
