@@ -34,6 +34,8 @@ LAYERS = [
     "sgm.training",
     "sgm.util",
     "vae_modules",
+    "vae_modules.training",
+    "vae_modules.commands",
 ]
 
 
@@ -42,7 +44,9 @@ def is_within(name, package):
 
 
 def layer(name):
-    return next((index for index, package in enumerate(LAYERS) if is_within(name, package)), None)
+    """The position of the innermost layer that holds `name`."""
+    holders = [package for package in LAYERS if is_within(name, package)]
+    return LAYERS.index(max(holders, key=len)) if holders else None
 
 
 def imported_names(path):
@@ -64,7 +68,17 @@ def test_every_module_has_a_layer():
 
 
 def test_no_layer_imports_a_later_one():
-    assert not [(module, name) for module, name in IMPORTS if (layer(name) or 0) > (layer(module) or 0)]
+    later = {(module, name) for module, name in IMPORTS if (layer(name) or 0) > (layer(module) or 0)}
+    # The package's public names, which it imports on first use.
+    assert later == {
+        ("vae_modules.__init__", f"vae_modules.training.job.{name}") for name in ("train", "TrainResult")
+    }
+
+
+def test_the_manual_lists_the_layers_in_order():
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    table = page.partition("## Layout")[2].partition("\n## ")[0]
+    assert re.findall(r"^\| `([\w.]+)` \|", table, re.MULTILINE) == LAYERS
 
 
 def test_the_compatibility_names_are_for_users_only():

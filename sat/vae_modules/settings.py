@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from sgm.config import Config
 from sgm.errors import UserError
 from sgm.parallel import Plan
+from sgm.runs.args import TrainArgs
 
 logger = logging.getLogger(__name__)
 
@@ -15,6 +16,52 @@ Args = TypeVar("Args")
 
 SECTIONS = ("args", "model", "data", "deepspeed", "plan")
 
+# The keys of `args` that sampling reads. Training has to know them, since one file may serve both.
+SAMPLING_KEYS = (
+    "axes",
+    "buckets",
+    "caption_column",
+    "captions",
+    "clip_frames",
+    "clip_stride",
+    "device",
+    "dry_run",
+    "dtype",
+    "ema",
+    "format",
+    "fps",
+    "frame_folders",
+    "frames",
+    "frechet",
+    "frechet_weights",
+    "gradients",
+    "i3d",
+    "input",
+    "load",
+    "lossless",
+    "max_failure_share",
+    "output",
+    "overwrite",
+    "path_column",
+    "perceptual",
+    "perceptual_weights",
+    "read_timeout",
+    "reconstructions",
+    "revision",
+    "scaled",
+    "seed",
+    "side_by_side",
+    "size",
+    "store",
+    "strict",
+    "strips",
+    "subfolder",
+    "task",
+    "timestep",
+    "variant",
+    "verify",
+    "workers",
+)
 
 # Keys of CogVideoX's published configs that set up its diffusion model or SAT's trainer.
 COGVIDEOX_KEYS = {
@@ -105,14 +152,15 @@ class _ModelSection:
     scale_factor: float | None = None
 
 
-def read_settings(config: Config, args: type[Args], other_args: type) -> Settings[Args]:
-    """Read `config` for the command whose `args` section is the dataclass `args`.
+def read_settings(config: Config, args: type[Args]) -> Settings[Args]:
+    """Read `config` for training or for sampling, whose `args` section is the dataclass `args`.
 
-    The keys of `other_args`, the other command's, are ignored, so that one file can serve both.
+    The keys of the other are ignored, so that one file can serve both.
     CogVideoX's keys are removed from `config`.
     """
     _remove_cogvideox_keys(config)
-    own_args = config.section("args", args, tolerate=_field_names(other_args) - _field_names(args))
+    of_the_other = {*SAMPLING_KEYS, *_field_names(TrainArgs)} - _field_names(args)
+    own_args = config.section("args", args, tolerate=of_the_other)
     model = _read_model(config)
     return Settings(own_args, model, _read_plan(config, model))
 

@@ -131,7 +131,8 @@ class AdversarialLoss(nn.Module):
         return logits.to(video)
 
     def _run_network(self, video: torch.Tensor, model: Autoencoder) -> torch.Tensor:
-        time, space = self.discriminator.in_scale
+        scale = self.discriminator.in_scale
+        space = scale.space
         frames, height, width = video.shape[2:]
         if min(height, width) < space:
             raise UserError(
@@ -139,7 +140,7 @@ class AdversarialLoss(nn.Module):
                 "Lower its depth, or raise data.params.size."
             )
         # Crop to whole patches. With padding, the discriminator could learn from the padding itself.
-        video = video[..., : frames - (frames - 1) % time, : height - height % space, : width - width % space]
+        video = video[..., : scale.trimmed(frames), : height - height % space, : width - width % space]
         return model.runner(self.discriminator, video, checkpoint=model.checkpoint_activations)
 
 

@@ -70,7 +70,6 @@ def main(argv: Sequence[str] | None = None) -> None:
 def sample(argv: Sequence[str] | None = None) -> None:
     """Do what a command line asks. A mistake in it raises `UserError`."""
     from sgm.config.merging import COMMAND_LINE
-    from sgm.runs.args import TrainArgs
     from vae_modules.commands.command_line import CommandParser, parse_command_line
     from vae_modules.commands.sample_tasks import SampleCommand
     from vae_modules.settings import read_settings
@@ -78,7 +77,7 @@ def sample(argv: Sequence[str] | None = None) -> None:
     parser = CommandParser(add_help=False)
     _add_flags(parser)
     config = parse_command_line(parser, argv)
-    settings = read_settings(config, SampleArgs, TrainArgs)
+    settings = read_settings(config, SampleArgs)
     task = settings.args.task
     typed = {each.name for each in fields(SampleArgs) if config.origin(f"args.{each.name}") == COMMAND_LINE}
     settings.args.refuse_misleading(typed)

@@ -9,7 +9,6 @@ from sgm.errors import UserError
 from sgm.runs.args import TrainArgs
 from sgm.training.run_data import CLIP_DATASET
 from sgm.training.settings import DEFAULT_OPTIMIZER, DEFAULT_RATE, DeepSpeedSettings
-from vae_modules.commands.sample_args import SampleArgs
 from vae_modules.settings import SECTIONS, Settings, read_settings
 from vae_modules.training.idle_keys import idle_keys
 from vae_modules.training.stated_parts import stated_parts
@@ -50,7 +49,7 @@ def read_train_settings(config: Config) -> TrainSettings:
             raise UserError(f"In {config.origin(key)}: Unknown key {key}. {fix}")
     _fill_defaults(config)
     idle = idle_keys(config)
-    shared = read_settings(config, TrainArgs, SampleArgs)
+    shared = read_settings(config, TrainArgs)
     deepspeed = config.section("deepspeed", DeepSpeedSettings)
     for key in ("data", "deepspeed.optimizer", "deepspeed.scheduler"):
         config.target(key)

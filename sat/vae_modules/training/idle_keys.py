@@ -13,8 +13,7 @@ from sgm.runs.args import TrainArgs
 from sgm.runs.folder import is_run
 from sgm.training.differences import setting
 from sgm.training.places import without_paths
-from vae_modules.commands.sample_args import SampleArgs
-from vae_modules.settings import COGVIDEOX_KEYS, OUR_KEYS
+from vae_modules.settings import COGVIDEOX_KEYS, OUR_KEYS, SAMPLING_KEYS
 from vae_modules.weights.sources import is_weight_file
 
 logger = logging.getLogger(__name__)
@@ -56,8 +55,8 @@ def _of_other_programs(config: Config) -> Iterator[tuple[str, str]]:
     used = {option.name for option in fields(TrainArgs)}
     if not (config.get("args.load") or config.get("args.teacher")):
         used -= {*_WEIGHT_CHOICE}
-    for name in (option.name for option in fields(SampleArgs) if option.name not in used):
-        if config.origin(f"args.{name}") != COMMAND_LINE:
+    for name in SAMPLING_KEYS:
+        if name in used or config.origin(f"args.{name}") != COMMAND_LINE:
             continue
         if name in _WEIGHT_CHOICE:
             yield f"args.{name}", "it chooses among the weights of args.load or args.teacher. Remove it"

@@ -13,7 +13,7 @@ from vae_modules import __version__
 from vae_modules.commands import sample, train
 from vae_modules.commands.command_line import CommandParser, parse_command_line
 from vae_modules.commands.sample_args import SampleArgs
-from vae_modules.settings import COGVIDEOX_KEYS, read_settings
+from vae_modules.settings import COGVIDEOX_KEYS, SAMPLING_KEYS, read_settings
 
 COGVIDEOX = """
 args: {mode: finetune, force_train: True, train_iters: 7}
@@ -73,7 +73,7 @@ def test_a_faulty_command_line_is_refused(words, message):
 def test_cogvideox_keys_are_named_in_one_notice(write, caplog):
     config = load_config([write(COGVIDEOX)])
     with caplog.at_level(logging.INFO):
-        settings = read_settings(config, TrainArgs, SampleArgs)
+        settings = read_settings(config, TrainArgs)
     (notice,) = caplog.messages
     for key in ("args.mode", "args.force_train", "model.network_config", "zero_optimization.cpu_offload"):
         assert key in notice
@@ -91,8 +91,8 @@ def test_no_key_of_ours_is_ignored(section, cls):
 
 def test_one_file_serves_both_commands():
     config = load_config([], ["args.train_iters=5", "args.task=encode", "plan.time=2"])
-    assert read_settings(config, TrainArgs, SampleArgs).args.train_iters == 5
-    sampling = read_settings(config, SampleArgs, TrainArgs)
+    assert read_settings(config, TrainArgs).args.train_iters == 5
+    sampling = read_settings(config, SampleArgs)
     assert (sampling.args.task, sampling.plan, sampling.model.autoencoder) == ("encode", Plan(time=2), None)
 
 
@@ -107,7 +107,7 @@ def test_one_file_serves_both_commands():
 )
 def test_every_section_is_strict(write, override, message):
     with pytest.raises(UserError, match=message):
-        read_settings(load_config([write(COGVIDEOX)], [override]), TrainArgs, SampleArgs)
+        read_settings(load_config([write(COGVIDEOX)], [override]), TrainArgs)
 
 
 @pytest.mark.parametrize(
@@ -116,12 +116,12 @@ def test_every_section_is_strict(write, override, message):
 )
 def test_only_plan_time_replaces_cp_size(write, overrides, plan):
     config = load_config([write(COGVIDEOX)], ["model.first_stage_config.params.cp_size=2", *overrides])
-    assert read_settings(config, TrainArgs, SampleArgs).plan == plan
+    assert read_settings(config, TrainArgs).plan == plan
 
 
 def test_an_ignored_key_names_ours(caplog):
     with caplog.at_level(logging.INFO):
-        settings = read_settings(load_config([], ["args.bf16=1", "args.batch_size=8"]), TrainArgs, SampleArgs)
+        settings = read_settings(load_config([], ["args.bf16=1", "args.batch_size=8"]), TrainArgs)
     assert "deepspeed.bf16.enabled" in caplog.text and "deepspeed.train_batch_size" in caplog.text
     assert settings.plan is None
 
@@ -149,3 +149,7 @@ def test_a_run_ends_by_naming_a_command_that_the_user_has(program, expected, mon
 def test_trainings_seed_and_columns_are_also_flags():
     assert train.read_command_line(["--seed", "7"]).get("args.seed") == 7
     assert train.read_command_line(["--path-column", "clip"]).get("args.path_column") == "clip"
+
+
+def test_training_knows_every_key_of_the_sampling_command():
+    assert set(SAMPLING_KEYS) == {option.name for option in dataclasses.fields(SampleArgs)}
