@@ -63,7 +63,7 @@ def test_a_broken_video_is_not_held_out(videos):
     assert len(list(opened(videos).valid.validation_clips(8))) == 2
 
 
-def test_a_new_run_uses_stills_and_a_released_one_takes_the_samples_that_it_had(videos):
+def test_a_new_run_uses_stills_and_one_of_format_1_takes_the_samples_that_it_had(videos):
     Image.new("RGB", (16, 16)).save(videos / "photo.png")
     assert opened(videos).train.image_share == pytest.approx(1 / 21)
     data = opened(videos, DataRecord.continued(STORED))

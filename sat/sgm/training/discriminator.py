@@ -31,11 +31,11 @@ class PatchDiscriminator(Network):
         self.in_channels = in_channels
         self.out_channels = 1
         widths = [ch * min(2**level, _MAX_WIDTH_FACTOR) for level in range(depth + 1)]
-        blocks = [_Block(in_channels, ch, (1, 2, 2), norm_groups=None)]
+        blocks = [_PatchLevel(in_channels, ch, (1, 2, 2), norm_groups=None)]
         for level in range(1, depth):
             time_stride = 2 if level <= _TIME_HALVINGS else 1
-            blocks.append(_Block(widths[level - 1], widths[level], (time_stride, 2, 2), norm_groups))
-        blocks.append(_Block(widths[-2], widths[-1], (1, 1, 1), norm_groups))
+            blocks.append(_PatchLevel(widths[level - 1], widths[level], (time_stride, 2, 2), norm_groups))
+        blocks.append(_PatchLevel(widths[-2], widths[-1], (1, 1, 1), norm_groups))
         self.blocks = nn.ModuleList(blocks)
         self.conv_out = Conv(widths[-1], 1, 3, fill="first")
 
@@ -44,7 +44,7 @@ class PatchDiscriminator(Network):
         return [*self.blocks, self.conv_out]
 
 
-class _Block(Stage):
+class _PatchLevel(Stage):
     def __init__(
         self, channels: int, width: int, stride: tuple[int, int, int], norm_groups: int | None
     ) -> None:

@@ -15,15 +15,15 @@ from sgm.training.run_data import DataRecord, source_names
 
 logger = logging.getLogger(__name__)
 
-_AUTOENCODERS = ("model", "model.first_stage_config")
+_MODEL_SECTIONS = ("model", "model.first_stage_config")
 _LOADING_KEYS = (
     *(f"args.{name}" for name in ("variant", "revision", "subfolder", "ema", "load_discriminator")),
-    *(f"{block}.params.ignore_keys" for block in _AUTOENCODERS),
+    *(f"{block}.params.ignore_keys" for block in _MODEL_SECTIONS),
 )
 # What is learnt. A second experiment differs in these.
 _AIM_KEYS = (
     "model.loss_config",
-    *(f"{block}.params.loss_config" for block in _AUTOENCODERS),
+    *(f"{block}.params.loss_config" for block in _MODEL_SECTIONS),
     "data",
     "args.seed",
     "args.param_groups",
@@ -160,7 +160,7 @@ def _changes(keys: tuple[str, ...], before: dict[str, Any], config: dict[str, An
 
 
 def _weights_name(config: dict[str, Any]) -> str | None:
-    keys = ("args.load", *(f"{block}.params.ckpt_path" for block in _AUTOENCODERS))
+    keys = ("args.load", *(f"{block}.params.ckpt_path" for block in _MODEL_SECTIONS))
     return next((str(name) for key in keys if (name := setting(config, key))), None)
 
 

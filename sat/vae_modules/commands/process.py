@@ -19,7 +19,7 @@ from sgm.parallel import distributed
 from sgm.parallel.distributed import DistError
 from vae_modules.commands.environment import adopt_launcher, thread_count
 
-_TIMEOUT = timedelta(seconds=10)
+_STORE_TIMEOUT = timedelta(seconds=10)
 _FAILURE = "failure"
 
 
@@ -74,7 +74,7 @@ class Console(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._store = distributed.torchrun_store(_TIMEOUT)
+        self._store = distributed.torchrun_store(_STORE_TIMEOUT)
         self._process = os.getpid()
         self._machine = os.environ.get("GROUP_RANK", "0")
         self._warnings: Counter[str] = Counter()
@@ -111,7 +111,7 @@ class Console(logging.Handler):
                 self._store.set(_FAILURE, message.encode(errors="replace").decode())
                 self._store.set(printed, "")
             # torchrun kills the other ranks when one exits, so none may leave before the message is out.
-            self._store.wait([printed], _TIMEOUT)
+            self._store.wait([printed], _STORE_TIMEOUT)
 
     def failure_elsewhere(self) -> str | None:
         """What another rank gave as its reason for stopping, if one has."""

@@ -1,6 +1,6 @@
 """Stored files of version 1 open, decode and count as up to date.
 
-They were made in released/sampling, with the 0.1.0 `sample_video.py --load model` and:
+They were made in released/sampling, by the `sample_video.py` that wrote version 1, with `--load model` and:
 
     --task encode --input clips --output latents --scaled
     --task decode --input latents/x.mp4.safetensors --output decoded.mp4 --lossless

@@ -99,7 +99,7 @@ def test_a_measured_scale_is_measured_again_only_when_the_encoder_trains(tmp_pat
     assert whole.latent_scale != scale and deviation(whole, training_clips) == pytest.approx(1, rel=1e-4)
 
 
-def test_a_released_run_that_froze_its_encoder_by_groups_did_not_measure_its_scale(tmp_path):
+def test_a_run_of_format_1_that_froze_its_encoder_by_groups_did_not_measure_its_scale(tmp_path):
     record = json.loads((STORED / "2/checkpoint.json").read_text())
     record["config"]["args"]["param_groups"] = [{"match": "encoder.*", "frozen": True}]
     (tmp_path / "checkpoint.json").write_text(json.dumps(record))
@@ -107,7 +107,7 @@ def test_a_released_run_that_froze_its_encoder_by_groups_did_not_measure_its_sca
     assert origins == ["measured", None]
 
 
-def test_a_released_students_teacher_keeps_its_timestep():
+def test_a_stored_students_teacher_keeps_its_timestep():
     teacher = load_vae(tiny_diffusers_model("ltx095")).architecture
     records = {"architecture": teacher}, {"architecture": teacher, "teacher_architecture": teacher}
     decoders = [as_taught(teacher, record)["params"]["decoder_config"] for record in records]
