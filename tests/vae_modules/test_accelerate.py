@@ -431,6 +431,7 @@ def test_habits_of_scripts_run_on_our_networks(prepare, caplog):
 )
 @torch.no_grad()
 def test_compiled_sampling_is_one_graph(family, backend):
+    torch.compiler.reset()  # all models share diffusers' wrapper, and with it one limit on recompiling
     reference, x = tiny_diffusers_model(family), sample_input(family, 1, frames=6)
     vae = accelerate(reference)
     z = reference.encode(x).latent_dist.mean
