@@ -14,8 +14,16 @@ pytest.importorskip("triton")
 
 CAPABILITIES = ("80", "90", "120")
 KERNELS = {
-    *("prepare", "spread", "collect", "finish", "average", "interleave_backward"),
-    *("run_moments", "merge_moments", "group_affine", "norm_backward"),
+    "prepare",
+    "spread",
+    "collect",
+    "finish",
+    "average",
+    "interleave_backward",
+    "run_moments",
+    "merge_moments",
+    "group_affine",
+    "norm_backward",
 }
 BY_WORDS = {
     "spread",

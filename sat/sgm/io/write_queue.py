@@ -10,6 +10,7 @@ class WriteQueue:
     """A queue of writes. Once one fails, the rest are dropped: each may rely on those before it.
 
     Leaving the context finishes what is queued, so that an interrupted job keeps all that it has computed.
+    Unless an error is already on its way, that raises the error of a write.
 
     Args:
         name: The thread's.
@@ -18,7 +19,6 @@ class WriteQueue:
     Example:
         >>> with WriteQueue("notes") as queue:
         ...     queue.submit(lambda: print("written"))
-        ...     queue.wait()
         written
     """
 
@@ -31,8 +31,10 @@ class WriteQueue:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.close()
+        if kind is None:
+            self.wait()
 
     @property
     def has_failed(self) -> bool:

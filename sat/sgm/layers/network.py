@@ -101,7 +101,7 @@ class Chain(Stage):
             return y.add_(skip)
         spill = region.execution.history.spill
         assert spill is not None
-        return evaluate(Deferred(_Sum(), y.shape, y, skip), replace(region.execution, store=spill.store))
+        return evaluate(Deferred(_AddPair(), y.shape, y, skip), replace(region.execution, store=spill.store))
 
     @property
     def is_plain(self) -> bool:
@@ -207,7 +207,7 @@ def _without_spilled_stages(region: Region) -> Region:
     return region.with_execution(history=replace(history, spill=spill))
 
 
-class _Sum(LocalOp):
+class _AddPair(LocalOp):
     def locate(self, box: Box) -> Sequence[Box]:
         return box, box
 

@@ -10,7 +10,7 @@ import torch
 from sgm.data.sources.inputs import InputFile
 from sgm.data.sources.options import AS_RECORDED, ReadOptions
 from sgm.data.tasks.bars import frame_bar
-from sgm.data.tasks.journaled import JournaledJob, read_settings
+from sgm.data.tasks.journaled import JournaledJob, reading_settings
 from sgm.data.tasks.listing import videos_to_read
 from sgm.data.tasks.results import FileResults
 from sgm.data.video.reader import VideoReader
@@ -161,7 +161,7 @@ class EvaluationJob(JournaledJob[ClipScores]):
             _describe(network) for network in (self._perceptual, *self._features) if network is not None
         ]
         ranks = self.replica.grid.size if self._replica else None  # like the device, they decide the speed
-        return [read_settings(self.read), networks, self._device.type, ranks]
+        return [reading_settings(self.read), networks, self._device.type, ranks]
 
     def _sources(self, file: InputFile) -> list[InputFile]:
         return [file, self._counterparts(file)] if self._counterparts else [file]

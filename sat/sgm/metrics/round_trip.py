@@ -13,7 +13,7 @@ from torch import Tensor
 from sgm.data.sources.inputs import InputFile
 from sgm.data.sources.options import AS_RECORDED, ReadOptions
 from sgm.data.tasks.bars import frame_bar
-from sgm.data.tasks.journaled import read_settings
+from sgm.data.tasks.journaled import reading_settings
 from sgm.data.tasks.listing import videos_to_read
 from sgm.data.tasks.results import FileResults
 from sgm.data.tasks.videos import VideoJob
@@ -95,7 +95,7 @@ class ReconstructJob(VideoJob[Reconstruction]):
         return videos_to_read(self.source, self.read)
 
     def _settings(self) -> object:
-        return [read_settings(self.read), self.side_by_side, self.lossless]
+        return [reading_settings(self.read), self.side_by_side, self.lossless]
 
     def _write(self, file: InputFile, writing: ExitStack) -> tuple[VideoWriter, Reconstruction]:
         path = self._paths[file]

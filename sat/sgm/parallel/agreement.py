@@ -89,7 +89,9 @@ def check_job_agreement(facts: Mapping[str, object], plan: Plan, device: torch.d
     _refuse_difference(dict(enumerate(jobs)), "Run the same command, with the same model, on every machine.")
     for first in range(0, len(plans), plan.ranks):
         replica = dict(enumerate(plans[first : first + plan.ranks], start=first))
-        _refuse_difference(replica, "Give ranks that share a video one plan. Only plan.memory may vary.")
+        _refuse_difference(
+            replica, "Give ranks that share a video one plan. Only plan.memory's size may vary."
+        )
 
 
 def plan_facts(plan: Plan, device: torch.device) -> dict[str, object]:

@@ -141,7 +141,7 @@ class JournaledJob(Job[T]):
         }
 
 
-def read_settings(read: ReadOptions) -> dict[str, Any]:
+def reading_settings(read: ReadOptions) -> dict[str, Any]:
     """The options that decide which frames are read."""
     return asdict(read) | {"timeout": None}
 
