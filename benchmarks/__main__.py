@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks import data, host, least_budgets, limits, memory, ranks, roofline, speed
+from benchmarks import data, host, least_budgets, limits, memory, ranks, roofline, speed, stripes
 from benchmarks.peers import CPU_PEERS
 from benchmarks.released_weights import REPOSITORIES, fetch
 from benchmarks.setting import PUBLISHED, Setting, parse_size
@@ -20,6 +20,8 @@ SECTIONS = {
     "memory": (memory.memory, "17x256x384"),
     "budgets": (memory.budgets, "25x128x192"),
     "least": (least_budgets.least_budgets, ""),
+    "stripes": (stripes.counted, ""),
+    "halved": (stripes.timed, "17x320x576"),
     "streaming": (memory.streaming, "25x64x96"),
     "scaling": (ranks.scaling, "17x128x192"),
     "activations": (ranks.activations, "17x64x96"),

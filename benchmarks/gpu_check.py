@@ -205,7 +205,7 @@ def report(results: dict[tuple[Setting, str], Figures], device_name: str) -> str
 
 
 def report_budgets(results: dict[least_budgets.Case, Figures]) -> str:
-    """A Markdown table of each decode's peak, and its time beside one that may use the whole GPU."""
+    """A Markdown table of each call's peak, and its time beside one that may use the whole GPU."""
 
     def row(case: least_budgets.Case, figures: Figures) -> list[str]:
         name = f"{case}, history alone spilled (1.5)" if case == least_budgets.HISTORY_ONLY else str(case)
@@ -224,7 +224,7 @@ def report_budgets(results: dict[least_budgets.Case, Figures]) -> str:
         ]
 
     header = (
-        "Decode",
+        "Call",
         "Budget, GiB",
         "Allocated, GiB",
         "Reserved, GiB",
@@ -288,7 +288,7 @@ def main() -> None:
     if "tests" in deadlines:
         others.append(f"```\n{_run_tests(deadlines['tests'])}\n```")
     if "budgets" in deadlines and args.device == "cuda":
-        tight = (least_budgets.HISTORY_ONLY, *least_budgets.CASES)
+        tight = dict.fromkeys([*least_budgets.STRIPED, least_budgets.HISTORY_ONLY, *least_budgets.CASES])
         budgets = {case: _attempt(least_budgets.measure, (case,), deadlines["budgets"]) for case in tight}
         others.insert(0, report_budgets(budgets))
     if "rivals" in deadlines:

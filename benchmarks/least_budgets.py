@@ -1,4 +1,4 @@
-"""Decodes that are far larger than their budgets: the peak of each, and what the budget costs in time."""
+"""Calls that are far larger than their budgets: the peak of each, and what the budget costs in time."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,14 +18,19 @@ class Case(NamedTuple):
     size: tuple[int, int, int]  # frames, height, width
     gradients: bool
     gibibytes: int
+    task: str = "decode"
 
     def __str__(self) -> str:
-        return f"{self.model} {'x'.join(map(str, self.size))}{' with gradients' if self.gradients else ''}"
+        name = f"{self.model} {self.task} {'x'.join(map(str, self.size))}"
+        return f"{name} with gradients" if self.gradients else name
 
     def build(self, device: str) -> tuple[VideoAutoencoder, Run]:
-        """The model in bfloat16, with random weights, and its decode."""
+        """The model in bfloat16, with random weights, and its call."""
         config = load_config([Path(__file__).parents[1] / "configs" / "models" / f"{self.model}.yaml"])
         vae = load_vae(None, torch.bfloat16, device, config=config.get("model"))
+        if self.task == "encode":
+            x = torch.rand(1, 3, *self.size, device=device, dtype=vae.dtype)
+            return vae, torch.no_grad()(lambda: vae.encode(x, sample=False))
         frames, *sides = self.size
         shape = (vae.encoder.in_scale.latents(frames), *(side // vae.space_factor for side in sides))
         z = torch.randn(1, vae.latent_channels, *shape, device=device, dtype=vae.dtype, requires_grad=True)
@@ -48,8 +53,17 @@ CASES = (
     Case("wan2_1", (81, 480, 832), True, 18),
     Case("cogvideox", (49, 480, 720), True, 21),
 )
-HISTORY_ONLY = Case("wan2_1", (121, 704, 1280), False, 7)
+HISTORY_ONLY = Case("cogvideox", (81, 768, 1360), False, 16)
 """A budget that spills no activations."""
+STRIPED = {  # and the most seconds that each may count
+    Case("wan2_1", (121, 704, 1280), False, 3): 1.9,
+    Case("wan2_1", (121, 704, 1280), False, 6): 1.4,
+    Case("wan2_2", (121, 704, 1280), False, 3): 3.6,
+    Case("wan2_2", (121, 704, 1280), False, 6): 2.6,
+    Case("hunyuan_video1_5", (121, 720, 1280), False, 6): 6.5,
+    Case("wan2_1", (121, 704, 1280), False, 3, "encode"): 1.2,
+    Case("qwen_image", (1, 2048, 2048), False, 6): None,
+}
 
 
 def least_budget(case: Case, offload: bool | None = None) -> int:
@@ -67,7 +81,7 @@ def least_budgets(_: object) -> Iterator[str]:
     """From the estimates, so any machine will do."""
     for case in CASES:
         least, without = (gib(least_budget(case, offload)) for offload in (None, False))
-        yield f"decode {case}: at least {least}; {without} without spilling"
+        yield f"{case}: at least {least}; {without} without spilling"
 
 
 def measure(case: Case) -> dict[str, float]:

@@ -83,5 +83,5 @@ def test_the_gpu_report_judges_speed_on_hopper_and_reserved_memory_anywhere():
     assert "| not installed | 2.000 | 3.50 (3.0: met) | 2.00 (1.0: met) |" in report
     assert "3.50 (" not in gpu_check.report(results, "NVIDIA GeForce RTX 5090")
 
-    budgets = {least_budgets.HISTORY_ONLY: {"peak": 6.9, "reserved": 7.5, "within": 3.0, "free": 2.0}}
-    assert "| 7 | 6.90 | 7.50 OVER |" in gpu_check.report_budgets(budgets)
+    budgets = {least_budgets.HISTORY_ONLY: {"peak": 15.9, "reserved": 16.5, "within": 3.0, "free": 2.0}}
+    assert "| 16 | 15.90 | 16.50 OVER |" in gpu_check.report_budgets(budgets)

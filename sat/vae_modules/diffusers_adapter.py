@@ -178,7 +178,9 @@ class _Accelerated(nn.Module):
                     if not self.use_tiling:
                         raise
                 y = Runner(replace(runner.effective_plan, tiles=True))(network, x[:, :, :frames], **settings)
-        return y.clamp(-1, 1) if network.clamps else y
+        if not network.clamps:
+            return y
+        return y.clamp(-1, 1) if y.requires_grad else y.clamp_(-1, 1)
 
     @contextmanager
     def _shared_weights(self) -> Iterator[None]:

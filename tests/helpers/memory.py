@@ -1,12 +1,17 @@
 """Watching live tensors, and finding the least budget."""
 
+import itertools
 import re
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 from sgm.errors import UserError
+from sgm.inference import recovery
+from sgm.inference.memory import estimate
 from sgm.testing import LiveBytes
 from vae_modules import Plan
 from vae_modules.autoencoder import VideoAutoencoder
@@ -45,3 +50,23 @@ FULL_SIZE = {
 def full_size(family):
     with torch.device("meta"):
         return VideoAutoencoder(*({"target": f"vae_modules.{name}"} for name in FULL_SIZE[family])).bfloat16()
+
+
+@contextmanager
+def running_out(network, at):
+    """The device runs out once, in the last layer's run number `at`. Yields each plan's estimate."""
+    peaks = []
+    runs = itertools.count(1)
+    schedule_of = recovery.schedule_of
+
+    def noting(call, budget):
+        schedule = schedule_of(call, budget)
+        peaks.append(estimate(call.own_work, schedule, call.plan).device)
+        return schedule
+
+    def fail(*_):
+        if next(runs) == at:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    with network.conv_out.register_forward_pre_hook(fail), mock.patch.object(recovery, "schedule_of", noting):
+        yield peaks

@@ -69,13 +69,13 @@ BY_CHUNKS = {"backward_by_chunks": True}
 @contextmanager
 def scheduled(**choices):
     """Impose choices that a budget would make only for a large model."""
-    first_that_fits = schedule._first_that_fits
+    quickest = schedule._quickest
 
     def choose(work, *args):
-        chosen = replace(first_that_fits(work, *args), **choices)
+        chosen = replace(quickest(work, *args), **choices)
         return replace(chosen, backward_by_chunks=chosen.backward_by_chunks and work.gradients)
 
-    with mock.patch.object(schedule, "_first_that_fits", choose):
+    with mock.patch.object(schedule, "_quickest", choose):
         yield
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from sgm.errors import UserError
+from sgm.inference.stripes import Stripes
 from tests.helpers.models import (
     assert_same,
     assert_same_gradients,
@@ -14,6 +15,7 @@ from tests.helpers.models import (
     noise,
     restore,
     saved,
+    scheduled,
     weighted_sum,
 )
 from tests.helpers.ranks import launch
@@ -59,6 +61,15 @@ def test_cuda_equals_the_cpu(name, plan):
         assert_same(reconstruction, expected[0])
         assert_same(x_gradient, expected[1])
     assert_same_gradients({key: sum(rank[3][key] for rank in ranks) for key in expected[2]}, expected[2])
+
+
+@torch.no_grad()
+def test_stripes_on_cuda_equal_whole_frames():
+    vae, z = model("wan22").float().cuda(), noise(1, 4, 13, 24, 8).float().cuda()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = vae.decode(z)
+        with scheduled(stripes=Stripes(3, 4, 1)):
+            assert_same(vae.decode(z), expected, 1e-5)
 
 
 @pytest.mark.parametrize("class_name", ["AutoencoderKLCogVideoX", "AutoencoderKLWan"])

@@ -102,16 +102,16 @@ def test_a_stream_whose_keys_outgrow_its_budget_stops_before_they_do():
         "latent_channels": 2,
     }
     vae = random_model("vae_modules.hunyuan.Hunyuan{}", params).to("meta", torch.bfloat16)
-    latent, frames = torch.empty(1, 2, 1, 64, 64, device="meta"), 0
+    latent, taken = torch.empty(1, 2, 1, 64, 64, device="meta"), []
 
     def stream(length):
-        return vae.decode_stream(latent for _ in range(length))
+        return vae.decode_stream(taken.append(index) or latent for index in range(length))
 
     vae.plan = Plan(
         memory=int(1.3 * least_budget(vae, lambda: next(stream(9)), offload=False)), offload=False
     )
     with Watch() as watch, pytest.raises(UserError, match="does not fit"):
-        for part in stream(200):
-            frames += part.shape[2]
-    assert frames >= 8
+        for _ in stream(200):
+            pass
+    assert taken[-1] >= 8  # so many latents were accepted before it
     assert watch.peak <= vae.plan.memory

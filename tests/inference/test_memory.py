@@ -203,5 +203,7 @@ def test_no_chunk_length_needs_less_than_the_least_budget_and_tiles_are_advised_
     vae.plan = Plan(memory=1, offload=False)
     with pytest.raises(UserError, match="needs no less"):
         vae.decode(z)
+    vae = full_size("cogvideox")  # which has no stripes
+    vae.plan = Plan(memory=1, offload=False)
     with pytest.raises(UserError, match=r"approximate, \S+ would do"), torch.no_grad():
         vae.decode(z)

@@ -151,20 +151,20 @@ def test_a_store_is_asked_for_whole_rows(name, monkeypatch):
 
 
 def test_the_planner_spills_no_more_than_it_must_and_says_what():
-    vae = full_size("wan")
+    vae = full_size("cogvideox")
 
     def described(memory, **options):
         return vae.describe_plan("decode", *HISTORY_ONLY.size, plan=Plan(memory=memory), **options)
 
     assert described("1TiB").splitlines()[:-1] == described(None).splitlines()[:-1]
-    assert "Spilled" not in described("10GiB")
+    assert "Spilled" not in described("30GiB")
     history, activations = described(f"{HISTORY_ONLY.gibibytes}GiB"), described("3GiB")
     assert re.search(r"Spilled: +history\n", history)
     assert re.search(r"Spilled: +history and the larger activations\n", activations)
     for row in ("Host memory", "Extra traffic"):
         assert 0 < stated(history, row) < stated(activations, row)
     assert "from the whole graph" in described("9TiB", gradients=True)
-    assert "each chunk" in described("40GiB", gradients=True)
+    assert "each chunk" in described("160GiB", gradients=True)
 
 
 @torch.no_grad()

@@ -189,7 +189,7 @@ def test_a_call_in_tiles_changes_nothing_that_another_thread_could_see(monkeypat
             raise OverBudgetError
         return schedule_of(call, budget)
 
-    monkeypatch.setattr("sgm.inference.runner.schedule_of", only_tiles_fit)
+    monkeypatch.setattr("sgm.inference.recovery.schedule_of", only_tiles_fit)
     vae.decode(torch.randn(1, 4, 2, 2))
     assert seen == [before, before]
 

@@ -61,7 +61,9 @@ class _BackwardByChunks(torch.autograd.Function):
         for chunk in stream.cut(x.shape[2], last=True):
             random_state = _current_random_state(weights[0]) if draws else nullcontext
             kept: list[Activation] | None = [] if keeps_head_input(stream.network) else None
-            history = _FirstRunHistory(dict(past), None if chunk.is_last else {}, spill, kept, slice_bytes)
+            history = _FirstRunHistory(
+                dict(past), None if chunk.is_last else {}, spill, kept=kept, slice_bytes=slice_bytes
+            )
             with ctx.autocast():
                 outputs.append(stream.run(x[:, :, chunk.frames], chunk, history))
             ctx.starts.append(

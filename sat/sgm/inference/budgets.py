@@ -6,7 +6,8 @@ import torch
 
 from sgm.errors import UserError
 from sgm.inference.calls import Call
-from sgm.inference.memory import SLICES_AHEAD, estimate
+from sgm.inference.memory import estimate
+from sgm.inference.pieces import SLICES_AHEAD
 from sgm.inference.workload import Schedule
 from sgm.io.stores import Store, open_store
 from sgm.parallel.agreement import check_agreement

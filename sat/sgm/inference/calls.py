@@ -32,13 +32,13 @@ class Call:
     Attributes:
         shape: The input's [B, C, T, H, W]. A stream's T is that of its first piece, and counts for nothing.
         is_stream: Whether the input comes in pieces, with no known end.
-        gradients: Whether the budget covers a backward pass. A stream's never does: its graph grows for as
-            long as the caller keeps it.
+        gradients: Whether the budget covers a backward pass. A stream's is checked as its graph grows.
         checkpoint: Recompute each stage's activations in the backward pass.
         together: All the networks that the video passes through, so that one budget covers them.
         options: The caller's own settings, on which the ranks must agree.
         horizon: Of a stream: the latents for which history that grows is counted.
         framing: Of a whole clip: how it lies on its latents.
+        striped: As in `Workload`.
     """
 
     network: Network
@@ -53,6 +53,7 @@ class Call:
     options: Options | None = None
     horizon: int = HORIZON
     framing: Framing = field(default_factory=Framing)
+    striped: bool | None = None
 
     @functools.cached_property
     def work(self) -> Workload:
@@ -71,7 +72,13 @@ class Call:
             gradients=self.gradients,
             horizon=self.horizon,
             framing=self.framing,
+            striped=self.striped,
         )
+
+    @functools.cached_property
+    def own_work(self) -> Workload:
+        """The same without the networks that are done before this one starts, or start after it is."""
+        return replace(self.work, networks=[self.network]) if self.work.one_at_a_time else self.work
 
     @property
     def place(self) -> int:

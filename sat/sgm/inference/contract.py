@@ -17,7 +17,7 @@ from sgm.inference.streams import Stream, backend_for
 from sgm.inference.workload import Features, Schedule
 from sgm.kernels.deferred import wide_dtype
 from sgm.layers.conv import Conv
-from sgm.layers.network import Chain, Network, Stage
+from sgm.layers.network import Chain, Network, Stage, is_foreign
 from sgm.layers.patches import FromPatches, ToPatches
 from sgm.parallel.grid import Grid
 from sgm.parallel.plan import Plan
@@ -109,12 +109,8 @@ def foreign_stages(chain: Chain, x: Features) -> Iterator[tuple[Stage, Features]
     for stage, given in (*zip(chain.stages(), inputs, strict=False), (chain.bypass, x)):
         if isinstance(stage, Chain):
             yield from foreign_stages(stage, given)
-        elif stage is not None and any(map(_is_foreign, stage.modules())):
+        elif stage is not None and any(map(is_foreign, stage.modules())):
             yield stage, given
-
-
-def _is_foreign(layer: nn.Module) -> bool:
-    return not type(layer).__module__.startswith((*OWN_PACKAGES, "torch."))
 
 
 def _inexact(stage: Stage, how: str) -> UserError:

@@ -1,8 +1,9 @@
 """A call in progress: a stream for each micro-batch, with the backend and the store that they share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,13 +12,16 @@ from sgm.errors import UserError
 from sgm.inference.backward import run_with_backward_by_chunks
 from sgm.inference.budgets import store_for
 from sgm.inference.calls import HORIZON, Call, Options, check_input, tracks_gradients
+from sgm.inference.memory import estimate
 from sgm.inference.microbatch import Batch, gather, scatter
 from sgm.inference.schedule import schedule_of
 from sgm.inference.streams import Stream, TiledStream, backend_for, join_in_time
+from sgm.inference.striped_streams import StripedStream
 from sgm.inference.workload import Schedule
 from sgm.parallel.agreement import check_agreement
 from sgm.parallel.eager import eager
 from sgm.parallel.grid import BackwardClaim
+from sgm.parallel.plan import format_bytes
 from sgm.volumes.boxes import ceil_div
 from sgm.volumes.spill import Spill
 
@@ -35,7 +39,9 @@ class OpenCall:
         self._backend = backend_for(call.network, call.plan, schedule)
         # From the first piece that needs gradients, since the history passes them on.
         self._claim: BackwardClaim | None = None
-        kind = TiledStream if call.plan.tiles else Stream
+        kind: Callable[..., Stream] = TiledStream if call.plan.tiles else Stream
+        if (layout := call.work.layouts(schedule.stripes)[call.place]) is not None:
+            kind = partial(StripedStream, layout=layout)
         spill = _spill(call, schedule)
         self._streams = [
             kind(
@@ -52,6 +58,16 @@ class OpenCall:
         ]
 
     @property
+    def schedule(self) -> Schedule:
+        """That of its next chunk."""
+        return self._streams[0].schedule
+
+    @property
+    def has_graph(self) -> bool:
+        """Whether any piece has needed gradients."""
+        return self._claim is not None
+
+    @property
     def position(self) -> int:
         """The latents that it has been given."""
         return self._streams[0].position
@@ -64,7 +80,7 @@ class OpenCall:
     @property
     def owes_frames(self) -> bool:
         """Whether its output is behind its input, as that of a network which looks ahead is."""
-        return self.position > 0 and self._streams[0].lag > 0
+        return self._streams[0].owes_frames
 
     def whole(self, x: Tensor) -> Tensor:
         """The output for a whole clip. Each micro-batch is finished before the next begins."""
@@ -85,18 +101,20 @@ class OpenCall:
         with self.call.shared_refusal():
             check_input(self.call.network, x)
         with self.call.grid.turn():
-            return join_in_time(list(self.outputs(x, last, options)))
+            return join_in_time(list(self.outputs(x, last, options, at_once=True)))
 
-    def outputs(self, x: Tensor, last: bool, options: Options | None = None) -> Iterator[Tensor]:
+    def outputs(
+        self, x: Tensor, last: bool, options: Options | None = None, at_once: bool = False
+    ) -> Iterator[Tensor]:
         """The same, a chunk at a time, so that a stream that is late catches up within its budget."""
         grid = self.call.grid
         with grid.turn():
-            chunks = self._start(x, last, options)
+            chunks = self._start(x, last, options, at_once)
             y = self._next(chunks)
         while y is not None:
             yield y
             with grid.turn():
-                if last:  # only then may a stream's piece be several chunks
+                if last or self.schedule.stripes:  # only then may a stream's piece give several chunks
                     check_agreement(grid, self.call.work.device, {"the call": "the rest of a stream"})
                 y = self._next(chunks)
         if last:
@@ -112,7 +130,7 @@ class OpenCall:
             )
 
     @eager
-    def _start(self, x: Tensor, last: bool, options: Options | None) -> Iterator[Tensor]:
+    def _start(self, x: Tensor, last: bool, options: Options | None, at_once: bool) -> Iterator[Tensor]:
         network = self.call.network
         with self.call.shared_refusal():
             if x.shape[2]:  # the end of a late stream has no frames
@@ -123,9 +141,12 @@ class OpenCall:
         with self._gradient_mode():
             step = f"{'the last' if last else 'a'} chunk, after {self.position} latents"
             self.call.check_agreement(step, x, options, is_first=False)
-            self._make_room(self.position + self._streams[0].scale.latents(x.shape[2]))
+            latents = self.position + self._streams[0].scale.latents(x.shape[2])
+            self._make_room(latents)
+            if torch.is_grad_enabled():
+                self._check_graph_fits(latents)
             self._backend.drop_stale(network.parameters())  # the caller has run since the last piece
-            return map(_joined, *(stream.outputs(part, last) for stream, part in self._split(x)))
+            return map(_joined, *(stream.outputs(part, last, at_once) for stream, part in self._split(x)))
 
     @eager
     def _next(self, chunks: Iterator[Tensor]) -> Tensor | None:
@@ -134,11 +155,29 @@ class OpenCall:
         return y if y is None or self._claim is None else self._claim.hold_in(y)
 
     def _gradient_mode(self) -> AbstractContextManager[None]:
-        return torch.set_grad_enabled(torch.is_grad_enabled() and self._claim is not None)
+        return torch.set_grad_enabled(torch.is_grad_enabled() and self.has_graph)
 
     def _split(self, x: Tensor) -> Iterator[tuple[Stream, Tensor]]:
         parts = (batch.tensor for batch in scatter(x, chunks=len(self._streams)))
         return zip(self._streams, parts, strict=True)
+
+    def _check_graph_fits(self, latents: int) -> None:
+        """Refuse a piece with which the graph would outgrow `plan.memory`. The history keeps it alive."""
+        plan = self.call.plan
+        if isinstance(self._streams[0], StripedStream):
+            raise UserError(
+                "This stream began without gradients, and runs in stripes, which have none. To sample, run "
+                "all of it under torch.no_grad(). For gradients, pass the whole clip to encode or decode."
+            )
+        if plan.memory_bytes is None:
+            return
+        work = replace(self.call.work, latents=latents, gradients=True)
+        if (needed := estimate(work, replace(self.schedule, stripes=None), plan).device) > plan.memory_bytes:
+            raise UserError(
+                f"A stream with gradients keeps all its activations: {format_bytes(needed)} by latent "
+                f"{latents}, and plan.memory is {format_bytes(plan.memory_bytes)}. To sample, run it under "
+                "torch.no_grad(). For gradients, pass the whole clip to encode or decode."
+            )
 
     def _make_room(self, latents: int) -> None:
         """Choose the schedule again, once the history would outgrow what it was chosen for."""
@@ -147,15 +186,15 @@ class OpenCall:
         if latents <= call.horizon or call.plan.tiles or not call.work.grows:
             return
         call = replace(call, horizon=latents + HORIZON)
-        pinned = replace(call, plan=replace(call.plan, micro_batch=first.schedule.micro_batch))
+        plan = replace(call.plan, micro_batch=self.schedule.micro_batch)
+        pinned = replace(call, plan=plan, striped=self.schedule.stripes is not None)
         schedule = schedule_of(pinned, self._budget)
         spill = _spill(call, schedule, first.spill)
         if not schedule.keep_layouts:
             self._backend.close()
         self.call = call
         for stream in self._streams:
-            stream.schedule = schedule
-            stream.spill = spill
+            stream.reschedule(schedule, spill)
 
 
 def _spill(call: Call, schedule: Schedule, earlier: Spill | None = None) -> Spill | None:

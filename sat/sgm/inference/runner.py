@@ -16,7 +16,8 @@ from sgm.inference.calls import Call, check_input, check_layout, tracks_gradient
 from sgm.inference.conditions import Noise, Timestep, checked_conditions, with_shared_noise
 from sgm.inference.contract import check_cuts
 from sgm.inference.open_calls import OpenCall
-from sgm.inference.schedule import is_one_chunk, schedule_of
+from sgm.inference.recovery import RecoveringStream, plan_call, within_less_if_need_be
+from sgm.inference.schedule import is_one_chunk
 from sgm.layers.network import Network
 from sgm.parallel.agreement import check_agreement, shared_refusal
 from sgm.parallel.eager import eager
@@ -85,6 +86,9 @@ class Runner:
             claim = call.grid.claim_backward() if call.gradients else None
         with call.grid.turn(), torch.set_grad_enabled(call.gradients):
             call = call.check_agreement("a whole clip", x, call.options, is_first=True)
+            call = self._with_shared_noise(call)
+            if not call.gradients and call.grid.size == 1:
+                return within_less_if_need_be(lambda: self._start(call).whole(x))
             y = self._start(call).whole(x)
         return y if claim is None else claim.hold_in(y)
 
@@ -93,37 +97,38 @@ class Runner:
         """Open a call for a stream of pieces shaped like `x`. The settings are those of a clip."""
         with self.shared_refusal(network):
             check_layout(network, x)
-            call = self._call(network, x, is_stream=True, **settings)
-        unexpected = call.plan.memory is not None or not (network.training or x.requires_grad)
-        if unexpected and tracks_gradients(network, x) and not self._warned_of_gradients:
+            has_graph = tracks_gradients(network, x)
+            call = self._call(network, x, is_stream=True, striped=False if has_graph else None, **settings)
+        is_meant = network.training or x.requires_grad
+        if has_graph and not is_meant and not self._warned_of_gradients:
             self._warned_of_gradients = True
             logger.warning(
-                "Gradients are on, so this stream keeps all its activations, whatever plan.memory says. "
+                "Gradients are on, so this stream keeps all its activations. "
                 "To sample, run it under torch.no_grad()."
             )
         with call.grid.turn():
             with torch.no_grad():  # frames and gradients are compared later, once the pieces are cut alike
                 call = call.check_agreement("the start of a stream", x[:, :, :0], call.options, is_first=True)
-            return self._start(call)
+            return self._start(self._with_shared_noise(call))
 
     def stream(self, network: Network, chunks: Iterable[Tensor], **settings: Any) -> Iterator[Tensor]:
         """Yield the output for [B, C, T, H, W] `chunks` of any lengths. The settings are those of a clip.
 
         The output of a network that looks ahead is late by its `lag_latents`, and catches up at the end.
         """
-        opened = waiting = None
+        stream = waiting = None
         for x in chunks:
-            opened = opened or self.open(network, x, **settings)
-            with opened.call.shared_refusal():
+            stream = stream or RecoveringStream(self.open(network, x, **settings), self._start)
+            with stream.opened.call.shared_refusal():
                 check_layout(network, x)
-                opened.check_continues(x)
+                stream.opened.check_continues(x)
             waiting = x if waiting is None else torch.cat([waiting, x], dim=2)
-            while (frames := opened.next_frames) and waiting.shape[2] >= frames:
-                yield from filter(_has_frames, opened.outputs(waiting[:, :, :frames], last=False))
+            while (frames := stream.opened.next_frames) and waiting.shape[2] >= frames:
+                yield from stream.outputs(waiting[:, :, :frames], last=False)
                 waiting = waiting[:, :, frames:]
             waiting = waiting.clone()  # the caller may reuse its buffer
-        if opened is not None and waiting is not None and (_has_frames(waiting) or opened.owes_frames):
-            yield from filter(_has_frames, opened.outputs(waiting, last=True))
+        if stream is not None and waiting is not None and (waiting.shape[2] or stream.opened.owes_frames):
+            yield from stream.outputs(waiting, last=True)
         else:
             self._end(network)
 
@@ -143,11 +148,16 @@ class Runner:
             **settings,
         )
 
+    @staticmethod
+    def _with_shared_noise(call: Call) -> Call:
+        return (
+            replace(call, conditions=with_shared_noise(call.conditions, call.grid))
+            if call.conditions.noise
+            else call
+        )
+
     def _start(self, call: Call) -> OpenCall:
-        if call.conditions.noise:
-            call = replace(call, conditions=with_shared_noise(call.conditions, call.grid))
-        budget = budget_of(call, self._free_memory)
-        schedule = schedule_of(call, budget)
+        schedule, budget = plan_call(call, budget_of(call, self._free_memory))
         in_chunks = not is_one_chunk(call.work, schedule.chunk)
         check_cuts(call.network, Grid() if call.plan.tiles else call.grid, in_chunks)
         return OpenCall(call, schedule, budget)
@@ -156,10 +166,6 @@ class Runner:
     def _end(self, network: Network) -> None:
         """Another rank may have more chunks, and would wait for this one."""
         check_agreement(self.grid, _device(network), {"the call": "the end of a stream"})
-
-
-def _has_frames(x: Tensor) -> bool:
-    return x.shape[2] > 0
 
 
 def _device(network: Network) -> torch.device:

@@ -1,15 +1,19 @@
-"""Choosing the fastest way to run that fits a memory budget. None of them changes the result."""
+"""Choosing the quickest way to run that fits a memory budget. None of them changes the result."""
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from sgm.errors import UserError
 from sgm.inference.calls import Call
+from sgm.inference.duration import repeated_share, seconds
 from sgm.inference.memory import estimate, history_within
+from sgm.inference.stripes import Stripes
 from sgm.inference.workload import Schedule, Workload
+from sgm.layers.network import Network
 from sgm.parallel.plan import Plan, format_bytes
 from sgm.volumes.boxes import ceil_div
 from sgm.volumes.volume import default_slice_bytes
@@ -19,7 +23,12 @@ _NARROW_PIECE = 32 * 32  # latents of a frame, below which preparing the weights
 _WIDE_LAYER = 1024  # channels, from which a narrow piece needs four times the chunk to repay them
 _SLICE_HALVINGS = 5
 _CHUNK_MULTIPLES = (32, 24, 16, 12, 8, 6, 4, 3, 2, 1)  # of the shortest chunk, where long ones may pay
-_SLICE_TRAFFIC = 2**25  # what a store could move while the host starts the slices for one slice of output
+_STRIPE_COUNTS = (2, 3, 4, 5, 6, 8, 11, 15, 22, 32, 48, 64)
+_STRIPED_CHUNKS = (1, 2, 4)  # of the shortest chunk: a narrow stripe repays its weights only over many frames
+_SEGMENTS = (32, 24, 16, 12, 8, 4)  # latents: longer ones repeat less, and hold more frames back
+_KEPT_SEARCHES = 64
+
+_searches: weakref.WeakKeyDictionary[Network, dict[Hashable, Schedule]] = weakref.WeakKeyDictionary()
 
 
 class OverBudgetError(UserError):
@@ -35,46 +44,92 @@ def schedule_of(call: Call, budget: int | None) -> Schedule:
     if not work.one_at_a_time or len(work.networks) == 1:
         return choose_schedule(work, plan, budget, call.checkpoint and not work.one_at_a_time)
     works = [replace(work, networks=[network]) for network in work.networks]
-    schedules = [schedule for each in works if (schedule := _first_that_fits(each, plan, budget, False))]
+    schedules = [schedule for each in works if (schedule := _quickest(each, plan, budget, False))]
     if len(schedules) < len(works):
         raise _over_budget(works, plan, budget, False)
     return schedules[call.place]
 
 
 def choose_schedule(work: Workload, plan: Plan, budget: int | None, checkpoint: bool = False) -> Schedule:
-    """The fastest schedule within `budget` bytes, or `OverBudgetError`.
+    """The quickest schedule within `budget` bytes, or `OverBudgetError`.
 
     It depends on its arguments alone, so all ranks choose the same one without communicating.
     """
-    schedule = _first_that_fits(work, plan, budget, checkpoint)
+    schedule = _quickest(work, plan, budget, checkpoint)
     if schedule is None:
         raise _over_budget([work], plan, budget, checkpoint)
     return schedule
 
 
-def _first_that_fits(work: Workload, plan: Plan, budget: int | None, checkpoint: bool) -> Schedule | None:
-    for schedule in _fastest_first(work, plan, checkpoint):
-        if budget is None or estimate(work, schedule, plan).device <= budget:
-            return schedule
-    assert budget is not None
+def _quickest(work: Workload, plan: Plan, budget: int | None, checkpoint: bool) -> Schedule | None:
+    default = next(_resident(work, plan, checkpoint))
+    if budget is None or (not work.striped and estimate(work, default, plan).device <= budget):
+        return default
+    # A search takes tenths of a second, and a data set has few shapes.
+    facts = (*work.weight_counts, *work.head_inputs, *itertools.chain(*work.striped_runs))
+    key = (replace(work, networks=()), facts, chunk_step(work, plan), plan, budget, checkpoint)
+    searches = _searches.setdefault(work.networks[0], {})
+    if (found := searches.get(key)) is None and (found := _search(work, plan, budget, checkpoint)):
+        if len(searches) >= _KEPT_SEARCHES:
+            searches.clear()
+        searches[key] = found
+    return found
 
-    def overhead(schedule: Schedule) -> float:
-        usage = estimate(work, schedule, plan)
-        return usage.traffic + usage.computed / schedule.slice_bytes * _SLICE_TRAFFIC
 
-    fitting = (
-        replace(schedule, resident_history=history_within(spare, work, schedule, plan))
-        for schedule in _spilling(work, plan, checkpoint)
-        if (spare := budget - estimate(work, schedule, plan).device) >= 0
+def _search(work: Workload, plan: Plan, budget: int, checkpoint: bool) -> Schedule | None:
+    best = None
+    least_seconds = math.inf
+    # A cost without spilling or warm-up is a floor, so most schedules need no estimate of their memory.
+    floors = ((seconds(work, each, plan), each) for each in _candidates(work, plan, checkpoint))
+    for floor, candidate in sorted(floors, key=lambda pair: pair[0]):
+        if floor >= least_seconds:
+            break
+        if (schedule := _fitted(work, candidate, plan, budget)) is not None:
+            duration = seconds(work, schedule, plan, estimate(work, schedule, plan))
+            if duration < least_seconds:
+                best = schedule
+                least_seconds = duration
+    return best
+
+
+def _candidates(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
+    if work.striped and not plan.tiles:
+        return _striped(work, plan)
+    return itertools.chain(
+        _resident(work, plan, checkpoint), _striped(work, plan), _spilling(work, plan, checkpoint)
     )
-    return min(fitting, key=overhead, default=None)
+
+
+def _fitted(work: Workload, schedule: Schedule, plan: Plan, budget: int) -> Schedule | None:
+    """The schedule with the longest segments or the most history on the device that fit, if any do."""
+    for each in _segmented(work, schedule):
+        if (spare := budget - estimate(work, each, plan).device) >= 0:
+            return (
+                replace(each, resident_history=history_within(spare, work, each, plan))
+                if each.spills
+                else each
+            )
+    return None
+
+
+def _segmented(work: Workload, schedule: Schedule) -> list[Schedule]:
+    """The schedule with each length of segment, the longest first."""
+    if schedule.stripes is None or schedule.chunk is None:
+        return [schedule]
+    whole_chunks = dict.fromkeys(ceil_div(length, schedule.chunk) * schedule.chunk for length in _SEGMENTS)
+    lengths: list[int | None] = [length for length in whole_chunks if not is_one_chunk(work, length)]
+    if work.latents is not None:
+        lengths.insert(0, None)
+    return [replace(schedule, stripes=replace(schedule.stripes, segment=length)) for length in lengths]
 
 
 def _over_budget(
     works: Sequence[Workload], plan: Plan, budget: int | None, checkpoint: bool
 ) -> OverBudgetError:
     def least_of(work: Workload, plan: Plan) -> int:
-        schedules = itertools.chain(_fastest_first(work, plan, checkpoint), _spilling(work, plan, checkpoint))
+        schedules = (
+            each for schedule in _candidates(work, plan, checkpoint) for each in _segmented(work, schedule)
+        )
         return min(estimate(work, schedule, plan).device for schedule in schedules)
 
     def least_under(**changes: Any) -> int:
@@ -103,8 +158,8 @@ def _over_budget(
     return refusal
 
 
-def _fastest_first(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
-    """The schedules that stay on the device. Each gives up a little more speed for memory."""
+def _resident(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
+    """The schedules that keep whole frames on the device. The first is the default."""
     for schedule in _ever_smaller(work, plan, checkpoint):
         repeats = plan.tiles or schedule.micro_batch < work.batch or not is_one_chunk(work, schedule.chunk)
         if repeats and (schedule.backward_by_chunks or not work.gradients):
@@ -141,6 +196,33 @@ def _ever_smaller(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Sche
         by_cost = [[replace(schedule, chunk=chunk) for chunk in chunks]]
     for schedules, halvings in itertools.product(by_cost, range(_SLICE_HALVINGS + 1)):
         yield from (replace(each, slice_bytes=each.slice_bytes >> halvings) for each in schedules)
+
+
+def _striped(work: Workload, plan: Plan) -> Iterator[Schedule]:
+    """The schedules with stripes, each as one segment."""
+    if plan.tiles or not any(work.striped_runs):
+        return
+    counts = sorted({ceil_div(count, plan.ranks) * plan.ranks for count in _STRIPE_COUNTS})
+    # A stream's whole stages cannot change later, so one whose history grows keeps them to the fewest.
+    levels = 1 if work.grows and work.latents is None else max(map(len, work.striped_runs))
+    step = chunk_step(work, plan)
+    chunks = _chunk_lengths(work, plan)
+    if step is not None and plan.chunk_frames is None:
+        chunks = [
+            *{min(step * count, work.latents or math.inf): step * count for count in _STRIPED_CHUNKS}.values()
+        ]
+    micro_batch = min(plan.micro_batch or 1, work.batch)
+    choices = itertools.product(counts, range(levels), chunks, range(_SLICE_HALVINGS + 1), (True, False))
+    for count, level, chunk, halvings, keep_layouts in choices:
+        if count <= work.rows:
+            slice_bytes = default_slice_bytes(work.device) >> halvings
+            yield Schedule(
+                chunk,
+                micro_batch,
+                slice_bytes,
+                keep_layouts=keep_layouts,
+                stripes=Stripes(count, None, level),
+            )
 
 
 def _spilling(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
@@ -225,6 +307,8 @@ def describe(work: Workload, plan: Plan, budget: int | None, latents: int, check
         "Slices": f"at most {format_bytes(schedule.slice_bytes)} a kernel call",
         "Result": f"approximate: tiles of {plan.tile_side} pixels" if plan.tiles else "exact",
     }
+    if schedule.stripes is not None:
+        rows["Stripes"] = _describe_stripes(work, schedule, plan)
     if work.lag and not plan.tiles and not is_one_chunk(work, schedule.chunk):
         rows["Lag"] = f"{work.lag} latents, since the model looks ahead"
     if work.gradients:
@@ -241,8 +325,23 @@ def describe(work: Workload, plan: Plan, budget: int | None, latents: int, check
         rows["Extra traffic"] = (
             f"about {format_bytes(int(usage.traffic * latents))} a rank, both ways together"
         )
+    if schedule != (default := choose_schedule(work, plan, None, checkpoint)):
+        slowdown = max(1, seconds(work, schedule, plan, usage) / seconds(work, default, plan))
+        rows["Slowdown"] = f"about {slowdown:.2f} times the time with no budget"
     rows["Budget"] = "none" if budget is None else format_bytes(budget)
     return "\n".join(f"{name + ':':<16}{text}" for name, text in rows.items())
+
+
+def _describe_stripes(work: Workload, schedule: Schedule, plan: Plan) -> str:
+    assert schedule.stripes is not None
+    count = schedule.stripes.count
+    segment = schedule.stripes.segment
+    space = max(work.networks[0].in_scale.space, work.networks[0].out_scale.space)
+    length = "the whole clip" if segment is None else f"{segment * work.time_factor} frames"
+    return (
+        f"{count} of up to {ceil_div(work.rows, count) * space} rows, each through {length} at a time; "
+        f"{repeated_share(work, schedule, plan):.0%} more arithmetic"
+    )
 
 
 def _those(that_hold: Mapping[str, bool]) -> str:

@@ -69,12 +69,24 @@ class Stream:
     @property
     def next_frames(self) -> int | None:
         """How many frames of input the next chunk takes."""
+        stop = self.chunk_stop(self.position)
+        return None if stop is None else self._frames_of(range(self.position, stop))
+
+    @property
+    def owes_frames(self) -> bool:
+        """Whether its output is behind its input, as that of a network which looks ahead is."""
+        return self.position > 0 and self.lag > 0
+
+    def chunk_stop(self, start: int) -> int | None:
+        """Where the chunk that begins at this latent ends. None for the clip's end."""
         if self.chunk is None:
             return None
-        stop = (
-            self.position + self.chunk + (0 if self.position else leading_latents(self.network, self.framing))
-        )
-        return self._frames_of(range(self.position, stop))
+        return (start or leading_latents(self.network, self.framing)) + self.chunk
+
+    def reschedule(self, schedule: Schedule, spill: Spill | None) -> None:
+        """Run the chunks to come by another schedule."""
+        self.schedule = schedule
+        self.spill = spill
 
     def feed(self, x: Tensor, last: bool) -> Tensor:
         """The output for the next frames, `x`. Unless they are the `last`, they must end a norm window.
@@ -83,12 +95,15 @@ class Stream:
         """
         return join_in_time(list(self.outputs(x, last)))
 
-    def outputs(self, x: Tensor, last: bool) -> Iterator[Tensor]:
-        """The same, a chunk at a time. The output of a chunk that is late may have no frames."""
+    def outputs(self, x: Tensor, last: bool, at_once: bool = False) -> Iterator[Tensor]:
+        """The same, a chunk at a time. The output of a chunk that is late may have no frames.
+
+        Args:
+            at_once: Hold back no frame that is determined, as stripes otherwise do until a segment is full.
+        """
         chunks = self.cut(x.shape[2], last)
-        return map(
-            self._step, x.split([chunk.frames.stop - chunk.frames.start for chunk in chunks], dim=2), chunks
-        )
+        lengths = [chunk.frames.stop - chunk.frames.start for chunk in chunks]
+        return map(self._step, x.split(lengths, dim=2) if chunks else (), chunks)
 
     def cut(self, frames: int, last: bool) -> list[Chunk]:
         """Divide the next `frames` frames into chunks, and move the stream's position past them.
@@ -111,7 +126,7 @@ class Stream:
             length = self.chunk or 1
             for first in range(self.end, self.end + self.lag, length):
                 chunks.append(Chunk(slice(frames, frames), range(first, first + length), False))
-        return [*chunks[:-1], chunks[-1]._replace(is_last=True)]
+        return [chunk._replace(is_last=chunk is chunks[-1]) for chunk in chunks]
 
     def run(self, x: Tensor, chunk: Chunk, history: History) -> Tensor:
         """The whole output of one chunk, from its whole input `x`."""
@@ -133,15 +148,25 @@ class Stream:
         piece = piece.to(like.dtype, memory_format=torch.channels_last_3d)
         if piece.storage_offset():  # a view of the caller's clip, which would make each chunk a new kind
             piece = piece.clone()
-        to_come = math.inf if self.end is None else (self.end - chunk.latents.stop) / len(chunk.latents)
         with torch.cuda.device_of(piece), reusing_pages(), self.network.safe_autocast():
-            return self.network.rounded(run_chunk(self.network, self._through_layers, piece, region, to_come))
+            return self.network.rounded(self.run_piece(piece, region))
 
-    def _through_layers(self, piece: Tensor, region: Region) -> Tensor:
+    def run_piece(self, piece: Tensor, region: Region) -> Tensor:
+        """`through_layers`, or a replay of it."""
+        start, *_, stop = region.cuts[0]
+        to_come = math.inf if self.end is None else (self.end - stop) / (stop - start)
+        return run_chunk(self.network, self.through_layers, piece, region, to_come)
+
+    def through_layers(self, piece: Tensor, region: Region) -> Tensor:
+        """The whole output of a chunk, from this rank's piece of its input."""
         return join(on_device(self.network(piece, region)), self.network.output_region(region)).contiguous()
 
+    def history(self, is_last: bool) -> History:
+        """The next chunk's."""
+        return History(self._past, None if is_last else {}, self.spill)
+
     def _step(self, x: Tensor, chunk: Chunk) -> Tensor:
-        history = History(self._past, None if chunk.is_last else {}, self.spill)
+        history = self.history(chunk.is_last)
         self._past = {} if history.future is None else history.future
         return self.run(x, chunk, history)
 

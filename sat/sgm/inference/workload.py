@@ -2,17 +2,20 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from sgm.inference.stripes import StripedRun, Stripes, striped_runs
 from sgm.layers.attention import CausalAttention
 from sgm.layers.conv import Conv, Delay
 from sgm.layers.network import Chain, Network, Stage, spill_size, total_zoom
+from sgm.parallel.plan import Plan
 from sgm.parallel.region import Framing, Scale
 from sgm.parallel.windows import FRAME
+from sgm.volumes.boxes import Shape, ceil_div
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Schedule:
     backward_by_chunks: bool = False  # whether that pass runs each chunk again, so that no graph is kept
     resident_history: int | None = None  # the bytes of history that stay on the device, if any is spilled
     min_stage_size: float = math.inf  # stages of this `spill_size` or more spill their activations
+    stripes: Stripes | None = None
 
     @property
     def spills(self) -> bool:
@@ -52,6 +56,22 @@ class SizedStage(NamedTuple):
     halos: tuple[Features, ...]  # each layer's history, as one frame with the channels of all
     is_shortcut: bool
     growing: Features  # one frame of any history that grows with the video
+    convolutions: tuple[Shape, ...]  # each weight's [out, in, frames, rows, columns]
+    work_scale: Scale  # at which they run
+    place: int = 0  # of the network's own stage that it is, or is within
+    part: int = 0  # the same within that stage
+
+
+class Share(NamedTuple):
+    """A stage, and the most that one run of it covers on a rank. Sizes are in latents."""
+
+    step: SizedStage
+    time_ranks: int
+    rows: float
+    columns: int
+    mean_rows: float
+    runs: float = 1  # for each chunk of the video: one for each stripe, and more for their warm-up
+    is_striped: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,11 +88,42 @@ class Workload:
     gradients: bool = False
     horizon: int = 1  # of a stream: the latents for which history that grows is counted
     framing: Framing = field(default_factory=Framing)
+    striped: bool | None = None  # whether it must or must not take stripes, where it has no choice
 
     @functools.cached_property
     def steps(self) -> list[list[SizedStage]]:
         """Each network's stages, with chains opened."""
         return [*map(steps_of, self.networks)]
+
+    @functools.cached_property
+    def striped_runs(self) -> list[list[StripedRun]]:
+        """Each network's choices of stages to run in stripes."""
+        if self.gradients or self.striped is False or self.framing.excess[0]:
+            return [[] for _ in self.networks]
+        return [*map(striped_runs, self.networks)]
+
+    def layouts(self, stripes: Stripes | None) -> list[StripedRun | None]:
+        """The stages that each network runs in these stripes, if any."""
+        if stripes is None:
+            return [None] * len(self.networks)
+        return [
+            runs[min(stripes.whole_levels, len(runs) - 1)] if runs else None for runs in self.striped_runs
+        ]
+
+    def segments(self, stripes: Stripes) -> float:
+        """How many the video has."""
+        if stripes.segment is None:
+            return 1
+        return (
+            math.inf
+            if self.latents is None
+            else max(1, ceil_div(self.latents - self.leading, stripes.segment))
+        )
+
+    @functools.cached_property
+    def memo(self) -> dict[Hashable, Any]:
+        """For figures that many of its schedules share."""
+        return {}
 
     @property
     def one_at_a_time(self) -> bool:
@@ -109,9 +160,58 @@ class Workload:
         return [[weight.numel() for weight in network.parameters()] for network in self.networks]
 
     @functools.cached_property
+    def video(self) -> Features:
+        """The end of the networks that is not the latent."""
+        return max((self.steps[0][0].input, self.steps[-1][-1].output), key=lambda x: x.scale.space)
+
+    def values(self, x: Features, latents: int) -> int:
+        """In whole frames of the whole batch."""
+        frames = self.framing.frames(x.scale, latents)
+        return self.batch * x.channels * frames * self.rows * self.columns * x.scale.space**2
+
+    @functools.cached_property
+    def weight_counts(self) -> list[int]:
+        """The number of values in all the weights of each network."""
+        return [*map(sum, self.weights)]
+
+    @functools.cached_property
+    def largest_weight(self) -> int:
+        return max(map(max, self.weights))
+
+    @functools.cached_property
     def time_factor(self) -> int:
         """Video frames to a latent."""
         return max(self.networks[0].in_scale.time, self.networks[0].out_scale.time)
+
+
+def shares_of(work: Workload, schedule: Schedule, plan: Plan) -> list[list[Share]]:
+    """How each network's stages are cut, by the ranks or into stripes."""
+    if (key := ("shares", schedule.stripes, plan.shape)) not in work.memo:
+        work.memo[key] = _shares(work, schedule, plan)
+    return work.memo[key]
+
+
+def _shares(work: Workload, schedule: Schedule, plan: Plan) -> list[list[Share]]:
+    rows, columns = ceil_div(work.rows, plan.height), ceil_div(work.columns, plan.width)
+
+    def share(step: SizedStage, layout: StripedRun | None, lag: int) -> Share:
+        link = layout.link_of(step.place, step.part) if layout else None
+        if schedule.stripes is None or link is None:
+            return Share(step, plan.time, rows, columns, rows)
+        count = schedule.stripes.count
+        segment = schedule.stripes.segment
+        time, margin = map(float, link.margin)
+        widest = ceil_div(work.rows, count) + min(2, count - 1) * margin
+        mean = (work.rows + 2 * (count - 1) * margin) / count
+        runs = count / plan.ranks
+        if segment is not None:
+            runs *= 1 + (1 - 1 / work.segments(schedule.stripes)) * (math.ceil(time) + lag) / segment
+        return Share(
+            step, 1, min(widest, work.rows), work.columns, min(mean, work.rows), runs, is_striped=True
+        )
+
+    networks = zip(work.steps, work.layouts(schedule.stripes), strict=True)
+    return [[share(step, layout, work.lag) for step in steps] for steps, layout in networks]
 
 
 def leading_latents(network: Network, framing: Framing) -> int:
@@ -148,13 +248,28 @@ def _steps(
             Features(layer.history_channels, frame) for layer in layers if isinstance(layer, Conv | Delay)
         )
         growing = sum(layer.growing_channels for layer in layers if isinstance(layer, CausalAttention))
-        return SizedStage(stage, x, y, held, halos, stage is chain.bypass, Features(growing, x.scale))
+        convolutions = tuple(
+            (layer.out_channels, layer.in_channels, *(reach.size for reach in layer.reaches))
+            for layer in layers
+            if isinstance(layer, Conv)
+        )
+        return SizedStage(
+            stage=stage,
+            input=x,
+            output=y,
+            held=held,
+            halos=halos,
+            is_shortcut=stage is chain.bypass,
+            growing=Features(growing, x.scale),
+            convolutions=convolutions,
+            work_scale=Scale(*map(min, x.scale, y.scale)),
+        )
 
-    for stage in chain.stages():
+    for place, stage in enumerate(chain.stages()):
         steps = (
             [*_steps(stage, x, held, may_spill)] if isinstance(stage, Chain) else [step_of(stage, x, held)]
         )
-        yield from steps
+        yield from (step._replace(place=place, part=step.place) for step in steps)
         x = steps[-1].output
     if chain.bypass is not None:
-        yield step_of(chain.bypass, origin, (*held, x))
+        yield step_of(chain.bypass, origin, (*held, x))._replace(place=len(chain.stages()))

@@ -94,7 +94,7 @@ def seconds(route: Route, weight: Shape, batch: int, outputs: Shape, rates: Rate
     return traffic + tiles + products * space_products * pairs * rates.weight + 3 * rates.call
 
 
-def gpu_routes(weight: Shape, weight_bytes: int) -> list[Route]:
+def gpu_routes(weight: Shape, weight_bytes: float) -> list[Route]:
     """The routes other than the direct one that a GPU has, if tiles in space may take `weight_bytes`."""
     out_channels, in_channels, taps, *area = weight
     times: list[int | None] = [2, 4] if taps == 3 else []

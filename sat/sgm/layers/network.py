@@ -140,6 +140,11 @@ def spill_size(stage: Stage, channels: int, scale: Scale) -> int:
     return max(channels * scale.voxels, stage.out_channels * scale.zoomed(stage.zoom).voxels)
 
 
+def is_foreign(layer: nn.Module) -> bool:
+    """Whether its class is a user's."""
+    return not type(layer).__module__.startswith((*OWN_PACKAGES, "torch."))
+
+
 def may_draw(stage: Stage) -> bool:
     """Whether it may draw random numbers, as a user's layer with dropout does. Ours are given their noise.
 

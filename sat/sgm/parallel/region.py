@@ -17,7 +17,7 @@ from sgm.parallel.execution import Execution
 from sgm.parallel.grid import Grid
 from sgm.volumes.boxes import NOWHERE, Box, ReceptiveField, balanced_cuts, boxes_between, ceil_div
 from sgm.volumes.history import History
-from sgm.volumes.volume import Volume, as_volume, default_slice_bytes
+from sgm.volumes.volume import Volume, allocate, as_volume, default_slice_bytes
 
 
 class Scale(NamedTuple):
@@ -90,7 +90,8 @@ class Region:
 
     Attributes:
         grid: The ranks that share the chunk.
-        cuts: The boundaries between ranks along time, height and width, in latents.
+        cuts: The boundaries between ranks along time, height and width, in latents. Only a stripe's may
+            be fractions.
         execution: How to compute the piece. All the other attributes are geometry.
         scale: The resolution at this depth.
         lag: The frames by which this depth is behind the cuts, since layers before it look ahead into chunks
@@ -105,7 +106,7 @@ class Region:
     """
 
     grid: Grid
-    cuts: tuple[tuple[int, ...], ...]
+    cuts: tuple[tuple[Any, ...], ...]
     execution: Execution
     scale: Scale = field(default_factory=Scale)
     lag: int | None = None
@@ -139,6 +140,11 @@ class Region:
         """This rank's piece after a layer that looks so many frames ahead."""
         return self if self.lag is None or frames == 0 else replace(self, lag=self.lag + frames)
 
+    def with_rows(self, start: Fraction | int, stop: Fraction | int) -> Self:
+        """A band of these frames and columns, on one rank. Layers pad its edges as they do a frame's."""
+        time, _, columns = self.cuts
+        return replace(self, cuts=(time, (start, stop), columns))
+
     def with_execution(self, **changes: Any) -> Self:
         """The same piece, with these attributes of its `Execution` changed."""
         return replace(self, execution=replace(self.execution, **changes))
@@ -152,7 +158,7 @@ class Region:
         """Every rank's frames and pixels at this depth."""
         time, *space = self.cuts
         pixels = (
-            [cut * self.scale.space + (excess if cut == axis[-1] else 0) for cut in axis]
+            [int(cut * self.scale.space) + (excess if cut == axis[-1] else 0) for cut in axis]
             for axis, excess in zip(space, self.framing.excess_pixels(self.scale), strict=True)
         )
         return boxes_between([[*map(self.frame_at, time)], *pixels])
@@ -224,6 +230,9 @@ class Region:
             history.keep(key, tail)
             yield extended
         else:
+            past_box = routes.held[self.grid.rank][1]
+            if history.starts_blank and key not in history.past and not past_box.is_empty:
+                history.past[key] = allocate((*x.shape[:2], *past_box.shape), x.dtype, x.device).zero_()
             held = [x, history.past.pop(key)] if key in history.past else [x]
             exchange = Exchange(routes, [*map(as_volume, held)])
             yield exchange.volume(0)

@@ -19,6 +19,7 @@ class History:
     past: dict[Hashable, Activation] = field(default_factory=dict)  # from the last chunk
     future: dict[Hashable, Activation] | None = None  # for the next chunk; None if there is none
     spill: Spill | None = None
+    starts_blank: bool = False  # whether a layer may start in mid-video, with zeros for what came before
 
     def recall(self, key: Hashable) -> Tensor | None:
         """With gradients: what the last chunk left. It stays, since checkpointing runs a layer twice."""

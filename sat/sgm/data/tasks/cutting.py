@@ -120,6 +120,11 @@ class Clip:
         first = self._held[0].pixels
         return len(self._held), first.shape, first.dtype
 
+    @property
+    def is_spent(self) -> bool:
+        """Whether it has given frames that it cannot give again."""
+        return len(self._times) > len(self._held)
+
     def pictures(self) -> Iterator[np.ndarray]:
         """Yield each frame's `[H, W, 3]` integers. A streamed clip gives them only once."""
         yield from (frame.pixels for frame in self._held)

@@ -204,9 +204,15 @@ class EncodeJob(Job[list[CachedLatent]]):
 
     def _encode_or_split(self, batch: list[Clip], saver: LatentSaver) -> None:
         """A batch that fails is tried clip by clip, so that only the clips at fault fail."""
+
+        def encode() -> None:
+            if batch[0].is_spent:  # by a try that ran out of memory
+                batch[0].close()
+                batch[0] = next(cut_video(batch[0].file, self.read, self._cutting, self.progress))
+            self._encode(batch, saver)
+
         try:
-            with self._out_of_memory_fails(batch[0].file):
-                self._encode(batch, saver)
+            self._within_memory(encode, batch[0].file)
         except UserError as error:
             reason = str(error)  # the traceback's frames hold tensors, so the next try is outside this block
         else:

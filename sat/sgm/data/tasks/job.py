@@ -10,9 +10,10 @@ results that cannot.
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, Generic, Self, TypeVar
 
@@ -24,6 +25,7 @@ from sgm.data.tasks.outputs import Reservation, output_path
 from sgm.data.tasks.results import FileResults, Tally
 from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
+from sgm.inference.recovery import within_less_if_need_be
 from sgm.inference.replica import Replica
 from sgm.io.archives import file_size
 from sgm.io.digests import weights_digest
@@ -35,6 +37,7 @@ from sgm.parallel.world import run_once
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Result = TypeVar("Result")
 
 
 @dataclass(kw_only=True, eq=False)
@@ -91,8 +94,8 @@ class Job(ABC, Generic[T]):
             vae: The same model on every rank. Its plan says which ranks form a replica.
 
         Returns:
-            The results of all files, on every rank. A file fails by a `UserError`, or by running out of GPU
-            memory. The failure of a file that the user named alone is raised instead.
+            The results of all files, on every rank. A file fails by a `UserError`, or if no schedule fits
+            in the GPU. The failure of a file that the user named alone is raised instead.
         """
         if world_size() > 1:  # one machine may hold a stale copy
             check_job_agreement(model_facts(vae), vae.runner.effective_plan, vae.device)
@@ -114,8 +117,7 @@ class Job(ABC, Generic[T]):
         """On a replica's leader: do all of its files."""
         for file in files:
             try:
-                with self._out_of_memory_fails(file):
-                    tally.finish(file, self._process(file))
+                tally.finish(file, self._within_memory(partial(self._process, file), file))
             except UserError as error:
                 tally.fail(file, error)
 
@@ -177,15 +179,16 @@ class Job(ABC, Generic[T]):
         run_once(lambda: self._reservation.claim(path))
         self.files = [InputFile(path, path.name, root=path, alone=True)]
 
-    @contextmanager
-    def _out_of_memory_fails(self, file: InputFile) -> Iterator[None]:
-        """Make running out of GPU memory a failure of this file, where the job can go on after it."""
+    def _within_memory(self, work: Callable[[], Result], file: InputFile) -> Result:
+        """Start `work` again within less if the GPU runs out. At last that is a failure of this file."""
+        if self._replica and self._replica.grid.size > 1:  # the other ranks would be in a collective
+            return work()
         try:
-            yield
+            return within_less_if_need_be(work)
         except torch.OutOfMemoryError:
-            if self._replica and self._replica.grid.size > 1:  # the other ranks are in a collective
-                raise
-            raise UserError(f"The device ran out of memory on {file.path}. Set plan.memory.") from None
+            raise UserError(
+                f"The device ran out of memory on {file.path}. Free some, or share each frame among ranks."
+            ) from None
 
 
 def model_facts(vae: Autoencoder) -> dict[str, object]:

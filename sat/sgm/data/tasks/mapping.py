@@ -27,7 +27,9 @@ def map_files(
     journal: PathLike | None = None,
     settings: object = None,
 ) -> FileResults[T]:
-    """Call `work` once for each file, sharing the files among the job's replicas. Every rank must call it.
+    """Call `work` for each file, sharing the files among the job's replicas. Every rank must call it.
+
+    If the GPU runs out of memory, `work` is called again for that file, with a smaller budget.
 
     Args:
         vae: The model, which must be the same on every rank. Its plan says which ranks form a replica.

@@ -1,0 +1,174 @@
+"""Which stages run in stripes, and the margins that let a stripe do without its neighbours.
+
+A history at full width outweighs everything else. So the loops are turned round: one band of rows goes
+through all the frames of a segment, with that band's history alone, and then the next. It starts wider and
+earlier by the reach of the stages to come, and each stage trims what it has used up.
+
+    whole frames           a stripe                     the band that it gives
+    [ attention ... ]  ->  |  margin  band  margin  |
+                             | margin band margin |
+                                    | band |        ->  | band |
+"""
+
+import itertools
+import math
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from sgm.inference.reach import Margin, Reach, reach_of
+from sgm.layers.network import Chain, Network, Stage
+from sgm.parallel.region import Scale
+from sgm.volumes.boxes import balanced_cuts
+
+
+@dataclass(frozen=True)
+class Stripes:
+    """A schedule's stripes.
+
+    Attributes:
+        count: Over all the ranks, which take equal numbers of them.
+        segment: The latents that a stripe runs before the next begins. None for the whole clip.
+        whole_levels: How many more resolutions than need be, from the latent's up, run whole.
+    """
+
+    count: int
+    segment: int | None = None
+    whole_levels: int = 0
+
+    def bands(self, rows: int) -> list[range]:
+        """The rows that each stripe gives, in latents."""
+        return [range(*edges) for edges in itertools.pairwise(balanced_cuts(0, rows, self.count))]
+
+
+class Link(NamedTuple):
+    """A stage before which a stripe is trimmed.
+
+    Attributes:
+        place: Among the network's stages.
+        part: If that stage is a chain with a shortcut, which of its own this is. None for all of it.
+        margin: What its input needs round a band.
+    """
+
+    place: int
+    part: int | None
+    margin: Margin
+
+
+@dataclass(frozen=True)
+class StripedRun:
+    """The stages of one network that run in stripes."""
+
+    links: tuple[Link, ...]
+
+    @property
+    def places(self) -> range:
+        """Among the network's stages."""
+        return range(self.links[0].place, self.links[-1].place + 1)
+
+    @property
+    def warm_up(self) -> int:
+        """The latents before a segment from which its history is computed again."""
+        return math.ceil(self.links[0].margin.time)
+
+    def is_opened(self, place: int) -> bool:
+        """Whether that stage is a chain whose own stages are links."""
+        return any(link.place == place and link.part is not None for link in self.links)
+
+    def link_of(self, place: int, part: int) -> Link | None:
+        """The link that runs this part of a stage, if any. A shortcut counts as a part after the last."""
+        links = [link for link in self.links if link.place == place]
+        return links[min(part, len(links) - 1)] if links else None
+
+
+def widened(band: range, margin: Margin, rows: int) -> tuple[Fraction, Fraction]:
+    """Where a band with its margin starts and stops, in a frame of so many `rows`. All are in latents."""
+    return max(band.start - margin.rows, Fraction(0)), min(band.stop + margin.rows, Fraction(rows))
+
+
+# For each network, its layers when it was last surveyed, and what that found.
+_surveys: weakref.WeakKeyDictionary[Network, tuple[list[nn.Module], list[StripedRun]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def striped_runs(network: Network) -> list[StripedRun]:
+    """The choices, by `Stripes.whole_levels`. There are none if the largest stage needs whole frames."""
+    if not _is_only_its_stages(network) or network.bypass is not None or network.overflows_float16:
+        return []
+    _, *layers = network.modules()
+    if network not in _surveys or _surveys[network][0] != layers:
+        _surveys[network] = layers, _survey(network)
+    runs = _surveys[network][1]
+    stages = network.stages()
+    opened = (stage for place, stage in enumerate(stages) if runs and runs[0].is_opened(place))
+    return runs if all(map(_is_only_its_stages, opened)) else []
+
+
+def _is_only_its_stages(chain: Stage) -> bool:
+    """Whether running them one by one leaves out nothing that calling the chain would do."""
+    is_wrapped = "forward" in vars(chain) or chain._forward_hooks or chain._forward_pre_hooks
+    return isinstance(chain, Chain) and chain.is_plain and not is_wrapped
+
+
+def _survey(network: Network) -> list[StripedRun]:
+    stages = network.stages()
+    if any(stage.conditioned for stage in stages):
+        return []
+    device = next(network.parameters()).device
+    channels = network.in_channels
+    scale = network.in_scale
+    reaches = []
+    sizes = []
+    for stage in stages:
+        reaches.append(_reaches_of_parts(stage, channels, scale, device))
+        channels = stage.out_channels
+        scale = scale.zoomed(stage.zoom)
+        sizes.append(channels * scale.voxels)
+    largest = sizes.index(max(sizes))
+    whole = [place for place, parts in enumerate(reaches) if not parts]
+    if largest in whole:
+        return []
+    start = max((place + 1 for place in whole if place < largest), default=0)
+    stop = min((place for place in whole if place > largest), default=len(stages))
+
+    # Margins are dearest where rows are fewest, so such levels may be better run whole.
+    choices = [range(start, stop)]
+    choices += [range(place, stop) for place in range(start + 1, largest + 1) if stages[place].zoom[1] > 1]
+    choices += [
+        range(start, place + 1) for place in range(stop - 2, largest - 1, -1) if stages[place].zoom[1] < 1
+    ]
+    return [_with_margins({place: reaches[place] for place in places}) for places in choices]
+
+
+def _reaches_of_parts(stage: Stage, channels: int, scale: Scale, device: torch.device) -> list[Reach]:
+    """The stage's reach, or that of each of a chain's stages. Empty if it needs whole frames."""
+    parts = [stage]
+    if isinstance(stage, Chain) and stage.bypass is not None and _is_only_its_stages(stage):
+        # Its shortcut can then take the rows that its last stage takes.
+        shortcut = reach_of(stage.bypass, channels, scale, device)
+        is_level = all(part.zoom == (1, 1) and not part.conditioned for part in stage.stages()[:-1])
+        if is_level and not stage.lag and shortcut is not None and shortcut.margin == Margin():
+            parts = stage.stages()
+    reaches = []
+    for part in parts:
+        if (reach := reach_of(part, channels, scale, device)) is None:
+            return []
+        reaches.append(reach)
+        channels = part.out_channels
+    return reaches
+
+
+def _with_margins(reaches: Mapping[int, Sequence[Reach]]) -> StripedRun:
+    links: list[Link] = []
+    margin = Margin()
+    for place, parts in reversed(list(reaches.items())):
+        for part, reach in reversed(list(enumerate(parts))):
+            margin = reach.needs(margin)
+            links.insert(0, Link(place, part if len(parts) > 1 else None, margin))
+    return StripedRun(tuple(links))

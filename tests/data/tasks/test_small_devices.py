@@ -1,0 +1,51 @@
+"""Tasks in stripes, and on a device that runs out in the middle of a file."""
+
+import pytest
+import torch
+
+from sgm.data import decode_latents, encode_videos
+from sgm.data.latents import LatentReader
+from sgm.data.tasks import cutting
+from sgm.inference.stripes import Stripes
+from sgm.metrics import reconstruct_videos
+from tests.helpers.memory import running_out
+from tests.helpers.models import assert_same, model, scheduled
+from tests.helpers.sampling import assert_shows, frames_of, make_clip
+
+
+@pytest.fixture
+def vae():
+    return model("wan21").float().requires_grad_(False)
+
+
+@pytest.fixture
+def clip(tmp_path):
+    return make_clip(tmp_path / "in.mp4", frames=25, height=48, width=48)
+
+
+def test_a_file_goes_through_stripes_and_back(vae, clip, tmp_path):
+    expected = vae.decode(vae.encode(frames_of(clip)[None], sample=False))[0]
+    with scheduled(stripes=Stripes(2, 4, 3)):
+        reconstruct_videos(vae, clip, tmp_path / "at once.mp4", lossless=True)
+        encode_videos(vae, clip, tmp_path / "z.safetensors")
+        decode_latents(vae, tmp_path / "z.safetensors", tmp_path / "by a latent.mp4", lossless=True)
+    assert_shows(tmp_path / "at once.mp4", expected)
+    assert_shows(tmp_path / "by a latent.mp4", expected)
+
+
+def test_a_reconstruction_starts_again(vae, clip, tmp_path):
+    expected = vae.decode(vae.encode(frames_of(clip)[None], sample=False))[0]
+    with running_out(vae.encoder, at=3) as peaks:
+        reconstruct_videos(vae, clip, tmp_path / "out.mp4", lossless=True)
+    assert peaks[-1] <= 0.75 * peaks[0]
+    assert_shows(tmp_path / "out.mp4", expected)
+
+
+@pytest.mark.parametrize("held_bytes", [2**14, 2**28], ids=["streamed", "held"])
+def test_an_encode_starts_again(vae, clip, tmp_path, monkeypatch, held_bytes):
+    monkeypatch.setattr(cutting, "_HELD_BYTES", held_bytes)
+    expected, _ = vae.encode(frames_of(clip)[None], unregularized=True)
+    with running_out(vae.encoder, at=3) as peaks:
+        encode_videos(vae, clip, tmp_path / "z.safetensors")
+    assert peaks[-1] <= 0.75 * peaks[0]
+    assert_same(torch.cat(list(LatentReader(tmp_path / "z.safetensors").chunks(8)), dim=2), expected, 1e-5)

@@ -1,0 +1,71 @@
+"""A device that runs out of memory, and a stream whose graph would."""
+
+import pytest
+import torch
+
+from sgm.errors import UserError
+from sgm.inference.stripes import Stripes
+from tests.helpers.memory import Watch, least_budget, running_out
+from tests.helpers.models import assert_same, model, noise, scheduled, weighted_sum
+from vae_modules import Plan
+
+Z = noise(1, 4, 7, 6, 6)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["wan21", "cogvideox", "ltx091"])
+def test_a_call_that_runs_out_plans_again_within_less(name):
+    vae = model(name)
+    torch.manual_seed(0)
+    expected = vae.decode(Z)
+    with running_out(vae.decoder, at=2) as peaks:
+        torch.manual_seed(0)
+        assert_same(vae.decode(Z), expected)
+        vae.decode(Z)
+    first, again, later = peaks
+    assert again <= 0.75 * first
+    assert later == first
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("at", [1, 3])
+def test_a_decoders_stream_starts_again_and_repeats_no_frame(at):
+    vae = model("wan21")
+    expected = vae.decode(Z)
+    with running_out(vae.decoder, at) as peaks:
+        assert_same(torch.cat(list(vae.decode_stream(Z.split(1, dim=2))), dim=2), expected)
+    assert peaks[1] <= 0.75 * peaks[0]
+
+
+@torch.no_grad()
+def test_where_nothing_needs_less_the_error_is_the_devices():
+    vae = model("wan21")
+    vae.plan = Plan(memory=least_budget(vae, lambda: vae.decode(Z)))
+    with running_out(vae.decoder, at=1), pytest.raises(torch.OutOfMemoryError, match="also within less"):
+        vae.decode(Z)
+
+
+def test_a_call_with_gradients_is_not_run_twice():
+    vae = model("wan21")
+    with running_out(vae.decoder, at=1) as peaks, pytest.raises(torch.OutOfMemoryError):
+        vae.decode(Z)
+    assert len(peaks) == 1
+
+
+def test_a_stream_with_gradients_keeps_to_its_budget_or_is_refused():
+    vae = model("wan21", Plan(chunk_frames=4)).float()
+    z = noise(1, 4, 3, 4, 4).float().requires_grad_()
+    (expected,) = torch.autograd.grad(weighted_sum(vae.decode(z)), z)
+    vae.plan = Plan(chunk_frames=4, memory="40MiB")
+    video = torch.cat(list(vae.decode_stream(z.split(1, dim=2))), dim=2)
+    assert_same(torch.autograd.grad(weighted_sum(video), z)[0], expected, 1e-5)
+    with Watch() as watch, pytest.raises(UserError, match=r"keeps all its activations.*no_grad"):
+        list(vae.decode_stream(z[:, :, :1] for _ in range(500)))
+    assert watch.peak <= vae.plan.memory_bytes
+
+
+def test_a_stream_in_stripes_cannot_begin_to_need_gradients():
+    vae = model("wan21").requires_grad_(False)
+    pieces = [Z[:, :, :3], Z[:, :, 3:].clone().requires_grad_()]
+    with scheduled(stripes=Stripes(2, 4, 3)), pytest.raises(UserError, match="runs in stripes"):
+        list(vae.decode_stream(pieces))
