@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from sgm.errors import UserError
+from sgm.inference import Runner
 from sgm.inference.stripes import Stripes
 from tests.helpers.memory import Watch, least_budget, running_out
 from tests.helpers.models import assert_same, model, noise, scheduled, weighted_sum
@@ -35,6 +36,48 @@ def test_a_decoders_stream_starts_again_and_repeats_no_frame(at):
     with running_out(vae.decoder, at) as peaks:
         assert_same(torch.cat(list(vae.decode_stream(Z.split(1, dim=2))), dim=2), expected)
     assert peaks[1] <= 0.75 * peaks[0]
+
+
+@torch.no_grad()
+def test_an_open_video_starts_again():
+    vae = model("wan21")
+    expected = vae.decode(Z)
+    with running_out(vae.decoder, at=2) as peaks:
+        first = vae.decode(Z[:, :, :3], clear_fake_cp_cache=False)
+        assert_same(torch.cat([first, vae.decode(Z[:, :, 3:])], dim=2), expected)
+    assert peaks[1] < peaks[0]
+
+
+@torch.no_grad()
+def test_an_open_stream_that_looks_ahead_may_give_no_frames():
+    decoder = model("ltx2").decoder
+    z = Z[:, :, :2, :2, :2]
+    stream = Runner().open(decoder, z)
+    first = stream.feed(z[:, :, :1], last=False)
+    assert first.shape[2] == 0
+    assert_same(stream.feed(z[:, :, 1:], last=True), Runner()(decoder, z))
+
+
+@torch.no_grad()
+def test_stripes_that_hold_back_frames_after_a_new_start_repeat_none():
+    vae = model("wan21", Plan(chunk_frames=4))
+    expected = vae.decode(Z)
+    with running_out(vae.decoder, at=2), scheduled(chunk=1):
+        stream = vae.decode_stream(Z.split(1, dim=2))
+        first = next(stream)
+        with scheduled(stripes=Stripes(2, 4, 3)):
+            assert_same(torch.cat([first, *stream], dim=2), expected)
+
+
+@torch.no_grad()
+def test_the_least_budget_is_tried_even_if_it_is_little_less():
+    vae = model("wan21")
+    expected = vae.decode(Z)
+    least = least_budget(vae, lambda: vae.decode(Z))
+    vae.plan = Plan(memory=int(1.3 * least))
+    with running_out(vae.decoder, at=1) as peaks:
+        assert_same(vae.decode(Z), expected)
+    assert 0.75 * peaks[0] < peaks[1] < peaks[0]
 
 
 @torch.no_grad()

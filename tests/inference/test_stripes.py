@@ -1,7 +1,9 @@
 """Stripes give one process's result, within their budget."""
 
+import gc
 import random
 import re
+import weakref
 from contextlib import contextmanager
 from fractions import Fraction
 from unittest import mock
@@ -167,6 +169,21 @@ def test_ranks_share_the_stripes():
             assert_same(frames, video)
 
 
+def with_a_hook_on_rank_0(state, z):
+    vae = restore(*state, Plan(height=2, memory="1GiB"))
+    if vae.grid.rank == 0:
+        vae.decoder.register_forward_hook(lambda *_: None)
+    with torch.no_grad(), scheduled(stripes=Stripes(2)):
+        return vae.decode(z)
+
+
+@pytest.mark.full
+def test_a_hook_on_one_rank_rules_stripes_out_on_all():
+    z = noise(1, 4, 2, 4, 2)
+    for video in launch(with_a_hook_on_rank_0, 2, saved("wan21"), z):
+        assert_same(video, model("wan21").decode(z))
+
+
 class Own(Stage):
     def __init__(self, function):
         super().__init__()
@@ -200,6 +217,63 @@ def test_a_users_stage_runs_in_stripes_only_if_it_is_local(name):
     expected = Runner()(network, z)
     with in_stripes(Stripes(3)):
         assert_same(Runner()(network, z), expected)
+
+
+def running_sum(stage, x, region):
+    history = region.execution.history
+    y = x.cumsum(2) + history.past.pop("total", 0)
+    history.keep("total", y[:, :, -1:].clone())
+    return y
+
+
+def test_a_stage_with_a_history_of_its_own_runs_on_whole_frames():
+    network = Stages(Own(running_sum), Upsample(2))
+    network.layers[0].gain.fill_(1)
+    z = noise(1, 2, 9, 6, 2)
+    expected = Runner()(network, z)
+    with in_stripes(Stripes(2, 2), chunk=2):
+        assert_same(Runner()(network, z), expected)
+
+
+def test_a_users_stage_is_tried_again_when_it_changes():
+    def first_striped():
+        return striped_runs(network)[0].places.start
+
+    network = Stages(Own(OWN["a frame's mean"][0]), Upsample(2))
+    own = network.layers[0]
+    weights = network.state_dict()
+    network.to("meta")
+    assert first_striped() == 0  # nothing can be tried there
+    network.load_state_dict(weights, assign=True)
+    assert first_striped() == 1
+    own.function = OWN["pointwise"][0]
+    assert first_striped() == 0
+    own.train()
+    assert first_striped() == 1
+
+
+def test_a_new_forward_on_one_of_our_stages_is_tried_too():
+    conv = Conv(2, 2, 3)
+    conv.forward = lambda x, region: Conv.forward(conv, x - x.mean(3, keepdim=True), region)
+    assert striped_runs(Stages(conv, Upsample(2)))[0].places.start == 1
+
+
+def test_a_survey_does_not_keep_a_network_alive():
+    network = Stages(Conv(2, 2, 3), Upsample(2))
+    network.layers[0].register_forward_hook(lambda *_, owner=network: None)
+    assert striped_runs(network)
+    alive = weakref.ref(network)
+    del network
+    gc.collect()
+    assert alive() is None
+
+
+def test_an_open_video_in_stripes_has_autocasts_type():
+    vae, z = model("wan21").float(), noise(1, 4, 2, 4, 1).float()
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = vae.decode(z).dtype
+        with in_stripes(Stripes(2, 8, 3)):
+            assert vae.decode(z, clear_fake_cp_cache=False).dtype == expected
 
 
 def test_group_norms_and_a_networks_hooks_rule_stripes_out():

@@ -19,8 +19,8 @@ from sgm.inference.calls import Options, check_layout
 from sgm.inference.conditions import Noise, Timestep
 from sgm.inference.contract import check_once
 from sgm.inference.latent_scale import LatentScale
-from sgm.inference.open_calls import OpenCall
 from sgm.inference.other_tools import OtherTools
+from sgm.inference.recovery import RecoveringStream
 from sgm.inference.regularizers import draw_seeds, input_channels, without_sampling
 from sgm.inference.runner import Runner
 from sgm.inference.schedule import describe
@@ -81,7 +81,7 @@ class Autoencoder(nn.Module, ABC):
         self.source_config: dict[str, Any] = {}
         self.is_loaded = False
         self.checkpoint_activations = False
-        self._open_streams: dict[int, OpenCall] = {}  # by thread, from `clear_fake_cp_cache=False`
+        self._open_streams: dict[int, RecoveringStream] = {}  # by thread, from `clear_fake_cp_cache=False`
 
     @property
     def plan(self) -> Plan | None:
@@ -248,8 +248,8 @@ class Autoencoder(nn.Module, ABC):
         """
         options = {"the method": "decode", "output_cp": output_cp}
         z = self._from_shards(self.decoder, z) if input_cp else z
-        opened = self._open_stream()
-        start = 0 if opened is None else opened.position
+        stream = self._open_stream()
+        start = 0 if stream is None else stream.opened.position
         if start == 0 and clear_fake_cp_cache:
             x = self.runner(self.decoder, z, timestep=timestep, noise=noise, **self._settings(options))
         else:
@@ -412,16 +412,16 @@ class Autoencoder(nn.Module, ABC):
         """What the runner takes beside a network and its input."""
         return {"checkpoint": self.checkpoint_activations, "options": options, "together": together}
 
-    def _open_stream(self) -> OpenCall | None:
+    def _open_stream(self) -> RecoveringStream | None:
         """The video that this thread's next `decode` continues, if any."""
-        opened = self._open_streams.get(threading.get_ident())
-        if opened is None and self._open_streams:
+        stream = self._open_streams.get(threading.get_ident())
+        if stream is None and self._open_streams:
             with self.runner.shared_refusal(self.decoder):
                 raise UserError(
                     "Another thread has left a video open with clear_fake_cp_cache=False, and this call may "
                     "or may not be meant to continue it. With threads, use decode_stream."
                 )
-        return opened
+        return stream
 
     def _decode_next(self, z: Tensor, last: bool, options: Options, **conditions: Any) -> Tensor:
         """Decode `z` as the continuation of the previous call, and keep the stream open unless `last`."""
@@ -433,10 +433,10 @@ class Autoencoder(nn.Module, ABC):
                     "next ones. Use decode_stream in place of clear_fake_cp_cache=False."
                 )
         thread = threading.get_ident()
-        opened = self._open_streams.get(thread) or self.runner.open(
+        stream = self._open_streams.get(thread) or self.runner.open(
             self.decoder, z, checkpoint=self.checkpoint_activations, **conditions
         )
-        stop = opened.position + z.shape[2]
+        stop = stream.opened.position + z.shape[2]
         with self.runner.shared_refusal(self.decoder):
             if not last and not self.decoder.window.starts_at(stop):
                 step = self.decoder.window.latents or 1
@@ -445,9 +445,9 @@ class Autoencoder(nn.Module, ABC):
                     f"{step + 1} latents and then {step} at a time, or any lengths to decode_stream."
                 )
         self._open_streams.pop(thread, None)  # a failure must not leave half a history behind
-        x = opened.feed(z, last, options)
+        x = stream.feed(z, last, options)
         if not last:
-            self._open_streams[thread] = opened
+            self._open_streams[thread] = stream
         return x
 
     def _regularize(

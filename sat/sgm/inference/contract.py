@@ -10,7 +10,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from sgm.config.targets import OWN_PACKAGES
 from sgm.errors import UserError
 from sgm.inference.conditions import checked_conditions
 from sgm.inference.streams import Stream, backend_for

@@ -15,7 +15,7 @@ from sgm.inference.calls import HORIZON, Call, Options, check_input, tracks_grad
 from sgm.inference.memory import estimate
 from sgm.inference.microbatch import Batch, gather, scatter
 from sgm.inference.schedule import schedule_of
-from sgm.inference.streams import Stream, TiledStream, backend_for, join_in_time
+from sgm.inference.streams import Stream, TiledStream, backend_for
 from sgm.inference.striped_streams import StripedStream
 from sgm.inference.workload import Schedule
 from sgm.parallel.agreement import check_agreement
@@ -93,20 +93,17 @@ class OpenCall:
                     outputs.append(stream.feed(part, last=True))
             return _joined(*outputs)
 
-    def feed(self, x: Tensor, last: bool, options: Options | None = None) -> Tensor:
-        """The output for a stream's next frames. Unless they are the `last`, they must end a norm window.
-
-        The ranks must agree on `options`.
-        """
-        with self.call.shared_refusal():
-            check_input(self.call.network, x)
-        with self.call.grid.turn():
-            return join_in_time(list(self.outputs(x, last, options, at_once=True)))
-
     def outputs(
         self, x: Tensor, last: bool, options: Options | None = None, at_once: bool = False
     ) -> Iterator[Tensor]:
-        """The same, a chunk at a time, so that a stream that is late catches up within its budget."""
+        """The output for a stream's next frames. Unless they are the `last`, they must end a norm window.
+
+        It comes a chunk at a time, so that a stream that is late catches up within its budget.
+
+        Args:
+            options: The ranks must agree on them.
+            at_once: As in `Stream.outputs`.
+        """
         grid = self.call.grid
         with grid.turn():
             chunks = self._start(x, last, options, at_once)

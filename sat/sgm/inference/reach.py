@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from sgm.layers.network import Stage, is_foreign
+from sgm.layers.network import Stage, runs_users_code
 from sgm.layers.twins import Twins
 from sgm.parallel.exchange import Routes
 from sgm.parallel.execution import Conditions, Execution
@@ -19,10 +19,12 @@ from sgm.parallel.grid import Grid
 from sgm.parallel.region import Region, Scale
 from sgm.parallel.windows import NormWindow
 from sgm.volumes.boxes import Box
+from sgm.volumes.history import History
 from sgm.volumes.volume import default_slice_bytes
 
 _TOLERANCE = 1e-10
 _JITTER = 0.02  # of a user's weights, so that a branch which starts at zero shows too
+_LATE_START = 2  # the latent at which a stripe is tried
 
 
 class Margin(NamedTuple):
@@ -60,7 +62,9 @@ def reach_of(stage: Stage, channels: int, scale: Scale, device: torch.device) ->
         isinstance(vars(layer).get("window"), NormWindow) for layer in stage.modules()
     ):
         return None
-    is_own = not any(map(is_foreign, stage.modules()))
+    is_own = not any(map(runs_users_code, stage.modules()))
+    if stage.training and not is_own:  # it may draw, or take a batch's statistics, and a trial would not show
+        return None
     # No budget or counter of the caller's should see these runs.
     with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
         try:
@@ -122,7 +126,7 @@ class _Trial:
 
     def watched(self) -> Reach:
         """The sum of the halos that it asks for, which bounds any path through it."""
-        region = self._region(rows=2)
+        region = self._region(latents=2, rows=2)
         self._run(self._noise(self._shape(region)), region)
         output = self._scale.zoomed(self._stage.zoom)
         coarsest = Scale(*map(min, zip(output, *region.scales, strict=True)))
@@ -133,25 +137,25 @@ class _Trial:
         return Reach(Margin(*totals), coarsest)
 
     def confirms(self, reach: Reach) -> bool:
-        """Whether a band with that margin gives the whole input's rows. PyTorch's layers ask no region."""
-        margin = reach.needs(Margin()).rows
-        middle = math.ceil(margin) + 1
-        whole = self._region(rows=2 * middle + 2)
-        band = whole.with_rows(middle - margin, middle + 1 + margin)
+        """Whether a stripe with that margin gives the same values. PyTorch's layers ask no region."""
+        margin = reach.needs(Margin())
+        middle = math.ceil(margin.rows) + 1
+        last = _LATE_START + math.ceil(margin.time)
+        whole = self._region(latents=last + 1, rows=2 * middle + 2)
+        band = _from_latent(_LATE_START, whole.with_rows(middle - margin.rows, middle + 1 + margin.rows))
+        core = _from_latent(last, whole.with_rows(middle, middle + 1))
         x = self._noise(self._shape(whole))
         ours = self._run(band.box.within(whole.box).crop(x).clone(), band)
         expected = self._run(x, whole)
-        inner, outer, of_band = map(
-            self._stage.output_region, (whole.with_rows(middle, middle + 1), whole, band)
-        )
+        inner, outer, of_band = map(self._stage.output_region, (core, whole, band))
         ours = inner.box.within(of_band.box).crop(ours)
         expected = inner.box.within(outer.box).crop(expected)
         return ours.shape == expected.shape and bool((ours - expected).norm() <= _TOLERANCE * expected.norm())
 
-    def _region(self, rows: int) -> _WatchedRegion:
+    def _region(self, latents: int, rows: int) -> _WatchedRegion:
         conditions = Conditions(torch.zeros(1, device=self._device))
         execution = Execution(default_slice_bytes(self._device), "plain", conditions=conditions)
-        return _WatchedRegion.balanced(Grid(), Box.of((2, rows, 2)), execution, scale=self._scale)
+        return _WatchedRegion.balanced(Grid(), Box.of((latents, rows, 2)), execution, scale=self._scale)
 
     def _run(self, x: Tensor, region: Region) -> Tensor:
         y: Tensor = self._stage(x, region)
@@ -172,3 +176,9 @@ class _Trial:
             return tensor.to(self._device)
         noise = self._noise(tensor.shape)
         return noise if noise.is_meta else noise.mul_(jitter).add_(tensor)
+
+
+def _from_latent(start: int, region: Region) -> Region:
+    """The region's later part, with a blank history."""
+    (_, stop), *space = region.cuts
+    return replace(region, cuts=((start, stop), *space)).with_execution(history=History(starts_blank=True))

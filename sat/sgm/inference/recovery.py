@@ -14,10 +14,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from sgm.inference.calls import Call
+from sgm.inference.calls import Call, Options, check_input
 from sgm.inference.memory import estimate
 from sgm.inference.open_calls import OpenCall
 from sgm.inference.schedule import OverBudgetError, schedule_of
+from sgm.inference.streams import join_in_time
 from sgm.inference.workload import Schedule
 from sgm.parallel.plan import format_bytes
 from sgm.parallel.region import Scale
@@ -32,8 +33,8 @@ _KEPT_LATENTS = 64  # of a decoder's stream, which can start again for as long a
 
 @dataclass
 class _Attempt:
-    ceiling: int | None = None  # the most that its calls may plan for
-    planned: Callable[[], int] | None = None  # the estimate of the last one
+    too_much: int | None = None  # the estimate with which the attempt before it ran out
+    planned: Callable[[], int] | None = None  # the estimate of its last call
 
 
 _attempts: ContextVar[tuple[_Attempt, ...]] = ContextVar("attempts", default=())  # the outermost first
@@ -42,16 +43,32 @@ _attempts: ContextVar[tuple[_Attempt, ...]] = ContextVar("attempts", default=())
 def plan_call(call: Call, budget: int | None) -> tuple[Schedule, int | None]:
     """A call's schedule, and the budget that it has after any attempts that ran out."""
     attempts = _attempts.get()
-    limits = [limit for limit in (budget, *(attempt.ceiling for attempt in attempts)) if limit is not None]
-    budget = min(limits, default=None)
-    schedule = schedule_of(call, budget)
+    if failures := [attempt.too_much for attempt in attempts if attempt.too_much is not None]:
+        schedule, budget = _plan_below(min(failures), call, budget)
+    else:
+        schedule = schedule_of(call, budget)
     for attempt in attempts:
         attempt.planned = partial(_peak, call, schedule)
     return schedule, budget
 
 
-def within_less_if_need_be(work: Callable[[], T]) -> T:
+def _plan_below(too_much: int, call: Call, budget: int | None) -> tuple[Schedule, int]:
+    """Within a good deal less, or failing that, within the least that will do."""
+    most = too_much - 1 if budget is None else min(too_much - 1, budget)
+    budget = min(most, int(_SHRINK * too_much))
+    try:
+        return schedule_of(call, budget), budget
+    except OverBudgetError as refusal:
+        if refusal.least > most:
+            raise
+        return schedule_of(call, refusal.least), refusal.least
+
+
+def within_less_if_need_be(work: Callable[[], T], rewind: Callable[[], None] = lambda: None) -> T:
     """Call `work`, and again each time that the device runs out, with its calls planned within less.
+
+    Args:
+        rewind: Undoes what a failed attempt has changed.
 
     Raises:
         torch.OutOfMemoryError: If no schedule needs less.
@@ -66,6 +83,7 @@ def within_less_if_need_be(work: Callable[[], T]) -> T:
                 raise
         # Outside the handler, whose traceback holds the tensors.
         attempt = _smaller(attempt.planned())
+        rewind()
 
 
 class RecoveringStream:
@@ -82,26 +100,38 @@ class RecoveringStream:
         self._reopen = reopen
         self._fed: list[Tensor] | None = [] if opened.call.grid.size == 1 else None
         self._given = 0  # frames
+        self._made = 0  # by the latest start, which may hold back frames that an earlier one gave
+
+    def feed(self, x: Tensor, last: bool, options: Options | None = None) -> Tensor:
+        """All the output that the next frames determine. That of a network which looks ahead may be empty."""
+        call = self.opened.call
+        with call.shared_refusal():
+            check_input(call.network, x)
+        with call.grid.turn():
+            parts = list(self._outputs(x, last, options, at_once=True))
+        return join_in_time([y for y in parts if y.shape[2]] or parts[:1])
 
     def outputs(self, x: Tensor, last: bool) -> Iterator[Tensor]:
-        """Those that have frames, and that were not given before."""
+        """The output's next chunks, of which none is empty."""
+        return (y for y in self._outputs(x, last, None, at_once=False) if y.shape[2])
+
+    def _outputs(self, x: Tensor, last: bool, options: Options | None, at_once: bool) -> Iterator[Tensor]:
+        """The open call's, without the frames that were given before."""
         pieces = [x]
-        done = self._given
         while True:
             try:
                 for piece in pieces:
-                    for y in self.opened.outputs(piece, last and piece is x):
-                        done += y.shape[2]
-                        if (new := done - self._given) > 0:
-                            self._given = done
-                            yield y if new == y.shape[2] else y[:, :, -new:].contiguous()
+                    for y in self.opened.outputs(piece, last and piece is x, options, at_once):
+                        old = self._given - self._made
+                        self._made += y.shape[2]
+                        self._given = max(self._given, self._made)
+                        yield y[:, :, old:].contiguous() if old else y
                 break
             except torch.OutOfMemoryError:
                 if self._fed is None or self.opened.has_graph:
                     raise
             self._start_again()
             pieces = [*self._fed, x]
-            done = 0
         is_small = self.opened.call.network.in_scale == Scale() and self.opened.position <= _KEPT_LATENTS
         self._fed = [*self._fed, x.detach().clone()] if self._fed is not None and is_small else None
 
@@ -109,6 +139,7 @@ class RecoveringStream:
         call = self.opened.call
         attempt = _smaller(_peak(call, self.opened.schedule))
         del self.opened  # before the free memory is read
+        self._made = 0
         with _trying(attempt):
             self.opened = self._reopen(call)
 
@@ -119,7 +150,7 @@ def _trying(attempt: _Attempt) -> Iterator[None]:
     try:
         yield
     except OverBudgetError as refusal:
-        if attempt.ceiling is None:
+        if attempt.too_much is None:
             raise
         raise torch.OutOfMemoryError(f"The device ran out of memory, also within less. {refusal}") from None
     finally:
@@ -127,9 +158,8 @@ def _trying(attempt: _Attempt) -> Iterator[None]:
 
 
 def _smaller(peak: int) -> _Attempt:
-    ceiling = int(_SHRINK * peak)
-    logger.info("The device ran out of memory. Starting again within %s.", format_bytes(ceiling))
-    return _Attempt(ceiling)
+    logger.info("The device ran out of memory. Starting again within less than %s.", format_bytes(peak))
+    return _Attempt(too_much=peak)
 
 
 def _peak(call: Call, schedule: Schedule) -> int:

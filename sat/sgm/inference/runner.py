@@ -18,6 +18,7 @@ from sgm.inference.contract import check_cuts
 from sgm.inference.open_calls import OpenCall
 from sgm.inference.recovery import RecoveringStream, plan_call, within_less_if_need_be
 from sgm.inference.schedule import is_one_chunk
+from sgm.inference.stripes import is_wrapped
 from sgm.layers.network import Network
 from sgm.parallel.agreement import check_agreement, shared_refusal
 from sgm.parallel.eager import eager
@@ -93,7 +94,7 @@ class Runner:
         return y if claim is None else claim.hold_in(y)
 
     @eager
-    def open(self, network: Network, x: Tensor, **settings: Any) -> OpenCall:
+    def open(self, network: Network, x: Tensor, **settings: Any) -> RecoveringStream:
         """Open a call for a stream of pieces shaped like `x`. The settings are those of a clip."""
         with self.shared_refusal(network):
             check_layout(network, x)
@@ -109,7 +110,7 @@ class Runner:
         with call.grid.turn():
             with torch.no_grad():  # frames and gradients are compared later, once the pieces are cut alike
                 call = call.check_agreement("the start of a stream", x[:, :, :0], call.options, is_first=True)
-            return self._start(self._with_shared_noise(call))
+            return RecoveringStream(self._start(self._with_shared_noise(call)), self._start)
 
     def stream(self, network: Network, chunks: Iterable[Tensor], **settings: Any) -> Iterator[Tensor]:
         """Yield the output for [B, C, T, H, W] `chunks` of any lengths. The settings are those of a clip.
@@ -118,7 +119,7 @@ class Runner:
         """
         stream = waiting = None
         for x in chunks:
-            stream = stream or RecoveringStream(self.open(network, x, **settings), self._start)
+            stream = stream or self.open(network, x, **settings)
             with stream.opened.call.shared_refusal():
                 check_layout(network, x)
                 stream.opened.check_continues(x)
@@ -157,7 +158,13 @@ class Runner:
         )
 
     def _start(self, call: Call) -> OpenCall:
-        schedule, budget = plan_call(call, budget_of(call, self._free_memory))
+        budget = budget_of(call, self._free_memory)
+        if budget is not None and not call.gradients and call.grid.size > 1:
+            # One rank alone may have a hook, as for profiling, and all must choose one schedule.
+            wrapped = sum(map(is_wrapped, call.work.networks))
+            if any(call.grid.gather_counts(wrapped, torch.device("cpu"))):
+                call = replace(call, striped=False)
+        schedule, budget = plan_call(call, budget)
         in_chunks = not is_one_chunk(call.work, schedule.chunk)
         check_cuts(call.network, Grid() if call.plan.tiles else call.grid, in_chunks)
         return OpenCall(call, schedule, budget)

@@ -12,17 +12,16 @@ earlier by the reach of the stages to come, and each stage trims what it has use
 
 import itertools
 import math
-import weakref
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
 import torch
-from torch import nn
 
 from sgm.inference.reach import Margin, Reach, reach_of
-from sgm.layers.network import Chain, Network, Stage
+from sgm.layers.network import Chain, Network, Stage, runs_users_code
 from sgm.parallel.region import Scale
 from sgm.volumes.boxes import balanced_cuts
 
@@ -91,29 +90,33 @@ def widened(band: range, margin: Margin, rows: int) -> tuple[Fraction, Fraction]
     return max(band.start - margin.rows, Fraction(0)), min(band.stop + margin.rows, Fraction(rows))
 
 
-# For each network, its layers when it was last surveyed, and what that found.
-_surveys: weakref.WeakKeyDictionary[Network, tuple[list[nn.Module], list[StripedRun]]] = (
-    weakref.WeakKeyDictionary()
-)
+class _Survey(NamedTuple):
+    facts: list[object]  # what it rests on
+    runs: list[StripedRun]
 
 
 def striped_runs(network: Network) -> list[StripedRun]:
     """The choices, by `Stripes.whole_levels`. There are none if the largest stage needs whole frames."""
-    if not _is_only_its_stages(network) or network.bypass is not None or network.overflows_float16:
+    if is_wrapped(network) or not network.is_plain or network.bypass is not None or network.overflows_float16:
         return []
+    facts = _facts(network)
+    last: _Survey | None = getattr(network, "stripes_survey", None)
+    if last is None or len(facts) != len(last.facts) or not all(map(operator.is_, facts, last.facts)):
+        last = network.stripes_survey = _Survey(facts, _survey(network))
+    return last.runs
+
+
+def is_wrapped(network: Network) -> bool:
+    """Whether it or a chain in it has a hook or a new `forward`, which stripes would pass by."""
+    chains = (stage for stage in (network, *network.stages()) if isinstance(stage, Chain))
+    return any("forward" in vars(each) or each._forward_hooks or each._forward_pre_hooks for each in chains)
+
+
+def _facts(network: Network) -> list[object]:
+    """Its layers, and the attributes of a user's, any of which may change how far one reads."""
     _, *layers = network.modules()
-    if network not in _surveys or _surveys[network][0] != layers:
-        _surveys[network] = layers, _survey(network)
-    runs = _surveys[network][1]
-    stages = network.stages()
-    opened = (stage for place, stage in enumerate(stages) if runs and runs[0].is_opened(place))
-    return runs if all(map(_is_only_its_stages, opened)) else []
-
-
-def _is_only_its_stages(chain: Stage) -> bool:
-    """Whether running them one by one leaves out nothing that calling the chain would do."""
-    is_wrapped = "forward" in vars(chain) or chain._forward_hooks or chain._forward_pre_hooks
-    return isinstance(chain, Chain) and chain.is_plain and not is_wrapped
+    attributes = (value for layer in layers if runs_users_code(layer) for value in vars(layer).values())
+    return [next(network.parameters()).is_meta, *network.stages(), *layers, *attributes]
 
 
 def _survey(network: Network) -> list[StripedRun]:
@@ -149,7 +152,7 @@ def _survey(network: Network) -> list[StripedRun]:
 def _reaches_of_parts(stage: Stage, channels: int, scale: Scale, device: torch.device) -> list[Reach]:
     """The stage's reach, or that of each of a chain's stages. Empty if it needs whole frames."""
     parts = [stage]
-    if isinstance(stage, Chain) and stage.bypass is not None and _is_only_its_stages(stage):
+    if isinstance(stage, Chain) and stage.bypass is not None and stage.is_plain:
         # Its shortcut can then take the rows that its last stage takes.
         shortcut = reach_of(stage.bypass, channels, scale, device)
         is_level = all(part.zoom == (1, 1) and not part.conditioned for part in stage.stages()[:-1])

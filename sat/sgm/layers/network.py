@@ -145,6 +145,11 @@ def is_foreign(layer: nn.Module) -> bool:
     return not type(layer).__module__.startswith((*OWN_PACKAGES, "torch."))
 
 
+def runs_users_code(layer: nn.Module) -> bool:
+    """Whether its class is a user's, or its `forward` has been replaced."""
+    return is_foreign(layer) or "forward" in vars(layer)
+
+
 def may_draw(stage: Stage) -> bool:
     """Whether it may draw random numbers, as a user's layer with dropout does. Ours are given their noise.
 
@@ -290,9 +295,11 @@ class Network(Chain):
     """
 
     # A slot is freed with the network, even in a cycle through a hook, and copies and pickles leave it out.
-    __slots__ = ("recordings",)
+    __slots__ = ("recordings", "stripes_survey")
     recordings: Any
     """What `sgm.inference.recordings` keeps of its chunks. Unset until then."""
+    stripes_survey: Any
+    """What `sgm.inference.stripes` has found of its stages. Unset until then."""
 
     in_channels: int
     clamps: bool = False

@@ -41,6 +41,19 @@ def test_a_reconstruction_starts_again(vae, clip, tmp_path):
     assert_shows(tmp_path / "out.mp4", expected)
 
 
+def test_a_file_that_starts_again_gets_the_same_noise(tmp_path):
+    vae = model("ltx091").float().requires_grad_(False)
+    clip = make_clip(tmp_path / "in.mp4", frames=41, height=64, width=64)
+    torch.manual_seed(0)
+    reconstruct_videos(vae, clip, tmp_path / "once.mp4", lossless=True)
+    expected = torch.get_rng_state()
+    torch.manual_seed(0)
+    with running_out(vae.encoder, at=2):
+        reconstruct_videos(vae, clip, tmp_path / "twice.mp4", lossless=True)
+    assert torch.equal(torch.get_rng_state(), expected)
+    assert_shows(tmp_path / "twice.mp4", frames_of(tmp_path / "once.mp4"))
+
+
 @pytest.mark.parametrize("held_bytes", [2**14, 2**28], ids=["streamed", "held"])
 def test_an_encode_starts_again(vae, clip, tmp_path, monkeypatch, held_bytes):
     monkeypatch.setattr(cutting, "_HELD_BYTES", held_bytes)

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import ClassVar, Generic, Self, TypeVar
 
 import torch
+from torch.utils.checkpoint import get_device_states, set_device_states
 
 from sgm.data.sources.inputs import InputFile
 from sgm.data.tasks.bars import file_bar
@@ -183,8 +184,15 @@ class Job(ABC, Generic[T]):
         """Start `work` again within less if the GPU runs out. At last that is a failure of this file."""
         if self._replica and self._replica.grid.size > 1:  # the other ranks would be in a collective
             return work()
+        on_cpu = torch.get_rng_state()
+        on_devices = get_device_states(self.vae.last_layer if self._replica else None)
+
+        def rewind() -> None:  # so that a decoder draws the same noise again
+            torch.set_rng_state(on_cpu)
+            set_device_states(*on_devices)
+
         try:
-            return within_less_if_need_be(work)
+            return within_less_if_need_be(work, rewind)
         except torch.OutOfMemoryError:
             raise UserError(
                 f"The device ran out of memory on {file.path}. Free some, or share each frame among ranks."
