@@ -15,7 +15,7 @@ class Sample:
     """One draw from a data set.
 
     Attributes:
-        clip: Float32 `[3, T, H, W]` in [-1, 1], or None if no file gave a clip.
+        clip: Float32 `[C, T, H, W]` in [-1, 1] with the model's channels, or None if no file gave a clip.
         path: The clip's file, or None likewise. A span follows the name, as in `x.mp4@1.5-3`.
         failures: The error message of each file that was tried and skipped.
     """

@@ -26,7 +26,7 @@ from sgm.io.transfers import upload
 from sgm.metrics.reconstruction import ClipMeter
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
-"""Chunks of a video, each with its reconstruction, both `[3, t, H, W]` in [-1, 1]."""
+"""Chunks of a video, each with its reconstruction, both `[C, t, H, W]` in [-1, 1]."""
 
 
 class Reconstruction(NamedTuple):
@@ -99,7 +99,7 @@ class ReconstructJob(VideoJob[Reconstruction]):
 
     def _write(self, file: InputFile, writing: ExitStack) -> tuple[VideoWriter, Reconstruction]:
         path = self._paths[file]
-        reader = writing.enter_context(self.read.open(file))
+        reader = writing.enter_context(self.read.open(file, self.channels))
         writer = writing.enter_context(_writer_like(reader, path, self.lossless))
         meter = ClipMeter(psnr_only=True)
         with (
@@ -123,7 +123,7 @@ class ReconstructJob(VideoJob[Reconstruction]):
 def round_trip(
     replica: Replica, video: Iterable[Tensor], on_latent: Callable[[Tensor], None] | None = None
 ) -> Iterator[Pairs]:
-    """Pair chunks `[3, t, H, W]` with their reconstructions, on the model's device.
+    """Pair chunks `[C, t, H, W]` with their reconstructions, on the model's device.
 
     `on_latent` sees each piece of the latent, `[1, C, t, h, w]`.
     """

@@ -1,12 +1,14 @@
-"""Transparent pictures are shown on white."""
+"""Transparent pictures are shown on white, or keep their alpha as a fourth channel."""
 
 import imagecodecs
 import numpy as np
 import pytest
 import tifffile
+import torch
 from PIL import Image
 
-from sgm.data import read_video
+from sgm.data import ClipDataset, read_video
+from sgm.errors import UserError
 from tests.helpers.media import conversions, encode, levels, noise
 
 RGBA = np.dstack(noise(2))[..., :4]
@@ -105,3 +107,58 @@ def test_a_folder_whose_last_frame_is_transparent(tmp_path):
         Image.fromarray(picture).save(tmp_path / f"{index}.png")
     assert np.array_equal(pixels(tmp_path)[2].round(), on_white(Image.fromarray(LOGO)))
     assert conversions(tmp_path) == ("alpha",) and not conversions(tmp_path, end=2 / 25)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "RGB"])
+def test_four_channels_are_pillows(tmp_path, mode):
+    Image.fromarray(RGBA).convert(mode).save(path := tmp_path / "a.png")
+    assert np.array_equal(pixels(path, channels=4)[0].round(), Image.open(path).convert("RGBA"))
+    assert not conversions(path, channels=4)
+
+
+def test_sixteen_bits_of_alpha_are_kept(tmp_path):
+    stored = np.random.default_rng(0).integers(0, 2**16, (32, 48, 4), np.uint16)
+    (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(stored))
+    assert np.array_equal((pixels(tmp_path / "a.png", channels=4)[0] * 257).round(), stored)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "pix_fmt"),
+    [("a.mov", "prores_ks", "yuva444p10le"), ("a.webm", "libvpx-vp9", "yuva420p")],
+)
+def test_a_videos_alpha_is_read(tmp_path, name, codec, pix_fmt):
+    path = encode(tmp_path / name, [LOGO | np.uint8([0, 0, 0, 255]), LOGO], codec, pix_fmt)
+    first, second = pixels(path, channels=4)[..., 3]
+    assert (first == 255).all() and np.abs(second - LOGO[..., 3]).max() <= 1
+    assert second[20, 4] == 255
+
+
+def test_a_source_without_alpha_is_opaque_and_has_the_same_colours(tmp_path):
+    path = encode(tmp_path / "a.mp4", noise(2))
+    four = pixels(path, size=20, channels=4)
+    assert np.array_equal(four[..., :3], pixels(path, size=20)) and (four[..., 3] == 255).all()
+
+
+@pytest.mark.parametrize("size", [10, 75])
+def test_resizing_leaves_no_fringe(tmp_path, size):
+    picture = np.where(LOGO[..., 3:] > 0, np.uint8([200, 60, 40, 255]), np.uint8([0, 255, 0, 0]))
+    Image.fromarray(picture).save(tmp_path / "a.png")
+    ours = pixels(tmp_path / "a.png", size=size, channels=4)[0].round()
+    assert (ours[ours[..., 3] > 0][:, :3] == [200, 60, 40]).all()
+    alpha = torch.tensor(picture[None, None, ..., 3]).float()
+    expected = torch.nn.functional.interpolate(alpha, ours.shape[:2], mode="bicubic", antialias=True)
+    assert np.abs(ours[..., 3] - expected[0, 0].clamp(0, 255).numpy()).max() <= 0.51
+
+
+def test_other_channel_counts_are_refused():
+    with pytest.raises(UserError, match="channels must be 3 for RGB, or 4 for RGB and alpha, not 1"):
+        read_video("a.png", channels=1)
+
+
+def test_clips_keep_their_alpha_through_the_cache_and_changes_of_colour(tmp_path):
+    encode(tmp_path / "a.mov", [RGBA] * 3, "qtrle", "argb")
+    options = {"num_frames": 2, "size": (32, 48), "channels": 4, "jitter": 0.5, "shuffle_channels": True}
+    clip, cached = (ClipDataset(tmp_path, cache_bytes=size, **options).sample(0).clip for size in (0, 10**6))
+    assert torch.equal(clip, cached)
+    assert np.array_equal(levels(clip)[1, ..., 3].round(), RGBA[..., 3])
+    assert not np.array_equal(levels(clip)[1].round(), RGBA)

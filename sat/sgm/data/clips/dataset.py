@@ -15,6 +15,7 @@ from sgm.data.clips.catalog import Catalog, RandomStream, draw_index
 from sgm.data.clips.reading import ClipReader, ClipRequest, MisfitError
 from sgm.data.dataset import Sample
 from sgm.data.sources.listing import Search, Sources
+from sgm.data.video.alpha import RGB, check_channels
 from sgm.data.video.frames import Rate, Size, crop, parse_rate, parse_size, to_tensor
 from sgm.errors import UserError, option
 
@@ -53,22 +54,22 @@ class Augmentation:
     jitter: float
 
     def __call__(self, pictures: list[np.ndarray], random: np.random.Generator) -> torch.Tensor:
-        """Convert integer pictures `[H, W, 3]` to an augmented clip `[3, T, H, W]` in [-1, 1]."""
+        """Convert integer pictures `[H, W, C]` to an augmented clip `[C, T, H, W]` in [-1, 1]."""
         columns, rows, time = (
             -1 if enabled and random.random() < 0.5 else 1
             for enabled in (self.horizontal_flip, self.vertical_flip, self.reverse_time)
         )
         clip = to_tensor([picture[::rows, ::columns] for picture in pictures[::time]])
         if self.shuffle_channels:
-            clip = clip[random.permutation(3).tolist()]
+            clip[:RGB] = clip[random.permutation(RGB).tolist()]
         if self.jitter:
             contrast, brightness = random.uniform(-self.jitter, self.jitter, 2)
-            clip.mul_(1 + contrast).add_(brightness).clamp_(-1, 1)
+            clip[:RGB].mul_(1 + contrast).add_(brightness).clamp_(-1, 1)
         return clip
 
 
 class ClipDataset:
-    """An endless sequence of random clips, each float32 `[3, num_frames, *size]` in [-1, 1].
+    """An endless sequence of random clips, each float32 `[channels, num_frames, *size]` in [-1, 1].
 
     Sample `i` depends only on the files, `seed` and `i`. Each epoch visits every video once, in a new order.
     A file that is broken, too short or too slow is replaced by another.
@@ -93,6 +94,7 @@ class ClipDataset:
         buckets: In place of `num_frames` and `size`, several `Bucket`s or dicts of their fields. Each step
             draws one, and takes clips from the videos that are long and large enough for it.
         path_column, caption_column: As for `find_videos`.
+        channels: 3, or 4 to keep alpha, as for `VideoReader`. Training passes the model's.
 
     Attributes:
         paths: The file of each video, or of each span of one.
@@ -127,7 +129,9 @@ class ClipDataset:
         buckets: Sequence[Bucket] = (),
         path_column: str | None = None,
         caption_column: str | None = None,
+        channels: int = RGB,
     ) -> None:
+        check_channels(channels)
         _check_number("seed", seed, 0, whole=True)
         _check_number("num_frames", num_frames, 1, whole=True)
         stated_share = 0.0 if image_share == "auto" else image_share
@@ -154,7 +158,7 @@ class ClipDataset:
             shuffle_channels=shuffle_channels,
             jitter=jitter,
         )
-        self._reader = ClipReader(timeout, int(cache_bytes))
+        self._reader = ClipReader(timeout, int(cache_bytes), channels)
 
         lengths = {bucket.frames for bucket in self.buckets} or {num_frames}
         uses_stills = stated_share > 0 or 1 in lengths
@@ -179,7 +183,7 @@ class ClipDataset:
         """Return sample `index`.
 
         Args:
-            image: Whether its clip is a single frame, `[3, 1, H, W]`.
+            image: Whether its clip is a single frame, `[channels, 1, H, W]`.
             bucket: The clip's shape, in place of `num_frames` and `size`. Videos that do not fit it are
                 passed over, and are not failures.
         """
@@ -239,7 +243,7 @@ class ClipDataset:
     def validation_clips(
         self, count: int | None = None, replica: int = 0, replicas: int = 1
     ) -> Iterator[torch.Tensor]:
-        """Yield fixed clips `[3, num_frames, *size]`: a video's first frames, cropped at the centre.
+        """Yield fixed clips `[channels, num_frames, *size]`: a video's first frames, cropped at the centre.
 
         Args:
             count: How many videos to take, spread evenly over the set. By default, all.

@@ -46,7 +46,7 @@ def load_batches(
             short, and one that would be empty repeats the step's first sample, for the caller to discount.
 
     Yields:
-        Clips `[batch_size, 3, T, H, W]` in [-1, 1], and their sample indices.
+        Clips `[batch_size, C, T, H, W]` in [-1, 1], and their sample indices.
     """
     step_size = step_size or batch_size * replicas * accumulation
     loader = DataLoader(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -63,14 +64,15 @@ class ClipReader:
     Nothing is evicted: all files are drawn equally often, so eviction would not raise the hit rate.
     """
 
-    def __init__(self, timeout: float, cache_bytes: int) -> None:
+    def __init__(self, timeout: float, cache_bytes: int, channels: int) -> None:
+        self._channels = channels
         self._timeout = timeout
         self._free_bytes = cache_bytes
         self._cache: dict[tuple[Entry, Size, Fraction | None], _CachedVideo | None] = {}
         self._timed_out: set[Entry] = set()
 
     def read(self, entry: Entry, min_size: Size, request: ClipRequest) -> list[np.ndarray]:
-        """Return the clip's integer pictures, each `[H, W, 3]` and resized to cover `min_size`."""
+        """Return the clip's integer pictures, each `[H, W, channels]` and resized to cover `min_size`."""
         key = entry, min_size, request.fps
         if self._free_bytes and key not in self._cache and entry not in self._timed_out:
             self._cache[key] = self._try_to_cache(*key)
@@ -78,7 +80,7 @@ class ClipReader:
             return _select_clip(entry, request, video.frames_from, video.info, video.duration)
         if entry not in self._timed_out:
             try:
-                return Worker(self._timeout).run(lambda: _seek_clip(entry, min_size, request))
+                return Worker(self._timeout).run(lambda: _seek_clip(entry, min_size, request, self._channels))
             except TimeoutError:
                 self._timed_out.add(entry)
         raise UserError(
@@ -87,8 +89,9 @@ class ClipReader:
         )
 
     def _try_to_cache(self, entry: Entry, min_size: Size, fps: Fraction | None) -> _CachedVideo | None:
+        decode = partial(_decode_whole, entry, min_size, fps, self._free_bytes, self._channels)
         try:
-            video = Worker(self._timeout).run(lambda: _decode_whole(entry, min_size, fps, self._free_bytes))
+            video = Worker(self._timeout).run(decode)
         except (UserError, TimeoutError):  # parts of it may still give clips, as they would without a cache
             return None
         if video:
@@ -103,19 +106,21 @@ def _open(entry: Entry, min_size: Size, fps: Fraction | None) -> Iterator[tuple[
         yield source, covering_size(source.info, min_size, entry.path)
 
 
-def _seek_clip(entry: Entry, min_size: Size, request: ClipRequest) -> list[np.ndarray]:
+def _seek_clip(entry: Entry, min_size: Size, request: ClipRequest, channels: int) -> list[np.ndarray]:
     with _open(entry, min_size, request.fps) as (source, size):
-        convert = RgbConverter(size, source.high_bit_depth, entry.path)
+        convert = RgbConverter(size, source.high_bit_depth, entry.path, channels)
         pictures = _select_clip(entry, request, source.frames, source.info, source.duration())
         return [convert(picture) for picture in pictures]
 
 
-def _decode_whole(entry: Entry, min_size: Size, fps: Fraction | None, free_bytes: int) -> _CachedVideo | None:
+def _decode_whole(
+    entry: Entry, min_size: Size, fps: Fraction | None, free_bytes: int, channels: int
+) -> _CachedVideo | None:
     with _open(entry, min_size, fps) as (source, size):
-        max_frames = free_bytes // (size[0] * size[1] * (6 if source.high_bit_depth else 3))
+        max_frames = free_bytes // (size[0] * size[1] * channels * (2 if source.high_bit_depth else 1))
         if (source.info.frames or 1) > max_frames:
             return None
-        convert = RgbConverter(size, source.high_bit_depth, entry.path)
+        convert = RgbConverter(size, source.high_bit_depth, entry.path, channels)
         frames = [
             TimedFrame(frame.start, frame.end, convert(frame.item).copy())  # the copy drops FFmpeg's padding
             for frame in itertools.islice(source.frames(), max_frames + 1)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sgm.data.sources.inputs import InputFile
+from sgm.data.video.alpha import RGB
 from sgm.data.video.frames import Rate, Size, parse_size
 from sgm.data.video.reader import VideoReader
 
@@ -35,8 +36,8 @@ class ReadOptions:
         for size in self.buckets:  # here, or each video would fail of it
             parse_size(size)
 
-    def open(self, file: InputFile) -> VideoReader:
-        """Open the file's span with these options."""
+    def open(self, file: InputFile, channels: int = RGB) -> VideoReader:
+        """Open the file's span with these options. `channels` is not among them, as the model decides it."""
         return VideoReader(
             file.path,
             size=self.size,
@@ -46,6 +47,7 @@ class ReadOptions:
             end=file.span.end,
             buckets=self.buckets,
             timeout=self.timeout,
+            channels=channels,
         )
 
 

@@ -34,7 +34,7 @@ _WAITING_BATCHES = 4  # bounds the clips that wait for others of their shape
 
 
 class Frame(NamedTuple):
-    """A picture `[H, W, 3]` of integers, its time in seconds, and the video that it is from."""
+    """A picture `[H, W, C]` of integers, its time in seconds, and the video that it is from."""
 
     pixels: np.ndarray
     time: float
@@ -53,6 +53,7 @@ class Cutting:
         trim_to: Such a clip loses its last frames, down to 1 + a multiple of this.
         crop_to: Each frame loses its borders, down to a multiple of this.
         holds_videos: Whether to hold a whole video in memory, where it fits, so that it can join a batch.
+        channels: As for `VideoReader`.
     """
 
     frames: int | None
@@ -60,10 +61,17 @@ class Cutting:
     trim_to: int
     crop_to: int
     holds_videos: bool
+    channels: int
 
     @classmethod
     def of(
-        cls, read: ReadOptions, frames: int | None, stride: int | None, time_factor: int, layout: LatentFormat
+        cls,
+        read: ReadOptions,
+        frames: int | None,
+        stride: int | None,
+        time_factor: int,
+        layout: LatentFormat,
+        channels: int,
     ) -> Self:
         """From the arguments of `encode_videos`, for a model that takes 1 + k * `time_factor` frames."""
         if frames and (trimmed := Scale(time_factor).trimmed(frames)) < frames:
@@ -72,7 +80,12 @@ class Cutting:
         holds_videos = bool(read.buckets or read.max_frames)
         trim_to = time_factor if read.buckets else layout.trim_to
         return cls(
-            frames, stride or frames, trim_to=trim_to, crop_to=layout.crop_to, holds_videos=holds_videos
+            frames,
+            stride or frames,
+            trim_to=trim_to,
+            crop_to=layout.crop_to,
+            holds_videos=holds_videos,
+            channels=channels,
         )
 
 
@@ -126,7 +139,7 @@ class Clip:
         return len(self._times) > len(self._held)
 
     def pictures(self) -> Iterator[np.ndarray]:
-        """Yield each frame's `[H, W, 3]` integers. A streamed clip gives them only once."""
+        """Yield each frame's `[H, W, C]` integers. A streamed clip gives them only once."""
         yield from (frame.pixels for frame in self._held)
         for frame in self._rest or ():
             self._times.append(frame.time)
@@ -149,7 +162,7 @@ Clips = Generator[Clip, None, None]
 def cut_video(file: InputFile, read: ReadOptions, cutting: Cutting, progress: bool) -> Clips:
     """Yield a video's clips, of which the last says that it is. A video that gives none raises."""
     source = SourceInfo.of(file.path, file.name)  # first, so that a change meanwhile leaves the latent stale
-    frames = _read_frames(file, read, cutting.crop_to, progress)
+    frames = _read_frames(file, read, cutting, progress)
     if cutting.frames and cutting.stride:
         with closing(frames):
             yield from _windows(file, source, frames, cutting.frames, cutting.stride)
@@ -161,8 +174,9 @@ def cut_video(file: InputFile, read: ReadOptions, cutting: Cutting, progress: bo
     yield Clip(file, source, held, rest=frames if len(held) > room else None)
 
 
-def _read_frames(file: InputFile, read: ReadOptions, crop_to: int, progress: bool) -> Frames:
-    with read.open(file) as reader, frame_bar(file, reader.info.frames, progress) as bar:
+def _read_frames(file: InputFile, read: ReadOptions, cutting: Cutting, progress: bool) -> Frames:
+    crop_to = cutting.crop_to
+    with read.open(file, cutting.channels) as reader, frame_bar(file, reader.info.frames, progress) as bar:
         height, width = reader.info.height, reader.info.width
         if min(height, width) < crop_to:
             raise UserError(
@@ -254,9 +268,9 @@ def batch_clips(clips: Iterable[Clip], size: int) -> Iterator[list[Clip]]:
 
 
 def batch_chunks(batch: list[Clip], device: torch.device) -> Iterator[Tensor]:
-    """Yield a batch in chunks of float32 `[B, 3, t, H, W]` in [-1, 1]. It travels to `device` as integers."""
+    """Yield a batch in chunks of float32 `[B, C, t, H, W]` in [-1, 1]. It travels to `device` as integers."""
     streams = [clip.pictures() for clip in batch]
     while (pictures := [list(itertools.islice(stream, FRAMES_PER_READ)) for stream in streams])[0]:
-        pixels = np.array(pictures)  # [B, t, H, W, 3]
+        pixels = np.array(pictures)  # [B, t, H, W, C]
         values = upload(torch.from_numpy(pixels), device).permute(0, 4, 1, 2, 3).float()
         yield values.div_(np.iinfo(pixels.dtype).max / 2).sub_(1)

@@ -170,7 +170,7 @@ class EncodeJob(Job[list[CachedLatent]]):
         for file in self.files:
             layout.check_input(file.video_name)
         self._cutting = Cutting.of(
-            self.read, self.clip_frames, self.clip_stride, self.vae.time_factor, layout
+            self.read, self.clip_frames, self.clip_stride, self.vae.time_factor, layout, self.channels
         )
         self._recipe = run_once(self._make_recipe)
         self._kept: Latents = {file: [] for file in self.files}  # which may be only some of a video's

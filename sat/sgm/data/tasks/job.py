@@ -24,6 +24,7 @@ from sgm.data.sources.inputs import InputFile
 from sgm.data.tasks.bars import file_bar
 from sgm.data.tasks.outputs import Reservation, output_path
 from sgm.data.tasks.results import FileResults, Tally
+from sgm.data.video.alpha import check_channels
 from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.recovery import within_less_if_need_be
@@ -98,6 +99,7 @@ class Job(ABC, Generic[T]):
             The results of all files, on every rank. A file fails by a `UserError`, or if no schedule fits
             in the GPU. The failure of a file that the user named alone is raised instead.
         """
+        video_channels(vae)  # here, or each file would fail of it
         if world_size() > 1:  # one machine may hold a stale copy
             check_job_agreement(model_facts(vae), vae.runner.effective_plan, vae.device)
         return self._run(Replica(vae, self.timestep))
@@ -134,6 +136,11 @@ class Job(ABC, Generic[T]):
     @property
     def vae(self) -> Autoencoder:
         return self.replica.vae
+
+    @property
+    def channels(self) -> int:
+        """Those of the videos that the model takes and gives."""
+        return video_channels(self.vae)
 
     @torch.no_grad()
     def _run(self, replica: Replica | None) -> FileResults[T]:
@@ -197,6 +204,18 @@ class Job(ABC, Generic[T]):
             raise UserError(
                 f"The device ran out of memory on {file.path}. Free some, or share each frame among ranks."
             ) from None
+
+
+def video_channels(vae: Autoencoder) -> int:
+    """3 for a model of RGB, and 4 for one with alpha. Any other is refused, since no file fits it."""
+    taken = vae.encoder.in_channels
+    given = vae.decoder.out_channels
+    if taken != given:
+        raise UserError(
+            f"The encoder takes {taken} channels, and the decoder gives {given}. Make their params agree."
+        )
+    check_channels(taken, "To work on video files, a model's image channels")
+    return taken
 
 
 def model_facts(vae: Autoencoder) -> dict[str, object]:

@@ -95,7 +95,7 @@ class Orientation:
         return (width, height) if self.transpose else (height, width)
 
     def apply(self, pixels: np.ndarray) -> np.ndarray:
-        """Return an upright view of stored pixels, `[H, W, 3]`."""
+        """Return an upright view of stored pixels, `[H, W, channels]`."""
         if self.transpose:
             pixels = pixels.swapaxes(0, 1)
         return pixels[:: -1 if self.flip_rows else 1, :: -1 if self.flip_columns else 1]
@@ -267,15 +267,16 @@ def nearest_bucket(video: VideoInfo, buckets: Sequence[Size]) -> Size:
 
 
 def crop(pixels: np.ndarray, size: Size, top: float = 0.5, left: float = 0.5) -> np.ndarray:
-    """Crop `[..., H, W, 3]` to `size`, as a view. `top` and `left` are in [0, 1), and 0.5 is the centre."""
+    """Crop `[..., H, W, C]` to `size`, as a view. `top` and `left` are in [0, 1), and 0.5 is the centre."""
     row = int(top * (pixels.shape[-3] - size[0] + 1))
     column = int(left * (pixels.shape[-2] - size[1] + 1))
     return pixels[..., row : row + size[0], column : column + size[1], :]
 
 
 def to_tensor(pictures: list[np.ndarray]) -> torch.Tensor:
-    """Convert `T` integer pictures `[H, W, 3]` to float32 `[3, T, H, W]` in [-1, 1]."""
-    video = np.empty((3, len(pictures), *pictures[0].shape[:2]), np.float32)
+    """Convert `T` integer pictures `[H, W, C]` to float32 `[C, T, H, W]` in [-1, 1]."""
+    height, width, channels = pictures[0].shape
+    video = np.empty((channels, len(pictures), height, width), np.float32)
     for index, picture in enumerate(pictures):
         video[:, index] = picture.transpose(2, 0, 1)
     video /= np.iinfo(pictures[0].dtype).max / 2

@@ -15,6 +15,7 @@ from typing import Self, TypeVar
 import numpy as np
 import torch
 
+from sgm.data.video.alpha import RGB, RGBA, check_channels
 from sgm.data.video.frames import (
     FrameSource,
     Rate,
@@ -56,6 +57,7 @@ class VideoReader:
             or text such as "0:01:30.5". The start is reached by seeking.
         buckets: Instead of `size`, several `(height, width)`, of which the nearest in aspect is taken.
         timeout: The seconds without frames after which to raise `UserError`. By default it waits.
+        channels: 3 composites what is transparent on white. 4 adds straight alpha, which is 1 where opaque.
 
     Attributes:
         info: The `VideoInfo` of the frames as they are delivered.
@@ -83,7 +85,9 @@ class VideoReader:
         end: Time | None = None,
         buckets: Sequence[Size] = (),
         timeout: float | None = None,
+        channels: int = RGB,
     ) -> None:
+        check_channels(channels)
         if buckets and size is not None:
             raise UserError("size and buckets both set the size of the frames. Give only one of them.")
         sizes = [parse_size(each) for each in (buckets if size is None else [size])]
@@ -94,6 +98,7 @@ class VideoReader:
         self.timestamps: list[float] = []
         self._fps = None if fps is None else parse_rate(fps)
         self._max_frames = max_frames
+        self._channels = channels
         self._worker = Worker(timeout)
         self._source, info = self._result(self._worker.submit(lambda: self._open(span)))
         self.start = self._source.origin
@@ -112,11 +117,11 @@ class VideoReader:
         self.info = info
 
     def chunks(self, length: int = FRAMES_PER_READ) -> Iterator[torch.Tensor]:
-        """Yield the video from its start: float32 `[3, length, H, W]` in [-1, 1]. The last may be shorter."""
+        """Yield the video from its start: float32 `[C, length, H, W]` in [-1, 1]. The last may be shorter."""
         return self._read(length, to_tensor)
 
     def pictures(self, length: int = FRAMES_PER_READ) -> Iterator[np.ndarray]:
-        """As `chunks`, in a quarter of the memory: uint8 `[length, H, W, 3]`, or uint16 above 8 bits."""
+        """As `chunks`, in a quarter of the memory: uint8 `[length, H, W, C]`, or uint16 above 8 bits."""
         return self._read(length, np.stack)
 
     def conversions(self) -> Iterator[set[str]]:
@@ -126,7 +131,8 @@ class VideoReader:
         """
         end = float(self._max_frames / self._fps) if self._max_frames and self._fps else math.inf
         limit = None if self._fps else self._max_frames
-        return self._in_background(itertools.islice(self._source.conversions(end=end), limit))
+        names = map(self._applied, self._source.conversions(end=end))
+        return self._in_background(itertools.islice(names, limit))
 
     def close(self) -> None:
         """Stop decoding and close the file."""
@@ -142,9 +148,12 @@ class VideoReader:
     def _open(self, span: Span) -> tuple[FrameSource, VideoInfo]:
         with ExitStack() as on_failure:
             source = on_failure.enter_context(closing(open_frames(self.path, self._fps, span)))
-            conversions = tuple(sorted(next(source.whole.conversions())))
+            conversions = tuple(sorted(self._applied(next(source.whole.conversions()))))
             on_failure.pop_all()
         return source, replace(source.info, conversions=conversions)
+
+    def _applied(self, conversions: set[str]) -> set[str]:
+        return conversions - {"alpha"} if self._channels == RGBA else conversions
 
     def _read(self, length: int, join: Callable[[list[np.ndarray]], T]) -> Iterator[T]:
         if length < 1:
@@ -156,7 +165,7 @@ class VideoReader:
 
     def _decode(self, length: int, join: Callable[[list[np.ndarray]], T]) -> Iterator[tuple[list[float], T]]:
         size = self.info.height, self.info.width
-        convert = RgbConverter(self._resized, self._source.high_bit_depth, self.path)
+        convert = RgbConverter(self._resized, self._source.high_bit_depth, self.path, self._channels)
         frames = select_frames(self._source.frames(), self._source.info.fps, self._fps)
         chosen = itertools.islice(frames, self._max_frames)
         while chunk := list(itertools.islice(chosen, length)):
@@ -190,16 +199,17 @@ def read_video(
     max_frames: int | None = None,
     start: Time | None = None,
     end: Time | None = None,
+    channels: int = RGB,
 ) -> tuple[torch.Tensor, Fraction]:
     """Read a whole video into memory. The arguments are those of `VideoReader`.
 
     Returns:
-        The frames, float32 `[3, T, H, W]` in [-1, 1], and the frame rate.
+        The frames, float32 `[channels, T, H, W]` in [-1, 1], and the frame rate.
 
     Example:
         >>> frames, fps = read_video("in.mp4", size=32, max_frames=5)
         >>> frames.shape
         torch.Size([3, 5, 32, 48])
     """
-    with VideoReader(path, size, fps, max_frames, start, end) as reader:
+    with VideoReader(path, size, fps, max_frames, start, end, channels=channels) as reader:
         return torch.cat(list(reader.chunks(16)), dim=1), reader.info.fps

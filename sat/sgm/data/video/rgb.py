@@ -1,4 +1,4 @@
-"""Turning stored frames into what a viewer shows: cropped, upright, opaque and in sRGB."""
+"""Turning stored frames into what a viewer shows: cropped, upright and in sRGB."""
 
 import errno
 
@@ -6,6 +6,7 @@ import av
 import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 
+from sgm.data.video.alpha import RGB, RGBA, resize_rgba
 from sgm.data.video.colours import Colours, is_float, quantise
 from sgm.data.video.frames import Picture, Size, has_high_bit_depth
 from sgm.errors import UserError
@@ -23,10 +24,14 @@ _OPAQUE = 0.998  # swscale widens an opaque 10-bit alpha to a little under 1
 
 
 class RgbConverter:
-    """Converts pictures to sRGB `[H, W, 3]` arrays of `size`: uint16 if `high_bit_depth`, else uint8."""
+    """Converts pictures to sRGB `[H, W, channels]` arrays of `size`: uint16 if `high_bit_depth`, else uint8.
 
-    def __init__(self, size: Size, high_bit_depth: bool, label: object) -> None:
+    A fourth channel is straight alpha. Without one, what is transparent is composited on white.
+    """
+
+    def __init__(self, size: Size, high_bit_depth: bool, label: object, channels: int = RGB) -> None:
         self._size = size
+        self._channels = channels
         self._high_bit_depth = high_bit_depth
         self._label = label
         self._format = "rgb48le" if high_bit_depth else "rgb24"
@@ -46,10 +51,27 @@ class RgbConverter:
             ) from error
 
     def _convert(self, picture: Picture) -> np.ndarray:
+        alpha = _alpha(picture)
+        if self._channels == RGBA and alpha is not None:
+            return self._transparent(picture, alpha)
+        pixels = self._opaque(picture, alpha)
+        if self._channels == RGB:
+            return pixels
+        return np.dstack([pixels, np.full_like(pixels[..., 0], np.iinfo(pixels.dtype).max)])
+
+    def _transparent(self, picture: Picture, alpha: np.ndarray) -> np.ndarray:
+        frame = picture.frame
+        pixels = Colours.of(picture, self._label).to_srgb(self._stored_rgb(frame, alpha))
+        if 8 < frame.format.components[-1].bits < 16:
+            alpha = np.where(alpha >= _OPAQUE, np.float32(1), alpha)
+        values = np.dstack([pixels / np.float32(np.iinfo(pixels.dtype).max), alpha])
+        values = resize_rgba(picture.margins.apply(values), picture.orientation.size(*self._size))
+        return quantise(values, np.dtype(np.uint16 if self._high_bit_depth else np.uint8))
+
+    def _opaque(self, picture: Picture, alpha: np.ndarray | None) -> np.ndarray:
         frame = picture.frame
         size = picture.orientation.size(*self._size)
         colours = Colours.of(picture, self._label)
-        alpha = _alpha(picture)
         if alpha is None and not any(picture.margins) and not is_float(frame):
             return colours.to_srgb(self._to_rgb(frame, *size))  # shrinking first leaves less to convert
         # Resizing comes last here: it would blend hidden pixels into the picture, and clip floats.
