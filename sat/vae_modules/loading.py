@@ -10,10 +10,14 @@ from torch import nn
 
 from sgm.config import instantiate_from_config
 from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
 from sgm.io.files import PathLike, real_path, user_path
+from sgm.kernels import choose_backend
+from sgm.kernels.deferred import working_dtype
 from sgm.parallel import Plan
 from sgm.runs.folder import BEST, LATEST, RUN_MARKER, is_run
 from vae_modules.autoencoder import VideoAutoencoder
+from vae_modules.weights.registry import family_of_model
 from vae_modules.weights.runs import as_trained
 from vae_modules.weights.sources import ModelSource, open_source
 
@@ -78,6 +82,21 @@ def load_vae(
         weights = {key: initial[key].to(device, own[key].dtype) for key in left_out}
         vae.load_state_dict(weights, strict=False, assign=True)
     return vae.eval()
+
+
+def describe_model(vae: Autoencoder) -> str:
+    """One line: its family and compression, and the device, type and backend in which it would now run."""
+    family = family_of_model(vae)
+    name = family.name if family else f"{type(vae.encoder).__name__} and {type(vae.decoder).__name__}"
+    compression = f"{vae.time_factor}x{vae.space_factor}x{vae.space_factor}"
+    with vae.decoder.safe_autocast():
+        dtype = working_dtype(vae.last_layer)
+    backend = choose_backend(vae.runner.effective_plan.kernels, vae.device, dtype)
+    backend_name = type(backend).__name__.removesuffix("Backend").lower() or "plain"
+    return (
+        f"{name}; compression {compression}, {vae.encoder.in_channels} to {vae.latent_channels} channels; "
+        f"device {vae.device}; {str(dtype).removeprefix('torch.')}; backend {backend_name}"
+    )
 
 
 def model_files(source: str) -> list[Path]:

@@ -10,9 +10,12 @@ from typing import Any, Self
 
 import torch
 
+from sgm.data.tasks.job import video_channels
 from sgm.data.tasks.journaled import digest
 from sgm.data.tasks.outputs import output_path
+from sgm.data.video.alpha import RGB
 from sgm.data.video.discovery import walk
+from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
 from sgm.io.files import PathLike, is_folder, real_path, user_path
 from sgm.io.journal import Journal
@@ -61,14 +64,28 @@ class ComparisonJob(EvaluationJob):
     ) -> Comparison:
         """Score every row. `load` gives the model of a name, so that only one is in memory at a time.
 
+        All rows are scored on the first model's channels.
+
         Args:
             device: Where the codecs are scored. The models, `perceptual` and `features` must be on it too.
         """
+        loaded = {name: load(name) for name in self.models[:1]}
+        channels = next(map(video_channels, loaded.values()), RGB)
+
+        def model(name: str) -> Autoencoder:
+            vae = loaded.pop(name) if name in loaded else load(name)
+            if (own := video_channels(vae)) != channels:
+                raise UserError(
+                    f"{self.models[0]} has {channels} image channels and {name} has {own}, so their scores "
+                    "do not compare. Evaluate them one at a time."
+                )
+            return vae
+
         codecs = {
-            folder: self.run_on_reconstructions(folder, device, perceptual, features)
+            folder: self.run_on_reconstructions(folder, device, perceptual, features, channels)
             for folder in self.reconstructions
         }
-        models = {name: self.run(load(name), perceptual, features) for name in self.models}
+        models = {name: self.run(model(name), perceptual, features) for name in self.models}
         return Comparison(models | codecs, perceptual.name if perceptual else "")
 
     def save(self, comparison: Comparison, **details: Any) -> list[Path]:

@@ -10,9 +10,11 @@ import torch
 from sgm.data.sources.inputs import InputFile
 from sgm.data.sources.options import AS_RECORDED, ReadOptions
 from sgm.data.tasks.bars import frame_bar
+from sgm.data.tasks.job import video_channels
 from sgm.data.tasks.journaled import JournaledJob, reading_settings
 from sgm.data.tasks.listing import videos_to_read
 from sgm.data.tasks.results import FileResults
+from sgm.data.video.alpha import RGB, check_channels, composite
 from sgm.data.video.reader import VideoReader
 from sgm.data.video.spans import WHOLE
 from sgm.errors import UserError, option
@@ -77,6 +79,7 @@ def evaluate_reconstructions(
     strict: bool = False,
     journal: PathLike | None = None,
     progress: bool = False,
+    channels: int = RGB,
 ) -> Evaluation:
     """As `evaluate_videos`, for the videos that another codec has made. Every rank must call it.
 
@@ -85,9 +88,10 @@ def evaluate_reconstructions(
             frames. For one video it may be the file itself. Both are read with the options `read`, and must
             then have the same size and length.
         device: Where the metrics are computed.
+        channels: 4 scores alpha too, as a model with alpha is scored.
     """
     with EvaluationJob(source, read, strict=strict, journal=journal, progress=progress).prepare() as job:
-        return job.run_on_reconstructions(folder, device, perceptual, features)
+        return job.run_on_reconstructions(folder, device, perceptual, features, channels)
 
 
 @dataclass(eq=False)
@@ -114,7 +118,7 @@ class EvaluationJob(JournaledJob[ClipScores]):
         perceptual: ImageDistance | None = None,
         features: Sequence[FeatureExtractor] = (),
     ) -> Evaluation:
-        self._begin(vae.device, perceptual, features, counterparts=None)
+        self._begin(vae.device, perceptual, features, video_channels(vae), counterparts=None)
         return self._evaluation(super().run(vae))
 
     def run_on_reconstructions(
@@ -123,10 +127,12 @@ class EvaluationJob(JournaledJob[ClipScores]):
         device: torch.device | str = "cpu",
         perceptual: ImageDistance | None = None,
         features: Sequence[FeatureExtractor] = (),
+        channels: int = RGB,
     ) -> Evaluation:
         """As `run`, for the videos that another codec has made."""
+        check_channels(channels)
         counterparts = find_counterparts(user_path(folder), self.inputs)
-        self._begin(torch.device(device), perceptual, features, counterparts)
+        self._begin(torch.device(device), perceptual, features, channels, counterparts)
         return self._evaluation(self._run(None))
 
     def _prepare(self) -> None:
@@ -143,8 +149,10 @@ class EvaluationJob(JournaledJob[ClipScores]):
         device: torch.device,
         perceptual: ImageDistance | None,
         features: Sequence[FeatureExtractor],
+        channels: int,
         counterparts: Counterparts | None,
     ) -> None:
+        self._channels = channels
         self._device = device
         self._perceptual = perceptual
         self._features = features
@@ -161,7 +169,7 @@ class EvaluationJob(JournaledJob[ClipScores]):
             _describe(network) for network in (self._perceptual, *self._features) if network is not None
         ]
         ranks = self.replica.grid.size if self._replica else None  # like the device, they decide the speed
-        return [reading_settings(self.read), networks, self._device.type, ranks]
+        return [reading_settings(self.read), networks, self._device.type, ranks, self._channels]
 
     def _sources(self, file: InputFile) -> list[InputFile]:
         return [file, self._counterparts(file)] if self._counterparts else [file]
@@ -185,7 +193,7 @@ class EvaluationJob(JournaledJob[ClipScores]):
         model = Stopwatch(self._device)
         reading = Stopwatch(self._device)
         with (
-            self.read.open(file) as reader,
+            self.read.open(file, self._channels) as reader,
             round_trip(self.replica, reading.each(reader.chunks()), latents.update) as pairs,
         ):
             scores = self._score(file, model.each(pairs), reader.info.frames)
@@ -193,7 +201,7 @@ class EvaluationJob(JournaledJob[ClipScores]):
         return scores._replace(latents=latents, seconds=model.seconds - reading.seconds)
 
     def _score_codec(self, file: InputFile, other: InputFile) -> ClipScores:
-        with self.read.open(file) as original, self.read.open(other) as made:
+        with self.read.open(file, self._channels) as original, self.read.open(other, self._channels) as made:
             scores = self._score(file, _paired(original, made, self._device), original.info.frames)
         return scores._replace(file_bytes=_size_if_whole(other, scores.pixels))
 
@@ -210,8 +218,8 @@ class EvaluationJob(JournaledJob[ClipScores]):
                         "Check the weights; if float16 overflowed, use bfloat16 or float32."
                     )
                 for extractor, (of_original, of_result) in zip(self._features, prepared, strict=True):
-                    of_original.append(extractor.prepare(original, meter.frames))
-                    of_result.append(extractor.prepare(result.clamp(-1, 1), meter.frames))
+                    of_original.append(extractor.prepare(composite(original), meter.frames))
+                    of_result.append(extractor.prepare(composite(result.clamp(-1, 1)), meter.frames))
                 if strip:
                     strip.update(original, result)
                 meter.update(original, result)
@@ -224,7 +232,9 @@ class EvaluationJob(JournaledJob[ClipScores]):
         if strip:
             self._strip = strip
             self._strip_place = self._places[file]
-        return ClipScores(meter.frames, meter.result(), LatentMeter(), pixels, features)
+        return ClipScores(
+            meter.frames, meter.result(), LatentMeter(), pixels, features, channels=self._channels
+        )
 
     def _evaluation(self, results: FileResults[ClipScores]) -> Evaluation:
         _, strip = min(gather_from_all((self._strip_place, self._strip)), key=lambda each: each[0])

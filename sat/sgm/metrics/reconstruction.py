@@ -1,6 +1,7 @@
 """Reconstruction metrics and latent statistics, for validation and for evaluation.
 
-Videos are passed as `[3, T, H, W]` in [-1, 1]. The metrics are computed on [0, 1], as papers report them.
+Videos are passed as `[C, T, H, W]` in [-1, 1]. The metrics are computed on [0, 1], as papers report them.
+Alpha counts as a fourth channel. The perceptual distance is then the mean of those on black and on white.
 """
 
 import math
@@ -13,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sgm.data.video.alpha import on_black_and_white
+
 ImageDistance = Callable[[Tensor, Tensor], Tensor]
 """Takes two batches of images `[N, 3, H, W]` in [-1, 1], and returns `[N]` distances."""
 
@@ -24,7 +27,7 @@ _SSIM_C2 = 0.03**2
 
 
 def psnr(original: Tensor, reconstruction: Tensor) -> float:
-    """The PSNR in decibels of two videos `[3, T, H, W]` in [-1, 1].
+    """The PSNR in decibels of two videos `[C, T, H, W]` in [-1, 1].
 
     It is taken from the mean squared error of the whole clip, and is at most 100.
     """
@@ -32,7 +35,7 @@ def psnr(original: Tensor, reconstruction: Tensor) -> float:
 
 
 def ssim(original: Tensor, reconstruction: Tensor) -> float:
-    """The structural similarity (Wang et al., 2004) of two videos `[3, T, H, W]` in [-1, 1].
+    """The structural similarity (Wang et al., 2004) of two videos `[C, T, H, W]` in [-1, 1].
 
     It uses an 11x11 Gaussian window, and is averaged over channels and frames.
     """
@@ -41,7 +44,7 @@ def ssim(original: Tensor, reconstruction: Tensor) -> float:
 
 
 def flicker(original: Tensor, reconstruction: Tensor) -> float:
-    """The mean absolute change of the error from frame to frame, for two videos `[3, T, H, W]` in [-1, 1].
+    """The mean absolute change of the error from frame to frame, for two videos `[C, T, H, W]` in [-1, 1].
 
     It is 0 if the error is the same in every frame.
     """
@@ -73,7 +76,7 @@ class ClipMeter:
 
     @torch.no_grad()
     def update(self, original: Tensor, reconstruction: Tensor) -> None:
-        """Add the next frames, `[3, T, H, W]` in [-1, 1]. The reconstruction is clamped to that range."""
+        """Add the next frames, `[C, T, H, W]` in [-1, 1]. The reconstruction is clamped to that range."""
         # Frame by frame, so that measuring needs little memory beside the model.
         for a, b in zip(original.split(1, dim=1), reconstruction.split(1, dim=1), strict=True):
             self._add_frame(a.to(b.device, torch.float32), b.float().clamp(-1, 1))
@@ -90,7 +93,8 @@ class ClipMeter:
             return
         self._record("ssim", _frame_ssim(a, b))
         if self._perceptual is not None:
-            self._record("perceptual", self._perceptual(a.transpose(0, 1), b.transpose(0, 1)))
+            images = (on_black_and_white(frame.transpose(0, 1)) for frame in (a, b))
+            self._record("perceptual", self._perceptual(*images).mean())
         if self._previous is not None:
             last_a, last_b = self._previous
             self._record("flicker", _flicker(torch.cat([last_a, a], 1), torch.cat([last_b, b], 1)))

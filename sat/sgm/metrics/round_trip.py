@@ -24,6 +24,7 @@ from sgm.inference.replica import Chunks, Replica
 from sgm.io.files import PathLike
 from sgm.io.transfers import upload
 from sgm.metrics.reconstruction import ClipMeter
+from sgm.metrics.side_by_side import side_by_side
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
 """Chunks of a video, each with its reconstruction, both `[C, t, H, W]` in [-1, 1]."""
@@ -55,7 +56,7 @@ def reconstruct_videos(
     Args:
         source: A video, a folder, a list file, a manifest or shards.
         output: A video file for one video; otherwise a folder.
-        side_by_side: Write the input to the left of its reconstruction.
+        side_by_side: Write the input to the left of its reconstruction, and label both.
         lossless: Store the 8-bit RGB values exactly.
         overwrite: Replace videos that exist.
         timestep: For a decoder that takes one, in place of its own.
@@ -107,7 +108,7 @@ class ReconstructJob(VideoJob[Reconstruction]):
             round_trip(self.replica, reader.chunks()) as pairs,
         ):
             for original, result in pairs:
-                writer.write(torch.cat([original, result], dim=-1) if self.side_by_side else result)
+                writer.write(side_by_side(original, result) if self.side_by_side else result)
                 meter.update(original, result)
                 bar.update(result.shape[1])
         return writer, Reconstruction(path, meter.result()["psnr"])

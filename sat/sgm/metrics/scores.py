@@ -13,6 +13,7 @@ from torch import Tensor
 from sgm.data.latents.names import private_name
 from sgm.data.sources.inputs import InputFile
 from sgm.data.tasks.results import FileResults
+from sgm.data.video.alpha import RGB
 from sgm.io.files import PathLike
 from sgm.io.reports import write_report
 from sgm.metrics.frechet import frechet_distance
@@ -40,6 +41,7 @@ class ClipScores(NamedTuple):
     features: dict[str, tuple[Tensor, Tensor]]  # `[N, D]` of the clip and its reconstruction, by distance
     seconds: float | None = None  # in the model
     file_bytes: int | None = None  # of a ready-made reconstruction
+    channels: int = RGB
 
 
 @dataclass(frozen=True)
@@ -95,9 +97,9 @@ class Evaluation(FileResults[ClipScores]):
 
     @property
     def compression(self) -> float | None:
-        """The clips' RGB values for each value of their latents."""
+        """The clips' values for each value of their latents."""
         values = sum(clip.latents.count * clip.latents.mean.numel() for clip in self.done.values())
-        return 3 * sum(clip.pixels for clip in self.done.values()) / values if values else None
+        return sum(clip.channels * clip.pixels for clip in self.done.values()) / values if values else None
 
     @property
     def bits_per_pixel(self) -> float | None:

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sgm.data.video.alpha import on_checkerboard
 from sgm.volumes.boxes import ceil_div
 
 _COLUMNS = 6
@@ -25,7 +26,7 @@ class Strip:
         self._step = 1
 
     def update(self, original: Tensor, reconstruction: Tensor) -> None:
-        """Add the next frames, both `[3, t, H, W]` in [-1, 1]."""
+        """Add the next frames, both `[C, t, H, W]` in [-1, 1]. Alpha shows as a checkerboard."""
         for a, b in zip(original.unbind(1), reconstruction.unbind(1), strict=True):
             if self._frames % self._step == 0:
                 self._columns.append(_column(a, b.clamp(-1, 1)))
@@ -45,5 +46,6 @@ def _column(original: Tensor, reconstruction: Tensor) -> Tensor:
     error = (original - reconstruction).abs().mean(0) / 2 / _WHITE_ERROR
     heat = torch.stack([3 * error - channel for channel in range(3)]).clamp(0, 1)  # black, red, yellow, white
     shrink = ceil_div(max(error.shape), _MAX_SIDE)
-    panels = F.avg_pool2d(torch.stack([original, reconstruction, 2 * heat - 1]), shrink, ceil_mode=True)
+    pictures = [on_checkerboard(original), on_checkerboard(reconstruction), 2 * heat - 1]
+    panels = F.avg_pool2d(torch.stack(pictures), shrink, ceil_mode=True)
     return torch.cat(panels.unbind(), dim=1).cpu()

@@ -9,6 +9,7 @@ from torch import nn
 
 from sgm.config import instantiate_from_config
 from sgm.config.checks import check_setting
+from sgm.data.video.alpha import RGB, RGBA, on_black_and_white
 from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
 from sgm.layers import Network
@@ -25,7 +26,8 @@ class AdversarialLoss(nn.Module):
     Args:
         discriminator_config: The target of a module from videos `[B, 3, T, H, W]` to logits `[B, ...]`. An
             `sgm.layers.Network`, such as the default `PatchDiscriminator`, runs under the model's plan. Any
-            other module needs a plan with one rank to a clip.
+            other module needs a plan with one rank to a clip. It sees a clip with alpha on black and on
+            white, unless it has an `in_channels` of 4.
         start_step: The number of steps to train before both losses start.
         weight: The weight of the generator's loss.
         adaptive: Whether to multiply `weight` by VQGAN's ratio of gradient norms at the decoder's last layer.
@@ -73,6 +75,12 @@ class AdversarialLoss(nn.Module):
 
     def check_model(self, model: Autoencoder, trains_last_layer: bool) -> None:
         """Raise a `UserError` if this loss cannot train `model` under its plan."""
+        taken = getattr(self.discriminator, "in_channels", RGB)
+        if isinstance(self.discriminator, Network) and taken not in (RGB, model.decoder.out_channels):
+            raise UserError(
+                f"The discriminator takes {taken} channels, and the model gives "
+                f"{model.decoder.out_channels}. Set the discriminator's in_channels to 3."
+            )
         if model.grid.size > 1 and not isinstance(self.discriminator, Network):
             raise UserError(
                 f"The plan splits each clip across {model.grid.size} ranks, but the discriminator "
@@ -91,7 +99,7 @@ class AdversarialLoss(nn.Module):
         """Compute the generator's loss.
 
         Args:
-            reconstruction: The model's output, `[B, 3, T, H, W]`.
+            reconstruction: The model's output, `[B, C, T, H, W]`.
             fidelity: The pixel, perceptual and named terms together, a scalar, for the adaptive weight.
             context: The model and the step.
 
@@ -105,7 +113,7 @@ class AdversarialLoss(nn.Module):
     def discriminator_loss(
         self, clips: torch.Tensor, reconstruction: torch.Tensor, context: LossContext
     ) -> tuple[torch.Tensor, Terms]:
-        """The discriminator's scalar loss on two videos `[B, 3, T, H, W]`, and its terms to log."""
+        """The discriminator's scalar loss on two videos `[B, C, T, H, W]`, and its terms to log."""
         real, fake = self._logits(torch.cat([clips, reconstruction.detach()]), context).chunk(2)
         hinge = (F.relu(1 - real).mean() + F.relu(1 + fake).mean()) / 2
         lecam = F.relu(real - self.mean_fake).square().mean() + F.relu(self.mean_real - fake).square().mean()
@@ -118,6 +126,8 @@ class AdversarialLoss(nn.Module):
         self.mean_fake += (1 - self.lecam_decay) * (terms["logits_fake"] - self.mean_fake)
 
     def _logits(self, video: torch.Tensor, context: LossContext) -> torch.Tensor:
+        if getattr(self.discriminator, "in_channels", RGB) != RGBA:
+            video = on_black_and_white(video)
         with context.precision.autocast():
             if isinstance(self.discriminator, Network):
                 logits = self._run_network(video, context.model)

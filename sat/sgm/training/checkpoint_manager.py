@@ -117,8 +117,9 @@ class CheckpointManager:
             elif path.is_file() and path.suffix == (".json" if is_new else ""):  # the marker, or a pointer
                 path.unlink(missing_ok=True)
         for folder in (VALIDATION_FOLDER, f"{CLIPS_FOLDER}/*"):
-            for video in list(self.path.glob(f"{folder}/{PARTIAL_PREFIX}*.mp4")):
-                video.unlink(missing_ok=True)
+            for video in list(self.path.glob(f"{folder}/{PARTIAL_PREFIX}*")):
+                if video.suffix in (".mp4", ".webm"):
+                    video.unlink(missing_ok=True)
 
     def _write(self, name: str, text: str) -> None:
         with atomic_output(self.path / name) as partial:

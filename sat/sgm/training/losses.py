@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from sgm.config import instantiate_from_config
 from sgm.config.checks import check_setting
 from sgm.config.schema import convert
+from sgm.data.video.alpha import on_black_and_white
 from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
 from sgm.metrics.perceptual import PerceptualDistance
@@ -147,7 +148,7 @@ class AutoencoderLoss(nn.Module):
         """Compute the autoencoder's loss for one micro-batch.
 
         Args:
-            clips: The input, `[B, 3, T, H, W]` in [-1, 1].
+            clips: The input, `[B, C, T, H, W]` in [-1, 1].
             reconstruction: The model's output, of the same shape.
             reg_log: The regulariser's terms, such as `kl_loss`.
             context: The model, the step and the latent.
@@ -226,7 +227,7 @@ class WeightedTerm(nn.Module):
     def forward(
         self, clips: torch.Tensor, reconstruction: torch.Tensor, context: LossContext
     ) -> torch.Tensor:
-        """The unweighted term, a scalar, for two videos `[B, 3, T, H, W]`."""
+        """The unweighted term, a scalar, for two videos `[B, C, T, H, W]`."""
         value = self.term(clips, reconstruction, context)
         if isinstance(value, int | float):
             return clips.new_tensor(value)
@@ -238,6 +239,8 @@ class WeightedTerm(nn.Module):
 
 class PerceptualLoss(nn.Module):
     """The mean perceptual distance between frames. The ranks that share the clips each take some frames.
+
+    A frame with alpha counts twice: on black, and on white.
 
     Args:
         weight: The weight of this term in `AutoencoderLoss`.
@@ -260,9 +263,11 @@ class PerceptualLoss(nn.Module):
     def forward(
         self, clips: torch.Tensor, reconstruction: torch.Tensor, context: LossContext
     ) -> torch.Tensor:
-        """The unweighted distance, a scalar, between two videos `[B, 3, T, H, W]` in [-1, 1]."""
+        """The unweighted distance, a scalar, between two videos `[B, C, T, H, W]` in [-1, 1]."""
         grid = context.model.grid
-        frames = (video.transpose(1, 2).flatten(0, 1) for video in (clips, reconstruction))
+        frames = (
+            on_black_and_white(video.transpose(1, 2).flatten(0, 1)) for video in (clips, reconstruction)
+        )
         real, fake = (shard(each, 0, grid).split(self.frames_at_once) for each in frames)
         with context.precision.autocast():
             if len(real) == 1:

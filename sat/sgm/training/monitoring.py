@@ -13,6 +13,7 @@ import torch
 from tqdm import tqdm
 
 from sgm.data import write_video
+from sgm.data.video.alpha import RGBA, on_checkerboard
 from sgm.runs.folder import VALIDATION_FOLDER
 from sgm.training.loggers import Logger
 from sgm.training.validation import ValidationResult
@@ -89,9 +90,10 @@ class MetricsProcessor:
             self._add_scalars(name, {f"{channel:02}": v for channel, v in enumerate(values.tolist())}, step)
         video = validation.side_by_side
         if video is not None and video.isfinite().all():
-            write_video(self._run / VALIDATION_FOLDER / f"{step}.mp4", video, _VIDEO_FPS)
+            suffix = ".webm" if len(video) == RGBA else ".mp4"  # browsers play both
+            write_video(self._run / VALIDATION_FOLDER / f"{step}{suffix}", video, _VIDEO_FPS)
             for each in self._loggers:
-                each.add_video(f"{group}/side_by_side", video, _VIDEO_FPS, step)
+                each.add_video(f"{group}/side_by_side", on_checkerboard(video), _VIDEO_FPS, step)
 
     def close(self) -> None:
         """Close the progress bar and the loggers."""

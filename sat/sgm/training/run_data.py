@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -12,7 +13,9 @@ from sgm.data import ClipDataset, synthetic
 from sgm.data.clips.catalog import without_weight
 from sgm.data.clips.holdout import Mark, choose_videos, find_rows
 from sgm.data.dataset import TrainingSet
+from sgm.data.video.alpha import RGB
 from sgm.data.video.frames import parse_rate
+from sgm.errors import UserError
 from sgm.io.files import real_path, user_path
 from sgm.parallel.distributed import on_first_rank
 from sgm.runs.args import TrainArgs
@@ -90,15 +93,18 @@ class RunData:
     record: DataRecord
 
 
-def open_data(config: dict[str, Any], args: TrainArgs, earlier: DataRecord | None) -> RunData:
+def open_data(
+    config: dict[str, Any], args: TrainArgs, earlier: DataRecord | None, channels: int = RGB
+) -> RunData:
     """Open `args.train_data` and `args.valid_data`. All ranks must call it.
 
     Args:
         config: The `data` section.
         earlier: The record of a run that goes on. Its choices hold.
+        channels: The model's.
     """
     record = DataRecord.of(args, uses_stills=earlier is None or earlier.uses_stills)
-    build = partial(instantiate_from_config, config, seed=args.seed)
+    build = _builder(config, args, channels)
     is_share_open = config["target"] == CLIP_DATASET and "image_share" not in (config.get("params") or {})
     if record.uses_stills and is_share_open:
         build = partial(build, image_share="auto")
@@ -127,11 +133,11 @@ def open_data(config: dict[str, Any], args: TrainArgs, earlier: DataRecord | Non
     return RunData(train, train, is_validation=bool(rows), record=record)
 
 
-def open_synthetic_data(config: dict[str, Any], args: TrainArgs) -> RunData:
+def open_synthetic_data(config: dict[str, Any], args: TrainArgs, channels: int) -> RunData:
     """The quick run's clips, drawn in its folder. All ranks must call it."""
     params = load_partial_from_config(config).keywords
-    train, valid = on_first_rank(partial(_draw_clips, args.run_folder / CLIPS_FOLDER, params))
-    build = partial(instantiate_from_config, config, seed=args.seed)
+    build = _builder(config, args, channels)
+    train, valid = on_first_rank(partial(_draw_clips, args.run_folder / CLIPS_FOLDER, params, channels))
     return RunData(
         build(sources=train),
         build(sources=args.valid_data or valid),
@@ -140,11 +146,11 @@ def open_synthetic_data(config: dict[str, Any], args: TrainArgs) -> RunData:
     )
 
 
-def open_validation_data(config: dict[str, Any], args: TrainArgs) -> RunData | None:
+def open_validation_data(config: dict[str, Any], args: TrainArgs, channels: int) -> RunData | None:
     """The data of a loaded model that takes no step."""
     if not args.valid_data:
         return None
-    valid = instantiate_from_config(config, sources=args.valid_data, seed=args.seed)
+    valid = _builder(config, args, channels)(sources=args.valid_data)
     return RunData(valid, valid, is_validation=True, record=DataRecord.of(args))
 
 
@@ -156,13 +162,24 @@ def source_names(config: dict[str, Any], key: str) -> list[str]:
     return [str(name) for name in (value if isinstance(value, list) else [value])]
 
 
-def _draw_clips(folder: Path, data_params: dict[str, Any]) -> list[list[str]]:
+def _builder(config: dict[str, Any], args: TrainArgs, channels: int) -> Callable[..., Any]:
+    """What makes a data set of `sources`. One that is no `ClipDataset` sees to its channels itself."""
+    build = partial(instantiate_from_config, config, seed=args.seed)
+    stated = load_partial_from_config(config)
+    if not (isinstance(stated.func, type) and issubclass(stated.func, ClipDataset)):
+        return build
+    if stated.keywords.get("channels", channels) != channels:
+        raise UserError(f"data.params.channels differs from the model's {channels} channels. Leave it out.")
+    return build if channels == RGB else partial(build, channels=channels)  # a subclass may not take it
+
+
+def _draw_clips(folder: Path, data_params: dict[str, Any], channels: int) -> list[list[str]]:
     """Synthetic videos to train on and to validate on, long enough for the clips that the config asks for."""
     logger.info("There is no args.train_data, so training takes synthetic clips, drawn in %s.", folder)
     seconds = data_params.get("num_frames", 17) / float(parse_rate(data_params.get("fps") or synthetic.FPS))
     frames = math.ceil(seconds * synthetic.FPS) + _SPARE_FRAMES
     return [
-        [str(path) for path in synthetic.write_clips(folder / name, count, seed, frames)]
+        [str(path) for path in synthetic.write_clips(folder / name, count, seed, frames, channels=channels)]
         for seed, (name, count) in enumerate(_SYNTHETIC_CLIPS.items())
     ]
 

@@ -1,6 +1,6 @@
 """Loss terms for `AutoencoderLoss`'s `terms`, and a pixel loss for its `pixel_config`.
 
-A term is called as `term(clips, reconstruction, context)`, with two videos `[B, 3, T, H, W]` in [-1, 1] and a
+A term is called as `term(clips, reconstruction, context)`, with two videos `[B, C, T, H, W]` in [-1, 1] and a
 `LossContext`, and returns a scalar.
 """
 
@@ -21,7 +21,7 @@ class TemporalDifferenceLoss(nn.Module):
     """The L1 error of the changes from frame to frame, which penalises flicker. It is 0 for an image."""
 
     def forward(self, clips: Tensor, reconstruction: Tensor, context: LossContext) -> Tensor:
-        """Return the scalar error between two videos `[B, 3, T, H, W]`."""
+        """Return the scalar error between two videos `[B, C, T, H, W]`."""
         errors = (reconstruction - clips).diff(dim=_TIME).abs()
         return errors.sum() / max(errors.numel(), 1)
 
@@ -41,7 +41,7 @@ class WaveletLoss(nn.Module):
         self.levels = levels
 
     def forward(self, clips: Tensor, reconstruction: Tensor, context: LossContext) -> Tensor:
-        """Return the scalar error between two videos `[B, 3, T, H, W]`."""
+        """Return the scalar error between two videos `[B, C, T, H, W]`."""
         smooth = reconstruction - clips  # the transform is linear
         errors = []
         for _ in range(self.levels):
@@ -78,7 +78,7 @@ class ScaleEquivarianceLoss(nn.Module):
         self.factors = tuple(factors)
 
     def forward(self, clips: Tensor, reconstruction: Tensor, context: LossContext) -> Tensor:
-        """Return the scalar error for `clips`, `[B, 3, T, H, W]`, and their `context.latent`."""
+        """Return the scalar error for `clips`, `[B, C, T, H, W]`, and their `context.latent`."""
         assert context.latent is not None
         model = context.model
         size = clips.shape[_HEIGHT:]
@@ -108,6 +108,6 @@ class RMSELoss(nn.Module):
     """
 
     def forward(self, reconstruction: Tensor, clips: Tensor) -> Tensor:
-        """Return the scalar error between two videos `[B, 3, T, H, W]`."""
+        """Return the scalar error between two videos `[B, C, T, H, W]`."""
         errors = (reconstruction - clips).square().flatten(1).mean(1)
         return (errors + 1e-4).sqrt().mean()  # the root is infinitely steep at 0

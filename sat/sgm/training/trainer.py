@@ -349,7 +349,7 @@ class Trainer:
             yield clips, grid.share(samples)
 
     def _valid_clips(self) -> Iterator[torch.Tensor]:
-        """This replica's share of the validation clips, each `[1, 3, T, H, W]`."""
+        """This replica's share of the validation clips, each `[1, C, T, H, W]`."""
         grid = self._model.grid
         clips: Iterator[torch.Tensor] = iter(())
         if grid.rank == 0:

@@ -10,6 +10,7 @@ import torch
 from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
 from sgm.metrics import ClipMeter, ImageDistance, LatentMeter, mean_scores
+from sgm.metrics.side_by_side import side_by_side
 from sgm.parallel.distributed import all_gather_object
 from sgm.training.precision import MixedPrecision
 from sgm.training.teacher import teacher_pictures
@@ -28,7 +29,7 @@ class ValidationResult:
         latents: The latents' statistics, over the same clips.
         has_diverged: Whether any reconstruction was not finite or far out of range.
         frames_per_second: The speed of all replicas together.
-        side_by_side: This replica's first clip, left of its reconstruction: `[3, T, H, 2 * W]`. It is None
+        side_by_side: This replica's first clip, left of its reconstruction: `[C, T, H, 2 * W]`. It is None
             without a clip, and on all but the replica's first rank.
     """
 
@@ -72,7 +73,7 @@ def validate(
 
     Args:
         model: The autoencoder, in eval mode.
-        clips: This replica's share of the clips, each `[1, 3, T, H, W]` in [-1, 1].
+        clips: This replica's share of the clips, each `[1, C, T, H, W]` in [-1, 1].
         precision: The autocast to run the model under.
         perceptual: The distance for a `perceptual` score, if one is wanted.
         teacher: A model with the same encoder, whose decoder is scored too.
@@ -80,7 +81,7 @@ def validate(
     scores = []
     latents = LatentMeter()
     codes = CodeUsage(model.regularizer)
-    side_by_side = None
+    preview = None
     diverged = False
     frames = 0
     start = time.perf_counter()
@@ -100,8 +101,8 @@ def validate(
         scores.append(_score(ClipMeter(perceptual), clip[0], reconstruction))
         if taught is not None:
             scores[-1]["teacher_psnr"] = _score(ClipMeter(psnr_only=True), clip[0], taught[0])["psnr"]
-        if side_by_side is None:
-            side_by_side = torch.cat([clip[0], reconstruction], dim=-1).cpu()
+        if preview is None:
+            preview = side_by_side(clip[0], reconstruction).cpu()
     pooled = mean_scores(clip for replica in all_gather_object(scores) for clip in replica) | codes.collect()
     speed = sum(all_gather_object(frames)) / (time.perf_counter() - start)
     return ValidationResult(
@@ -109,7 +110,7 @@ def validate(
         latents=_pooled(latents),
         has_diverged=any(all_gather_object(diverged)),
         frames_per_second=speed,
-        side_by_side=side_by_side,
+        side_by_side=preview,
     )
 
 

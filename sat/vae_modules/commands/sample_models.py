@@ -1,11 +1,13 @@
 """The models that a command line of `sample_video.py` names."""
 
+import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
 
 from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
 from sgm.io.files import user_path
 from sgm.metrics import FrameFeatures, I3DFeatures
 from sgm.metrics.frechet import FeatureExtractor
@@ -14,10 +16,12 @@ from sgm.parallel import Plan
 from sgm.runs.folder import is_run
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.commands.sample_args import SampleArgs
-from vae_modules.jobs import files_to_protect
-from vae_modules.loading import load_vae
+from vae_modules.jobs import files_to_protect, load_with_fingerprint
+from vae_modules.loading import describe_model, load_vae
 from vae_modules.settings import Settings
 from vae_modules.weights.sources import is_weight_file
+
+logger = logging.getLogger(__name__)
 
 
 class NamedModels:
@@ -85,6 +89,15 @@ class NamedModels:
             vae.set_scaling_factor(self._model.scale_factor)
         return vae.requires_grad_(False)
 
+    def load_to_run(self, source: str | None = None) -> Autoencoder:
+        """As `load`, and say what was loaded."""
+        return _announced(self.load(source=source))
+
+    def load_for_latents(self) -> tuple[Autoencoder, list[str]]:
+        """As `load_to_run`, with the encoder's fingerprint."""
+        vae, fingerprint = load_with_fingerprint(self.load, self.dtype, self.device)
+        return _announced(vae), fingerprint
+
     def load_perceptual(self) -> PerceptualDistance | None:
         backbone = self._args.perceptual
         if backbone == "none":
@@ -106,3 +119,8 @@ class NamedModels:
         if self._args.frechet != "none":
             features.append(FrameFeatures(self._args.frechet_weights).to(self.device))
         return features
+
+
+def _announced(vae: Autoencoder) -> Autoencoder:
+    logger.info("Loaded %s", describe_model(vae))
+    return vae

@@ -24,7 +24,7 @@ from sgm.parallel.agreement import check_job_agreement
 from sgm.parallel.world import run_once
 from vae_modules.commands.sample_args import SampleArgs, as_flag
 from vae_modules.commands.sample_models import NamedModels
-from vae_modules.jobs import ExportJob, load_with_fingerprint
+from vae_modules.jobs import ExportJob
 from vae_modules.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ class SampleCommand:
         options = self._options("side_by_side", "lossless", "timestep")
         job = ReconstructJob(self.args.require("input"), self.args.require("output"), self.read, **options)
         with job.prepare(self._protected()):
-            results = job.run(self.models.load())
+            results = job.run(self.models.load_to_run())
         videos = results.done.values()
         _print(*(f"Wrote {video.path}: PSNR {video.psnr:.2f} dB" for video in videos))
         if len(videos) > 1:
@@ -106,7 +106,7 @@ class SampleCommand:
         )
         job = EncodeJob(self.args.require("input"), self.args.require("output"), self.read, **options)
         with job.prepare(self._protected()):
-            vae, fingerprint = load_with_fingerprint(self.models.load, self.models.dtype, self.models.device)
+            vae, fingerprint = self.models.load_for_latents()
             results = job.run(vae, fingerprint)
         latents = [latent for of_video in results.done.values() for latent in of_video]
         if manifest := job.folder.manifest:
@@ -122,7 +122,7 @@ class SampleCommand:
         options = self._options("axes", "scaled", "fps", "lossless", "timestep")
         job = DecodeJob(self.args.require("input"), self.args.require("output"), **options)
         with job.prepare(self._protected()):
-            vae, fingerprint = load_with_fingerprint(self.models.load, self.models.dtype, self.models.device)
+            vae, fingerprint = self.models.load_for_latents()
             results = job.run(vae, fingerprint)
         _print(*map(_wrote, results.done.values()))
         self._report_failures(results)
@@ -131,7 +131,7 @@ class SampleCommand:
         options = self._options("fps", "seed", "lossless", "timestep")
         job = GenerateJob(self.args.require("output"), self.args.stated_shape, **options)
         with job.prepare(self._protected()):
-            results = job.run(self.models.load())
+            results = job.run(self.models.load_to_run())
         _print(*map(_wrote, results.done.values()))
 
     def evaluate(self) -> None:
@@ -151,9 +151,7 @@ class SampleCommand:
                 models.load(device="meta", plan=Plan(), source=source)
             perceptual = models.load_perceptual()
             features = models.load_features()
-            comparison = job.compare(
-                lambda name: models.load(source=name), models.device, perceptual, features
-            )
+            comparison = job.compare(models.load_to_run, models.device, perceptual, features)
             self._publish(job, comparison)
         rows = comparison.rows
         self._report_failures_of_rows({name: row.failed for name, row in rows.items()}, len(job.inputs))

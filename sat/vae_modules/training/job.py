@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from sgm.config import Config, instantiate_from_config
+from sgm.data.tasks.job import video_channels
 from sgm.errors import UserError, spelling_options
 from sgm.io.files import user_path
 from sgm.parallel import start_distributed
@@ -25,10 +26,12 @@ from sgm.training.experiment import Change, StartingWeights, check_change
 from sgm.training.losses import AutoencoderLoss
 from sgm.training.optimizer import check_optimizer
 from sgm.training.parts import check_groups_apply, check_parts
+from sgm.training.precision import MixedPrecision
 from sgm.training.progress import Progress
 from sgm.training.repeatability import deterministic_cudnn, seed_global_generators
 from sgm.training.resuming import check_unchanged, fixed_settings, load_discriminator
 from sgm.training.run_data import DataRecord, RunData, open_data, open_synthetic_data, open_validation_data
+from vae_modules.loading import describe_model
 from vae_modules.settings import ModelSettings
 from vae_modules.training.config import TrainSettings, read_train_settings
 from vae_modules.training.idle_keys import NO_LOSS, refuse_idle_keys
@@ -128,6 +131,9 @@ def _run(
 
     seed_global_generators(args.seed, device)
     vae, teacher = build_models(settings, resume, device)
+    channels = video_channels(vae)
+    with MixedPrecision(settings.deepspeed, device).autocast():
+        logger.info("Model: %s", describe_model(vae))
     loss = _build_loss(settings.model)
     check_parts(vae, loss, args, settings.deepspeed)
     if obstacle := export_obstacle(vae):
@@ -141,7 +147,7 @@ def _run(
         check_groups_apply(args)
         if args.load_discriminator:
             load_discriminator(loss, _loaded_checkpoint(args))
-    data = _claim_with_data(run, resume, settings, is_trained)
+    data = _claim_with_data(run, resume, settings, is_trained, channels)
 
     # DeepSpeed and SAT take many seconds to import, which a mistake above should not wait for.
     from sgm.training.engine import process_group
@@ -235,18 +241,22 @@ def _build_loss(model: ModelSettings) -> AutoencoderLoss:
 
 
 def _claim_with_data(
-    run: CheckpointManager, resume: Checkpoint | None, settings: TrainSettings, is_trained: bool
+    run: CheckpointManager,
+    resume: Checkpoint | None,
+    settings: TrainSettings,
+    is_trained: bool,
+    channels: int,
 ) -> RunData | None:
     """Mistakes in the data show before the run's folder is made. Drawn clips need that folder first."""
     args = settings.args
     section = settings.values["data"]
     data: RunData | None
     if args.train_data:
-        data = open_data(section, args, DataRecord.continued(resume) if resume else None)
+        data = open_data(section, args, DataRecord.continued(resume) if resume else None, channels)
     elif is_trained and args.train_iters == 0:
-        data = open_validation_data(section, args)
+        data = open_validation_data(section, args, channels)
     else:
         on_first_rank(partial(run.claim, resume))
-        return open_synthetic_data(section, args)
+        return open_synthetic_data(section, args, channels)
     on_first_rank(partial(run.claim, resume))
     return data

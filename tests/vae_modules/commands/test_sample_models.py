@@ -101,3 +101,21 @@ def test_the_commands_run_a_clip_decoder_behind_a_windowed_encoder(saved, tmp_pa
         run(task=task, input=given, dry_run=True, **flags)
         run(task=task, input=given, output=tmp_path / "out.mp4", lossless=True, **flags)
         assert_shows(tmp_path / "out.mp4", vae.decode(vae.encode(frames_of(clip)[None], sample=False))[0])
+
+
+@pytest.mark.parametrize("task", ["reconstruct", "encode"])
+def test_one_line_says_what_runs(task, model, tmp_path, caplog):
+    clip = make_clip(tmp_path / "in.mp4", frames=1)
+    with caplog.at_level("INFO"):
+        run(
+            "plan.kernels=plain",
+            task=task,
+            load=model,
+            input=clip,
+            output=f"{tmp_path}/out/",
+            dtype="bfloat16",
+            device="cpu",
+        )
+    assert [line for line in caplog.messages if line.startswith("Loaded")] == [
+        "Loaded CogVideoX; compression 4x8x8, 3 to 4 channels; device cpu; bfloat16; backend plain"
+    ]
