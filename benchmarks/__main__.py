@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks import data, host, least_budgets, limits, memory, ranks, roofline, speed, stripes
+from benchmarks import data, host, least_budgets, limits, memory, ranks, roofline, sessions, speed, stripes
 from benchmarks.peers import CPU_PEERS
 from benchmarks.released_weights import REPOSITORIES, fetch
 from benchmarks.setting import PUBLISHED, Setting, parse_size
@@ -26,6 +26,7 @@ SECTIONS = {
     "scaling": (ranks.scaling, "17x128x192"),
     "activations": (ranks.activations, "17x64x96"),
     "roofline": (roofline.roofline, ""),
+    "sessions": (sessions.sessions, "21x96x128"),
     "host": (host.host, ""),
     "limits": (limits.limits, "17x128x192"),
     "manifest": (data.manifest, ""),

@@ -24,6 +24,7 @@ from sgm.inference.calls import check_input
 from sgm.inference.conditions import takes_timestep
 from sgm.inference.runner import Runner
 from sgm.inference.schedule import OverBudgetError
+from sgm.inference.sessions import Session
 from sgm.layers import Network
 from sgm.parallel import Plan
 from sgm.parallel.agreement import shared_refusal
@@ -125,6 +126,27 @@ class _Accelerated(nn.Module):
 
     def enable_layerwise_casting(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise hook_error("layerwise_casting")
+
+    def encode_session(self, **options: Any) -> Session:
+        """As that of a model from `load_vae`: it takes and returns five axes, and samples the posterior."""
+        return self._on_shared_weights(self._model.encode_session(**options))
+
+    def decode_session(self, **options: Any) -> Session:
+        """As that of a model from `load_vae`."""
+        return self._on_shared_weights(self._model.decode_session(**options))
+
+    def _on_shared_weights(self, session: Session) -> Session:
+        @contextmanager
+        def around() -> Iterator[None]:
+            if (hook := getattr(self, "_hf_hook", None)) is not None:
+                hook.pre_forward(self)  # as diffusers' own methods do, to fetch an offloaded model
+            with self._shared_weights():
+                with self._model.runner.shared_refusal(self._model.decoder):
+                    check_unmodified(self, self._stock_settings)
+                yield
+
+        session.around = around
+        return session
 
     def _encode(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         # LTX-2's may be asked to be causal, which it always is.

@@ -208,6 +208,8 @@ class WanEncoder(_WanNetwork):
 class QwenImageEncoder(WanEncoder):
     """Qwen-Image's encoder, which is Wan 2.1's. The class only tells which family a model is of."""
 
+    is_for_images = True
+
 
 class WanDecoder(_WanNetwork):
     """Wan's decoder: latents `[B, z_dim, t, h, w]` to videos `[B, 3, T, H, W]`."""

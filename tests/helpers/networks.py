@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from sgm.inference.sessions import Session
 from sgm.layers import Network
 
 
@@ -21,4 +22,4 @@ class Stages(Network):
 
 
 def run_in_pieces(runner, network, x, frames):
-    return torch.cat(list(runner.stream(network, x.split(frames, dim=2))), dim=2)
+    return torch.cat(list(Session(runner, network, {}).stream(x.split(frames, dim=2))), dim=2)

@@ -1,5 +1,6 @@
 """The autoencoder: an encoder, a regulariser and a decoder, run under a plan."""
 
+import functools
 import math
 import threading
 from abc import ABC, abstractmethod
@@ -15,15 +16,15 @@ from sgm.config.schema import plain
 from sgm.config.targets import target_of
 from sgm.errors import UserError
 from sgm.inference.budgets import free_memory
-from sgm.inference.calls import Options, check_layout
+from sgm.inference.calls import Options, check_input, check_layout
 from sgm.inference.conditions import Noise, Timestep
 from sgm.inference.contract import check_once
 from sgm.inference.latent_scale import LatentScale
 from sgm.inference.other_tools import OtherTools
-from sgm.inference.recovery import RecoveringStream
 from sgm.inference.regularizers import draw_seeds, input_channels, without_sampling
 from sgm.inference.runner import Runner
 from sgm.inference.schedule import describe
+from sgm.inference.sessions import Session
 from sgm.inference.workload import Workload
 from sgm.layers.network import Network
 from sgm.parallel import Grid, Plan
@@ -41,7 +42,8 @@ class Autoencoder(nn.Module, ABC):
     """A video VAE whose result does not depend on how a video is split across ranks or into chunks.
 
     Videos are `[B, 3, T, H, W]` in [-1, 1]. Latents are `[B, C, t, h, w]`, with no latent scale applied:
-    `t = 1 + ceil((T - 1) / time_factor)`, `h = ceil(H / space_factor)`, and `w` likewise.
+    `t = 1 + ceil((T - 1) / time_factor)`, `h = ceil(H / space_factor)`, and `w` likewise. An image
+    model's whole calls also take `[B, C, H, W]`, and then return that rank.
 
     Under a plan, every rank passes the whole tensor and gets the whole result. If the ranks' calls differ by
     more than rounding, all raise `UserError`. After each rank calls `backward()` on the same loss, the
@@ -81,7 +83,7 @@ class Autoencoder(nn.Module, ABC):
         self.source_config: dict[str, Any] = {}
         self.is_loaded = False
         self.checkpoint_activations = False
-        self._open_streams: dict[int, RecoveringStream] = {}  # by thread, from `clear_fake_cp_cache=False`
+        self._open_sessions: dict[int, Session] = {}  # by thread, from `clear_fake_cp_cache=False`
 
     @property
     def plan(self) -> Plan | None:
@@ -91,7 +93,7 @@ class Autoencoder(nn.Module, ABC):
     @plan.setter
     def plan(self, plan: Plan | None) -> None:
         self.runner = Runner(plan)
-        self._open_streams = {}
+        self._open_sessions = {}
 
     @property
     def grid(self) -> Grid:
@@ -198,12 +200,13 @@ class Autoencoder(nn.Module, ABC):
             "output_cp": output_cp,
             **_sampling_options(unregularized, sample, seeds),
         }
+        x, in_rank = self._as_video(x)
         x = self._from_shards(self.encoder, x) if input_cp else x
         z = self.runner(self.encoder, x, **self._settings(options))
         terms: dict[str, Tensor] = {}
         if not unregularized:
             z, terms = self._regularize(z, self._seeds(len(z), seeds) if sample else None)
-        z = self._to_shard(z, Scale()) if output_cp else z
+        z = in_rank(self._to_shard(z, Scale()) if output_cp else z)
         return (z, terms) if return_reg_log or unregularized else z
 
     def regularize(self, moments: Tensor, start: int = 0) -> Tensor:
@@ -216,7 +219,8 @@ class Autoencoder(nn.Module, ABC):
         Returns:
             The latent, `[B, C, t, h, w]`.
         """
-        return self._regularize(moments, None, start)[0]
+        moments, in_rank = self._as_video(moments)
+        return in_rank(self._regularize(moments, None, start)[0])
 
     @eager
     def decode(
@@ -247,15 +251,18 @@ class Autoencoder(nn.Module, ABC):
             Videos, `[B, 3, time_factor * (t - 1) + 1, space_factor * h, space_factor * w]`.
         """
         options = {"the method": "decode", "output_cp": output_cp}
+        z, in_rank = self._as_video(z)
         z = self._from_shards(self.decoder, z) if input_cp else z
-        stream = self._open_stream()
-        start = 0 if stream is None else stream.opened.position
-        if start == 0 and clear_fake_cp_cache:
+        session = self._open_session()
+        start = 0 if session is None else session.position
+        if session is None and clear_fake_cp_cache:
             x = self.runner(self.decoder, z, timestep=timestep, noise=noise, **self._settings(options))
+            x = self._clamped(x)
         else:
-            x = self._decode_next(z, clear_fake_cp_cache, options, timestep=timestep, noise=noise)
-        x = self._clamped(x)
-        return self._to_shard(x, self.decoder.out_scale, start) if output_cp else x
+            session = session or self._decoding(options, timestep, noise)
+            session.settings["options"] = options
+            x = self._decode_next(session, z, last=clear_fake_cp_cache)
+        return in_rank(self._to_shard(x, self.decoder.out_scale, start) if output_cp else x)
 
     @eager
     def forward(
@@ -272,10 +279,11 @@ class Autoencoder(nn.Module, ABC):
             **_sampling_options(unregularized=False, sample=True, seeds=seeds),
         }
         settings = self._settings(options, together=(self.encoder, self.decoder))
+        x, in_rank = self._as_video(x)
         moments = self.runner(self.encoder, x, **settings)
         z, terms = self._regularize(moments, self._seeds(len(x), seeds))
         reconstruction = self._clamped(self.runner(self.decoder, z, **settings))
-        return z, Box.of(x.shape).crop(reconstruction).contiguous(), terms
+        return in_rank(z), in_rank(Box.of(x.shape).crop(reconstruction).contiguous()), terms
 
     def encode_stream(
         self,
@@ -298,14 +306,7 @@ class Autoencoder(nn.Module, ABC):
             ...     chunks = (frames[None] for frames in reader.chunks(8))
             ...     z = torch.cat(list(vae.encode_stream(chunks)), dim=2)
         """
-        options = {"the method": "encode_stream", **_sampling_options(unregularized, sample, seeds)}
-        position = 0
-        for z in self.runner.stream(self.encoder, chunks, **self._settings(options)):
-            if not unregularized:
-                seeds = self._seeds(len(z), seeds) if sample else None
-                z, _ = self._regularize(z, seeds, position)
-            position += z.shape[2]
-            yield z
+        return self._encoding("encode_stream", unregularized, seeds, sample).stream(chunks)
 
     def decode_stream(
         self, chunks: Iterable[Tensor], *, timestep: Timestep = None, noise: Noise = True
@@ -319,9 +320,17 @@ class Autoencoder(nn.Module, ABC):
             Frames `[B, 3, T_i, H, W]`. Joined in time, they equal `decode` of the whole latent. Those of a
             decoder that looks ahead are late by `decoder.lag_latents`.
         """
-        settings = self._settings({"the method": "decode_stream"})
-        frames = self.runner.stream(self.decoder, chunks, timestep=timestep, noise=noise, **settings)
-        return map(self._clamped, frames)
+        return self._decoding({"the method": "decode_stream"}, timestep, noise).stream(chunks)
+
+    def encode_session(
+        self, unregularized: bool = False, seeds: Sequence[int] | None = None, sample: bool = True
+    ) -> Session:
+        """A `Session` that takes frames as they come. The arguments are those of `encode`."""
+        return self._encoding("encode_session", unregularized, seeds, sample)
+
+    def decode_session(self, *, timestep: Timestep = None, noise: Noise = True) -> Session:
+        """A `Session` that takes latents as they come. The arguments are those of `decode`."""
+        return self._decoding({"the method": "decode_session"}, timestep, noise)
 
     def reconstruct_stream(
         self,
@@ -352,19 +361,17 @@ class Autoencoder(nn.Module, ABC):
                 size = (x.shape[3], x.shape[4])
                 yield x
 
-        settings = self._settings({"the method": "reconstruct_stream"}, together=(self.encoder, self.decoder))
+        both = (self.encoder, self.decoder)
 
         def latents() -> Iterator[Tensor]:
-            position = 0
-            for moments in self.runner.stream(self.encoder, counted(), **settings):
-                z = self.regularize(moments, position)
-                position += z.shape[2]
+            for z in self._encoding("reconstruct_stream", sample=False, together=both).stream(counted()):
                 if on_latent is not None:
                     on_latent(z)
                 yield z
 
-        for x in self.runner.stream(self.decoder, latents(), timestep=timestep, **settings):
-            x = self._clamped(Box.of((pending_frames, *size)).crop(x))
+        decoding = self._decoding({"the method": "reconstruct_stream"}, timestep, together=both)
+        for x in decoding.stream(latents()):
+            x = Box.of((pending_frames, *size)).crop(x).contiguous()
             pending_frames -= x.shape[2]
             yield x
 
@@ -412,43 +419,71 @@ class Autoencoder(nn.Module, ABC):
         """What the runner takes beside a network and its input."""
         return {"checkpoint": self.checkpoint_activations, "options": options, "together": together}
 
-    def _open_stream(self) -> RecoveringStream | None:
+    def _encoding(
+        self,
+        method: str,
+        unregularized: bool = False,
+        seeds: Sequence[int] | None = None,
+        sample: bool = True,
+        together: Sequence[Network] = (),
+    ) -> Session:
+        options = {"the method": method, **_sampling_options(unregularized, sample, seeds)}
+        settings = self._settings(options, together)
+        if unregularized:
+            return Session(self.runner, self.encoder, settings)
+        seeds_for = functools.cache(lambda batch: self._seeds(batch, seeds))  # drawn once, also for forks
+
+        def regularized(moments: Tensor, start: int) -> Tensor:
+            return self._regularize(moments, seeds_for(len(moments)) if sample else None, start)[0]
+
+        return Session(self.runner, self.encoder, settings, regularized, self.latent_channels)
+
+    def _decoding(
+        self, options: Options, timestep: Timestep, noise: Noise = True, together: Sequence[Network] = ()
+    ) -> Session:
+        settings = self._settings(options, together) | {"timestep": timestep, "noise": noise}
+        return Session(self.runner, self.decoder, settings, lambda x, _: self._clamped(x))
+
+    def _open_session(self) -> Session | None:
         """The video that this thread's next `decode` continues, if any."""
-        stream = self._open_streams.get(threading.get_ident())
-        if stream is None and self._open_streams:
+        session = self._open_sessions.get(threading.get_ident())
+        if session is None and self._open_sessions:
             with self.runner.shared_refusal(self.decoder):
                 raise UserError(
                     "Another thread has left a video open with clear_fake_cp_cache=False, and this call may "
                     "or may not be meant to continue it. With threads, use decode_stream."
                 )
-        return stream
+        return session
 
-    def _decode_next(self, z: Tensor, last: bool, options: Options, **conditions: Any) -> Tensor:
-        """Decode `z` as the continuation of the previous call, and keep the stream open unless `last`."""
+    def _decode_next(self, session: Session, z: Tensor, last: bool) -> Tensor:
+        """Decode `z` as the continuation of the previous call, and keep the session open unless `last`."""
         with self.runner.shared_refusal(self.decoder):
-            check_layout(self.decoder, z)
+            check_input(self.decoder, z)
             if self.decoder.lag:
                 raise UserError(
                     "This decoder looks ahead, so a call cannot return its latents' frames before it has the "
-                    "next ones. Use decode_stream in place of clear_fake_cp_cache=False."
+                    "next ones. Use decode_stream or decode_session in place of clear_fake_cp_cache=False."
                 )
-        thread = threading.get_ident()
-        stream = self._open_streams.get(thread) or self.runner.open(
-            self.decoder, z, checkpoint=self.checkpoint_activations, **conditions
-        )
-        stop = stream.opened.position + z.shape[2]
-        with self.runner.shared_refusal(self.decoder):
+            stop = session.position + z.shape[2]
             if not last and not self.decoder.window.starts_at(stop):
                 step = self.decoder.window.latents or 1
                 raise UserError(
                     f"clear_fake_cp_cache=False after {stop} latents cuts a norm window in two. Pass "
                     f"{step + 1} latents and then {step} at a time, or any lengths to decode_stream."
                 )
-        self._open_streams.pop(thread, None)  # a failure must not leave half a history behind
-        x = stream.feed(z, last, options)
-        if not last:
-            self._open_streams[thread] = stream
+        thread = threading.get_ident()
+        self._open_sessions.pop(thread, None)  # a failure must not leave half a history behind
+        if last:
+            return session.close(z)
+        x = session.push(z)
+        self._open_sessions[thread] = session
         return x
+
+    def _as_video(self, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """`x` with five axes if it is an image model's pictures, and what gives a result the rank of `x`."""
+        if isinstance(x, Tensor) and x.ndim == 4 and self.encoder.is_for_images:
+            return x.unsqueeze(2), lambda y: y.squeeze(2)
+        return x, lambda y: y
 
     def _regularize(
         self, moments: Tensor, seeds: Sequence[int] | None, start: int = 0

@@ -150,6 +150,16 @@ def check_input(network: Network, x: Tensor) -> None:
         raise UserError(f"The input is empty: its shape is {list(x.shape)}.")
 
 
+def check_continues(shape: Sequence[int], x: Tensor) -> None:
+    """Raise `UserError` unless `x` differs in length alone from earlier pieces of that `shape`."""
+    form, expected = ([*each[:2], *each[3:]] for each in (x.shape, shape))
+    if form != expected:
+        raise UserError(
+            f"A chunk whose [B, C, H, W] is {form} follows one with {expected}. "
+            "The chunks of a video may differ only in length."
+        )
+
+
 def tracks_gradients(network: Network, x: Tensor) -> bool:
     """A frozen network with a plain input takes the leaner path even outside `no_grad`."""
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *network.parameters()))

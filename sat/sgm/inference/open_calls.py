@@ -1,9 +1,11 @@
 """A call in progress: a stream for each micro-batch, with the backend and the store that they share."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from torch import Tensor
 from sgm.errors import UserError
 from sgm.inference.backward import run_with_backward_by_chunks
 from sgm.inference.budgets import store_for
-from sgm.inference.calls import HORIZON, Call, Options, check_input, tracks_gradients
+from sgm.inference.calls import HORIZON, Call, Options, check_continues, check_input, tracks_gradients
 from sgm.inference.memory import estimate
 from sgm.inference.microbatch import Batch, gather, scatter
 from sgm.inference.schedule import schedule_of
@@ -117,14 +119,12 @@ class OpenCall:
         if last:
             self._backend.close()
 
-    def check_continues(self, x: Tensor) -> None:
-        """Raise `UserError` unless `x` differs from the earlier pieces in length alone."""
-        form, expected = ([*shape[:2], *shape[3:]] for shape in (x.shape, self.call.shape))
-        if form != expected:
-            raise UserError(
-                f"A chunk whose [B, C, H, W] is {form} follows one with {expected}. "
-                "The chunks of a video may differ only in length."
-            )
+    def fork(self) -> Self:
+        """An independent call in the same state. Neither changes the tensors that they share."""
+        twin = copy.copy(self)
+        twin._backend = self._backend.fork()
+        twin._streams = [stream.fork(twin._backend) for stream in self._streams]
+        return twin
 
     @eager
     def _start(self, x: Tensor, last: bool, options: Options | None, at_once: bool) -> Iterator[Tensor]:
@@ -132,7 +132,7 @@ class OpenCall:
         with self.call.shared_refusal():
             if x.shape[2]:  # the end of a late stream has no frames
                 check_input(network, x)
-            self.check_continues(x)
+            check_continues(self.call.shape, x)
             if tracks_gradients(network, x):
                 self._claim = self.call.grid.claim_backward()
         with self._gradient_mode():

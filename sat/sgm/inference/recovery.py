@@ -3,18 +3,19 @@
 Only a rank that is alone can start again. One of several has left the others waiting for its messages.
 """
 
+import copy
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from sgm.inference.calls import Call, Options, check_input
+from sgm.inference.calls import Call, Options
 from sgm.inference.memory import estimate
 from sgm.inference.open_calls import OpenCall
 from sgm.inference.schedule import OverBudgetError, schedule_of
@@ -104,12 +105,15 @@ class RecoveringStream:
 
     def feed(self, x: Tensor, last: bool, options: Options | None = None) -> Tensor:
         """All the output that the next frames determine. That of a network which looks ahead may be empty."""
-        call = self.opened.call
-        with call.shared_refusal():
-            check_input(call.network, x)
-        with call.grid.turn():
+        with self.opened.call.grid.turn():
             parts = list(self._outputs(x, last, options, at_once=True))
         return join_in_time([y for y in parts if y.shape[2]] or parts[:1])
+
+    def fork(self) -> Self:
+        """An independent stream in the same state."""
+        twin = copy.copy(self)
+        twin.opened = self.opened.fork()
+        return twin
 
     def outputs(self, x: Tensor, last: bool) -> Iterator[Tensor]:
         """The output's next chunks, of which none is empty."""

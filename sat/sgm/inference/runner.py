@@ -2,7 +2,6 @@
 
 import importlib
 import logging
-from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -42,8 +41,6 @@ class Runner:
         >>> latent = torch.zeros(1, 4, 3, 2, 2)
         >>> runner(vae.decoder, latent).shape
         torch.Size([1, 3, 9, 16, 16])
-        >>> [frames.shape[2] for frames in runner.stream(vae.decoder, latent.split(1, dim=2))]
-        [5, 4]
     """
 
     def __init__(self, plan: Plan | None = None) -> None:
@@ -112,26 +109,10 @@ class Runner:
                 call = call.check_agreement("the start of a stream", x[:, :, :0], call.options, is_first=True)
             return RecoveringStream(self._start(self._with_shared_noise(call)), self._start)
 
-    def stream(self, network: Network, chunks: Iterable[Tensor], **settings: Any) -> Iterator[Tensor]:
-        """Yield the output for [B, C, T, H, W] `chunks` of any lengths. The settings are those of a clip.
-
-        The output of a network that looks ahead is late by its `lag_latents`, and catches up at the end.
-        """
-        stream = waiting = None
-        for x in chunks:
-            stream = stream or self.open(network, x, **settings)
-            with stream.opened.call.shared_refusal():
-                check_layout(network, x)
-                stream.opened.check_continues(x)
-            waiting = x if waiting is None else torch.cat([waiting, x], dim=2)
-            while (frames := stream.opened.next_frames) and waiting.shape[2] >= frames:
-                yield from stream.outputs(waiting[:, :, :frames], last=False)
-                waiting = waiting[:, :, frames:]
-            waiting = waiting.clone()  # the caller may reuse its buffer
-        if stream is not None and waiting is not None and (waiting.shape[2] or stream.opened.owes_frames):
-            yield from stream.outputs(waiting, last=True)
-        else:
-            self._end(network)
+    @eager
+    def end_stream(self, network: Network) -> None:
+        """End a stream with nothing left to run. Another rank may have more, and would wait for this one."""
+        check_agreement(self.grid, _device(network), {"the call": "the end of a stream"})
 
     def shared_refusal(self, network: Network) -> AbstractContextManager[None]:
         """Wrap checks made before a call of `network`: if one rank fails them, all ranks raise."""
@@ -168,11 +149,6 @@ class Runner:
         in_chunks = not is_one_chunk(call.work, schedule.chunk)
         check_cuts(call.network, Grid() if call.plan.tiles else call.grid, in_chunks)
         return OpenCall(call, schedule, budget)
-
-    @eager
-    def _end(self, network: Network) -> None:
-        """Another rank may have more chunks, and would wait for this one."""
-        check_agreement(self.grid, _device(network), {"the call": "the end of a stream"})
 
 
 def _device(network: Network) -> torch.device:

@@ -1,10 +1,11 @@
 """One micro-batch on its way through a network, chunk after chunk."""
 
+import copy
 import functools
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -82,6 +83,13 @@ class Stream:
         if self.chunk is None:
             return None
         return (start or leading_latents(self.network, self.framing)) + self.chunk
+
+    def fork(self, backend: Backend) -> Self:
+        """An independent stream in the same state. A history is only ever read, so they share its tensors."""
+        twin = copy.copy(self)
+        twin.backend = backend
+        twin._past = dict(self._past)
+        return twin
 
     def reschedule(self, schedule: Schedule, spill: Spill | None) -> None:
         """Run the chunks to come by another schedule."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from sgm.inference.reach import Margin
 from sgm.inference.streams import Stream, join_in_time
 from sgm.inference.stripes import StripedRun, Stripes, widened
 from sgm.inference.workload import Schedule, leading_latents
+from sgm.kernels import Backend
 from sgm.layers.network import Chain, Network, Stage, total_zoom
 from sgm.parallel.execution import Execution
 from sgm.parallel.grid import Grid
@@ -135,6 +136,13 @@ class StripedStream(Stream):
     @property
     def owes_frames(self) -> bool:
         return self.position > self._done or self._after.owes_frames
+
+    def fork(self, backend: Backend) -> Self:
+        twin = super().fork(backend)
+        twin._before = self._before.fork(backend)
+        twin._after = self._after.fork(backend)
+        twin._kept = list(self._kept)
+        return twin
 
     def reschedule(self, schedule: Schedule, spill: Spill | None) -> None:
         super().reschedule(schedule, spill)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -95,6 +95,12 @@ class Backend:
         stamps = [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
         if stamps != self._stamps:
             self.layouts, self._used, self._stamps = {}, 0, stamps
+
+    def fork(self) -> Self:
+        """A backend for another call, which starts with the layouts that this one has made."""
+        twin = copy.copy(self)
+        twin.layouts = dict(self.layouts)
+        return twin
 
     def close(self) -> None:
         """Empty the cache for good. A graph keeps its backend alive for as long as anyone holds the loss."""

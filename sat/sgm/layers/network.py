@@ -18,7 +18,7 @@ from sgm.config.targets import OWN_PACKAGES
 from sgm.io.stores import Store
 from sgm.kernels.deferred import Deferred, LocalOp, evaluate, working_dtype
 from sgm.parallel.region import Region, Scale
-from sgm.parallel.windows import NormWindow
+from sgm.parallel.windows import FRAME, NormWindow
 from sgm.volumes.boxes import Box, ceil_div
 from sgm.volumes.spill import Activation, Spilled, on_device
 from sgm.volumes.volume import TensorVolume
@@ -367,6 +367,12 @@ class Network(Chain):
         if isinstance(conv := getattr(self, "conv_out", None), nn.Module):
             return next(conv.parameters())
         return max(reversed([*self.body_and_head()[1][0].parameters()]), key=Tensor.dim)
+
+    @functools.cached_property
+    def is_for_images(self) -> bool:
+        """Whether four axes mean a batch of pictures. By default they do if it treats every frame apart."""
+        mixes_frames = any(getattr(layer, "history_channels", 0) for layer in self.modules())
+        return not mixes_frames and self.zoom[0] == 1 and self.window == FRAME
 
     @property
     def lag_latents(self) -> int:
