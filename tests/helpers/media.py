@@ -117,3 +117,33 @@ def copy(source, target, **options):
 def times(path):
     with av.open(str(path)) as container:
         return [frame.time for frame in container.decode(video=0)]
+
+
+def decoded(path, decoder=None):
+    """The frames as FFmpeg's decoder, or the one of this name, gives them."""
+    with av.open(str(path), options={"pattern_type": "none"}) as container:
+        stream = container.streams.video[0]
+        context = stream.codec_context
+        if decoder not in (None, context.name):
+            other = av.CodecContext.create(decoder, "r")
+            other.colorspace = context.colorspace
+            context = other
+        return [frame for packet in container.demux(stream) for frame in context.decode(packet)]
+
+
+def stored_as(path):
+    """The names of the codec and of the pixel format."""
+    with av.open(str(path)) as container:
+        return container.streams.video[0].codec_context.name, decoded(path)[0].format.name
+
+
+def planes(frame, dtype="<u2"):
+    """The stored samples of a planar frame."""
+    return [np.frombuffer(bytes(p), dtype).reshape(p.height, -1)[:, : p.width] for p in frame.planes]
+
+
+def float_planes(path):
+    """An OpenEXR file's values, `[H, W, 3 or 4]`."""
+    (frame,) = decoded(path)
+    green, blue, red, *alpha = planes(frame, f"<f{frame.format.components[0].bits // 8}")
+    return np.stack([red, green, blue, *alpha], axis=-1).astype(np.float32)

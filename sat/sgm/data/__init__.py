@@ -11,7 +11,7 @@ from sgm.data.tasks.encoding import EncodeJob, encode_videos
 from sgm.data.tasks.listing import list_latents, list_videos
 from sgm.data.tasks.mapping import map_files
 from sgm.data.tasks.results import FileResults
-from sgm.data.video.frames import VideoInfo
+from sgm.data.video.frames import ColorTags, VideoInfo
 from sgm.data.video.reader import VideoReader, read_video
 from sgm.data.video.writer import VideoWriter, write_video
 
@@ -19,6 +19,7 @@ __all__ = [
     "Bucket",
     "BucketSampler",
     "ClipDataset",
+    "ColorTags",
     "DecodeJob",
     "EncodeJob",
     "FileResults",

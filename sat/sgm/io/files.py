@@ -6,8 +6,8 @@ import os
 import shutil
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -211,6 +211,54 @@ def atomic_output(path: PathLike) -> Iterator[Path]:
             _flush(path.parent)
     finally:
         _remove(partial)
+
+
+@contextmanager
+def atomic_files(folder: Path, replaced: Callable[[], Iterable[Path]]) -> Iterator[Path]:
+    """Write files to a folder so that they appear all together or not at all.
+
+    A new folder appears by one rename. One that exists stays in place with its other files, and the new
+    ones are renamed into it, which an error undoes.
+
+    Args:
+        replaced: Lists the folder's files that give way to the new ones.
+
+    Yields:
+        A hidden folder to write to.
+    """
+    place = folder if is_folder(folder) else folder.parent  # on the same disk
+    partial = place / f"{PARTIAL_PREFIX}{uuid.uuid4().hex[:12]}"
+    try:
+        with write_errors(folder):
+            if os.path.lexists(folder) and not is_folder(folder):
+                raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
+            partial.mkdir(parents=True)
+            yield partial
+            for written in (*partial.iterdir(), partial):
+                _flush(written)
+            if is_folder(folder):
+                _exchange_files(partial, folder, replaced())
+                _flush(folder)
+            else:
+                partial.rename(folder)
+                _flush(place)
+    finally:
+        _remove(partial)
+
+
+def _exchange_files(source: Path, target: Path, replaced: Iterable[Path]) -> None:
+    displaced = target / f"{source.name}.old"
+    # The first name leaves first and arrives last, so a kill leaves no part that looks like a whole.
+    moves = [(file, displaced / file.name) for file in replaced]
+    moves += [(file, target / file.name) for file in sorted(source.iterdir(), reverse=True)]
+    displaced.mkdir()
+    with ExitStack() as undo:
+        undo.callback(displaced.rmdir)
+        for old, new in moves:
+            old.rename(new)
+            undo.callback(new.rename, old)
+        undo.pop_all()
+    _remove(displaced)
 
 
 @contextmanager

@@ -9,7 +9,8 @@ import torch
 from PIL import Image
 
 from sgm.data import VideoWriter, read_video, write_video
-from sgm.data.video.writer import CONTAINERS, IMAGE_OPTIONS, VideoEncoder
+from sgm.data.video.encoders import VideoEncoder
+from sgm.data.video.formats import CONTAINERS, IMAGES
 from sgm.errors import UserError
 from tests.helpers.media import RGB, as_frames, copy, encode, hear, levels, noise, numbered, numbers, times
 from tests.helpers.paths import VIDEOS
@@ -203,7 +204,7 @@ def test_an_interruption_leaves_nothing(tmp_path):
     ("suffix", "count"),
     [
         *((suffix, 3) for suffix in CONTAINERS),
-        *((suffix, 1) for suffix in IMAGE_OPTIONS),
+        *((suffix, 1) for suffix in IMAGES),
         (".mp4", 90),
         (".mkv", 90),
     ],

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from fractions import Fraction
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,8 +11,9 @@ from sgm.data.sources.inputs import InputFile
 from sgm.data.tasks.journaled import JournaledJob, Receipt, digest
 from sgm.data.tasks.outputs import name_outputs, output_path
 from sgm.data.video.discovery import is_still
+from sgm.data.video.formats import Request, choose_encoding
 from sgm.data.video.images import is_animation
-from sgm.data.video.writer import VideoWriter, check_format
+from sgm.data.video.writer import VideoWriter
 from sgm.errors import UserError, option
 from sgm.io.archives import FilePath, on_disk
 from sgm.io.files import PathLike, lock_output, real_path, refuse_existing
@@ -58,7 +58,7 @@ class VideoJob(JournaledJob[T]):
         self._reservation.refuse_inputs(self._paths.values(), self.files)
         source = real_path(first.root)
         for file, path in self._paths.items():
-            check_format(path, self.lossless, pixel_aspect=Fraction(1))
+            choose_encoding(path, Request(self.lossless))
             if file.path.suffix.lower() not in LATENT_SUFFIXES and source in real_path(path).parents:
                 raise UserError(
                     f"The output {path} is inside the input folder {file.root}, where it would count as an "

@@ -14,7 +14,7 @@ import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorTrc
 
 from sgm.data.video.filters import apply_filter
-from sgm.data.video.frames import Gamut, Picture
+from sgm.data.video.frames import ColorTags, Gamut, Picture
 from sgm.errors import UserError
 
 _D65 = (0.3127, 0.3290)
@@ -84,6 +84,11 @@ class Colours:
             primaries = ColorPrimaries.BT2020
         return cls(transfer, picture.gamut or _WIDE_GAMUTS.get(primaries, SRGB_GAMUT))
 
+    @classmethod
+    def tagged(cls, tags: ColorTags) -> "Colours":
+        """The meaning of values that were read with these tags."""
+        return cls(tags.transfer, tags.gamut or _WIDE_GAMUTS.get(tags.primaries, SRGB_GAMUT))
+
     @property
     def conversion(self) -> str | None:
         """The name of what `to_srgb` does, or None if it changes nothing."""
@@ -135,6 +140,11 @@ def is_float(frame: av.VideoFrame) -> bool:
 def quantise(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Round values from 0 to 1 to the levels of an unsigned type, and clip the others."""
     return (values.clip(0, 1) * np.iinfo(dtype).max).round().astype(dtype, order="C")
+
+
+def srgb_to_light(signal: np.ndarray) -> np.ndarray:
+    """Undo sRGB's curve, on floats from 0 to 1."""
+    return np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
 
 
 def assumed_matrix(frame: av.VideoFrame) -> int | None:
@@ -211,7 +221,7 @@ def _light_of_levels(transfer: int, top: int) -> np.ndarray:
             c = 0.5 - a * math.log(4 * a)
             light = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - c) / a) + b) / 12)
         case ColorTrc.IEC61966_2_1:
-            light = np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
+            light = srgb_to_light(signal)
         case ColorTrc.LINEAR:
             light = signal
         case _:

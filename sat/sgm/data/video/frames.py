@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 import av
 import numpy as np
 import torch
+from av.video.reformatter import ColorTrc
 
 from sgm.errors import UserError
 from sgm.io.archives import FilePath, Member
@@ -28,6 +29,35 @@ SIZE_LIMIT = f"the limit of {MAX_SIDE} pixels a side and {MAX_PIXELS:,} a frame"
 STAMP_ROUNDING = 0.001  # seconds; the precision of Matroska's timestamps
 ASSUMED_FPS = Fraction(25)  # for a file that states no rate, such as an image; FFmpeg's choice too
 COPY_AGAIN = "Download or copy it again."
+
+_HDR_NAMES: dict[int, str] = {ColorTrc.SMPTE2084: "PQ", ColorTrc.ARIB_STD_B67: "HLG"}
+
+
+@dataclass(frozen=True)
+class ColorTags:
+    """What RGB values mean where they are not SDR sRGB.
+
+    Attributes:
+        primaries, transfer: By H.273's numbers. HDR10 is 9 and 16, HLG 9 and 18, and linear sRGB 1 and 8.
+        gamut: The x and y of white, red, green and blue, where OpenEXR states them in place of `primaries`.
+    """
+
+    primaries: int
+    transfer: int
+    gamut: Gamut | None = None
+
+    @property
+    def is_linear(self) -> bool:
+        return self.transfer == ColorTrc.LINEAR
+
+    @property
+    def is_hdr(self) -> bool:
+        return self.transfer in _HDR_NAMES
+
+    @property
+    def name(self) -> str:
+        """A word for these values, in a message."""
+        return "linear" if self.is_linear else _HDR_NAMES.get(self.transfer, "wide-gamut")
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ _PIXEL_CROPS = (b"\x54\xbb", b"\x54\xaa", b"\x54\xcc", b"\x54\xdd")  # in the or
 
 _BEFORE_CLAP = 8 + 8 + 78  # bytes in `stsd` of its own fields, and of its first entry's header and fields
 
+_EXR_START = 8  # bytes of signature and version
 _EXR_HEADER = 2**16  # bytes that are searched
 _EXR_GAMUT = 2 * b"chromaticities\0" + struct.pack("<i", 32)  # the attribute's name, type and length
 
@@ -80,6 +81,21 @@ def exr_gamut(path: FilePath) -> Gamut | None:
         return None
     *primaries, white_x, white_y = struct.unpack_from("<8f", rest)
     return white_x, white_y, *primaries
+
+
+def with_exr_gamut(data: bytes, gamut: Gamut) -> bytes:
+    """Add chromaticities to an OpenEXR file of FFmpeg's, whose encoder writes none."""
+    attribute = _EXR_GAMUT + struct.pack("<8f", *gamut[2:], *gamut[:2])
+    end = _EXR_START
+    while data[end]:  # an attribute is a name, a type, a length and a value
+        length_at = data.index(0, data.index(0, end) + 1) + 1
+        end = length_at + 4 + struct.unpack_from("<i", data, length_at)[0]
+    # After the header's closing zero, a table says where each block starts. The first follows the table.
+    (blocks,) = struct.unpack_from("<Q", data, end + 1)
+    table = [
+        struct.pack("<Q", at + len(attribute)) for (at,) in struct.iter_unpack("<Q", data[end + 1 : blocks])
+    ]
+    return b"".join([data[:end], attribute, b"\0", *table, data[blocks:]])
 
 
 def _clean_aperture(file: BinaryIO, whole: _Part, stream: av.VideoStream, frame: av.VideoFrame) -> Margins:
