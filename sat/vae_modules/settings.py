@@ -19,11 +19,14 @@ SECTIONS = ("args", "model", "data", "deepspeed", "plan")
 # The keys of `args` that sampling reads. Training has to know them, since one file may serve both.
 SAMPLING_KEYS = (
     "axes",
+    "bit_depth",
     "buckets",
     "caption_column",
     "captions",
     "clip_frames",
     "clip_stride",
+    "codec",
+    "color",
     "device",
     "dry_run",
     "dtype",

@@ -147,3 +147,39 @@ def float_planes(path):
     (frame,) = decoded(path)
     green, blue, red, *alpha = planes(frame, f"<f{frame.format.components[0].bits // 8}")
     return np.stack([red, green, blue, *alpha], axis=-1).astype(np.float32)
+
+
+def hdr_ramp(path, transfer=16, count=5):
+    """A lossless 10-bit grey ramp in BT.2020, 16 by 24, by default in PQ."""
+    with av.open(str(path), "w") as output:
+        stream = output.add_stream("ffv1", 24)
+        context = stream.codec_context
+        context.height, context.width, context.pix_fmt = 16, 24, "yuv444p10le"
+        context.color_primaries, context.color_trc, context.colorspace, context.color_range = (
+            9,
+            transfer,
+            9,
+            1,
+        )
+        for index in range(count):
+            frame = av.VideoFrame(24, 16, "yuv444p10le")
+            for plane, samples in zip(
+                frame.planes, (101 + 35 * np.arange(24) + index, 512, 512), strict=True
+            ):
+                padded = np.zeros((16, plane.line_size // 2), "<u2")
+                padded[:, :24] = samples
+                plane.update(padded.tobytes())
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode(None))
+    return path
+
+
+def save_exr(path, values, precision="float"):
+    """Write float32 `[H, W, 3 or 4]`."""
+    frame = av.VideoFrame.from_ndarray(values, "gbrapf32le" if values.shape[2] == 4 else "gbrpf32le")
+    encoder = av.CodecContext.create("exr", "w")
+    encoder.height, encoder.width, encoder.pix_fmt = frame.height, frame.width, frame.format.name
+    encoder.options = {"format": precision}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(b"".join(map(bytes, encoder.encode(frame) + encoder.encode(None))))
+    return path

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,6 +45,8 @@ def reconstruct_videos(
     *,
     side_by_side: bool = False,
     lossless: bool = False,
+    bit_depth: int | None = None,
+    codec: str | None = None,
     overwrite: bool = False,
     timestep: float | None = None,
     progress: bool = False,
@@ -55,9 +57,9 @@ def reconstruct_videos(
 
     Args:
         source: A video, a folder, a list file, a manifest or shards.
-        output: A video file for one video; otherwise a folder.
+        output: A video file for one video; otherwise a folder. Either may be a pattern: out/%05d.png.
         side_by_side: Write the input to the left of its reconstruction, and label both.
-        lossless: Store the 8-bit RGB values exactly.
+        lossless, bit_depth, codec: As for `VideoWriter`. The default depth follows the source's.
         overwrite: Replace videos that exist.
         timestep: For a decoder that takes one, in place of its own.
 
@@ -76,6 +78,8 @@ def reconstruct_videos(
         read,
         side_by_side=side_by_side,
         lossless=lossless,
+        bit_depth=bit_depth,
+        codec=codec,
         overwrite=overwrite,
         timestep=timestep,
         progress=progress,
@@ -96,12 +100,13 @@ class ReconstructJob(VideoJob[Reconstruction]):
         return videos_to_read(self.source, self.read)
 
     def _settings(self) -> object:
-        return [reading_settings(self.read), self.side_by_side, self.lossless]
+        return [reading_settings(self.read), self.side_by_side, *self._format_settings()]
 
     def _write(self, file: InputFile, writing: ExitStack) -> tuple[VideoWriter, Reconstruction]:
         path = self._paths[file]
         reader = writing.enter_context(self.read.open(file, self.channels))
-        writer = writing.enter_context(_writer_like(reader, path, self.lossless))
+        options = self._writer_options(file, reader.info.bit_depth)
+        writer = writing.enter_context(_writer_like(reader, path, options))
         meter = ClipMeter(psnr_only=True)
         with (
             frame_bar(file, reader.info.frames, self.progress) as bar,
@@ -145,13 +150,14 @@ def round_trip(
         yield pairs(chunks)
 
 
-def _writer_like(reader: VideoReader, path: Path, lossless: bool) -> VideoWriter:
+def _writer_like(reader: VideoReader, path: Path, options: dict[str, Any]) -> VideoWriter:
     return VideoWriter(
         path,
         fps=reader.info.fps,
         timestamps=reader.timestamps,
         pixel_aspect=reader.info.pixel_aspect,
         audio_from=reader.path if reader.info.has_audio else None,
-        lossless=lossless,
         audio_start=reader.start,
+        color_tags=reader.info.color_tags,
+        **options,
     )

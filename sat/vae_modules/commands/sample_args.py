@@ -21,6 +21,8 @@ _MISLEADS = {
     "size": ("decode",),
     "frames": ("decode",),
     "side_by_side": ("decode", "generate"),
+    "bit_depth": ("encode", "export"),
+    "codec": ("encode", "evaluate"),
     "buckets": ("reconstruct", "evaluate", "generate"),
     "clip_frames": ("reconstruct", "evaluate", "generate"),
     "clip_stride": ("reconstruct", "evaluate", "generate"),
@@ -76,7 +78,10 @@ class SampleArgs:
         metavar="NAME",
     )
     output: str | None = _option(
-        None, "a file, whose suffix picks the format; a folder when the input holds many", metavar="PATH"
+        None,
+        "a file, whose suffix picks the format; numbered frames, as in frames/%%05d.png; a folder when "
+        "the input holds many",
+        metavar="PATH",
     )
     overwrite: bool = _option(False, "replace outputs that exist (never an input or the model)")
     dry_run: bool = _option(
@@ -165,7 +170,33 @@ class SampleArgs:
     side_by_side: bool = _option(
         False, "write the input to the left of its reconstruction", "video", ("reconstruct",)
     )
-    lossless: bool = _option(False, "store the 8-bit RGB values exactly", "video", _WRITE_VIDEO)
+    lossless: bool = _option(
+        False, "store the RGB values exactly, at the output's depth", "video", _WRITE_VIDEO
+    )
+    bit_depth: int | None = _option(
+        None,
+        "the output's bits a channel: 8, 10 or 16, or 32 for .exr (default: the source's, as far as the "
+        "format holds it, but 8 for SDR in .mp4 and .webm)",
+        "video",
+        _WRITE_VIDEO,
+        type=int,
+        metavar="BITS",
+    )
+    codec: str | None = _option(
+        None,
+        "the output's codec, where its suffix allows several; prores needs .mov",
+        "video",
+        _WRITE_VIDEO,
+        choices=("h264", "hevc", "prores", "vp9", "ffv1"),
+    )
+    color: str | None = _option(
+        None,
+        "keep passes HDR, wide-gamut and linear values through, with their tags, and sdr converts them "
+        "(default: sdr; for decode, as the latent was encoded)",
+        "video",
+        (*_READ_VIDEO, *_WRITE_VIDEO),
+        choices=("sdr", "keep"),
+    )
 
     buckets: str | tuple[str, ...] | None = _option(
         None,

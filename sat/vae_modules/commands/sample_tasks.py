@@ -42,6 +42,7 @@ _LOCAL_ARGS = (
     "frechet_weights",
     "i3d",
 )
+_FORMAT_ARGS = ("lossless", "bit_depth", "codec")
 # What each task asks of the model.
 _MODEL_CALLS: dict[str, Literal["encode", "decode", "reconstruct"]] = {
     "reconstruct": "reconstruct",
@@ -73,6 +74,7 @@ class SampleCommand:
             buckets=args.bucket_sizes,
             path_column=args.path_column,
             caption_column=args.caption_column,
+            color=args.color or "sdr",
         )
         self.models = NamedModels(settings)
         self.models.refuse_missing_weights(typed)
@@ -90,7 +92,7 @@ class SampleCommand:
         getattr(self, self.args.task)()
 
     def reconstruct(self) -> None:
-        options = self._options("side_by_side", "lossless", "timestep")
+        options = self._options("side_by_side", *_FORMAT_ARGS, "timestep")
         job = ReconstructJob(self.args.require("input"), self.args.require("output"), self.read, **options)
         with job.prepare(self._protected()):
             results = job.run(self.models.load_to_run())
@@ -119,7 +121,7 @@ class SampleCommand:
         self._report_failures(results)
 
     def decode(self) -> None:
-        options = self._options("axes", "scaled", "fps", "lossless", "timestep")
+        options = self._options("axes", "scaled", "fps", "color", *_FORMAT_ARGS, "timestep")
         job = DecodeJob(self.args.require("input"), self.args.require("output"), **options)
         with job.prepare(self._protected()):
             vae, fingerprint = self.models.load_for_latents()
@@ -128,7 +130,7 @@ class SampleCommand:
         self._report_failures(results)
 
     def generate(self) -> None:
-        options = self._options("fps", "seed", "lossless", "timestep")
+        options = self._options("fps", "seed", "color", *_FORMAT_ARGS, "timestep")
         job = GenerateJob(self.args.require("output"), self.args.stated_shape, **options)
         with job.prepare(self._protected()):
             results = job.run(self.models.load_to_run())
@@ -234,6 +236,8 @@ class SampleCommand:
         options = self._flags("dtype", "ema", "size", "fps", "frames", "perceptual")
         if self.args.timestep is not None:
             options |= self._flags("timestep")
+        if self.args.color is not None:
+            options |= self._flags("color")
         _print(*(f"Wrote {path}" for path in job.save(comparison, options=options)))
 
     def _report_failures(self, results: FileResults[Any]) -> None:

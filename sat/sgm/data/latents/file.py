@@ -18,7 +18,7 @@ from torch import Tensor
 
 from sgm.data.latents.comfy import fold, unfold
 from sgm.data.latents.formats import FORMATS, LatentFormat
-from sgm.data.video.frames import STAMP_ROUNDING, VideoInfo
+from sgm.data.video.frames import STAMP_ROUNDING, ColorTags, VideoInfo
 from sgm.errors import UserError, option
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.archives import FilePath, Member, on_disk
@@ -101,6 +101,8 @@ class VideoSpec:
     fps: str  # a ratio, such as 30000/1001
     pixel_aspect: str = "1"
     timestamps: list[float] | None = None  # seconds; only where they do not follow from the rate
+    bit_depth: int = 8  # this and the tags are as in `VideoInfo`
+    color_tags: ColorTags | None = None
 
     def __post_init__(self) -> None:
         if min(self.frames, self.height, self.width, _ratio(self.fps), _ratio(self.pixel_aspect)) <= 0:
@@ -118,6 +120,8 @@ class VideoSpec:
             fps=str(video.fps),
             pixel_aspect=str(video.pixel_aspect),
             timestamps=None if regular else times,
+            bit_depth=video.bit_depth,
+            color_tags=video.color_tags,
         )
 
     @property

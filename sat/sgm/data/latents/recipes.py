@@ -104,6 +104,7 @@ def make_recipe(
     optional = {
         "computed_in": computed_in != vae.dtype and str(computed_in).removeprefix("torch."),
         "buckets": read.buckets,
+        "color": read.color != "sdr" and read.color,
         "clip_frames": clip_frames,
         "clip_stride": clip_stride,
         "format": layout.name != "halo" and layout.name,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sgm.data.sources.inputs import InputFile
 from sgm.data.video.alpha import RGB
-from sgm.data.video.frames import Rate, Size, parse_size
+from sgm.data.video.frames import Rate, Size, keeps_color, parse_size
 from sgm.data.video.reader import VideoReader
 
 
@@ -21,6 +21,7 @@ class ReadOptions:
         timeout: Seconds without frames after which a video counts as failed.
         buckets: Instead of `size`, several `(height, width)`. Each video gets the nearest in aspect.
         path_column, caption_column: As for `find_videos`.
+        color: As for `VideoReader`.
     """
 
     size: int | tuple[int, int] | None = None
@@ -31,10 +32,12 @@ class ReadOptions:
     buckets: Sequence[Size] = ()
     path_column: str | None = None
     caption_column: str | None = None
+    color: str = "sdr"
 
     def __post_init__(self) -> None:
         for size in self.buckets:  # here, or each video would fail of it
             parse_size(size)
+        keeps_color(self.color)
 
     def open(self, file: InputFile, channels: int = RGB) -> VideoReader:
         """Open the file's span with these options. `channels` is not among them, as the model decides it."""
@@ -47,6 +50,7 @@ class ReadOptions:
             end=file.span.end,
             buckets=self.buckets,
             timeout=self.timeout,
+            color=self.color,
             channels=channels,
         )
 

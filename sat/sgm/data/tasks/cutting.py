@@ -19,7 +19,7 @@ from sgm.data.latents.formats import LatentFormat
 from sgm.data.sources.inputs import InputFile
 from sgm.data.sources.options import ReadOptions
 from sgm.data.tasks.bars import frame_bar
-from sgm.data.video.frames import VideoInfo
+from sgm.data.video.frames import VideoInfo, white_level
 from sgm.data.video.reader import FRAMES_PER_READ
 from sgm.errors import UserError, option
 from sgm.io.transfers import upload
@@ -273,4 +273,4 @@ def batch_chunks(batch: list[Clip], device: torch.device) -> Iterator[Tensor]:
     while (pictures := [list(itertools.islice(stream, FRAMES_PER_READ)) for stream in streams])[0]:
         pixels = np.array(pictures)  # [B, t, H, W, C]
         values = upload(torch.from_numpy(pixels), device).permute(0, 4, 1, 2, 3).float()
-        yield values.div_(np.iinfo(pixels.dtype).max / 2).sub_(1)
+        yield values.div_(white_level(pixels.dtype) / 2).sub_(1)

@@ -6,6 +6,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pydantic
 import torch
 
 from sgm.data.latents.comfy import ComfyLatents
@@ -20,9 +21,13 @@ from sgm.data.sources.inputs import InputFile
 from sgm.data.tasks.bars import frame_bar
 from sgm.data.tasks.job import Job
 from sgm.data.tasks.listing import list_latents
+from sgm.data.tasks.outputs import VideoOutput, output_path
 from sgm.data.tasks.results import FileResults
 from sgm.data.tasks.videos import VideoJob
-from sgm.data.video.frames import Rate, check_frame_size, parse_rate
+from sgm.data.video.colours import LINEAR_SRGB, TAGGED_CONVERSIONS, frames_to_srgb
+from sgm.data.video.formats import Request, choose_encoding
+from sgm.data.video.frames import ColorTags, Rate, check_frame_size, keeps_color, parse_rate
+from sgm.data.video.sequences import is_sequence
 from sgm.data.video.writer import VideoWriter
 from sgm.errors import UserError, option
 from sgm.inference.autoencoder import Autoencoder
@@ -35,6 +40,7 @@ from sgm.parallel.world import run_once
 from sgm.volumes.boxes import ceil_div
 
 _UNTIMED_LATENT_FPS = 24  # for noise, and for a tensor that records no timing
+_VIDEO_SPEC = pydantic.TypeAdapter(VideoSpec)
 
 
 class DecodedVideo(NamedTuple):
@@ -53,6 +59,9 @@ def decode_latents(
     scaled: bool | None = None,
     fps: Rate | None = None,
     lossless: bool = False,
+    bit_depth: int | None = None,
+    codec: str | None = None,
+    color: str | None = None,
     overwrite: bool = False,
     fingerprint: list[str] | None = None,
     timestep: float | None = None,
@@ -68,11 +77,13 @@ def decode_latents(
 
     Args:
         source: A .safetensors, .latent or .pt file, or a folder of them.
-        output: A video file for one latent; otherwise a folder.
+        output: A video file for one latent; otherwise a folder. Either may be a pattern: out/%05d.png.
         axes: A bare tensor's axis order, such as "BTCHW", if its shape does not tell.
         scaled: Whether it has the model's latent scale applied.
         fps: The rate at which the frames play. The default is the source's timing if known, else 24.
-        lossless: Store the 8-bit RGB values exactly.
+        lossless, bit_depth, codec: As for `VideoWriter`.
+        color: By default a latent's values come back as they were read, with their tags. "sdr" converts
+            those that were kept. With "keep", a bare tensor's values go into OpenEXR as linear light.
         overwrite: Replace videos that exist.
         fingerprint: The encoder's, if it was taken before the model was cast to half precision.
         timestep: For a decoder that takes one, in place of its own.
@@ -92,6 +103,9 @@ def decode_latents(
         scaled=scaled,
         fps=fps,
         lossless=lossless,
+        bit_depth=bit_depth,
+        codec=codec,
+        color=color,
         overwrite=overwrite,
         timestep=timestep,
         progress=progress,
@@ -109,6 +123,9 @@ def generate_video(
     seed: int = 0,
     timestep: float | None = None,
     lossless: bool = False,
+    bit_depth: int | None = None,
+    codec: str | None = None,
+    color: str | None = None,
     overwrite: bool = False,
     progress: bool = False,
 ) -> DecodedVideo:
@@ -122,6 +139,9 @@ def generate_video(
         fps=fps,
         seed=seed,
         lossless=lossless,
+        bit_depth=bit_depth,
+        codec=codec,
+        color=color,
         overwrite=overwrite,
         timestep=timestep,
         progress=progress,
@@ -138,6 +158,7 @@ class DecodeJob(VideoJob[DecodedVideo]):
     axes: str | None = None
     scaled: bool | None = None
     fps: Rate | None = None
+    color: str | None = None
 
     def run(self, vae: Autoencoder, fingerprint: list[str] | None = None) -> FileResults[DecodedVideo]:
         self._fingerprint = fingerprint or run_once(lambda: encoder_fingerprint(vae))
@@ -147,15 +168,32 @@ class DecodeJob(VideoJob[DecodedVideo]):
         return list_latents(self.source)
 
     def _settings(self) -> object:
-        return [self.axes, self.scaled, self.fps, self.lossless]
+        return [self.axes, self.scaled, self.fps, self.color, *self._format_settings()]
 
     def _write(self, file: InputFile, writing: ExitStack) -> tuple[VideoWriter, DecodedVideo]:
         latent = open_latent(self.vae, file.path, self.axes)
         latents = self._unscaled(latent)
-        result = DecodedVideo(self._paths[file], decoded_spec(self.vae, latent, self.fps))
-        writer = writing.enter_context(_open_writer(file, result, self.lossless))
-        _decode(self, file, latents, result.video, writer)
+        video = decoded_spec(self.vae, latent, self.fps)
+        tags = self._color_tags(latent, self._paths[file])
+        result = DecodedVideo(self._paths[file], replace(video, color_tags=tags))
+        writer = writing.enter_context(
+            _open_writer(file, result, self._writer_options(file, video.bit_depth))
+        )
+        _decode(self, file, latents, video, writer, convert_from=None if tags else video.color_tags)
         return writer, result
+
+    def _color_tags(self, latent: LatentReader, output: Path) -> ColorTags | None:
+        """Those of the video to write."""
+        if latent.info is None:
+            return _tags_of_untagged(output, self.color)
+        if self.color is not None and not keeps_color(self.color):
+            return None
+        if self.color and TAGGED_CONVERSIONS.intersection(latent.info.conversions or ()):
+            raise UserError(
+                f"The video of {latent.path} was converted to SDR when it was encoded. Encode it again with "
+                f"{option('color', 'keep')}, or leave that out here."
+            )
+        return latent.info.video.color_tags
 
     def _unscaled(self, latent: LatentReader) -> Chunks:
         """The decoder's input, whatever the file holds."""
@@ -176,7 +214,7 @@ class DecodeJob(VideoJob[DecodedVideo]):
         return asdict(result.video)
 
     def _unpack(self, file: InputFile, packed: dict[str, Any]) -> DecodedVideo:
-        return DecodedVideo(self._paths[file], VideoSpec(**packed))
+        return DecodedVideo(self._paths[file], _VIDEO_SPEC.validate_python(packed))
 
 
 @dataclass(eq=False)
@@ -189,15 +227,23 @@ class GenerateJob(Job[DecodedVideo]):
     fps: Rate | None = None
     seed: int = 0
     lossless: bool = False
+    bit_depth: int | None = None
+    codec: str | None = None
+    color: str | None = None
 
     def _prepare(self) -> None:
-        self._video = VideoSpec(*self.shape, fps=str(parse_rate(self.fps or _UNTIMED_LATENT_FPS)))
-        self._prepare_without_input(self.output)
+        path = output_path(self.output)
+        fps = parse_rate(self.fps or _UNTIMED_LATENT_FPS)
+        self._video = VideoSpec(*self.shape, fps=str(fps), color_tags=_tags_of_untagged(path, self.color))
+        choose_encoding(path, Request(self.lossless, self.bit_depth, self.codec))
+        run_once(lambda: self._reservation.claim_video(VideoOutput(path, is_sequence(path))))
+        self.files = [InputFile(path, path.name, root=path, alone=True)]
 
     def _process(self, file: InputFile) -> DecodedVideo:
         self.vae.latent_scale.require_known("Decoding noise")
         result = DecodedVideo(on_disk(file.path), self._video)
-        with _open_writer(file, result, self.lossless) as writer:
+        options = {"lossless": self.lossless, "bit_depth": self.bit_depth, "codec": self.codec}
+        with _open_writer(file, result, options) as writer:
             _decode(self, file, self._noise(), result.video, writer)
         return result
 
@@ -228,19 +274,34 @@ def decoded_spec(vae: Autoencoder, latent: LatentReader, fps: Rate | None = None
     )
 
 
-def _open_writer(file: InputFile, result: DecodedVideo, lossless: bool) -> VideoWriter:
+def _tags_of_untagged(output: Path, color: str | None) -> ColorTags | None:
+    """Values that are kept go into the file as they are, and in OpenEXR that makes them linear."""
+    is_kept = color is not None and keeps_color(color)
+    return LINEAR_SRGB if is_kept and output.suffix.lower() == ".exr" else None
+
+
+def _open_writer(file: InputFile, result: DecodedVideo, options: dict[str, Any]) -> VideoWriter:
     path, video = result
     check_frame_size(video.height, video.width, file.path)
-    return VideoWriter(path, video.fps, video.timestamps, Fraction(video.pixel_aspect), lossless=lossless)
+    aspect = Fraction(video.pixel_aspect)
+    return VideoWriter(path, video.fps, video.timestamps, aspect, color_tags=video.color_tags, **options)
 
 
-def _decode(job: Job, file: InputFile, latents: Chunks, video: VideoSpec, writer: VideoWriter) -> None:
+def _decode(
+    job: Job,
+    file: InputFile,
+    latents: Chunks,
+    video: VideoSpec,
+    writer: VideoWriter,
+    convert_from: ColorTags | None = None,
+) -> None:
     """Write the frames of `latents`, without the padding that the encoder added to `video`."""
     remaining = video.frames
     with frame_bar(file, video.frames, job.progress) as bar, job.replica.decode(latents) as chunks:
         for (chunk,) in chunks:
             if count := min(remaining, chunk.shape[1]):
-                writer.write(chunk[:, :count, : video.height, : video.width])
+                frames = chunk[:, :count, : video.height, : video.width]
+                writer.write(frames_to_srgb(frames, convert_from) if convert_from else frames)
                 bar.update(count)
                 remaining -= count
 

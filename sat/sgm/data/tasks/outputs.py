@@ -5,15 +5,47 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from sgm.data.latents.file import LATENT_SUFFIXES
 from sgm.data.sources.inputs import InputFile
 from sgm.data.video.discovery import is_frame_folder, numbered_frames
+from sgm.data.video.sequences import existing_frames
 from sgm.errors import UserError, option
 from sgm.io.archives import on_disk
 from sgm.io.files import Inputs, PathLike, is_folder, lock_output, real_path, refuse_existing, user_path
 
 _FILE_SUFFIXES = (".mp4", ".mov", ".mkv", ".webm", *LATENT_SUFFIXES)
+
+
+class VideoOutput(NamedTuple):
+    """A video's file, or the pattern of its numbered frames."""
+
+    path: Path
+    is_sequence: bool
+
+    def files(self) -> list[Path]:
+        """What writing it would replace."""
+        return existing_frames(self.path) if self.is_sequence else [self.path]
+
+    @property
+    def lock_path(self) -> Path:
+        """What to lock. A lock within a new folder of frames would make it appear too soon."""
+        return self.path.parent if self.is_sequence and not is_folder(self.path.parent) else self.path
+
+    def refuse_existing(self) -> None:
+        for file in self.files():
+            refuse_existing(file)
+
+    def state(self) -> list[int]:
+        """Its size and latest modification time, which renaming keeps. Nothing if it is missing."""
+        try:
+            statuses = [file.stat() for file in self.files()]
+        except OSError:
+            return []
+        if not statuses:
+            return []
+        return [sum(each.st_size for each in statuses), max(each.st_mtime_ns for each in statuses)]
 
 
 class Reservation(ExitStack):
@@ -34,6 +66,13 @@ class Reservation(ExitStack):
         self.lock(path)
         if not self._overwrite:
             refuse_existing(path)
+
+    def claim_video(self, output: VideoOutput) -> None:
+        """Check and lock the only output of a job that reads no files."""
+        self.refuse_inputs(output.files(), ())
+        self.lock(output.lock_path)
+        if not self._overwrite:
+            output.refuse_existing()
 
     def lock(self, path: Path) -> None:
         """Keep other jobs off `path`, or raise if one is writing it."""

@@ -1,22 +1,25 @@
 """Jobs that write a video for each input."""
 
 from abc import abstractmethod
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from sgm.data.latents.file import LATENT_SUFFIXES, read_latent_header
 from sgm.data.sources.inputs import InputFile
 from sgm.data.tasks.journaled import JournaledJob, Receipt, digest
-from sgm.data.tasks.outputs import name_outputs, output_path
-from sgm.data.video.discovery import is_still
-from sgm.data.video.formats import Request, choose_encoding
+from sgm.data.tasks.outputs import VideoOutput, name_outputs, output_path
+from sgm.data.video.discovery import is_still, suffix_of
+from sgm.data.video.formats import IMAGES, VIDEO_CODECS, FormatError, Request, choose_encoding
 from sgm.data.video.images import is_animation
+from sgm.data.video.sequences import is_sequence
 from sgm.data.video.writer import VideoWriter
 from sgm.errors import UserError, option
 from sgm.io.archives import FilePath, on_disk
-from sgm.io.files import PathLike, lock_output, real_path, refuse_existing
+from sgm.io.files import PathLike, lock_output, real_path
 from sgm.io.journal import Journal
 from sgm.parallel.world import run_once
 
@@ -29,12 +32,15 @@ class VideoJob(JournaledJob[T]):
 
     Attributes:
         output: A video file for one input; otherwise a folder, in which the inputs' layout is kept.
-        lossless: Whether to store the 8-bit RGB values exactly.
+            With a pattern, as in out/%05d.png, each of many inputs gets a folder of frames within out.
+        lossless, bit_depth, codec: As for `VideoWriter`.
     """
 
     source: PathLike
     output: PathLike
     lossless: bool = field(default=False, kw_only=True)
+    bit_depth: int | None = field(default=None, kw_only=True)
+    codec: str | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def _list(self) -> list[InputFile]:
@@ -45,38 +51,76 @@ class VideoJob(JournaledJob[T]):
         """Write all the frames of `self._paths[file]`, to a writer that is left open in `writing`."""
 
     def _prepare(self) -> None:
-        self._paths = run_once(lambda: name_outputs(self._list(), self.output, video_name))
+        output = output_path(self.output)
+        self._writes_sequences = is_sequence(output)
+        self._paths = run_once(self._name_outputs)
         self.files = list(self._paths)
         if not self.files[0].alone:
             key = digest([type(self).__name__, run_once(lambda: real_path(self.files[0].root))])
-            self._journal = Journal(output_path(self.output), f"receipts-{key}")
+            self._journal = Journal(output.parent if self._writes_sequences else output, f"receipts-{key}")
         self._own = run_once(self._reserve)
+
+    def _name_outputs(self) -> dict[InputFile, Path]:
+        files = self._list()
+        if not self._writes_sequences:
+            rename = partial(video_name, suffix=VIDEO_CODECS.get(self.codec or "", ".mp4"))
+            return name_outputs(files, self.output, rename)
+        pattern = output_path(self.output)
+        if files[0].alone:
+            return {files[0]: pattern}
+        return name_outputs(files, pattern.parent, lambda file: f"{_source_name(file)}/{pattern.name}")
+
+    def _output(self, file: InputFile) -> VideoOutput:
+        return VideoOutput(self._paths[file], self._writes_sequences)
+
+    def _format_settings(self) -> list[object]:
+        """Their part of `_settings`."""
+        return [self.lossless, self.bit_depth, self.codec]
+
+    def _request(self, file: InputFile, source_depth: int = 8) -> Request:
+        """What is asked of this file's output. A still among videos follows them as far as it can."""
+        if not (file.alone or self._writes_sequences) and self._paths[file].suffix.lower() in IMAGES:
+            return Request(self.lossless, source_depth=self.bit_depth or source_depth)
+        return Request(self.lossless, self.bit_depth, self.codec, source_depth)
+
+    def _writer_options(self, file: InputFile, source_depth: int) -> dict[str, Any]:
+        """The arguments of this file's `VideoWriter` that decide its format."""
+        request = self._request(file, source_depth)
+        return {
+            "lossless": request.lossless,
+            "bit_depth": request.bit_depth,
+            "codec": request.codec,
+            "source_depth": request.source_depth,
+            "literal_name": not self._writes_sequences,  # an input's name may look like a pattern
+        }
 
     def _reserve(self) -> dict[InputFile, Receipt]:
         """Check the outputs, and return the receipts of those that a killed job has written."""
         first = self.files[0]
-        self._reservation.refuse_inputs(self._paths.values(), self.files)
+        replaced = [path for file in self.files for path in self._output(file).files()]
+        self._reservation.refuse_inputs(replaced, self.files)
         source = real_path(first.root)
         for file, path in self._paths.items():
-            choose_encoding(path, Request(self.lossless))
+            with _format_advice(file):
+                choose_encoding(path, self._request(file))
             if file.path.suffix.lower() not in LATENT_SUFFIXES and source in real_path(path).parents:
                 raise UserError(
                     f"The output {path} is inside the input folder {file.root}, where it would count as an "
                     f"input. Choose an {option('output')} outside that folder."
                 )
         # One lock stops a second copy of the job at once. One for each output would run out of descriptors.
-        self._reservation.lock(self._paths[first])
+        self._reservation.lock(self._output(first).lock_path)
 
         files = {digest(file.name): file for file in self.files}
         pairs = ((files[each.name], each) for each in self._receipts() if each.name in files)
         own = {file: receipt for file, receipt in pairs if self._is_as_written(file, receipt)}
-        for file, path in self._paths.items():
+        for file in self.files:
             if not (self.overwrite or file in own):
-                refuse_existing(path)
+                self._output(file).refuse_existing()
         return own
 
     def _is_as_written(self, file: InputFile, receipt: Receipt) -> bool:
-        return receipt.output == _file_state(self._paths[file])
+        return receipt.output == self._output(file).state()
 
     def _valid_receipts(self) -> list[Receipt]:
         for file, receipt in self._own.items():
@@ -89,25 +133,49 @@ class VideoJob(JournaledJob[T]):
         return [receipt for receipt in intact if receipt.settings == self._settings_digest]
 
     def _process(self, file: InputFile) -> T:
-        path = self._paths[file]
+        output = self._output(file)
         receipt = self._receipt(file)
-        with ExitStack() as writing:
+        with _format_advice(file), ExitStack() as writing:
             if file != self.files[0]:
-                writing.enter_context(lock_output(path))
+                writing.enter_context(lock_output(output.lock_path))
             is_own = file in self._own and self._is_as_written(file, self._own[file])
             if not (self.overwrite or is_own):
-                refuse_existing(path)  # another job may have written it since the first check
+                output.refuse_existing()  # another job may have written it since the first check
             writer, result = self._write(file, writing)
             # Before the video appears, since one without a receipt would look like somebody else's.
-            self._record(receipt._replace(output=_file_state(writer.finish())), result)
+            hidden = output._replace(path=writer.finish())
+            self._record(receipt._replace(output=hidden.state()), result)
         return result
 
 
-def video_name(file: InputFile) -> str:
-    """x.mp4 stays; x.mov becomes x.mov.mp4, since an x.mp4 may lie beside it. A still becomes a PNG."""
-    name = file.name.rpartition(".")[0] if file.name.lower().endswith(LATENT_SUFFIXES) else file.name
-    suffix = ".png" if is_still(Path(name)) and not _is_animated(file.path) else ".mp4"
+@contextmanager
+def _format_advice(file: InputFile) -> Iterator[None]:
+    """Among many files, the user names no suffix. Say what picks it."""
+    try:
+        yield
+    except FormatError as error:
+        if file.alone:
+            raise
+        raise UserError(
+            f"{error} For many files, the suffix follows {option('codec')}, or an {option('output')} such as "
+            "out/%05d.png or out/%05d.exr."
+        ) from None
+
+
+def video_name(file: InputFile, suffix: str = ".mp4") -> str:
+    """x.mp4 stays; x.mov becomes x.mov.mp4, since an x.mp4 may lie beside it.
+
+    A still becomes a PNG, unless it is OpenEXR.
+    """
+    name = _source_name(file)
+    if is_still(Path(name)) and not _is_animated(file.path):
+        suffix = ".exr" if suffix_of(name) == ".exr" else ".png"
     return name if name.lower().endswith(suffix) else name + suffix
+
+
+def _source_name(file: InputFile) -> str:
+    """The name of a video, or of the one that a latent was made from."""
+    return file.name.rpartition(".")[0] if file.name.lower().endswith(LATENT_SUFFIXES) else file.name
 
 
 def _is_animated(path: FilePath) -> bool:
@@ -116,12 +184,3 @@ def _is_animated(path: FilePath) -> bool:
         return is_animation(path)
     header = read_latent_header(on_disk(path))
     return header is not None and header.info.video.frames > 1
-
-
-def _file_state(path: Path) -> list[int]:
-    """A file's size and modification time, which renaming it keeps. Nothing if there is no file."""
-    try:
-        status = path.stat()
-    except OSError:
-        return []
-    return [status.st_size, status.st_mtime_ns]

@@ -21,7 +21,9 @@ def check_channels(channels: int, subject: str = "channels") -> None:
         raise UserError(f"{subject} must be 3 for RGB, or 4 for RGB and alpha, not {channels!r}.")
 
 
-def resize_rgba(pixels: np.ndarray, size: Size) -> np.ndarray:
+def resize_rgba(
+    pixels: np.ndarray, size: Size, kernel: Image.Resampling = Image.Resampling.BICUBIC
+) -> np.ndarray:
     """Resize float32 `[H, W, 4]` from 0 to 1. A colour counts by its alpha, so hidden ones leave no fringe.
 
     It works in floats, since clipping the filter's overshoot before the division would tint the edges.
@@ -30,7 +32,7 @@ def resize_rgba(pixels: np.ndarray, size: Size) -> np.ndarray:
         return pixels
 
     def resized(plane: np.ndarray) -> np.ndarray:
-        return np.asarray(Image.fromarray(plane).resize(size[::-1], Image.Resampling.BICUBIC))
+        return np.asarray(Image.fromarray(plane).resize(size[::-1], kernel))
 
     weighted = np.dstack([resized(pixels[..., channel] * pixels[..., RGB]) for channel in range(RGB)])
     alpha = resized(pixels[..., RGB])[..., None]

@@ -11,10 +11,11 @@ from functools import cache, lru_cache
 import av
 import imagecodecs
 import numpy as np
+import torch
 from av.video.reformatter import ColorPrimaries, ColorTrc
 
 from sgm.data.video.filters import apply_filter
-from sgm.data.video.frames import ColorTags, Gamut, Picture
+from sgm.data.video.frames import ColorTags, Gamut, Picture, to_tensor
 from sgm.errors import UserError
 
 _D65 = (0.3127, 0.3290)
@@ -28,6 +29,9 @@ _WIDE_GAMUTS: dict[int, Gamut] = {
     ColorPrimaries.SMPTE431: (0.314, 0.351, *_P3),
     ColorPrimaries.SMPTE432: (*_D65, *_P3),
 }
+
+LINEAR_SRGB = ColorTags(int(ColorPrimaries.BT709), int(ColorTrc.LINEAR))
+TAGGED_CONVERSIONS = frozenset({"hdr", "linear", "gamut"})  # those that `ColorTags` can stand in for
 
 # Matrices, by H.273's numbers.
 BT709_MATRIX = 1
@@ -131,6 +135,25 @@ class Colours:
         if self.transfer in _SRGB_CURVES:
             return quantise(np.where(light <= 0.0031308, 12.92 * light, 1.055 * root - 0.055), dtype)
         return quantise(root, dtype)
+
+
+def color_tags_of(picture: Picture, label: object) -> ColorTags | None:
+    """The tags that describe a picture's stored values, or None if it is SDR sRGB or has an ICC profile."""
+    colours = Colours.of(picture, label)
+    if colours.conversion not in TAGGED_CONVERSIONS:
+        return None
+    numbers = (number for number, gamut in _WIDE_GAMUTS.items() if gamut == colours.gamut)
+    transfer = ColorTrc.BT709 if colours.transfer == ColorTrc.UNSPECIFIED else colours.transfer
+    return ColorTags(int(next(numbers, ColorPrimaries.BT709)), int(transfer), picture.gamut)
+
+
+def frames_to_srgb(frames: torch.Tensor, tags: ColorTags) -> torch.Tensor:
+    """Convert `[3 or 4, T, H, W]` whose values were kept, as reading would have. Alpha stays as it is."""
+    frames = frames.float().cpu()
+    if not frames.isfinite().all():  # for the writer to report
+        return frames
+    pictures = ((frames[:3] + 1) / 2).permute(1, 2, 3, 0).contiguous().numpy()
+    return torch.cat([to_tensor([Colours.tagged(tags).to_srgb(each) for each in pictures]), frames[3:]])
 
 
 def is_float(frame: av.VideoFrame) -> bool:

@@ -30,9 +30,9 @@ from sgm.data.video.frames import (
     TimedFrame,
     VideoInfo,
     as_damaged_file,
+    bit_depth_of,
     check_frame_size,
     ffmpeg_url,
-    has_high_bit_depth,
     parse_rate,
 )
 from sgm.data.video.headers import exr_gamut, is_truncated, stated_margins
@@ -176,7 +176,6 @@ class VideoFile(FrameSource):
         # The first frame's time on the audio's clock. AVI's timestamps run late by the decoder's delay.
         self.start_time = 0.0 if container.format.name == "avi" else self._origin
         self._seekable = timestamp is not None
-        self.high_bit_depth = has_high_bit_depth(first)
         average, guessed = _fraction(stream.average_rate), _fraction(stream.guessed_rate)
         is_lower = 0 < guessed < average and guessed < 1000
         self._has_guessed_rate = is_lower and container.format.name in _FORMATS_WITH_HIGH_RATE
@@ -196,6 +195,7 @@ class VideoFile(FrameSource):
             frames=frames if 0 < frames < file_size(self._path) else None,
             pixel_aspect=1 / aspect if self._first.orientation.transpose else aspect,
             has_audio=bool(container.streams.audio),
+            bit_depth=bit_depth_of(first),
         )
 
     def _picture(self, first: av.VideoFrame) -> Picture:

@@ -24,7 +24,7 @@ VIDEO_SUFFIXES = frozenset(
     | {".mpg", ".mpeg", ".flv", ".wmv", ".3gp", ".ogv", ".mxf", ".y4m"}
 )
 IMAGE_SUFFIXES = frozenset(
-    {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".heic", ".heif", ".bmp", ".tif", ".tiff"}
+    {".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".heic", ".heif", ".bmp", ".tif", ".tiff", ".exr"}
 )
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
 CAPTION_SUFFIX = ".txt"
@@ -71,7 +71,7 @@ def walk(root: Path, frame_folders: bool, suffixes: Collection[str] = MEDIA_SUFF
                 raise
             logger.warning("Left out a folder of the system's: %s", error)
             continue
-        if frame_folders and listing.are_frames:
+        if frame_folders and listing.frames:
             yield str(folder)
         else:
             yield from (join_path(str(folder), name) for name in listing.files)
@@ -107,7 +107,15 @@ class _Listing(NamedTuple):
     captions: set[str]
 
     @property
-    def are_frames(self) -> bool:
+    def frames(self) -> list[str]:
+        """The files that are one video's frames, if any. OpenEXR beside them is data, such as depth."""
+        if self._are_frames:
+            return self.files
+        others = self._replace(files=[name for name in self.files if suffix_of(name) != ".exr"])
+        return others.files if len(others.files) < len(self.files) and others._are_frames else []
+
+    @property
+    def _are_frames(self) -> bool:
         """Whether the files are uncaptioned images, two or more, whose names differ only in a count."""
         if len(self.files) < 2 or not all(suffix_of(name) in IMAGE_SUFFIXES for name in self.files):
             return False
@@ -130,8 +138,7 @@ def _count_evenly(names: list[str]) -> bool:
 
 @lru_cache(maxsize=64)  # listing a long video's frames takes longer than reading a clip of them
 def _frame_names(folder: Path, modified_ns: int) -> tuple[str, ...]:
-    listing = _scan(folder, MEDIA_SUFFIXES)
-    return tuple(listing.files) if listing.are_frames else ()
+    return tuple(_scan(folder, MEDIA_SUFFIXES).frames)
 
 
 def _natural_order(name: str) -> tuple[list[str | int], str]:

@@ -143,6 +143,10 @@ VIDEO_CODECS = {"h264": ".mp4", "hevc": ".mp4", "prores": ".mov", "vp9": ".webm"
 """Each codec's name, and its usual suffix."""
 
 
+class FormatError(UserError):
+    """An output's format cannot hold what is asked of it."""
+
+
 class Encoding(NamedTuple):
     """How frames are stored."""
 
@@ -231,4 +235,4 @@ def _refusal(path: Path, request: Request) -> UserError:
     if tags:
         fixes.append(f"convert the values with {option('color', 'sdr')}")
     fix = ", or ".join(fixes) or "ask for less"
-    return UserError(f"{path} cannot {' and '.join(unmet or asked)}. {fix[0].upper()}{fix[1:]}.")
+    return FormatError(f"{path} cannot {' and '.join(unmet or asked)}. {fix[0].upper()}{fix[1:]}.")

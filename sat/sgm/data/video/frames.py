@@ -28,6 +28,7 @@ SIZE_LIMIT = f"the limit of {MAX_SIDE} pixels a side and {MAX_PIXELS:,} a frame"
 
 STAMP_ROUNDING = 0.001  # seconds; the precision of Matroska's timestamps
 ASSUMED_FPS = Fraction(25)  # for a file that states no rate, such as an image; FFmpeg's choice too
+COLOR_MODES = ("sdr", "keep")
 COPY_AGAIN = "Download or copy it again."
 
 _HDR_NAMES: dict[int, str] = {ColorTrc.SMPTE2084: "PQ", ColorTrc.ARIB_STD_B67: "HLG"}
@@ -72,6 +73,8 @@ class VideoInfo:
         has_audio: Whether the file has an audio track.
         conversions: The sorted names of what reading does to the file's first frame beyond plain decoding,
             such as "alpha" or "hdr". Most files have none. `VideoReader` fills them in.
+        bit_depth: The bits a channel that the file stores, and at least 8.
+        color_tags: What the values mean, if they are read with `color="keep"` and are not SDR sRGB.
     """
 
     height: int
@@ -81,6 +84,8 @@ class VideoInfo:
     pixel_aspect: Fraction = Fraction(1)
     has_audio: bool = False
     conversions: tuple[str, ...] = ()
+    bit_depth: int = 8
+    color_tags: ColorTags | None = None
 
     @property
     def displayed_width(self) -> Fraction:
@@ -180,9 +185,12 @@ class FrameSource(ABC):
     """An open video file, image file or folder of frames. Times are seconds from its first frame."""
 
     info: VideoInfo
-    high_bit_depth: bool  # more than 8 bits a channel
     origin = 0.0  # the time of its first frame in the whole video, of which it may be a span
     spliced = False  # its timestamps jump, so times after a seek differ from times read in order
+
+    @property
+    def high_bit_depth(self) -> bool:
+        return self.info.bit_depth > 8
 
     @property
     def whole(self) -> "FrameSource":
@@ -220,8 +228,24 @@ def as_damaged_file(path: FilePath) -> AbstractContextManager[None]:
     return as_user_error(f"{path} is damaged or cut short", COPY_AGAIN)
 
 
+def bit_depth_of(frame: av.VideoFrame) -> int:
+    return max(8, *(component.bits for component in frame.format.components))
+
+
 def has_high_bit_depth(frame: av.VideoFrame) -> bool:
-    return any(component.bits > 8 for component in frame.format.components)
+    return bit_depth_of(frame) > 8
+
+
+def white_level(dtype: np.dtype) -> int:
+    """The value of white in a picture of this type. Floats may exceed it."""
+    return 1 if dtype.kind == "f" else np.iinfo(dtype).max
+
+
+def keeps_color(color: str) -> bool:
+    """Whether the argument `color` asks for values as they are stored."""
+    if color not in COLOR_MODES:
+        raise UserError(f"color must be {' or '.join(COLOR_MODES)}, not {color!r}.")
+    return color == "keep"
 
 
 def parse_rate(fps: Rate) -> Fraction:
@@ -304,12 +328,12 @@ def crop(pixels: np.ndarray, size: Size, top: float = 0.5, left: float = 0.5) ->
 
 
 def to_tensor(pictures: list[np.ndarray]) -> torch.Tensor:
-    """Convert `T` integer pictures `[H, W, C]` to float32 `[C, T, H, W]` in [-1, 1]."""
+    """Convert `T` pictures `[H, W, C]` to float32 `[C, T, H, W]` in [-1, 1]."""
     height, width, channels = pictures[0].shape
     video = np.empty((channels, len(pictures), height, width), np.float32)
     for index, picture in enumerate(pictures):
         video[:, index] = picture.transpose(2, 0, 1)
-    video /= np.iinfo(pictures[0].dtype).max / 2
+    video /= white_level(pictures[0].dtype) / 2
     video -= 1
     return torch.from_numpy(video)
 

@@ -29,8 +29,8 @@ from sgm.data.video.frames import (
     TimedFrame,
     VideoInfo,
     as_damaged_file,
+    bit_depth_of,
     check_frame_size,
-    has_high_bit_depth,
     parse_rate,
 )
 from sgm.data.video.image_colours import StatedColours, stated_colours
@@ -95,8 +95,7 @@ class ImageFile(FrameSource):
             fps = ASSUMED_FPS
         self._times = sequence.times or [float(index / fps) for index in range(count + 1)]
         first = self._pictures[0]
-        self.info = VideoInfo(*first.size, fps, count)
-        self.high_bit_depth = has_high_bit_depth(first.frame)
+        self.info = VideoInfo(*first.size, fps, count, bit_depth=bit_depth_of(first.frame))
 
     def frames(self, start: float = 0.0) -> Iterator[TimedFrame[Picture]]:
         for index in self._indices(start, math.inf):

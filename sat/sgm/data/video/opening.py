@@ -60,7 +60,6 @@ class FrameFolder(FrameSource):
             )
         with closing(_open_whole(folder / self._names[0])) as first:
             self.info = replace(first.info, fps=fps, frames=len(self._names))
-            self.high_bit_depth = first.high_bit_depth
 
     def frames(self, start: float = 0.0) -> Iterator[TimedFrame[Picture]]:
         fps = self.info.fps

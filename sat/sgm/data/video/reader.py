@@ -16,13 +16,16 @@ import numpy as np
 import torch
 
 from sgm.data.video.alpha import RGB, RGBA, check_channels
+from sgm.data.video.colours import TAGGED_CONVERSIONS, color_tags_of
 from sgm.data.video.frames import (
     FrameSource,
+    Picture,
     Rate,
     Size,
     VideoInfo,
     covering_size,
     crop,
+    keeps_color,
     nearest_bucket,
     parse_rate,
     parse_size,
@@ -58,6 +61,8 @@ class VideoReader:
         buckets: Instead of `size`, several `(height, width)`, of which the nearest in aspect is taken.
         timeout: The seconds without frames after which to raise `UserError`. By default it waits.
         channels: 3 composites what is transparent on white. 4 adds straight alpha, which is 1 where opaque.
+        color: "sdr" converts HDR, wide gamuts and linear light to sRGB. "keep" leaves their values as they
+            are, and `info.color_tags` says what they mean. Linear light may then lie outside [-1, 1].
 
     Attributes:
         info: The `VideoInfo` of the frames as they are delivered.
@@ -86,6 +91,7 @@ class VideoReader:
         buckets: Sequence[Size] = (),
         timeout: float | None = None,
         channels: int = RGB,
+        color: str = "sdr",
     ) -> None:
         check_channels(channels)
         if buckets and size is not None:
@@ -99,6 +105,7 @@ class VideoReader:
         self._fps = None if fps is None else parse_rate(fps)
         self._max_frames = max_frames
         self._channels = channels
+        self._keeps_color = keeps_color(color)
         self._worker = Worker(timeout)
         self._source, info = self._result(self._worker.submit(lambda: self._open(span)))
         self.start = self._source.origin
@@ -121,7 +128,10 @@ class VideoReader:
         return self._read(length, to_tensor)
 
     def pictures(self, length: int = FRAMES_PER_READ) -> Iterator[np.ndarray]:
-        """As `chunks`, in a quarter of the memory: uint8 `[length, H, W, C]`, or uint16 above 8 bits."""
+        """As `chunks`, in a quarter of the memory: uint8 `[length, H, W, C]`, or uint16 above 8 bits.
+
+        Linear light that is kept is float32.
+        """
         return self._read(length, np.stack)
 
     def conversions(self) -> Iterator[set[str]]:
@@ -149,11 +159,22 @@ class VideoReader:
         with ExitStack() as on_failure:
             source = on_failure.enter_context(closing(open_frames(self.path, self._fps, span)))
             conversions = tuple(sorted(self._applied(next(source.whole.conversions()))))
+            tags = color_tags_of(next(source.frames()).item, self.path) if self._keeps_color else None
             on_failure.pop_all()
-        return source, replace(source.info, conversions=conversions)
+        return source, replace(source.info, conversions=conversions, color_tags=tags)
 
     def _applied(self, conversions: set[str]) -> set[str]:
+        if self._keeps_color:
+            conversions = conversions - TAGGED_CONVERSIONS
         return conversions - {"alpha"} if self._channels == RGBA else conversions
+
+    def _checked(self, picture: Picture) -> Picture:
+        if self._keeps_color and color_tags_of(picture, self.path) != self.info.color_tags:
+            raise UserError(
+                f"{self.path} changes its colour tags midway, so no one set describes its values. Cut it "
+                f"there, or convert it with {option('color', 'sdr')}."
+            )
+        return picture
 
     def _read(self, length: int, join: Callable[[list[np.ndarray]], T]) -> Iterator[T]:
         if length < 1:
@@ -165,11 +186,13 @@ class VideoReader:
 
     def _decode(self, length: int, join: Callable[[list[np.ndarray]], T]) -> Iterator[tuple[list[float], T]]:
         size = self.info.height, self.info.width
-        convert = RgbConverter(self._resized, self._source.high_bit_depth, self.path, self._channels)
+        convert = RgbConverter(
+            self._resized, self._source.high_bit_depth, self.path, self._channels, self.info.color_tags
+        )
         frames = select_frames(self._source.frames(), self._source.info.fps, self._fps)
         chosen = itertools.islice(frames, self._max_frames)
         while chunk := list(itertools.islice(chosen, length)):
-            pictures = [crop(convert(picture), size) for _, picture in chunk]
+            pictures = [crop(convert(self._checked(picture)), size) for _, picture in chunk]
             yield [self.start + time for time, _ in chunk], join(pictures)
 
     def _in_background(self, items: Iterator[T]) -> Iterator[T]:
@@ -200,6 +223,7 @@ def read_video(
     start: Time | None = None,
     end: Time | None = None,
     channels: int = RGB,
+    color: str = "sdr",
 ) -> tuple[torch.Tensor, Fraction]:
     """Read a whole video into memory. The arguments are those of `VideoReader`.
 
@@ -211,5 +235,5 @@ def read_video(
         >>> frames.shape
         torch.Size([3, 5, 32, 48])
     """
-    with VideoReader(path, size, fps, max_frames, start, end, channels=channels) as reader:
+    with VideoReader(path, size, fps, max_frames, start, end, channels=channels, color=color) as reader:
         return torch.cat(list(reader.chunks(16)), dim=1), reader.info.fps

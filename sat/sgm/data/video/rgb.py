@@ -5,10 +5,11 @@ import errno
 import av
 import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
+from PIL import Image
 
 from sgm.data.video.alpha import RGB, RGBA, resize_rgba
 from sgm.data.video.colours import Colours, is_float, quantise
-from sgm.data.video.frames import Picture, Size, has_high_bit_depth
+from sgm.data.video.frames import ColorTags, Picture, Size, has_high_bit_depth
 from sgm.errors import UserError
 
 # Without these flags swscale rounds down and shares one chroma sample between two RGB pixels.
@@ -27,9 +28,18 @@ class RgbConverter:
     """Converts pictures to sRGB `[H, W, channels]` arrays of `size`: uint16 if `high_bit_depth`, else uint8.
 
     A fourth channel is straight alpha. Without one, what is transparent is composited on white.
+    Pictures with the tags `kept` are not converted, and are float32 if they are floats of linear light.
     """
 
-    def __init__(self, size: Size, high_bit_depth: bool, label: object, channels: int = RGB) -> None:
+    def __init__(
+        self,
+        size: Size,
+        high_bit_depth: bool,
+        label: object,
+        channels: int = RGB,
+        kept: ColorTags | None = None,
+    ) -> None:
+        self._kept = kept
         self._size = size
         self._channels = channels
         self._high_bit_depth = high_bit_depth
@@ -52,6 +62,8 @@ class RgbConverter:
 
     def _convert(self, picture: Picture) -> np.ndarray:
         alpha = _alpha(picture)
+        if self._kept and self._kept.is_linear and is_float(picture.frame):
+            return self._light(picture, alpha)
         if self._channels == RGBA and alpha is not None:
             return self._transparent(picture, alpha)
         pixels = self._opaque(picture, alpha)
@@ -59,9 +71,23 @@ class RgbConverter:
             return pixels
         return np.dstack([pixels, np.full_like(pixels[..., 0], np.iinfo(pixels.dtype).max)])
 
+    def _colours(self, picture: Picture) -> Colours:
+        return Colours() if self._kept else Colours.of(picture, self._label)
+
+    def _light(self, picture: Picture, alpha: np.ndarray | None) -> np.ndarray:
+        light = self._stored_rgb(picture.frame, alpha)
+        if alpha is not None and self._channels == RGB:
+            light = light * alpha + (1 - alpha)
+            alpha = None
+        values = np.dstack([light, np.ones_like(light[..., 0]) if alpha is None else alpha])
+        size = picture.orientation.size(*self._size)
+        # A bicubic filter would overshoot far below black beside a highlight.
+        values = resize_rgba(picture.margins.apply(values), size, Image.Resampling.BILINEAR)
+        return values[..., : self._channels]
+
     def _transparent(self, picture: Picture, alpha: np.ndarray) -> np.ndarray:
         frame = picture.frame
-        pixels = Colours.of(picture, self._label).to_srgb(self._stored_rgb(frame, alpha))
+        pixels = self._colours(picture).to_srgb(self._stored_rgb(frame, alpha))
         if 8 < frame.format.components[-1].bits < 16:
             alpha = np.where(alpha >= _OPAQUE, np.float32(1), alpha)
         values = np.dstack([pixels / np.float32(np.iinfo(pixels.dtype).max), alpha])
@@ -71,7 +97,7 @@ class RgbConverter:
     def _opaque(self, picture: Picture, alpha: np.ndarray | None) -> np.ndarray:
         frame = picture.frame
         size = picture.orientation.size(*self._size)
-        colours = Colours.of(picture, self._label)
+        colours = self._colours(picture)
         if alpha is None and not any(picture.margins) and not is_float(frame):
             return colours.to_srgb(self._to_rgb(frame, *size))  # shrinking first leaves less to convert
         # Resizing comes last here: it would blend hidden pixels into the picture, and clip floats.

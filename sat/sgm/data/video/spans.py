@@ -79,7 +79,6 @@ class _SpanSource(FrameSource):
             )
         self._from_start: Iterator[TimedFrame[Picture]] | None = itertools.chain([first], frames)
         self.origin = first.start
-        self.high_bit_depth = source.high_bit_depth
         count = source.info.frames and max(1, math.ceil((self.duration() - STAMP_ROUNDING) * source.info.fps))
         self.info = replace(source.info, frames=count)
 
