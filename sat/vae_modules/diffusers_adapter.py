@@ -146,6 +146,7 @@ class _Accelerated(nn.Module):
                 yield
 
         session.around = around
+        session.settings["checkpoint"] = bool(self.is_gradient_checkpointing)
         return session
 
     def _encode(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

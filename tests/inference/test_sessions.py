@@ -3,11 +3,13 @@
 import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 
 from sgm.errors import UserError
+from sgm.inference.open_calls import OpenCall
 from sgm.inference.stripes import Stripes
 from tests.helpers.marks import full
 from tests.helpers.memory import Watch
@@ -115,6 +117,56 @@ def test_a_refused_chunk_changes_nothing_and_a_failed_one_closes_the_session():
         bookmark.push(z)
 
 
+def test_a_refused_close_can_be_repeated():
+    vae, z = model("cogvideox", Plan(memory="1GiB")), noise(1, 4, 2, 1, 1)
+    session = vae.decode_session()
+    session.push(z[:, :, :1])
+    refusal = mock.patch.object(OpenCall, "_check_graph_fits", side_effect=UserError("Too large."))
+    with refusal, torch.enable_grad(), pytest.raises(UserError, match="Too large"):
+        session.close(z[:, :, 1:])
+    assert_same(session.close(z[:, :, 1:]), vae.decode(z))
+
+
+def test_a_refusal_while_the_late_frames_are_made_closes_the_session():
+    vae = model("ltx2")
+    session = vae.decode_session()
+    session.push(noise(1, 4, 1, 1, 1))
+    full_disk = mock.Mock(side_effect=UserError("Cannot spill."))
+    with vae.decoder.conv_in.register_forward_hook(full_disk), pytest.raises(UserError, match="Cannot spill"):
+        session.close()
+    with pytest.raises(UserError, match="failed in the middle of a chunk"):
+        session.close()
+
+
+@pytest.mark.parametrize("name", ["wan21", *full("cogvideox", "ltx2", "clip_norms")])
+def test_a_session_has_the_whole_calls_tiles(name):
+    vae = model(name, Plan(tiles=True))
+    z = noise(1, vae.latent_channels, 11, 1, 1)
+    assert_same(joined(pushed(vae.decode_session(), z)), vae.decode(z))
+
+
+def test_the_carried_cache_does_not_wait_for_a_whole_tile():
+    vae = model("wan21", Plan(tiles=True))
+    assert vae.decode(noise(1, 4, 2, 1, 1), clear_fake_cp_cache=False).shape[2] == 5
+
+
+def test_a_result_with_no_frames_has_autocasts_type():
+    session = model("cogvideox").float().decode_session()
+    with torch.autocast("cpu", torch.bfloat16):
+        parts = pushed(session, noise(1, 4, 2, 1, 1).float())
+    assert [part.dtype for part in parts] == [torch.bfloat16] * 3
+
+
+def test_a_session_may_leave_inference_mode():
+    vae, z = model("cogvideox"), noise(1, 4, 4, 1, 1)
+    session = vae.decode_session()
+    with torch.inference_mode():
+        first = session.push(z)
+    with torch.enable_grad():
+        rest = session.close()
+    assert_same(joined([first, rest]), vae.decode(z))
+
+
 def test_gradients_pass_through_a_session():
     vae, z = model("wan21"), noise(1, 4, 2, 1, 1).requires_grad_()
     with torch.enable_grad():
@@ -128,6 +180,36 @@ def test_an_accelerated_model_has_sessions():
     z = joined(pushed(fast.encode_session(sample=False), x))
     assert_same(z, reference.encode(x).latent_dist.mode(), 1e-5)
     assert_same(joined(pushed(fast.decode_session(), z)), reference.decode(z).sample, 1e-5)
+
+
+@pytest.mark.full
+def test_an_offloaded_models_session_goes_on_as_a_stream():
+    from accelerate import cpu_offload
+
+    reference, z = tiny_diffusers_model("wan21"), noise(1, 4, 3, 1, 1).float()
+    expected = reference.decode(z).sample
+    session = cpu_offload(accelerate(reference), torch.device("cpu")).decode_session()
+    assert_same(joined([session.push(z[:, :, :1]), *session.stream([z[:, :, 1:]])]), expected, 1e-5)
+    with pytest.raises(UserError, match="has become a stream"):
+        session.push(z)
+
+
+@torch.no_grad()
+def with_mistakes(state, image_state, z):
+    vae = restore(*state, Plan(time=2))
+    session = vae.decode_session()
+    with pytest.raises(UserError, match="The ranks disagree on the call"):
+        session.push(z[:, :, : 3 if vae.grid.rank else 1])  # only one rank has a whole norm window
+    with pytest.raises(UserError, match="The plan splits time"):
+        restore(*image_state, Plan(time=2)).decode(z[:, :, 0], input_cp=True)
+    return joined(pushed(session, z))
+
+
+@pytest.mark.full
+def test_a_mistake_is_refused_on_all_ranks_and_changes_nothing():
+    z = noise(1, 4, 4, 2, 1)
+    for video in launch(with_mistakes, 2, saved("cogvideox"), saved("image"), z):
+        assert_same(video, model("cogvideox").decode(z))
 
 
 @torch.no_grad()

@@ -200,7 +200,7 @@ class Autoencoder(nn.Module, ABC):
             "output_cp": output_cp,
             **_sampling_options(unregularized, sample, seeds),
         }
-        x, in_rank = self._as_video(x)
+        x, in_rank = self._as_video(x, in_shards=input_cp or output_cp)
         x = self._from_shards(self.encoder, x) if input_cp else x
         z = self.runner(self.encoder, x, **self._settings(options))
         terms: dict[str, Tensor] = {}
@@ -251,7 +251,7 @@ class Autoencoder(nn.Module, ABC):
             Videos, `[B, 3, time_factor * (t - 1) + 1, space_factor * h, space_factor * w]`.
         """
         options = {"the method": "decode", "output_cp": output_cp}
-        z, in_rank = self._as_video(z)
+        z, in_rank = self._as_video(z, in_shards=input_cp or output_cp)
         z = self._from_shards(self.decoder, z) if input_cp else z
         session = self._open_session()
         start = 0 if session is None else session.position
@@ -451,7 +451,7 @@ class Autoencoder(nn.Module, ABC):
             with self.runner.shared_refusal(self.decoder):
                 raise UserError(
                     "Another thread has left a video open with clear_fake_cp_cache=False, and this call may "
-                    "or may not be meant to continue it. With threads, use decode_stream."
+                    "or may not be meant to continue it. With threads, use decode_session or decode_stream."
                 )
         return session
 
@@ -475,13 +475,19 @@ class Autoencoder(nn.Module, ABC):
         self._open_sessions.pop(thread, None)  # a failure must not leave half a history behind
         if last:
             return session.close(z)
-        x = session.push(z)
+        x = session.push(z, at_once=True)
         self._open_sessions[thread] = session
         return x
 
-    def _as_video(self, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    def _as_video(self, x: Tensor, in_shards: bool = False) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """`x` with five axes if it is an image model's pictures, and what gives a result the rank of `x`."""
         if isinstance(x, Tensor) and x.ndim == 4 and self.encoder.is_for_images:
+            if in_shards and self.grid.shape[0] > 1:
+                with self.runner.shared_refusal(self.encoder):
+                    raise UserError(
+                        "The plan splits time, which shards of [B, C, H, W] lack. With input_cp or "
+                        "output_cp, split the height or the width, or pass [B, C, 1, H, W]."
+                    )
             return x.unsqueeze(2), lambda y: y.squeeze(2)
         return x, lambda y: y
 

@@ -37,6 +37,7 @@ class OpenCall:
 
     def __init__(self, call: Call, schedule: Schedule, budget: int | None = None) -> None:
         self.call = call
+        self.is_midway = False  # whether a piece has passed its checks, and has not yet given all its output
         self._budget = budget
         self._backend = backend_for(call.network, call.plan, schedule)
         # From the first piece that needs gradients, since the history passes them on.
@@ -68,6 +69,11 @@ class OpenCall:
     def has_graph(self) -> bool:
         """Whether any piece has needed gradients."""
         return self._claim is not None
+
+    @property
+    def has_store(self) -> bool:
+        """Whether it has opened a store to spill to."""
+        return self._streams[0].spill is not None
 
     @property
     def position(self) -> int:
@@ -109,6 +115,7 @@ class OpenCall:
         grid = self.call.grid
         with grid.turn():
             chunks = self._start(x, last, options, at_once)
+            self.is_midway = True
             y = self._next(chunks)
         while y is not None:
             yield y
@@ -116,6 +123,7 @@ class OpenCall:
                 if last or self.schedule.stripes:  # only then may a stream's piece give several chunks
                     check_agreement(grid, self.call.work.device, {"the call": "the rest of a stream"})
                 y = self._next(chunks)
+        self.is_midway = False
         if last:
             self._backend.close()
 

@@ -102,6 +102,12 @@ class RecoveringStream:
         self._fed: list[Tensor] | None = [] if opened.call.grid.size == 1 else None
         self._given = 0  # frames
         self._made = 0  # by the latest start, which may hold back frames that an earlier one gave
+        self._is_catching_up = False
+
+    @property
+    def is_midway(self) -> bool:
+        """Whether a piece has begun to run and has not ended. After an error, it then cannot go on."""
+        return self._is_catching_up or self.opened.is_midway
 
     def feed(self, x: Tensor, last: bool, options: Options | None = None) -> Tensor:
         """All the output that the next frames determine. That of a network which looks ahead may be empty."""
@@ -134,8 +140,10 @@ class RecoveringStream:
             except torch.OutOfMemoryError:
                 if self._fed is None or self.opened.has_graph:
                     raise
+            self._is_catching_up = True
             self._start_again()
             pieces = [*self._fed, x]
+        self._is_catching_up = False
         is_small = self.opened.call.network.in_scale == Scale() and self.opened.position <= _KEPT_LATENTS
         self._fed = [*self._fed, x.detach().clone()] if self._fed is not None and is_small else None
 

@@ -110,9 +110,9 @@ class Runner:
             return RecoveringStream(self._start(self._with_shared_noise(call)), self._start)
 
     @eager
-    def end_stream(self, network: Network) -> None:
-        """End a stream with nothing left to run. Another rank may have more, and would wait for this one."""
-        check_agreement(self.grid, _device(network), {"the call": "the end of a stream"})
+    def skip(self, network: Network, step: str) -> None:
+        """A stream's `step` with nothing to run. Another rank may have more, and would wait for this one."""
+        check_agreement(self.grid, _device(network), {"the call": step})
 
     def shared_refusal(self, network: Network) -> AbstractContextManager[None]:
         """Wrap checks made before a call of `network`: if one rank fails them, all ranks raise."""

@@ -13,6 +13,8 @@ from sgm.errors import UserError
 from sgm.inference.calls import check_continues, check_layout
 from sgm.inference.recovery import RecoveringStream
 from sgm.inference.runner import Runner
+from sgm.inference.streams import differentiable, join_in_time
+from sgm.kernels.deferred import working_dtype
 from sgm.layers.network import Network
 from sgm.parallel.eager import eager
 from sgm.parallel.windows import CLIP
@@ -76,17 +78,21 @@ class Session:
         return 0 if self._stream is None else self._stream.opened.position
 
     @eager
-    def push(self, chunk: Tensor) -> Tensor:
+    def push(self, chunk: Tensor, *, at_once: bool = False) -> Tensor:
         """Add the next frames, `[B, C, T, H, W]` with any `T`, and return what is now determined.
 
         That has no frames while a norm window or a latent is incomplete, or a decoder is looking ahead.
+
+        Args:
+            at_once: Under `plan.tiles`, do not wait until a tile is full in time. The tiles are then not
+                those of the whole call.
         """
         with self._running():
-            waiting = self._joined(chunk)
-            ready = self._determined_frames(waiting.shape[2])
-            y = self._feed(waiting[:, :, :ready], last=False) if ready else None
-            self._waiting = waiting[:, :, ready:].clone()  # the caller may reuse its buffer
-            return self._result(y)
+            if self._runner.effective_plan.tiles and self._network.window != CLIP and not at_once:
+                parts = list(self._whole_chunks(chunk))
+            else:
+                parts = self._whole_windows(chunk)
+            return join_in_time(parts) if parts else self._no_frames()
 
     @eager
     def close(self, chunk: Tensor | None = None) -> Tensor:
@@ -94,14 +100,15 @@ class Session:
         with self._running():
             if chunk is not None:
                 self._waiting = self._joined(chunk)
-            y = None
-            if self._waiting is not None and self._waiting.shape[2] and self._network.window == CLIP:
-                y = self._runner(self._network, self._waiting, **self.settings)
-            elif self._waiting is not None and self._has_rest:
-                y = self._feed(self._waiting, last=True)
+            rest = self._rest()
+            if rest is None:
+                self._runner.skip(self._network, "the end of a stream")
+                parts = []
+            elif self._network.window == CLIP and rest.shape[2]:
+                parts = [self._finished(self._runner(self._network, rest, **self.settings))]
             else:
-                self._runner.end_stream(self._network)
-            result = self._result(y)
+                parts = self._feed(rest, last=True)
+            result = parts[0] if parts else self._no_frames()
             self._end("is closed")
             return result
 
@@ -113,29 +120,68 @@ class Session:
             if self._stream is not None:
                 twin._stream = self._stream.fork()
             # Those that share a store take turns.
-            if self._stream is None or not self._stream.opened.schedule.spills:
+            if self._stream is None or not self._stream.opened.has_store:
                 twin._lock = threading.RLock()
             return twin
 
     def stream(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
-        """Yield the output for all of a video. It waits for the plan's whole chunks, which is faster."""
+        """Yield the output for the rest of the video. It waits for the plan's whole chunks, which is faster.
+
+        The stream takes the session's state, and so closes it.
+        """
+        with self._lock:
+            twin = self.fork()
+            self._end("has become a stream")
+        return twin._streamed(chunks)
+
+    def _streamed(self, chunks: Iterable[Tensor]) -> Iterator[Tensor]:
         for chunk in chunks:
-            self._waiting = self._joined(chunk)
-            stream = self._opened(chunk)
-            while (frames := stream.opened.next_frames) and self._waiting.shape[2] >= frames:
-                yield from map(self._finished, stream.outputs(self._waiting[:, :, :frames], last=False))
-                self._waiting = self._waiting[:, :, frames:]
-            self._waiting = self._waiting.clone()
-        if self._waiting is not None and self._has_rest:
-            yield from map(self._finished, self._opened(self._waiting).outputs(self._waiting, last=True))
+            yield from self._in_steps(self._whole_chunks(chunk))
+        yield from self._in_steps(self._last_chunks())
+
+    def _in_steps(self, outputs: Iterator[Tensor]) -> Iterator[Tensor]:
+        """Each of `outputs` as a run of its own, so that the caller's code runs with no lock held."""
+
+        def step() -> Any:
+            with self._lock, self.around():
+                return next(outputs, None)
+
+        yield from iter(step, None)
+
+    def _whole_windows(self, chunk: Tensor) -> list[Tensor]:
+        """The output, if there is any, up to the last norm window that `chunk` completes."""
+        waiting = self._joined(chunk)
+        ready = self._determined_frames(waiting.shape[2])
+        parts = []
+        if ready:
+            parts = self._feed(waiting[:, :, :ready], last=False)
         else:
-            self._runner.end_stream(self._network)
+            self._runner.skip(self._network, f"a push that leaves {list(waiting.shape)} waiting")
+        self._waiting = waiting[:, :, ready:].clone()  # the caller may reuse its buffer
+        return parts
+
+    def _whole_chunks(self, chunk: Tensor) -> Iterator[Tensor]:
+        """The output for those of the plan's chunks that `chunk` completes."""
+        self._waiting = self._joined(chunk)
+        stream = self._opened(chunk)
+        while (frames := stream.opened.next_frames) and self._waiting.shape[2] >= frames:
+            yield from map(self._finished, stream.outputs(self._waiting[:, :, :frames], last=False))
+            self._waiting = self._waiting[:, :, frames:]
+        self._waiting = self._waiting.clone()
+
+    def _last_chunks(self) -> Iterator[Tensor]:
+        if (rest := self._rest()) is None:
+            self._runner.skip(self._network, "the end of a stream")
+        else:
+            yield from map(self._finished, self._opened(rest).outputs(rest, last=True))
         self._end("is closed")
 
-    @property
-    def _has_rest(self) -> bool:
+    def _rest(self) -> Tensor | None:
+        """The input that ends the video, which may have no frames. None if there is nothing left to run."""
         is_owed = self._stream is not None and self._stream.opened.owes_frames
-        return is_owed or (self._waiting is not None and self._waiting.shape[2] > 0)
+        if self._waiting is None or not (is_owed or self._waiting.shape[2]):
+            return None
+        return differentiable(self._waiting)
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -143,11 +189,16 @@ class Session:
             with self._runner.shared_refusal(self._network):
                 self._check_open()
             position = self.position
+            stream = self._stream
+            waiting = self._waiting
             try:
                 yield
             except BaseException as error:
-                # A refusal that came before any layer ran has changed nothing.
-                if not isinstance(error, UserError) or self.position != position:
+                is_midway = self._stream is not None and self._stream.is_midway
+                if isinstance(error, UserError) and not is_midway and self.position == position:
+                    self._stream = stream  # a refusal that came before any layer ran changes nothing
+                    self._waiting = waiting
+                else:
                     self._end("failed in the middle of a chunk")
                 raise
 
@@ -182,19 +233,21 @@ class Session:
         self._stream = self._stream or self._runner.open(self._network, x, **self.settings)
         return self._stream
 
-    def _feed(self, x: Tensor, last: bool) -> Tensor:
-        return self._opened(x).feed(x, last, self.settings.get("options"))
+    def _feed(self, x: Tensor, last: bool) -> list[Tensor]:
+        """The output for `x`, unless it has no frames."""
+        y = self._opened(x).feed(x, last, self.settings.get("options"))
+        return [self._finished(y)] if y.shape[2] else []
 
     def _finished(self, y: Tensor) -> Tensor:
         start = self._given
         self._given += y.shape[2]
         return self._finish(y, start)
 
-    def _result(self, y: Tensor | None) -> Tensor:
-        if y is not None and y.shape[2]:
-            return self._finished(y)
+    def _no_frames(self) -> Tensor:
         network = self._network
         batch, _, _, *sides = (0,) * 5 if self._waiting is None else self._waiting.shape
         size = (ceil_div(side, network.in_scale.space) * network.out_scale.space for side in sides)
-        dtype = network.result_dtype if y is None else y.dtype
-        return next(network.parameters()).new_empty((batch, self._channels, 0, *size), dtype=dtype)
+        like = next(network.parameters())
+        with network.safe_autocast():
+            dtype = working_dtype(like)
+        return network.rounded(like.new_empty((batch, self._channels, 0, *size), dtype=dtype))

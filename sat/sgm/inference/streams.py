@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ from sgm.volumes.boxes import Box, ceil_div
 from sgm.volumes.history import History
 from sgm.volumes.pages import reusing_pages
 from sgm.volumes.spill import Activation, Spill, on_device
+
+Kept = TypeVar("Kept", bound=Activation)
 
 
 class Chunk(NamedTuple):
@@ -174,6 +176,8 @@ class Stream:
         return History(self._past, None if is_last else {}, self.spill)
 
     def _step(self, x: Tensor, chunk: Chunk) -> Tensor:
+        if torch.is_grad_enabled():
+            self._past = {key: differentiable(frames) for key, frames in self._past.items()}
         history = self.history(chunk.is_last)
         self._past = {} if history.future is None else history.future
         return self.run(x, chunk, history)
@@ -264,6 +268,11 @@ def backend_for(network: Network, plan: Plan, schedule: Schedule) -> Backend:
     cache_bytes = layout_bytes(weights, like.device, like.dtype) if schedule.keep_layouts else 0
     with network.safe_autocast():
         return choose_backend(plan.kernels, like.device, working_dtype(like), cache_bytes)
+
+
+def differentiable(x: Kept) -> Kept | Tensor:
+    """`x`, or with gradients on, a copy if an earlier chunk left it in inference mode."""
+    return x.clone() if torch.is_grad_enabled() and isinstance(x, Tensor) and x.is_inference() else x
 
 
 def join_in_time(parts: list[Tensor]) -> Tensor:
