@@ -7,7 +7,7 @@ DEMO := runs/demo
 # A file stays on one worker, since its tests share launches.
 WORKERS ?= -n 2 --dist loadfile
 
-.PHONY: install demo test test-full lint bench gpu-check
+.PHONY: install demo test test-full lint bench gpu-check comfyui-check
 
 install: $(INSTALLED)
 
@@ -43,3 +43,9 @@ bench: $(INSTALLED)
 # Sets nothing up: any Python with the sampling dependencies, diffusers and pytest will do.
 gpu-check:
 	PYTHONPATH=sat$${PYTHONPATH:+:$$PYTHONPATH} $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
+# COMFYUI is ComfyUI's folder, and COMFYUI_PYTHON the Python that it runs on.
+COMFYUI_PYTHON ?= $(PYTHON)
+comfyui-check: $(INSTALLED)
+	$(if $(COMFYUI),,$(error Give ComfyUI's folder: make comfyui-check COMFYUI=/path/to/ComfyUI))
+	COMFYUI="$(COMFYUI)" COMFYUI_PYTHON="$(COMFYUI_PYTHON)" $(BIN)/pytest -s tests/comfyui_server/check.py $(ARGS)

@@ -1,47 +1,137 @@
-"""The node, called as ComfyUI's stock nodes call a VAE. Stubs stand in for its two modules."""
+"""The nodes, called as ComfyUI calls them, with stubs for its modules. tests/comfyui_server has no stubs."""
 
-import runpy
+import importlib
+import json
+import re
 import sys
+import tomllib
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save_file
 
+from sgm.data import read_video
 from sgm.errors import UserError
-from sgm.inference.latent_scale import LatentScale
+from sgm.inference.striped_streams import StripedStream
 from tests.helpers.paths import ROOT
+from tests.helpers.publishers import TWO_LEVELS, in_original_names
 from tests.helpers.reference import relative_error, tiny_diffusers_model
 from vae_modules import load_vae
 
-NODE = ROOT / "integrations" / "comfyui" / "__init__.py"
+CPU = torch.device("cpu")
+PACKAGE = "integrations.comfyui"
+
+
+class Interrupted(Exception):
+    pass
+
+
+class Comfy:
+    """The nodes, and a record of what they ask of ComfyUI."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.loads = []
+        self.steps = []
+        self.interrupt_at = None
+
+    def check_interrupt(self):
+        if self.interrupt_at is not None and self.steps and self.steps[-1] >= self.interrupt_at:
+            raise Interrupted
+
+    def bar(self, total):
+        def update_absolute(value):
+            bar.current = value
+            self.steps.append(value)
+
+        bar = SimpleNamespace(current=0, update_absolute=update_absolute)
+        return bar
+
+    def call(self, name, **inputs):
+        node = importlib.import_module(PACKAGE).NODE_CLASS_MAPPINGS[name]
+        assert inputs.keys() == node.INPUT_TYPES()["required"].keys()
+        return getattr(node(), node.FUNCTION)(**inputs)
+
+    def load(self, tensors, memory_gib=0.5, metadata=None):
+        save_file(tensors, self.folder / "vae.safetensors", metadata)
+        return self.call("HaloVAELoader", vae_name="vae.safetensors", memory_gib=memory_gib, dtype="auto")[0]
+
+    def save_videos(self, z, vae):
+        options = {"fps": 8, "filename_prefix": "out", "format": "mkv", "lossless": True}
+        shown = self.call("HaloVAEDecodeToVideo", samples={"samples": z}, vae=vae, **options)["ui"]["images"]
+        return [read_video(self.folder / file["filename"])[0] for file in shown]
+
+
+class Patcher:
+    def __init__(self, model, load_device, offload_device):
+        model.device = offload_device
 
 
 @pytest.fixture
-def node(tmp_path, monkeypatch):
+def comfy(tmp_path, monkeypatch):
+    comfy = Comfy(tmp_path)
     folders = SimpleNamespace(
         get_filename_list=lambda kind: sorted(path.name for path in tmp_path.iterdir()),
-        get_full_path=lambda kind, name: str(tmp_path / name),
+        get_full_path_or_raise=lambda kind, name: str(tmp_path / name),
+        get_output_directory=lambda: str(tmp_path),
+        get_save_image_path=lambda prefix, folder, width, height: (folder, prefix, 1, "", prefix),
     )
     management = SimpleNamespace(
-        get_torch_device=lambda: torch.device("cpu"), free_memory=lambda size, device: None
+        vae_device=lambda: CPU,
+        vae_offload_device=lambda: CPU,
+        intermediate_device=lambda: CPU,
+        vae_dtype=lambda device, allowed: torch.float32,
+        load_models_gpu=lambda models, **options: comfy.loads.append((models, options)),
+        throw_exception_if_processing_interrupted=comfy.check_interrupt,
+    )
+    modules = SimpleNamespace(
+        model_management=management,
+        model_patcher=SimpleNamespace(ModelPatcher=Patcher),
+        utils=SimpleNamespace(ProgressBar=comfy.bar),
+        diffusers_convert=None,
+        sd=None,
     )
     monkeypatch.setitem(sys.modules, "folder_paths", folders)
-    monkeypatch.setitem(sys.modules, "comfy", SimpleNamespace(model_management=management))
+    monkeypatch.setitem(sys.modules, "comfy", modules)
     with torch.inference_mode():
-        yield SimpleNamespace(**runpy.run_path(str(NODE)))
+        yield comfy
+    for name in [name for name in sys.modules if name.startswith(PACKAGE)]:
+        del sys.modules[name]
+
+
+@pytest.fixture
+def wan():
+    reference = tiny_diffusers_model("wan21")
+    return reference, in_original_names(load_vae(reference))
+
+
+def image_model(family="image"):
+    widths = {"decoder_block_out_channels": None} if family == "flux2" else {}
+    return tiny_diffusers_model(family, **TWO_LEVELS, **widths)
 
 
 def as_pictures(video):
     return (video.movedim(1, -1) / 2 + 0.5).clamp(0, 1)
 
 
-def test_a_video_file_loads_and_serves_the_stock_nodes(node, tmp_path):
-    reference, loader = tiny_diffusers_model("wan21"), node.NODE_CLASS_MAPPINGS["HaloVAELoader"]
-    load_vae(reference).save_pretrained(tmp_path / "wan.safetensors")
-    assert loader.INPUT_TYPES()["required"]["vae_name"] == (["wan.safetensors"],)
-    (vae,) = getattr(loader(), loader.FUNCTION)(vae_name="wan.safetensors", memory_gib=0.5, dtype="float32")
+def as_loaded(tensors, **attributes):
+    """ComfyUI's VAE object, by default that of the tiny Wan."""
+    stock = {"latent_channels": 4, "latent_dim": 3, "not_video": False, "vae_dtype": torch.float32}
+    return SimpleNamespace(
+        **stock | attributes,
+        device=CPU,
+        first_stage_model=torch.nn.Identity(),
+        get_sd=lambda: tensors,
+        spacial_compression_decode=lambda: 8,
+        throw_exception_if_invalid=lambda: None,
+    )
 
+
+def test_a_video_file_loads_and_serves_the_stock_nodes(comfy, wan):
+    reference, tensors = wan
+    vae = comfy.load(tensors)
     frames = torch.rand(10, 18, 24, 4)
     expected = reference.encode(2 * frames[:9, 1:17, :, :3].permute(3, 0, 1, 2)[None] - 1).latent_dist.mean
     latent = vae.encode(frames)
@@ -51,36 +141,139 @@ def test_a_video_file_loads_and_serves_the_stock_nodes(node, tmp_path):
     assert torch.equal(vae.encode_tiled(frames, **tiles), latent)
     assert torch.equal(vae.decode_tiled(latent, **tiles), vae.decode(latent))
     assert (vae.temporal_compression_decode(), vae.spacial_compression_decode()) == (4, 8)
+    torch.testing.assert_close(vae.get_sd(), tensors, rtol=0, atol=0)
+    assert comfy.loads[-1] == ([vae.patcher], {"memory_required": 2**29, "force_full_load": True})
 
 
 @pytest.mark.parametrize("family", ["image", "flux2"])
-def test_an_image_vae_takes_a_batch_of_pictures(node, family):
-    reference, pictures = tiny_diffusers_model(family), torch.rand(3, 16, 32, 3)
-    vae, mean = (
-        node.ExactVAE(load_vae(reference)),
-        reference.encode(2 * pictures.movedim(-1, 1) - 1).latent_dist.mean,
-    )
+def test_an_image_vae_takes_a_batch_of_pictures(comfy, family):
+    reference = image_model(family)
+    pictures = torch.rand(3, 8, 16, 3)
+    vae = comfy.load(reference.state_dict())
+    mean = reference.encode(2 * pictures.movedim(-1, 1) - 1).latent_dist.mean
     expected = reference.bn(F.pixel_unshuffle(mean, 2)) if family == "flux2" else mean
     assert relative_error(vae.encode(pictures), expected) < 1e-4
     assert relative_error(vae.decode(expected), as_pictures(reference.decode(mean).sample)) < 1e-4
     assert vae.temporal_compression_decode() is None
-    assert (vae.latent_channels, 16 // vae.spacial_compression_decode()) == expected.shape[1:3]
+    assert (vae.latent_channels, 8 // vae.spacial_compression_decode()) == expected.shape[1:3]
+    (video,) = comfy.save_videos(expected, vae)
+    assert video.shape == (3, 3, 8, 16)
 
 
-def test_ltxs_latents_are_normalised_as_comfyuis_are(node):
-    reference, z = tiny_diffusers_model("ltx2"), torch.randn(1, 4, 3, 2, 2)
-    raw = z * reference.latents_std.view(-1, 1, 1, 1) + reference.latents_mean.view(-1, 1, 1, 1)
-    assert (
-        relative_error(
-            node.ExactVAE(load_vae(reference)).decode(z), as_pictures(reference.decode(raw).sample)
-        )
-        < 1e-4
-    )
+def test_a_loaded_vae_is_made_exact_unless_comfyui_runs_it_otherwise(comfy, wan):
+    reference, tensors = wan
+    stock = as_loaded(tensors)
+    (vae,) = comfy.call("HaloVAEMakeExact", vae=stock, memory_gib=1)
+    (vae,) = comfy.call("HaloVAEMakeExact", vae=vae, memory_gib=2)
+    z = torch.randn(2, 4, 2, 2, 2)
+    assert relative_error(vae.decode(z), as_pictures(reference.decode(z).sample)) < 1e-4
+    assert vae.first_stage_model is stock.first_stage_model
+    for other in (as_loaded(tensors, not_video=True), as_loaded({"weight": torch.zeros(1)})):
+        with pytest.raises(UserError, match="cannot be made exact"):
+            comfy.call("HaloVAEMakeExact", vae=other, memory_gib=1)
 
 
-def test_an_unknown_scale_is_refused_only_where_comfyui_applies_it(node):
-    ltx, image = (load_vae(tiny_diffusers_model(family)) for family in ("ltx2", "image"))
-    ltx.latent_scale = image.latent_scale = LatentScale.unknown()
+@pytest.mark.parametrize("stated", [None, "zeros"])
+def test_ltx_video_reflects_unless_its_file_says_otherwise_and_takes_noise(comfy, stated):
+    reference = tiny_diffusers_model("ltx095")
+    header = {"config": json.dumps({"vae": {"spatial_padding_mode": stated}})} if stated else None
+    vae = comfy.load(reference.state_dict(), metadata=header)
+    for layer in reference.decoder.modules():
+        if isinstance(layer, torch.nn.Conv3d):
+            layer.padding_mode = stated or "reflect"
+    z = torch.randn(1, 4, 3, 2, 2)
+    torch.manual_seed(1)
+    noisy = 0.975 * z + 0.025 * torch.randn_like(z)
+    raw = noisy * reference.latents_std.view(-1, 1, 1, 1) + reference.latents_mean.view(-1, 1, 1, 1)
+    expected = as_pictures(reference.decode(raw, torch.tensor([0.05])).sample)
+    torch.manual_seed(1)
+    assert relative_error(vae.decode(z), expected) < 1e-4
+
+
+def test_an_unknown_scale_is_refused_where_comfyui_applies_it(comfy):
     with pytest.raises(UserError, match="unknown"):
-        node.ExactVAE(ltx)
-    assert node.ExactVAE(image).encode(torch.rand(1, 8, 8, 3)).isfinite().all()
+        comfy.load(in_original_names(load_vae(tiny_diffusers_model("ltx2"))))
+
+
+def test_a_small_picture_and_another_models_latent_are_refused(comfy):
+    vae = comfy.load(image_model().state_dict())
+    with pytest.raises(UserError, match="is 5x1, and this VAE needs at least 2x2"):
+        vae.encode(torch.rand(1, 1, 5, 3))
+    with pytest.raises(UserError, match="has 3 frames"):
+        vae.decode(torch.rand(1, 4, 3, 2, 2))
+    with pytest.raises(UserError, match="4 latent channels"):
+        vae.decode(torch.rand(1, 16, 2, 2))
+
+
+@pytest.mark.full
+def test_tiles_are_for_what_does_not_fit_and_messages_name_the_inputs(comfy):
+    reference = image_model()
+    z = torch.randn(1, 4, 160, 160)
+    vae = comfy.load(reference.state_dict(), memory_gib=0.05)
+    with pytest.raises(UserError, match=r"Raise memory_gib to [\d.]+, or use ComfyUI's tiled") as refusal:
+        vae.decode(z)
+    with pytest.raises(UserError, match="lower tile_size"):
+        vae.decode_tiled(z, tile_x=160)
+    tiled = vae.decode_tiled(z, tile_x=32)
+    enough = float(re.findall(r"to ([\d.]+),", str(refusal.value))[0])
+    exact = comfy.load(reference.state_dict(), memory_gib=enough).decode(z)
+    assert relative_error(exact, as_pictures(reference.decode(z).sample)) < 1e-4
+    assert 1e-4 < relative_error(tiled, exact) < 0.2
+
+
+def test_each_video_of_a_batch_is_a_file_and_an_interrupt_leaves_none(comfy, wan):
+    reference, tensors = wan
+    vae = comfy.load(tensors)
+    z = torch.randn(2, 4, 4, 2, 2)
+    comfy.interrupt_at = 50
+    with pytest.raises(Interrupted):
+        comfy.save_videos(z, vae)
+    assert comfy.steps[-1] < 55
+    assert [path.name for path in comfy.folder.iterdir()] == ["vae.safetensors"]
+    comfy.interrupt_at = None
+    videos = torch.stack(comfy.save_videos(z, vae))
+    assert (videos - reference.decode(z).sample).abs().max() < 1 / 255 + 1e-4
+    with pytest.raises(UserError, match="Make VAE Exact"):
+        comfy.save_videos(z, as_loaded(tensors))
+
+
+def test_a_norm_over_the_whole_clip_runs_whole_and_still_shows_progress(comfy):
+    ours = load_vae(tiny_diffusers_model("cogvideox", block_out_channels=(32,) * 4, norm_num_groups=32))
+    vae = comfy.load(in_original_names(ours))
+    assert vae.vae.norm_window == "clip"
+    frames = torch.rand(17, 16, 16, 3)
+    expected = load_vae(comfy.folder / "vae.safetensors").encode(
+        2 * frames.permute(3, 0, 1, 2)[None] - 1, sample=False
+    )
+    assert relative_error(vae.encode(frames), expected) < 1e-4
+    assert len(comfy.steps) > 10
+    assert comfy.steps[-2:] == [99, 100]
+
+
+@pytest.mark.full
+def test_stripes_stay_exact_and_move_the_bar(comfy, wan, monkeypatch):
+    reference, tensors = wan
+    run_stripe = StripedStream._run_stripe
+    steps_at_stripes = []
+
+    def noted(stream, *arguments):
+        steps_at_stripes.append(len(comfy.steps))
+        return run_stripe(stream, *arguments)
+
+    monkeypatch.setattr(StripedStream, "_run_stripe", noted)
+    z = torch.randn(1, 4, 4, 64, 32)
+    with pytest.raises(UserError) as refusal:
+        comfy.load(tensors, memory_gib=0.001).decode(z)
+    least = float(re.findall(r"to ([\d.]+),", str(refusal.value))[0])
+    pictures = comfy.load(tensors, memory_gib=least).decode(z)
+    assert relative_error(pictures, as_pictures(reference.decode(z).sample)) < 1e-4
+    assert len(set(steps_at_stripes)) > 1
+
+
+def test_the_requirements_are_the_packages_own_without_pytorch():
+    lines = (ROOT / "integrations" / "comfyui" / "requirements.txt").read_text().splitlines()
+    required = {line for line in lines if not line.startswith("#")}
+    package = set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
+    assert required < package
+    left_out = {re.split("[>=<]", line)[0] for line in package - required}
+    assert left_out == {"torch", "huggingface_hub", "pyarrow", "scipy"}

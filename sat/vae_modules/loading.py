@@ -12,6 +12,7 @@ from sgm.config import instantiate_from_config
 from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
 from sgm.io.files import PathLike, real_path, user_path
+from sgm.io.tensor_files import Tensors
 from sgm.kernels import choose_backend
 from sgm.kernels.deferred import working_dtype
 from sgm.parallel import Plan
@@ -25,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 def load_vae(
-    source: PathLike | nn.Module | None,
+    source: PathLike | nn.Module | Tensors | None,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     plan: Plan | None = None,
@@ -40,8 +41,9 @@ def load_vae(
 
     Args:
         source: A run's folder or one checkpoint in it; a publisher's single file, or a whole checkpoint; a
-            folder or Hugging Face id with such a file, a diffusers VAE or a pipeline; or a diffusers model,
-            which is copied. None builds `config` as it stands: from its `ckpt_path`, or else untrained.
+            folder or Hugging Face id with such a file, a diffusers VAE or a pipeline; a diffusers model or a
+            state dict, which is copied. None builds `config` as it stands: from its `ckpt_path`, or else
+            untrained.
         dtype: The type of the weights, which is also the type to compute in. An image VAE that may
             overflow float16 only returns that type, and computes in float32.
         device: "meta" builds the model and reads no weights.
@@ -124,7 +126,7 @@ def _cached_snapshots(hub_id: str) -> list[Path]:
 
 
 def _ignored_keys(
-    config: Mapping[str, Any], source: PathLike | nn.Module, saved: ModelSource
+    config: Mapping[str, Any], source: PathLike | nn.Module | Tensors, saved: ModelSource
 ) -> Sequence[str]:
     """A config's `ignore_keys` apply to the file that it starts from, not to a run that it trained."""
     params = config.get("params") or {}

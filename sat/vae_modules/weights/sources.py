@@ -97,7 +97,7 @@ class ModelSource:
 
 
 def open_source(
-    source: PathLike | nn.Module,
+    source: PathLike | nn.Module | Tensors,
     variant: str | None = None,
     ema: bool = True,
     revision: str | None = None,
@@ -109,6 +109,8 @@ def open_source(
         raise UserError(
             f"A revision ({revision}) is for a Hugging Face id, and this model is local. Leave it out."
         )
+    if isinstance(source, Mapping):
+        return _bare_source("the state dict", source, {})
     if isinstance(source, nn.Module):
         name = type(source).__name__
         family_of_class(name)
@@ -255,7 +257,7 @@ def _loading(name: str) -> Iterator[None]:
         raise UserError(f"Cannot load {name}: {error}") from None
 
 
-def _is_hub_id(source: PathLike | nn.Module) -> bool:
+def _is_hub_id(source: PathLike | nn.Module | Tensors) -> bool:
     """`owner/name` is a Hub id, unless a local folder `owner` exists: then it is a path."""
     return (
         isinstance(source, str)

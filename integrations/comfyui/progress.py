@@ -1,0 +1,46 @@
+"""ComfyUI's progress bar and its interrupt, at each convolution."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from comfy import model_management, utils
+from torch import nn
+
+from sgm.layers import Conv, Network
+
+_STEPS = 100
+
+
+@contextmanager
+def reporting_progress(network: Network, latent_shape: Sequence[int]) -> Iterator[None]:
+    """Within it, `network` moves the bar, and stops when the user cancels.
+
+    Results are too rare for that: a picture gives one, and so may a video that runs in stripes. The hooks
+    also keep chunks from being recorded as CUDA graphs, whose memory ComfyUI could not free.
+
+    Args:
+        latent_shape: `[B, C, t, h, w]` of all that the network will take or give.
+    """
+    clips, _, latents, rows, columns = latent_shape
+    convolutions = [layer for layer in network.modules() if isinstance(layer, Conv)]
+    shares_done: dict[nn.Module, float] = defaultdict(float)
+    bar = utils.ProgressBar(_STEPS)
+
+    def report(layer: nn.Module, arguments: tuple[Any, ...]) -> None:
+        model_management.throw_exception_if_processing_interrupted()
+        x, region = arguments
+        frames, height, width = region.box.shape
+        whole = clips * region.scale.frames(latents) * rows * columns * region.scale.space**2
+        # Stripes and tiles overlap, so their shares add up to more than 1.
+        shares_done[layer] = min(1.0, shares_done[layer] + x.shape[0] * frames * height * width / whole)
+        step = int((_STEPS - 1) * sum(shares_done.values()) / len(convolutions))
+        if step > bar.current:
+            bar.update_absolute(step)
+
+    with ExitStack() as hooks:
+        for layer in convolutions:
+            hooks.enter_context(layer.register_forward_pre_hook(report))
+        yield
+    bar.update_absolute(_STEPS)
