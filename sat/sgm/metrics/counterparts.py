@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sgm.data.latents.names import private_name
 from sgm.data.sources.inputs import InputFile
-from sgm.data.tasks.videos import video_name
+from sgm.data.tasks.videos import ALPHA_SUFFIX, EXACT_ALPHA_SUFFIX, video_name
 from sgm.data.video.discovery import MEDIA_SUFFIXES, suffix_of
 from sgm.data.video.spans import WHOLE
 from sgm.errors import UserError
@@ -67,7 +67,9 @@ class _Naming:
         stem = _stem(whole)
         rivals = (self._by_stem[stem] | (self._names & {stem})) - {whole}
         renamed = [] if rivals else [stem + suffix for suffix in ("", *sorted(MEDIA_SUFFIXES))]
-        for names, span in (([video_name(file)], WHOLE), ([whole], file.span), (renamed, file.span)):
+        with_alpha = sorted({video_name(file, each) for each in (ALPHA_SUFFIX, EXACT_ALPHA_SUFFIX)} - {whole})
+        choices = ([video_name(file)], WHOLE), ([whole], file.span), (with_alpha, WHOLE), (renamed, file.span)
+        for names, span in choices:
             free = (self._folder / name for name in names if name == whole or name not in self._names)
             found = list(filter(os.path.lexists, free))
             if len(found) > 1:

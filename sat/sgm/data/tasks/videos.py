@@ -12,6 +12,7 @@ from sgm.data.latents.file import LATENT_SUFFIXES, read_latent_header
 from sgm.data.sources.inputs import InputFile
 from sgm.data.tasks.journaled import JournaledJob, Receipt, digest
 from sgm.data.tasks.outputs import VideoOutput, name_outputs, output_path
+from sgm.data.video.alpha import RGBA
 from sgm.data.video.discovery import is_still, suffix_of
 from sgm.data.video.formats import IMAGES, VIDEO_CODECS, FormatError, Request, choose_encoding
 from sgm.data.video.images import is_animation
@@ -24,6 +25,9 @@ from sgm.io.journal import Journal
 from sgm.parallel.world import run_once
 
 T = TypeVar("T")
+
+ALPHA_SUFFIX = ".mov"  # ProRes 4444
+EXACT_ALPHA_SUFFIX = ".mkv"  # FFV1, which is lossless and has every depth
 
 
 @dataclass(eq=False)
@@ -53,17 +57,32 @@ class VideoJob(JournaledJob[T]):
     def _prepare(self) -> None:
         output = output_path(self.output)
         self._writes_sequences = is_sequence(output)
-        self._paths = run_once(self._name_outputs)
+        self._has_alpha = False
+        self._locked: Path | None = None
+        self._paths = run_once(lambda: self._name_outputs(self._list()))
         self.files = list(self._paths)
         if not self.files[0].alone:
             key = digest([type(self).__name__, run_once(lambda: real_path(self.files[0].root))])
             self._journal = Journal(output.parent if self._writes_sequences else output, f"receipts-{key}")
         self._own = run_once(self._reserve)
 
-    def _name_outputs(self) -> dict[InputFile, Path]:
-        files = self._list()
+    def _resume(self) -> dict[InputFile, T]:
+        if self.channels == RGBA:  # the outputs were named before the model was known
+            self._has_alpha = True
+            self._paths = run_once(lambda: self._name_outputs(self.files))
+            self._own = run_once(self._reserve)
+        return super()._resume()
+
+    def _video_suffix(self) -> str:
+        if self.codec in VIDEO_CODECS:
+            return VIDEO_CODECS[self.codec]
+        if not self._has_alpha:
+            return ".mp4"
+        return EXACT_ALPHA_SUFFIX if self.lossless or self.bit_depth not in (None, 10) else ALPHA_SUFFIX
+
+    def _name_outputs(self, files: list[InputFile]) -> dict[InputFile, Path]:
         if not self._writes_sequences:
-            rename = partial(video_name, suffix=VIDEO_CODECS.get(self.codec or "", ".mp4"))
+            rename = partial(video_name, suffix=self._video_suffix())
             return name_outputs(files, self.output, rename)
         pattern = output_path(self.output)
         if files[0].alone:
@@ -80,8 +99,8 @@ class VideoJob(JournaledJob[T]):
     def _request(self, file: InputFile, source_depth: int = 8) -> Request:
         """What is asked of this file's output. A still among videos follows them as far as it can."""
         if not (file.alone or self._writes_sequences) and self._paths[file].suffix.lower() in IMAGES:
-            return Request(self.lossless, source_depth=self.bit_depth or source_depth)
-        return Request(self.lossless, self.bit_depth, self.codec, source_depth)
+            return Request(self.lossless, source_depth=self.bit_depth or source_depth, alpha=self._has_alpha)
+        return Request(self.lossless, self.bit_depth, self.codec, source_depth, alpha=self._has_alpha)
 
     def _writer_options(self, file: InputFile, source_depth: int) -> dict[str, Any]:
         """The arguments of this file's `VideoWriter` that decide its format."""
@@ -109,7 +128,9 @@ class VideoJob(JournaledJob[T]):
                     f"input. Choose an {option('output')} outside that folder."
                 )
         # One lock stops a second copy of the job at once. One for each output would run out of descriptors.
-        self._reservation.lock(self._output(first).lock_path)
+        if (lock := self._output(first).lock_path) != self._locked:
+            self._reservation.lock(lock)
+            self._locked = lock
 
         files = {digest(file.name): file for file in self.files}
         pairs = ((files[each.name], each) for each in self._receipts() if each.name in files)
