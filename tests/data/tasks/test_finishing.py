@@ -64,6 +64,7 @@ def test_the_flags_reach_each_task(model, tmp_path):
         assert decoded(tmp_path / "a.mp4")[0].color_trc == transfer
 
 
+@pytest.mark.full
 def test_linear_light_passes_through_both_ways(vae, reference, tmp_path):
     light = np.random.default_rng(0).uniform(0, 8, (1, 16, 24, 3)).astype(np.float32)
     save_exr(tmp_path / "in" / "still.exr", light[0])
@@ -92,6 +93,7 @@ def test_a_latent_remembers_its_depth_and_its_colours(vae, tmp_path):
     assert (read_video(tmp_path / "sdr")[0] - read_video(tmp_path / "kept")[0]).abs().max() < 1e-4
 
 
+@pytest.mark.full
 def test_many_inputs_get_folders_of_frames_and_resume(vae, tmp_path):
     for name in ("a.mp4", "sub/b.mp4"):
         make_clip(tmp_path / "in" / name, frames=2)
