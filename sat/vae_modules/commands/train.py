@@ -49,7 +49,7 @@ def _train(config: Config) -> None:
         raise
     if result.step != result.resumed_from:
         logger.info(
-            "Done. Try it: %s --load %s --input VIDEO --output out.mp4", _sample_command(), result.folder
+            "Done. Try it: %s --load %s --input VIDEO --output out/", _sample_command(), result.folder
         )
 
 

@@ -8,7 +8,13 @@ from skimage.metrics import peak_signal_noise_ratio
 
 from sgm.data import decode_latents, encode_videos, generate_video
 from sgm.errors import UserError
-from sgm.metrics import ComparisonJob, evaluate_reconstructions, evaluate_videos, reconstruct_videos
+from sgm.metrics import (
+    ComparisonJob,
+    ReconstructJob,
+    evaluate_reconstructions,
+    evaluate_videos,
+    reconstruct_videos,
+)
 from tests.helpers.media import as_frames, encode, levels
 from tests.helpers.models import random_model
 from tests.helpers.sampling import files_in
@@ -60,6 +66,15 @@ def test_the_default_format_holds_alpha_and_is_not_replaced_unasked(vae, clips, 
     assert np.abs(stored(tmp_path / "out/a.mov") - levels(reconstruction(vae, RGBA)))[..., 3].max() <= 1.5
     with pytest.raises(UserError, match="exists"):
         reconstruct_videos(vae, clips / "a.mov", f"{tmp_path}/out/")
+
+
+def test_an_unfinished_job_keeps_what_it_wrote(vae, clips, tmp_path):
+    with pytest.raises(KeyboardInterrupt), ReconstructJob(clips, tmp_path / "out").prepare() as job:
+        job.run(vae)
+        raise KeyboardInterrupt
+    written = (tmp_path / "out/a.mov").stat().st_mtime_ns
+    assert len(reconstruct_videos(vae, clips, tmp_path / "out").done) == 2
+    assert (tmp_path / "out/a.mov").stat().st_mtime_ns == written
 
 
 def test_a_named_format_without_alpha_is_refused(vae, clips, tmp_path):
