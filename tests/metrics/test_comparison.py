@@ -230,6 +230,15 @@ def test_a_picture_where_a_strip_goes_is_kept(folder, tmp_path):
     assert (tmp_path / "t.1-codec.png").read_text() == "precious"
 
 
+@pytest.mark.full
+def test_a_strip_is_never_a_sequence(folder, tmp_path):
+    (tmp_path / "t1.1-codec.png").write_text("precious")
+    flags = {"input": folder / "clips", "reconstructions": folder / "codec", "perceptual": "none"}
+    run(task="evaluate", output=tmp_path / "t%d.md", max_failure_share=0.5, **flags)
+    assert (tmp_path / "t1.1-codec.png").read_bytes() == b"precious"
+    assert (tmp_path / "t%d.1-codec.png").is_file()
+
+
 def test_the_distance_between_frames_is_named_for_its_backbone(folder, tmp_path, capsys):
     save_file(ResNet18().state_dict(), tmp_path / "model.safetensors")
     flags = {"frames": 2, "perceptual": "none", "frechet": "resnet18", "frechet_weights": tmp_path}

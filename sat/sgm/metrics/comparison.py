@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from sgm.data.latents.names import private_name
-from sgm.data.video.writer import write_video
+from sgm.data.video.writer import VideoWriter
 from sgm.io.files import PathLike, atomic_output
 from sgm.io.privacy import short_names
 from sgm.io.reports import write_report
@@ -90,7 +90,8 @@ class Comparison:
         strips = dict(zip(strip_paths(table, list(self.rows)), self.rows.values(), strict=True))
         for path, row in strips.items():
             if row.strip:
-                write_video(path, row.strip.picture(), fps=1)
+                with VideoWriter(path, fps=1, literal_name=True) as writer:  # the table's name may hold a %d
+                    writer.write(row.strip.picture())
         return [path for path, row in strips.items() if row.strip]
 
     def _columns(self) -> list[_Column]:

@@ -80,7 +80,7 @@ def test_a_file_in_place_of_the_folder_stays(tmp_path):
     assert contents(tmp_path) == {"frames": b"mine"}
 
 
-@pytest.mark.parametrize("name", ["my%20dog.png", "100%done.png"])
+@pytest.mark.parametrize("name", ["my%20dog.png", "100%done.png", "%d0%b0.png"])
 def test_other_per_cent_signs_are_part_of_a_name(tmp_path, name):
     write_video(tmp_path / name, as_frames(noise(1)), 24)
     assert list(contents(tmp_path)) == [name]

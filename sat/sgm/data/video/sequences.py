@@ -11,7 +11,7 @@ from sgm.io.files import atomic_files, is_folder, write_errors
 
 FIRST_NUMBER = 1  # as FFmpeg counts
 
-_NUMBER = re.compile(r"%0[1-9]d|%d(?![A-Za-z])")  # not in 100%done.png or my%20dog.png
+_NUMBER = re.compile(r"%0[1-9]d|%d(?![A-Za-z0-9])")  # not in 100%done.png, or a URL's %20d and %d0%b0
 
 
 def is_sequence(path: Path) -> bool:
