@@ -1,5 +1,7 @@
 """Depths, numbered frames and kept colours, through the tasks and through a latent file."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,9 @@ from sgm.data import (
     encode_videos,
     generate_video,
     read_video,
+    write_video,
 )
+from sgm.data.latents.file import LatentReader, write_latent
 from sgm.errors import UserError
 from sgm.metrics import reconstruct_videos
 from tests.helpers.media import decoded, float_planes, hdr_ramp, save_exr, stored_as
@@ -39,10 +43,8 @@ def test_the_command_passes_hdr_through_a_latent(model, reference, tmp_path):
     run(task="encode", load=model, input=source, output=tmp_path / "z.safetensors", color="keep")
     run(task="decode", load=model, input=tmp_path / "z.safetensors", output=tmp_path / "out" / "%05d.png")
     frames = [decoded(tmp_path / "out" / name)[0] for name in files_in(tmp_path / "out")]
-    signal = [
-        frame.to_ndarray(format="rgb48le", interpolation="BICUBIC") / 65535 for frame in decoded(source)
-    ]
-    expected = through(reference, np.stack(signal)).clip(0, 1)
+    signal = (read_video(source, color="keep")[0].permute(1, 2, 3, 0).numpy() + 1) / 2
+    expected = through(reference, signal).clip(0, 1)
     np.testing.assert_allclose([frame.to_ndarray() / 65535 for frame in frames], expected, atol=2e-5)
     assert (frames[0].color_primaries, frames[0].color_trc) == (9, 16)
 
@@ -91,6 +93,23 @@ def test_a_latent_remembers_its_depth_and_its_colours(vae, tmp_path):
     decode_latents(vae, latent, tmp_path / "kept" / "%d.png")
     decode_latents(vae, latent, tmp_path / "sdr" / "%d.png", color="sdr")
     assert (read_video(tmp_path / "sdr")[0] - read_video(tmp_path / "kept")[0]).abs().max() < 1e-4
+
+
+@pytest.mark.full
+def test_of_latents_from_before_the_nominal_levels_only_deep_yuv_is_stale(vae, tmp_path):
+    source, latents = tmp_path / "in", tmp_path / "z"
+    write_video(source / "eight.mp4", torch.zeros(3, 1, 16, 24), 24)
+    write_video(source / "rgb.png", torch.zeros(3, 1, 16, 24), 24, bit_depth=16)
+    hdr_ramp(source / "ten.mkv", count=1)
+    encode_videos(vae, source, latents)
+    for path in latents.glob("*.safetensors"):
+        reader = LatentReader(path)
+        conversions = tuple(name for name in reader.info.conversions if name != "levels")
+        earlier = replace(reader.info, conversions=conversions, knows_levels=False)
+        write_latent(path, list(reader.chunks()), lambda info=earlier: info)
+    for expected in (["ten.mkv"], []):
+        done = encode_videos(vae, source, latents).done
+        assert [file.name for file, latent in done.items() if latent.was_encoded] == expected
 
 
 @pytest.mark.full

@@ -73,6 +73,7 @@ def write_tagged(path, picture, transfer=2, primaries=2, matrix=9, stated_matrix
         (context.height, context.width), context.pix_fmt = picture.shape[:2], pix_fmt
         context.color_trc, context.color_primaries = transfer, primaries
         context.colorspace = stated_matrix or matrix
+        picture = (picture * (65280 / 65535)).round().astype(np.uint16)  # swscale's white, for level 940
         frame = av.VideoFrame.from_ndarray(picture, "rgb48le")
         frame = frame.reformat(format=pix_fmt, dst_colorspace=matrix, dst_color_range="MPEG")
         for frame.pts in range(6):
@@ -155,7 +156,7 @@ def test_tags_that_change_midway(tmp_path, later, name):
     second = write_tagged(tmp_path / "2.ts", tall, **later)
     (path := tmp_path / "a.ts").write_bytes(first.read_bytes() + second.read_bytes())
     assert np.abs(pixels(path)[:, 8, 8::16] - COLOURS).max() <= 3
-    assert conversions(path) == (name,) and not conversions(path, max_frames=2)
+    assert set(conversions(path)) == {name, "levels"} and conversions(path, max_frames=2) == ("levels",)
 
 
 def test_dolby_vision_needs_a_picture_that_others_can_show(tmp_path):
@@ -304,8 +305,6 @@ def test_an_exr_in_aces(tmp_path):
     assert np.abs(patches(tmp_path / "a.exr") - 255 * srgb_curve(light)).max() <= 1
 
 
-@pytest.mark.parametrize(
-    "name", ["clean.mp4", "ramp_10bit.mkv", "still_gray.png", "no_delays.gif", "tiled_photo.jpg"]
-)
+@pytest.mark.parametrize("name", ["clean.mp4", "still_gray.png", "no_delays.gif", "tiled_photo.jpg"])
 def test_ordinary_files_have_no_conversions(name):
     assert conversions(VIDEOS / name) == ()

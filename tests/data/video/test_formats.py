@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from sgm.data import ColorTags, VideoWriter, write_video
+from sgm.data import ColorTags, VideoWriter, read_video, write_video
 from sgm.errors import UserError
 from tests.helpers.media import as_frames, decoded, float_planes, noise, planes, stored_as
 
@@ -88,7 +88,7 @@ def test_pillow_sees_straight_alpha(tmp_path, suffix):
 @pytest.mark.parametrize(("name", "codec"), [("a.mp4", "h264"), ("a.mp4", "hevc"), ("a.mov", "prores")])
 def test_ten_bits_have_the_matrix_and_tags_of_their_primaries(tmp_path, name, codec, tags):
     colour = 0.9, 0.7, 0.2
-    red, green, blue = (value * 65535 / 65280 for value in colour)  # FFmpeg's white at 16 bits is 255 * 256
+    red, green, blue = colour
     write_video(tmp_path / name, flat(colour), 24, codec=codec, bit_depth=10, color_tags=tags)
     of_red, of_blue = (0.2627, 0.0593) if tags else (0.2126, 0.0722)
     luma = of_red * red + (1 - of_red - of_blue) * green + of_blue * blue
@@ -98,6 +98,44 @@ def test_ten_bits_have_the_matrix_and_tags_of_their_primaries(tmp_path, name, co
     assert means == pytest.approx([64 + 876 * luma, 512 + 896 * cb, 512 + 896 * cr], abs=1)
     stated = frame.color_primaries, frame.color_trc, frame.colorspace
     assert stated == ((9, 16, 9) if tags else (1, 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("colour", "expected"),
+    [
+        ((0.0, 0.0, 0.0), (64, 512, 512)),
+        ((1.0, 1.0, 1.0), (940, 512, 512)),
+        ((1.0, 0.0, 0.0), (250, 409, 960)),
+        ((1.0, 1.0, 0.0), (877, 64, 553)),
+        ((1.0, 1.0, 1.0, 1.0), (940, 512, 512, 4095)),  # ProRes 4444 is decoded at 12 bits
+    ],
+)
+def test_ten_bits_have_the_nominal_levels(tmp_path, colour, expected):
+    write_video(tmp_path / "a.mov", flat(colour), 24, codec="prores")
+    stored = [np.median(plane) for plane in planes(decoded(tmp_path / "a.mov")[0])]
+    to_ten_bits = [4, 4, 4, 1] if len(colour) == 4 else 1
+    assert np.divide(stored, to_ten_bits) == pytest.approx(expected, abs=0.5)
+
+
+@pytest.mark.parametrize("size", [None, 8])
+@pytest.mark.parametrize(
+    ("bits", "color_range", "black", "white"),
+    [(10, 1, 64, 940), (10, 0, 64, 940), (12, 1, 256, 3760), (10, 2, 0, 1023)],
+)
+def test_nominal_levels_are_read_as_black_and_white(tmp_path, bits, color_range, black, white, size):
+    lumas = black, (black + white) // 2, white
+    with av.open(str(tmp_path / "a.mkv"), "w") as output:
+        stream = output.add_stream("ffv1", 24, width=16, height=16, pix_fmt=f"yuv420p{bits}le")
+        stream.codec_context.color_range = color_range
+        for luma in lumas:
+            frame = av.VideoFrame(16, 16, stream.pix_fmt)
+            for plane, level in zip(frame.planes, (luma, 2**bits // 2, 2**bits // 2), strict=True):
+                plane.update(np.full(plane.buffer_size // 2, level, "<u2").tobytes())
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode(None))
+    frames, _ = read_video(tmp_path / "a.mkv", size=size)
+    expected = (torch.tensor(lumas) - black) / (white - black) * 2 - 1
+    assert (frames - expected.view(3, 1, 1)).abs().max() < 1e-4
 
 
 def test_ten_bits_hold_what_eight_do_not(tmp_path):

@@ -29,7 +29,7 @@ def light(count=1):
 def test_hdr_levels_and_tags_come_back(tmp_path, transfer):
     source = hdr_ramp(tmp_path / "in.mkv", transfer)
     info = pass_through(source, tmp_path / "out.mov", codec="prores")
-    assert (info.bit_depth, info.color_tags, info.conversions) == (10, ColorTags(9, transfer), ())
+    assert (info.bit_depth, info.color_tags, info.conversions) == (10, ColorTags(9, transfer), ("levels",))
     before, after = decoded(source)[0], decoded(tmp_path / "out.mov")[0]
     assert (after.color_primaries, after.color_trc, after.colorspace) == (9, transfer, 9)
     assert np.abs(planes(after)[0].astype(int) - planes(before)[0]).max() <= 1
@@ -41,8 +41,11 @@ def test_png_states_hdr(tmp_path):
     assert b"cICP\x09\x10\x00\x01" in (tmp_path / "frames" / "001.png").read_bytes()
     with VideoReader(tmp_path / "frames", color="keep") as reader:
         assert reader.info.color_tags == ColorTags(9, 16)
-        stored = [frame.to_ndarray(format="rgb48le", interpolation="BICUBIC") for frame in decoded(source)]
-        assert np.array_equal(next(reader.pictures()), stored)
+        pictures = next(reader.pictures())
+    with VideoReader(source, color="keep") as reader:
+        assert np.array_equal(pictures, next(reader.pictures()))
+    lumas = np.stack([planes(frame)[0] for frame in decoded(source)])[..., None]
+    assert np.abs(pictures / 65535 * 876 + 64 - lumas).max() < 0.1
 
 
 @pytest.mark.parametrize(("precision", "bits"), [("half", 16), ("float", 32)])

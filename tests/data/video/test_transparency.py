@@ -81,9 +81,10 @@ def test_animations(tmp_path, suffix):
 )
 def test_video_that_turns_transparent(tmp_path, name, codec, pix_fmt):
     black = LOGO | np.uint8([0, 0, 0, 255])
-    assert not conversions(encode(tmp_path / name, [black] * 2, codec, pix_fmt))
+    of_depth = ("levels",) if codec == "prores_ks" else ()
+    assert conversions(encode(tmp_path / name, [black] * 2, codec, pix_fmt)) == of_depth
     path = encode(tmp_path / name, [black] * 13 + [LOGO] * 2, codec, pix_fmt)
-    assert conversions(path) == ("alpha",) and pixels(path)[0].max() <= 2
+    assert conversions(path) == ("alpha", *of_depth) and pixels(path)[0].max() <= 2
     assert np.abs(pixels(path)[-1] - on_white(Image.fromarray(LOGO))).max() <= 2
     assert np.array_equal(pixels(path, start=13 / 24), pixels(path)[13:])
 

@@ -1,6 +1,7 @@
 """Which of the latents in a folder are still up to date."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
@@ -12,6 +13,8 @@ from sgm.data.latents.recipes import gives_same_values
 from sgm.data.latents.survey import Found, Provenance, Survey
 from sgm.data.sources.inputs import InputFile
 from sgm.data.sources.options import ReadOptions
+from sgm.data.video.reader import VideoReader
+from sgm.data.video.rgb import LEVELS
 from sgm.errors import UserError, option
 from sgm.io.files import write_errors
 from sgm.parallel.world import map_on_ranks
@@ -40,14 +43,13 @@ class LatentCache:
         """
         findings = self.survey.findings
         fitting = [(file, each) for file in findings for each in findings[file] if self._fits(each, recipe)]
-        unchecked = list(dict.fromkeys(file for file, each in fitting if not each.knows_conversions))
-        converted = _find_converted(unchecked, read, self._progress)
+        misread = self._find_misread(fitting, read)
         damaged = _find_damaged([each.path for _, each in fitting], self._progress) if verify else set()
 
         clips: dict[InputFile, dict[int, CachedLatent]] = {file: {} for file in findings}  # by first frame
         others = []
         for file, each in fitting:
-            if not each.latent or each.path in damaged or (not each.knows_conversions and file in converted):
+            if not each.latent or each.path in damaged or each.path in misread:
                 continue
             if self._may_stay(each):
                 clips[file][each.latent.clip.first_frame] = each.latent
@@ -82,6 +84,20 @@ class LatentCache:
             found.recipe, recipe, video.frames
         )
 
+    def _find_misread(self, latents: list[tuple[InputFile, Found]], read: ReadOptions) -> set[Path]:
+        """The latents that were made before a conversion that their source needs."""
+        without_record = [(file, each) for file, each in latents if not each.knows_conversions]
+        without_levels = [
+            (file, each) for file, each in latents if each.knows_conversions and not each.knows_levels
+        ]
+        converted = _find_by_source(
+            without_record, lambda video: any(video.conversions()), read, self._progress
+        )
+        deep = _find_by_source(
+            without_levels, lambda video: LEVELS in video.info.conversions, read, self._progress
+        )
+        return converted | deep
+
     def _may_stay(self, found: Found) -> bool:
         """Whether a latent whose values are right needs no copy under another name or in another version."""
         # Another program may have added to a file that it saved again, and a copy would lose that.
@@ -105,7 +121,9 @@ class LatentCache:
             reader = LatentReader(latent.path)
             assert reader.info is not None
             source = replace(reader.info.source, name=file.name, folder=self._folder.source_digest, path=None)
-            info = replace(reader.info, source=source, conversions=reader.info.conversions or ())
+            info = replace(
+                reader.info, source=source, conversions=reader.info.conversions or (), knows_levels=True
+            )
             write_latent(path, reader.chunks(), lambda: info, self._folder.layout)
         except UserError:  # encoding it mends a damaged file, or reports why none can be written
             return None
@@ -125,17 +143,24 @@ def is_complete(latents: list[CachedLatent], stride: int | None) -> bool:
     return latents[-1].clip.first_frame == (len(latents) - 1) * (stride or 0)
 
 
-def _find_converted(files: list[InputFile], read: ReadOptions, progress: bool) -> set[InputFile]:
-    """The videos whose frames differ from those that latents without a record of conversions were made of."""
+def _find_by_source(
+    latents: list[tuple[InputFile, Found]],
+    test: Callable[[VideoReader], bool],
+    read: ReadOptions,
+    progress: bool,
+) -> set[Path]:
+    """The latents whose video passes `test`, or cannot be read."""
 
-    def is_converted(file: InputFile) -> bool:
+    def passes(file: InputFile) -> bool:
         try:
             with read.open(file) as reader:
-                return any(reader.conversions())
+                return test(reader)
         except UserError:  # encoding it reports why it cannot be read
             return True
 
-    return set(compress(files, map_on_ranks(is_converted, files, "Opening", progress)))
+    files = list(dict.fromkeys(file for file, _ in latents))
+    passing = set(compress(files, map_on_ranks(passes, files, "Opening", progress)))
+    return {each.path for file, each in latents if file in passing}
 
 
 def _find_damaged(paths: list[Path], progress: bool) -> set[Path]:

@@ -118,7 +118,15 @@ class LatentSaver:
         video = clip.spec()
         path = self._folder.path(clip.file, clip.place, video)
         source = replace(clip.source, folder=self._folder.source_digest)
-        info = LatentInfo(source, self._recipe, video, clip.place, self._axes, conversions=clip.conversions)
+        info = LatentInfo(
+            source,
+            self._recipe,
+            video,
+            clip.place,
+            self._axes,
+            conversions=clip.conversions,
+            knows_levels=True,
+        )
         writer.save(path, info)
         latent = CachedLatent(path, writer.shape, video, was_encoded=True, clip=clip.place)
         if self._log:

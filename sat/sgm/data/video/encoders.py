@@ -18,7 +18,7 @@ from sgm.data.video.colours import BT709_MATRIX, BT2020_MATRIX, SRGB_GAMUT, Colo
 from sgm.data.video.formats import CONTAINERS, Encoding
 from sgm.data.video.frames import STAMP_ROUNDING, ColorTags, Size
 from sgm.data.video.headers import with_exr_gamut
-from sgm.data.video.rgb import EXACT_BICUBIC
+from sgm.data.video.rgb import EXACT_BICUBIC, swscale_white
 from sgm.io.archives import FilePath
 
 _RGB_MATRIX = 0  # by H.273's numbers
@@ -76,9 +76,11 @@ def _to_frame(
     if picture.dtype == np.uint8:
         frame = av.VideoFrame.from_ndarray(picture, "rgba" if has_alpha else "rgb24")
     elif is_rgb:  # not through swscale, which would drop the low bits without rounding
-        frame = av.VideoFrame.from_ndarray(_levels(picture, encoding.bit_depth), pixel_format)
-    else:
-        frame = av.VideoFrame.from_ndarray(_levels(picture, 16), "rgba64le" if has_alpha else "rgb48le")
+        frame = av.VideoFrame.from_ndarray(_levels(picture, 2**encoding.bit_depth - 1), pixel_format)
+    else:  # limited range is 8-bit video's at any depth, and alpha has the full range
+        whites = np.array(3 * [swscale_white(8)] + [swscale_white(encoding.bit_depth)], np.float32)
+        levels = _levels(picture, whites[: picture.shape[2]])
+        frame = av.VideoFrame.from_ndarray(levels, "rgba64le" if has_alpha else "rgb48le")
     is_bt2020 = _matrix(encoding.color_tags or _SDR_VIDEO, is_rgb) == BT2020_MATRIX
     return reformatter.reformat(
         frame,
@@ -90,8 +92,8 @@ def _to_frame(
     )
 
 
-def _levels(picture: np.ndarray, bits: int) -> np.ndarray:
-    return (picture.clip(0, 1) * (2**bits - 1)).round().astype(np.uint16)
+def _levels(picture: np.ndarray, white: int | np.ndarray) -> np.ndarray:
+    return (picture.clip(0, 1) * white).round().astype(np.uint16)
 
 
 def _matrix(tags: ColorTags, is_rgb: bool) -> int:

@@ -4,12 +4,12 @@ import errno
 
 import av
 import numpy as np
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
 from PIL import Image
 
 from sgm.data.video.alpha import RGB, RGBA, resize_rgba
 from sgm.data.video.colours import Colours, is_float, quantise
-from sgm.data.video.frames import ColorTags, Picture, Size, has_high_bit_depth
+from sgm.data.video.frames import ColorTags, Picture, Size, bit_depth_of, has_high_bit_depth
 from sgm.errors import UserError
 
 # Without these flags swscale rounds down and shares one chroma sample between two RGB pixels.
@@ -19,6 +19,7 @@ EXACT_BICUBIC = (
     | Interpolation.FULL_CHR_H_INT
     | Interpolation.FULL_CHR_H_INP
 )
+LEVELS = "levels"  # among the conversions
 _REPEATED_CHROMA = ("yuv420p", "yuvj420p", "yuva420p", "yuv422p", "yuvj422p")
 _RARE_MATRICES = {8: "YCgCo", 10: "BT.2020 with constant luminance", 14: "ICtCp"}  # by H.273's numbers
 _OPAQUE = 0.998  # swscale widens an opaque 10-bit alpha to a little under 1
@@ -118,6 +119,7 @@ class RgbConverter:
 
     def _to_rgb(self, frame: av.VideoFrame, height: int, width: int) -> np.ndarray:
         flags = EXACT_BICUBIC
+        bits = _bits_of_white(frame) if self._high_bit_depth else 16
         if (height, width) != (frame.height, frame.width):
             if frame.interlaced_frame:  # swscale would resize each field alone, and keep the combing
                 frame = av.VideoFrame.from_ndarray(frame.to_ndarray(format=self._format), self._format)
@@ -128,7 +130,27 @@ class RgbConverter:
         elif frame.format.name in _REPEATED_CHROMA and frame.height % 2 == 0:
             frame = _repeat_chroma(frame)
         rgb = self._reformatter.reformat(frame, width, height, self._format, interpolation=flags, threads=1)
-        return rgb.to_ndarray()
+        return rgb.to_ndarray() if bits == 16 else _stretch(rgb.to_ndarray(), bits)
+
+
+def swscale_white(bits: int) -> int:
+    """White in 16-bit RGB on its way to or from YUV. swscale pads a level of `bits` bits with zeros."""
+    return (2**bits - 1) << (16 - bits)
+
+
+def _bits_of_white(frame: av.VideoFrame) -> int:
+    """The `bits` of `swscale_white` for a deep frame. Limited range is 8-bit video's at any depth."""
+    is_yuv = not (frame.format.is_rgb or frame.format.name.startswith("xyz"))
+    if not (is_yuv and len(frame.format.components) >= 3 and has_high_bit_depth(frame)):
+        return 16
+    return bit_depth_of(frame) if frame.color_range == ColorRange.JPEG else 8
+
+
+def _stretch(pixels: np.ndarray, bits: int) -> np.ndarray:
+    """Take uint16 from `swscale_white` to a white of 65535, by repeating the high bits in the low ones."""
+    pixels = np.minimum(pixels, swscale_white(bits))
+    pixels += pixels >> bits
+    return pixels
 
 
 def _repeat_chroma(frame: av.VideoFrame) -> av.VideoFrame:
@@ -156,6 +178,8 @@ def conversions_of(picture: Picture, label: object) -> set[str]:
         names.add("crop")
     if picture.has_assumed_matrix:
         names.add("matrix")
+    if _bits_of_white(picture.frame) < 16:
+        names.add(LEVELS)
     if (alpha := _alpha(picture)) is not None:
         frame = picture.frame
         convert = RgbConverter((frame.height, frame.width), has_high_bit_depth(frame), label)
