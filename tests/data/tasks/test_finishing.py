@@ -113,6 +113,13 @@ def test_of_latents_from_before_the_nominal_levels_only_deep_yuv_is_stale(vae, t
 
 
 @pytest.mark.full
+def test_sixteen_bits_for_many_inputs_pick_a_format_that_holds_them(vae, tmp_path):
+    make_clip(tmp_path / "in" / "a.mp4", frames=1)
+    reconstruct_videos(vae, tmp_path / "in", tmp_path / "out", bit_depth=16)
+    assert stored_as(tmp_path / "out" / "a.mp4.mkv") == ("ffv1", "gbrp16le")
+
+
+@pytest.mark.full
 def test_many_inputs_get_folders_of_frames_and_resume(vae, tmp_path):
     for name in ("a.mp4", "sub/b.mp4"):
         make_clip(tmp_path / "in" / name, frames=2)
@@ -134,7 +141,7 @@ def test_a_codec_names_the_videos_and_spares_the_stills(vae, tmp_path):
     assert files_in(tmp_path / "out") == ["50%d.png", "a.mp4.mov"]
     assert decoded(tmp_path / "out" / "50%d.png")[0].format.name == "rgb48be"
     with pytest.raises(UserError, match="For many files, the suffix follows `codec`"):
-        reconstruct_videos(vae, tmp_path / "in", tmp_path / "deep", bit_depth=16)
+        reconstruct_videos(vae, tmp_path / "in", tmp_path / "deep", codec="h264", bit_depth=16)
 
 
 def test_frames_are_replaced_only_on_request_and_inputs_never(vae, tmp_path):

@@ -76,9 +76,11 @@ class VideoJob(JournaledJob[T]):
     def _video_suffix(self) -> str:
         if self.codec in VIDEO_CODECS:
             return VIDEO_CODECS[self.codec]
+        if self.bit_depth and self.bit_depth > 10:  # no other codec has that many
+            return VIDEO_CODECS["ffv1"]
         if not self._has_alpha:
             return ".mp4"
-        return EXACT_ALPHA_SUFFIX if self.lossless or self.bit_depth not in (None, 10) else ALPHA_SUFFIX
+        return EXACT_ALPHA_SUFFIX if self.lossless or self.bit_depth == 8 else ALPHA_SUFFIX
 
     def _name_outputs(self, files: list[InputFile]) -> dict[InputFile, Path]:
         if not self._writes_sequences:
