@@ -23,12 +23,23 @@ SIZES = {"wan21": (10, 34, 51), "wan22": (5, 34, 51), "sd": (2, 75, 83), "flux":
 SIZES |= {"ltx": (9, 66, 99)}
 
 
+def start(folders):
+    comfyui = Path(os.environ["COMFYUI"]).absolute()
+    return serving(comfyui, os.environ["COMFYUI_PYTHON"], folders.mktemp("comfyui"))
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder = Path(os.environ["COMFYUI"]).absolute()
-    with serving(folder, os.environ["COMFYUI_PYTHON"], tmp_path_factory.mktemp("comfyui")) as server:
+    with start(tmp_path_factory) as server:
         system = server.request("/system_stats")["system"]
         print(f"\nComfyUI {system['comfyui_version']}, PyTorch {system['pytorch_version']}")
+        yield server
+
+
+@pytest.fixture
+def fresh_server(tmp_path_factory):
+    """Pages that earlier tests left in the allocator would hide any growth of memory."""
+    with start(tmp_path_factory) as server:
         yield server
 
 
@@ -117,6 +128,8 @@ def filled(server, description, frames):
                 inputs[name] = small[name]
             elif of_type in list(linked):
                 inputs[name] = linked[of_type]
+            elif isinstance(of_type, list):  # of choices
+                inputs[name] = of_type[0]
             elif part == "required" and of_type != "VAE":
                 inputs[name] = options[0].get("default")
     return inputs
@@ -169,7 +182,7 @@ def test_the_tiled_nodes_are_exact_if_that_fits_and_tile_if_not(server, model):
     assert_same("VAEDecodeTiled", ours, theirs)
 
     samples = server.give(torch.randn(1, 4, 48, 48))[1]
-    tight = loaded(file, memory_gib=0.2)
+    tight = loaded(file, memory_gib=0.25)
     with pytest.raises(NodeError, match="Raise memory_gib to") as refusal:
         server.value(node("VAEDecode", samples=samples, vae=tight))
     assert not re.search(r"plan\.", str(refusal.value))
@@ -217,7 +230,8 @@ def test_a_video_file_holds_the_stock_decode_and_the_bar_follows_it(server, mode
     steps = server.progress(prompt)
     assert steps == sorted(set(steps))
     assert len(steps) > 50
-    assert steps[-2:] == [99, 100]
+    assert steps[-2] > 80  # the upsamplers use their convolutions' weights without a call, and go uncounted
+    assert steps[-1] == 100
     frames, fps = read_video(server.base / "output" / "whole_00001_.mkv")
     theirs = server.value(node("VAEDecode", samples=samples, vae=stock(file)))
     assert fps == 8
@@ -247,27 +261,32 @@ def test_comfyui_lists_the_model_unloads_it_and_loads_it_again(server, model):
     assert server.request("/probe")["loaded"] == ["HaloVAE"]
 
 
-def test_the_memory_of_a_video_file_is_flat_in_its_length(server):
+def test_the_memory_of_a_video_file_is_flat_in_its_length(fresh_server):
+    server = fresh_server
     # A narrow model, so that the frames are most of the memory. Only our loader takes it.
     tiny = load_vae(tiny_diffusers_model("wan21"))
     tiny.save_pretrained(server.base / "models" / "vae" / "narrow.safetensors")
     vae = loaded("narrow.safetensors")
     process = psutil.Process(server.process.pid)
 
-    def peak(latents):
+    def peak(latents, whole=False):
         samples = server.give(torch.randn(1, 4, latents, 24, 24))[1]
-        prompt = server.post(to_video(samples, vae, "long").graph())
+        pictures = node("Write", value=node("VAEDecode", samples=samples, vae=vae), name="long.pt")
+        prompt = server.post((pictures if whole else to_video(samples, vae, "long")).graph())
         readings = []
         wait_for(lambda: readings.append(process.memory_info().rss) or server.request(f"/history/{prompt}"))
         assert server.outcome(prompt)["status"]["completed"]
         return max(readings) / 2**20
 
-    peak(3)  # frees the models of the earlier tests
-    short = peak(10)
-    long = peak(130)
-    frames = 480 * 3 * 192**2 * 4 / 2**20
-    print(f"\n37 frames: {short:.0f} MiB; 517: {long:.0f} MiB, for {frames:.0f} MiB more of frames", end=" ")
-    assert long - short < frames / 4
+    peak(25)  # long enough to fill the codec's look-ahead, and the allocator's pools
+    short = peak(25)
+    long = peak(250)
+    frames = 900 * 3 * 192**2 * 4 / 2**20
+    print(f"\n97 frames: {short:.0f} MiB; 997: {long:.0f} MiB, for {frames:.0f} MiB more of frames", end=" ")
+    assert long - short < frames / 8
+    held = peak(250, whole=True)
+    print(f"\nVAE Decode of 997 frames: {held:.0f} MiB", end=" ")
+    assert held - long > frames / 2, "the readings would not show growth"
 
 
 def test_the_example_workflow_is_listed_and_runs(server, model):
