@@ -154,6 +154,7 @@ def test_an_image_vae_takes_a_batch_of_pictures(comfy, family):
     expected = reference.bn(F.pixel_unshuffle(mean, 2)) if family == "flux2" else mean
     assert relative_error(vae.encode(pictures), expected) < 1e-4
     assert relative_error(vae.decode(expected), as_pictures(reference.decode(mean).sample)) < 1e-4
+    assert comfy.steps[-2:] == [99, 100]
     assert vae.temporal_compression_decode() is None
     assert (vae.latent_channels, 8 // vae.spacial_compression_decode()) == expected.shape[1:3]
     (video,) = comfy.save_videos(expected, vae)
@@ -188,6 +189,7 @@ def test_ltx_video_reflects_unless_its_file_says_otherwise_and_takes_noise(comfy
     expected = as_pictures(reference.decode(raw, torch.tensor([0.05])).sample)
     torch.manual_seed(1)
     assert relative_error(vae.decode(z), expected) < 1e-4
+    assert comfy.steps[-2:] == [99, 100]
 
 
 def test_an_unknown_scale_is_refused_where_comfyui_applies_it(comfy):
@@ -235,6 +237,23 @@ def test_each_video_of_a_batch_is_a_file_and_an_interrupt_leaves_none(comfy, wan
     assert (videos - reference.decode(z).sample).abs().max() < 1 / 255 + 1e-4
     with pytest.raises(UserError, match="Make VAE Exact"):
         comfy.save_videos(z, as_loaded(tensors))
+
+
+def test_a_video_file_never_replaces_another(comfy, wan):
+    _, tensors = wan
+    earlier = comfy.folder / "out_00001_.mkv"
+    earlier.write_bytes(b"earlier")
+    comfy.save_videos(torch.randn(1, 4, 1, 2, 2), comfy.load(tensors))
+    assert earlier.read_bytes() == b"earlier"
+    assert (comfy.folder / "out_00002_.mkv").exists()
+
+
+@pytest.mark.parametrize("latents", [1, 4])
+def test_the_bar_counts_wans_upsamplers(comfy, wan, latents):
+    _, tensors = wan
+    comfy.load(tensors).decode(torch.randn(1, 4, latents, 2, 2))
+    assert comfy.steps == sorted(set(comfy.steps))
+    assert comfy.steps[-2:] == [99, 100]
 
 
 def test_a_norm_over_the_whole_clip_runs_whole_and_still_shows_progress(comfy):

@@ -1,5 +1,6 @@
 """The nodes: their inputs, and what they return to ComfyUI."""
 
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -104,9 +105,11 @@ class HaloVAEDecodeToVideo:
         folder, stem, first_number, subfolder, _ = folder_paths.get_save_image_path(
             filename_prefix, folder_paths.get_output_directory(), width, height
         )
+        # ComfyUI's number may be taken: it is always 1 for a prefix that ends in a slash.
+        names = (f"{stem}_{number:05}_.{format}" for number in itertools.count(first_number))
+        free_names = (name for name in names if not Path(folder, name).exists())
         saved = []
-        for number, video in enumerate(videos, start=first_number):
-            name = f"{stem}_{number:05}_.{format}"
+        for video, name in zip(videos, free_names, strict=False):
             with VideoWriter(Path(folder, name), fps, lossless=lossless) as writer:
                 vae.decode_into(video, writer.write)
             saved.append({"filename": name, "subfolder": subfolder, "type": "output"})

@@ -8,7 +8,7 @@ from typing import Any
 from comfy import model_management, utils
 from torch import nn
 
-from sgm.layers import Conv, Network
+from sgm.layers import Chain, Conv, Network, Stage
 
 _STEPS = 100
 
@@ -24,23 +24,31 @@ def reporting_progress(network: Network, latent_shape: Sequence[int]) -> Iterato
         latent_shape: `[B, C, t, h, w]` of all that the network will take or give.
     """
     clips, _, latents, rows, columns = latent_shape
-    convolutions = [layer for layer in network.modules() if isinstance(layer, Conv)]
+    layers = _counted_layers(network)
     shares_done: dict[nn.Module, float] = defaultdict(float)
     bar = utils.ProgressBar(_STEPS)
 
     def report(layer: nn.Module, arguments: tuple[Any, ...]) -> None:
         model_management.throw_exception_if_processing_interrupted()
-        x, region = arguments
+        x, region = arguments[:2]
         frames, height, width = region.box.shape
         whole = clips * region.scale.frames(latents) * rows * columns * region.scale.space**2
         # Stripes and tiles overlap, so their shares add up to more than 1.
         shares_done[layer] = min(1.0, shares_done[layer] + x.shape[0] * frames * height * width / whole)
-        step = int((_STEPS - 1) * sum(shares_done.values()) / len(convolutions))
+        step = round((_STEPS - 1) * sum(shares_done.values()) / len(layers))
         if step > bar.current:
             bar.update_absolute(step)
 
     with ExitStack() as hooks:
-        for layer in convolutions:
+        for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(report))
         yield
     bar.update_absolute(_STEPS)
+
+
+def _counted_layers(module: nn.Module) -> list[nn.Module]:
+    """Its convolutions. An upsampler stands for its own, since it may use their weights without a call."""
+    is_upsampler = isinstance(module, Stage) and not isinstance(module, Chain) and max(module.zoom) > 1
+    if is_upsampler or isinstance(module, Conv):
+        return [module]
+    return [layer for child in module.children() for layer in _counted_layers(child)]

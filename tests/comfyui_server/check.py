@@ -230,8 +230,7 @@ def test_a_video_file_holds_the_stock_decode_and_the_bar_follows_it(server, mode
     steps = server.progress(prompt)
     assert steps == sorted(set(steps))
     assert len(steps) > 50
-    assert steps[-2] > 80  # the upsamplers use their convolutions' weights without a call, and go uncounted
-    assert steps[-1] == 100
+    assert steps[-2:] == [99, 100]
     frames, fps = read_video(server.base / "output" / "whole_00001_.mkv")
     theirs = server.value(node("VAEDecode", samples=samples, vae=stock(file)))
     assert fps == 8
