@@ -15,7 +15,6 @@ from vae_modules.image_vae import ImageDecoder, ImageEncoder, asks_for_float32
 from vae_modules.regularizers import DiagonalGaussianRegularizer
 from vae_modules.weights.export import export_model
 from vae_modules.weights.registry import family_of_encoder
-from vae_modules.weights.runs import as_trained
 from vae_modules.weights.sources import open_source
 
 _GAUSSIAN = {"target": "vae_modules.regularizers.DiagonalGaussianRegularizer"}
@@ -60,8 +59,8 @@ class VideoAutoencoder(Autoencoder):
     ) -> None:
         source = None if ckpt_path is None else open_source(ckpt_path)
         networks = {"encoder_config": encoder_config, "decoder_config": decoder_config}
-        if source is not None and source.trained is not None:
-            networks = as_trained({"params": networks}, source.trained)["params"]
+        if source is not None:
+            networks = source.complete({"params": networks})["params"]
         super().__init__(
             networks["encoder_config"],
             networks["decoder_config"],

@@ -19,7 +19,6 @@ from sgm.parallel import Plan
 from sgm.runs.folder import BEST, LATEST, RUN_MARKER, is_run
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.weights.registry import family_of_model
-from vae_modules.weights.runs import as_trained
 from vae_modules.weights.sources import ModelSource, open_source
 
 logger = logging.getLogger(__name__)
@@ -70,10 +69,7 @@ def load_vae(
         return vae.to(device, dtype).eval()
 
     saved = open_source(source, variant, ema, revision, subfolder)
-    if config is None:
-        config = saved.architecture()
-    elif saved.trained is not None:
-        config = as_trained(config, saved.trained)
+    config = saved.architecture() if config is None else saved.complete(config)
     vae = _instantiate(config, plan, "meta")
     saved.describe(vae)  # before the cast, which its config's `force_upcast` decides
     vae.to(dtype)

@@ -31,6 +31,7 @@ class SavedModel:
     architecture: dict[str, Any]
     latent_scale: dict[str, Any]
     source_config: dict[str, Any]
+    may_have_guessed_scale: bool  # format 1 gave a scale even to a file of weights that states none
 
 
 def parse_step(name: str) -> int | None:
@@ -88,7 +89,21 @@ def read_model(path: PathLike, ema: bool = True) -> SavedModel:
     checkpoint = find_checkpoint(Path(path))
     record = checkpoint.record()
     return SavedModel(
-        checkpoint.weights(ema), record["architecture"], record["latent_scale"], record["source_config"]
+        state_dict=checkpoint.weights(ema),
+        architecture=record["architecture"],
+        latent_scale=record["latent_scale"],
+        source_config=record["source_config"],
+        may_have_guessed_scale=record["format_version"] == 1 and not _has_source_of_scale(record),
+    )
+
+
+def _has_source_of_scale(record: dict[str, Any]) -> bool:
+    """Whether the run measured its scale, or took it from a diffusers config or from its own."""
+    model = record.get("config", {}).get("model") or {}
+    params = (model.get("first_stage_config") or model).get("params") or {}
+    is_measured = record["latent_scale"].get("origin") == "measured"
+    return bool(
+        is_measured or record["source_config"] or model.get("scale_factor") or params.get("latent_scale")
     )
 
 

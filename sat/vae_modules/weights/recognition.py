@@ -56,6 +56,11 @@ def recognise_scale(vae: Tensors, others: Tensors, metadata: Mapping[str, str]) 
     return stated or _SCALE_BY_FINGERPRINT.get(fingerprint(vae), LatentScale.unknown())
 
 
+def unguessed_scale(recorded: LatentScale, vae: Tensors) -> LatentScale:
+    """Return the scale of a run of format 1, which took any bare file for Stable Diffusion's or Flux's."""
+    return recognise_scale(vae, {}, {}) if recorded in (_STABLE_DIFFUSION, _FLUX) else recorded
+
+
 def fingerprint(vae: Tensors) -> str:
     """Return a digest of the encoder's values in bfloat16, which depends on no name, shape or order."""
     encoder = {

@@ -1,14 +1,16 @@
-"""What a run's model keeps when a config, or a teacher's file, describes it."""
+"""What a saved model keeps when a config, or a teacher's file, describes it."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from sgm.config.schema import plain
+from sgm.errors import UserError
 from vae_modules.weights.family import Params
 
 # The weights fit any value of these, so a default in place of the trained one would go unnoticed.
-_TRAINED_WITH = ("norm_window", "timestep", "padding_mode")
+_TRAINED_WITH = ("norm_window", "norm_groups", "timestep", "padding_mode", "causal", "upsample_residual")
 
 
 def as_trained(config: Mapping[str, Any], architecture: Params) -> Params:
@@ -20,6 +22,20 @@ def as_trained(config: Mapping[str, Any], architecture: Params) -> Params:
         kept = _trained_params(given, architecture.get("params", {}).get(name, {}))
         parts[name] = {**given, "params": {**kept, **(given.get("params") or {})}} if kept else parts[name]
     return {**config, "params": parts}
+
+
+def as_stated(config: Mapping[str, Any], header: Params) -> Params:
+    """The same for the architecture that a file's `header` states, which `config` may not contradict."""
+    config = as_trained(config, header)
+    for name in config["params"].keys() & {"encoder_config", "decoder_config"}:
+        given = config["params"][name] or {}
+        for key, value in _trained_params(given, header["params"][name]).items():
+            if key != "timestep" and plain(given["params"][key]) != plain(value):  # a timestep is a choice
+                raise UserError(
+                    f"its header says that the {name.removesuffix('_config')}'s `{key}` is {value!r}, and "
+                    f"the config says {given['params'][key]!r}. Leave that key, or the config, out."
+                )
+    return config
 
 
 def as_taught(teacher: Params, record: Params) -> Params:

@@ -58,6 +58,16 @@ def infer_model(vae: Tensors, others: Tensors, metadata: Mapping[str, str]) -> I
     return Inferred(family, encoder, decoder, scale, doubt)
 
 
+def header_architecture(vae: Tensors, metadata: Mapping[str, str]) -> Params | None:
+    """Return the architecture, if the file's header states one and its weights are of a known family."""
+    try:
+        family, (encoder, decoder, _) = _from_shapes(vae)
+    except UserError:
+        return None
+    stated = family.read_header(metadata, encoder, decoder)
+    return family.architecture(*stated) if stated else None
+
+
 def _from_shapes(tensors: Tensors) -> tuple[Family, Inference]:
     for family in FAMILIES:
         if inferred := family.infer(tensors):

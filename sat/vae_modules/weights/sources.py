@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,8 +23,10 @@ from vae_modules.weights.family import Family, Params
 from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM, Folder, read_json
 from vae_modules.weights.matching import match_weights, own_weights
 from vae_modules.weights.options import read_number
+from vae_modules.weights.recognition import unguessed_scale
 from vae_modules.weights.registry import check_own_classes, family_of_class, family_of_config
-from vae_modules.weights.single_files import infer_model, split_checkpoint
+from vae_modules.weights.runs import as_stated, as_trained
+from vae_modules.weights.single_files import header_architecture, infer_model, split_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +47,7 @@ class ModelSource:
         diffusers_config: The options of its diffusers config, if it has one.
         is_bare: Whether it is a file of weights with no config.
         buffered_scale: Returns the latent scale with any statistics that are among the tensors.
-        trained: A run's architecture, unchecked, for the settings that a user's config leaves out.
+        complete: Returns a user's config with the settings that it leaves out and that no shape shows.
     """
 
     name: str
@@ -54,7 +57,7 @@ class ModelSource:
     diffusers_config: Params = field(default_factory=dict)
     is_bare: bool = False
     buffered_scale: Callable[[Tensors], LatentScale] | None = None
-    trained: Params | None = None
+    complete: Callable[[Mapping[str, Any]], Params] = dict
 
     def load_into(
         self, vae: Autoencoder, ignore_keys: Iterable[str] = (), device: torch.device | str | None = None
@@ -181,6 +184,7 @@ def _diffusers_source(name: str, config: Params, tensors: Callable[[], Tensors])
 
 def _run_source(path: Path, ema: bool) -> ModelSource:
     saved = read_model(path, ema=ema)
+    scale = LatentScale.from_record(saved.latent_scale)
 
     def architecture() -> Params:
         check_own_classes(saved.architecture, str(path))
@@ -190,9 +194,9 @@ def _run_source(path: Path, ema: bool) -> ModelSource:
         str(path),
         architecture=architecture,
         tensors=lambda: saved.state_dict,
-        latent_scale=LatentScale.from_record(saved.latent_scale),
+        latent_scale=unguessed_scale(scale, saved.state_dict) if saved.may_have_guessed_scale else scale,
         diffusers_config=saved.source_config,
-        trained=saved.architecture,
+        complete=partial(as_trained, architecture=saved.architecture),
     )
 
 
@@ -213,13 +217,20 @@ def _file_source(path: Path) -> ModelSource:
 
 def _bare_source(name: str, contents: Tensors, metadata: Mapping[str, str]) -> ModelSource:
     tensors, others = split_checkpoint(contents)
+
+    def complete(config: Mapping[str, Any]) -> Params:
+        with _loading(name):
+            header = header_architecture(tensors, metadata)
+            return as_stated(config, header) if header else dict(config)
+
+    source = partial(ModelSource, name, tensors=lambda: tensors, is_bare=True, complete=complete)
     try:
         model = infer_model(tensors, others, metadata)
     except UserError as error:
-        return ModelSource(name, _refusal(name, str(error)), lambda: tensors, is_bare=True)
+        return source(_refusal(name, str(error)))
     architecture = partial(model.family.architecture, model.encoder, model.decoder)
     refusal = model.doubt and _refusal(name, f"nothing in it shows that {model.doubt}.")
-    return ModelSource(name, refusal or architecture, lambda: tensors, model.scale, is_bare=True)
+    return source(refusal or architecture, latent_scale=model.scale)
 
 
 def _refusal(name: PathLike, reason: str, fix: str | None = None) -> Callable[[], Params]:

@@ -18,6 +18,7 @@ from tests.helpers.sampling import assert_shows, frames_of, make_clip, run
 from tests.helpers.training import SMALL_DATA, train
 from tests.helpers.weights import assert_same_result
 from vae_modules import load_vae
+from vae_modules.autoencoder import VideoAutoencoder
 
 
 def with_header(reference, path, **config):
@@ -39,10 +40,26 @@ def decoder_blocks(*residual):
         ({"decoder_blocks": decoder_blocks(True, False)}, {"upsample_residual": (True, False)}),
     ],
 )
-def test_the_header_is_followed(header, options, tmp_path, caplog):
+def test_the_header_is_followed(header, options, tmp_path):
     reference = tiny_diffusers_model("ltx2", **options)
-    assert_same_result(load_vae(with_header(reference, tmp_path / "ltx.safetensors", **header)), reference)
-    assert "Assuming" not in caplog.text
+    path = with_header(reference, tmp_path / "ltx.safetensors", **header)
+    assert_same_result(load_vae(path), reference)
+
+    config = load_vae(tiny_diffusers_model("ltx2")).architecture
+    with pytest.raises(UserError, match=r"its header says that the ..coder's `\w+` is .* the config says"):
+        load_vae(path, config=config)
+    for network in ("encoder_config", "decoder_config"):
+        for key in ("padding_mode", "causal", "upsample_residual"):
+            config["params"][network]["params"].pop(key, None)
+    assert_same_result(load_vae(path, config=config), reference)
+    assert_same_result(VideoAutoencoder(**config["params"], ckpt_path=str(path)).eval(), reference)
+
+
+def test_a_config_does_not_excuse_a_header_that_cannot_be_followed(tmp_path):
+    reference = tiny_diffusers_model("ltx2")
+    path = with_header(reference, tmp_path / "ltx.safetensors", latent_log_var="constant")
+    with pytest.raises(UserError, match="`latent_log_var` is 'constant'"):
+        load_vae(path, config=load_vae(reference).architecture)
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
 from sgm.runs.checkpoint import Checkpoint
 from sgm.runs.folder import BEST, RUN_MARKER
 from tests.helpers.reference import tiny_diffusers_model
 from tests.helpers.weights import assert_same_weights
 from vae_modules import load_vae
+from vae_modules.weights import recognition
 
 AVERAGED = "decoder.conv_out.conv.bias"
 
@@ -22,13 +24,13 @@ def vae():
     return load_vae(tiny_diffusers_model("cogvideox", scaling_factor=0.7, invert_scale_latents=True))
 
 
-def write_run(run, vae, architecture):
+def write_run(run, vae, architecture, **more):
     record = {
         "architecture": architecture,
         "latent_scale": dataclasses.asdict(vae.latent_scale),
         "source_config": vae.source_config,
     }
-    Checkpoint(run / "10").write(record, vae.state_dict(), {AVERAGED: torch.ones(3)}, {})
+    Checkpoint(run / "10").write(record | more, vae.state_dict(), {AVERAGED: torch.ones(3)}, {})
     (run / RUN_MARKER).write_text("{}")
     (run / BEST).write_text("10")
     return run
@@ -42,6 +44,37 @@ def test_a_run_gives_its_averaged_weights_and_its_scale(tmp_path, vae, part):
     assert loaded.latent_scale == vae.latent_scale
     assert loaded.source_config["invert_scale_latents"] is True
     assert torch.equal(load_vae(source, ema=False).state_dict()[AVERAGED], torch.ones(3))
+
+
+def test_a_run_keeps_the_norm_groups_that_a_config_leaves_out(tmp_path):
+    vae = load_vae(tiny_diffusers_model("image", block_out_channels=(32,) * 4, norm_num_groups=8))
+    config = vae.architecture
+    write_run(tmp_path, vae, config)
+    for network in ("encoder_config", "decoder_config"):
+        del config["params"][network]["params"]["norm_groups"]
+    x = torch.randn(1, 3, 8, 8)
+    assert torch.equal(load_vae(tmp_path, config=config).encode(x, sample=False), vae.encode(x, sample=False))
+
+
+@pytest.mark.parametrize(
+    ("model", "is_released", "expected"),
+    [
+        ({}, True, LatentScale(0.13025)),
+        ({}, False, LatentScale.unknown()),
+        ({"scale_factor": 0.18215}, True, LatentScale(0.18215)),
+        ({"params": {"latent_scale": {"scaling_factor": 0.18215}}}, False, LatentScale(0.18215)),
+    ],
+)
+def test_a_run_of_format_1_loses_a_guessed_scale(tmp_path, monkeypatch, model, is_released, expected):
+    reference = tiny_diffusers_model("image")
+    if is_released:
+        fingerprint = recognition.fingerprint(reference.state_dict())
+        monkeypatch.setitem(recognition._SCALE_BY_FINGERPRINT, fingerprint, LatentScale(0.13025))
+    vae = load_vae(reference)
+    vae.latent_scale, vae.source_config = LatentScale(0.18215), {}
+    config = {"args": {"decoder_only": True}, "model": model}
+    write_run(tmp_path, vae, vae.architecture, format_version=1, config=config)
+    assert load_vae(tmp_path).latent_scale == expected
 
 
 @pytest.mark.parametrize("key", ["encoder_config", "regularizer_config", "loss_config", "ckpt_path", None])
