@@ -1,6 +1,7 @@
 """Test files made with FFmpeg's encoders, and what FFmpeg's filters show for them."""
 
 from fractions import Fraction
+from functools import partial
 
 import av
 import numpy as np
@@ -172,6 +173,50 @@ def hdr_ramp(path, transfer=16, count=5):
             output.mux(stream.encode(frame))
         output.mux(stream.encode(None))
     return path
+
+
+def grey_video(path, samples, bits, color_range):
+    """One lossless frame whose 16 rows are these grey levels."""
+    name = "gray" if bits == 8 else f"gray{bits}le"
+    with av.open(str(path), "w") as output:
+        stream = output.add_stream("ffv1", 24, width=len(samples), height=16, pix_fmt=name)
+        stream.codec_context.color_range = color_range
+        frame = av.VideoFrame(len(samples), 16, name)
+        frame.color_range = color_range
+        dtype = np.dtype("u1" if bits == 8 else "<u2")
+        padded = np.zeros((16, frame.planes[0].line_size // dtype.itemsize), dtype)
+        padded[:, : len(samples)] = samples
+        frame.planes[0].update(padded.tobytes())
+        output.mux(stream.encode(frame) + stream.encode(None))
+    return path
+
+
+def spliced(path, *transfers, codec="libx264", count=4):
+    """Join a stream for each transfer, where None states no tags. Return it, and the parts on their own."""
+
+    def tag(stream, transfer):
+        if transfer:
+            context = stream.codec_context
+            context.color_trc, context.color_primaries, context.colorspace = transfer, 9, 9
+
+    pictures = np.full((count, 32, 48, 3), RGB, np.uint8)
+    suffix = ".h264" if codec == "libx264" else ".m2v"
+    parts = [
+        encode(
+            path.with_name(f"part{index}{suffix}"), pictures, codec, setup=partial(tag, transfer=each), bf="0"
+        )
+        for index, each in enumerate(transfers)
+    ]
+    (joined := path.with_name(f"joined{suffix}")).write_bytes(b"".join(part.read_bytes() for part in parts))
+    with av.open(str(joined)) as source, av.open(str(path), "w") as output:
+        stream = output.add_stream_from_template(source.streams[0])
+        context = stream.codec_context
+        context.color_trc = context.color_primaries = context.colorspace = 2  # the container states none
+        for index, packet in enumerate(each for each in source.demux() if each.size):
+            packet.stream, packet.time_base = stream, Fraction(1, 24)
+            packet.pts, packet.dts, packet.duration = index, index, 1
+            output.mux(packet)
+    return path, parts
 
 
 def save_exr(path, values, precision="float"):

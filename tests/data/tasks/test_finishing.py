@@ -1,6 +1,7 @@
 """Depths, numbered frames and kept colours, through the tasks and through a latent file."""
 
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -13,12 +14,21 @@ from sgm.data import (
     encode_videos,
     generate_video,
     read_video,
-    write_video,
 )
 from sgm.data.latents.file import LatentReader, write_latent
 from sgm.errors import UserError
 from sgm.metrics import reconstruct_videos
-from tests.helpers.media import decoded, float_planes, hdr_ramp, save_exr, stored_as
+from tests.helpers.media import (
+    decoded,
+    encode,
+    float_planes,
+    grey_video,
+    hdr_ramp,
+    numbered,
+    save_exr,
+    spliced,
+    stored_as,
+)
 from tests.helpers.sampling import files_in, make_clip, run
 from vae_modules import load_vae
 
@@ -95,21 +105,22 @@ def test_a_latent_remembers_its_depth_and_its_colours(vae, tmp_path):
     assert (read_video(tmp_path / "sdr")[0] - read_video(tmp_path / "kept")[0]).abs().max() < 1e-4
 
 
-@pytest.mark.full
-def test_of_latents_from_before_the_nominal_levels_only_deep_yuv_is_stale(vae, tmp_path):
+def test_of_latents_without_a_record_only_the_misread_are_stale(vae, tmp_path):
     source, latents = tmp_path / "in", tmp_path / "z"
-    write_video(source / "eight.mp4", torch.zeros(3, 1, 16, 24), 24)
-    write_video(source / "rgb.png", torch.zeros(3, 1, 16, 24), 24, bit_depth=16)
-    hdr_ramp(source / "ten.mkv", count=1)
-    encode_videos(vae, source, latents)
+    encode(source / "ntsc.flv", numbered(1), fps=Fraction(30000, 1001))
+    encode(source / "whole.flv", numbered(1))
+    grey_video(source / "limited.mkv", [100] * 16, 8, 1)
+    grey_video(source / "full.mkv", [100] * 16, 8, 2)
+    spliced(tmp_path / "a.ts", 16, None, count=2)[0].rename(source / "spliced.ts")
+    sound = encode(source / "unknown_sound.mkv", numbered(1), sound="flac")
+    sound.write_bytes(sound.read_bytes().replace(b"A_FLAC", b"A_NEW!"))
+    assert len(encode_videos(vae, source, latents).done) == 6
     for path in latents.glob("*.safetensors"):
         reader = LatentReader(path)
-        conversions = tuple(name for name in reader.info.conversions if name != "levels")
-        earlier = replace(reader.info, conversions=conversions, knows_levels=False)
-        write_latent(path, list(reader.chunks()), lambda info=earlier: info)
-    for expected in (["ten.mkv"], []):
+        write_latent(path, list(reader.chunks()), lambda info=reader.info: replace(info, conversions=None))
+    for expected in ({"spliced.ts", "limited.mkv", "ntsc.flv"}, set()):
         done = encode_videos(vae, source, latents).done
-        assert [file.name for file, latent in done.items() if latent.was_encoded] == expected
+        assert {file.name for file, latent in done.items() if latent.was_encoded} == expected
 
 
 @pytest.mark.full

@@ -2,6 +2,8 @@
 
 import io
 import struct
+from contextlib import closing
+from functools import partial
 
 import av
 import imagecodecs
@@ -13,8 +15,9 @@ import torch
 from PIL import Image, ImageCms, PngImagePlugin
 
 from sgm.data import ClipDataset, read_video
+from sgm.data.video.opening import open_frames
 from sgm.errors import UserError
-from tests.helpers.media import conversions, encode, levels, noise
+from tests.helpers.media import conversions, encode, grey_video, levels, noise, spliced
 from tests.helpers.paths import VIDEOS
 
 PQ, HLG, SRGB = 16, 18, 13
@@ -157,6 +160,60 @@ def test_tags_that_change_midway(tmp_path, later, name):
     (path := tmp_path / "a.ts").write_bytes(first.read_bytes() + second.read_bytes())
     assert np.abs(pixels(path)[:, 8, 8::16] - COLOURS).max() <= 3
     assert set(conversions(path)) == {name, "levels"} and conversions(path, max_frames=2) == ("levels",)
+
+
+@pytest.mark.parametrize("codec", ["libx264", "mpeg2video"])
+@pytest.mark.parametrize("suffix", [".ts", ".mkv", ".mp4"])
+@pytest.mark.parametrize("transfers", [(None, HLG), (PQ, None), (None, PQ, None)])
+def test_an_untagged_part_takes_no_tags_from_another(tmp_path, transfers, suffix, codec):
+    path, parts = spliced(tmp_path / f"a{suffix}", *transfers, codec=codec)
+    alone = np.concatenate([pixels(part) for part in parts])
+    assert np.abs(alone[0] - alone[4]).max() > 20
+    assert np.array_equal(pixels(path), alone)
+    assert np.array_equal(pixels(path, start=4 / 24), alone[4:])
+    with closing(open_frames(path)) as video:  # back and forth, as training goes
+        for index in (5, 1, 5):
+            frame = next(each for each in video.frames(index / 24) if each.end > (index + 0.5) / 24)
+            assert frame.item.frame.color_trc == (transfers[index // 4] or 2)
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libx265", "mpeg2video"])
+@pytest.mark.parametrize("transfers", [(2, PQ), (PQ, 2)])
+def test_reordered_frames_keep_their_own_tags(tmp_path, codec, transfers):
+    options = {"x265-params": "log-level=none:cutree=0"} if codec == "libx265" else {"bf": "2"}
+    pictures = noise(1).repeat(16, 0)
+    parts = []
+    for transfer in transfers:
+        tag = partial(lambda value, stream: setattr(stream.codec_context, "color_trc", value), transfer)
+        parts.append(encode(tmp_path / f"{transfer}.ts", pictures, codec, setup=tag, **options))
+    (path := tmp_path / "a.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
+    assert np.array_equal(pixels(path), np.concatenate([pixels(part) for part in parts]))
+
+
+@pytest.mark.parametrize("suffix", [".mkv", ".mp4"])
+def test_tags_that_only_the_container_states_hold(tmp_path, suffix):
+    plain, _ = spliced(tmp_path / "plain.ts", None)
+    with av.open(str(plain)) as source, av.open(str(tmp_path / f"a{suffix}"), "w") as output:
+        stream = output.add_stream_from_template(source.streams[0])
+        context = stream.codec_context
+        context.color_trc, context.color_primaries, context.colorspace = PQ, 9, 9
+        for packet in (each for each in source.demux() if each.size):
+            packet.stream = stream
+            output.mux(packet)
+    assert conversions(tmp_path / f"a{suffix}") == ("hdr",)
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 16])
+@pytest.mark.parametrize("color_range", [0, 1, 2])  # no tag, limited, full
+def test_grey_follows_its_range_tag(tmp_path, bits, color_range):
+    black, white = (16 << bits - 8, 235 << bits - 8) if color_range == 1 else (0, 2**bits - 1)
+    samples = [*np.linspace(0, 2**bits - 1, 14).astype(int), black, white]
+    path = grey_video(tmp_path / "a.mkv", samples, bits, color_range)
+    expected = 255 * ((np.array(samples) - black) / (white - black)).clip(0, 1)
+    assert np.abs(pixels(path) - expected[:, None]).max() <= (0.501 if bits == 8 else 0.01)
+    assert conversions(path) == (("range",) if color_range == 1 or bits in (10, 12) else ())
+    flat = grey_video(tmp_path / "white.mkv", [white] * 16, bits, color_range)
+    assert np.abs(pixels(flat, size=8) - 255).max() < 0.01
 
 
 def test_dolby_vision_needs_a_picture_that_others_can_show(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from av.stream import Disposition
 
-from sgm.data import VideoReader, read_video
+from sgm.data import ClipDataset, VideoReader, read_video
 from sgm.data.video.opening import open_frames
 from sgm.errors import UserError
 from tests.helpers.media import conversions, copy, encode, hear, numbered, times
@@ -55,12 +55,20 @@ def test_a_late_start_is_no_part_of_the_length(tmp_path, suffix):
     assert not conversions(path)
 
 
-@pytest.mark.parametrize("suffix", [".mkv", ".nut", ".mp4"])
+@pytest.mark.parametrize("suffix", [".mkv", ".nut", ".mp4", ".flv"])
 def test_sound_that_outlasts_the_picture_is_kept_but_is_no_part_of_the_length(tmp_path, suffix):
     path = remux(tmp_path / f"a{suffix}", tracks=[("aac", 48000, "eng")], seconds=2)
     with closing(open_frames(path)) as video:
         assert (video.duration(), video.info.frames) == (pytest.approx(0.75, abs=0.01), 18)
     assert hear(copy(path, tmp_path / "out.mp4"))[1] == pytest.approx(2, abs=0.05)
+
+
+@pytest.mark.parametrize("codec", ["libx264", "flv"])
+@pytest.mark.parametrize("fps", ["30000/1001", "24000/1001", "60000/1001", "120000/1001", "30", "25/2"])
+def test_an_flv_has_its_exact_rate_and_count(tmp_path, codec, fps):
+    with VideoReader(encode(tmp_path / "a.flv", numbered(30), codec, fps=Fraction(fps))) as video:
+        assert (video.info.fps, video.info.frames) == (Fraction(fps), 30)
+        assert video.info.conversions == (("exact_rate",) if "1001" in fps else ())
 
 
 def test_frames_that_an_edit_list_hides_are_not_counted():
@@ -85,6 +93,15 @@ def test_sound_that_cannot_be_decoded_is_refused(tmp_path, others):
     ):
         copy(source, tmp_path / "out.mkv")
     assert not (tmp_path / "out.mkv").exists()
+
+
+def test_one_command_removes_all_such_tracks_and_reading_needs_none(tmp_path):
+    source = remux(tmp_path / "a.mkv", tracks=[(codec, 48000, "eng") for codec in ("flac", "aac", "flac")])
+    source.write_bytes(source.read_bytes().replace(b"A_FLAC", b"A_NEW!"))
+    with pytest.raises(UserError, match="`ffmpeg -i IN -map 0:v -map 0:a -map -0:1 -map -0:3 -c copy OUT`"):
+        copy(source, tmp_path / "out.mkv")
+    assert torch.equal(read_video(source)[0], read_video(CLEAN)[0])
+    assert ClipDataset(source, num_frames=2, size=(8, 8)).sample(0).clip.shape == (3, 2, 8, 8)
 
 
 @pytest.mark.parametrize("suffix", [".mp4", ".webm"])

@@ -1,7 +1,6 @@
 """Which of the latents in a folder are still up to date."""
 
 import logging
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
@@ -13,8 +12,6 @@ from sgm.data.latents.recipes import gives_same_values
 from sgm.data.latents.survey import Found, Provenance, Survey
 from sgm.data.sources.inputs import InputFile
 from sgm.data.sources.options import ReadOptions
-from sgm.data.video.reader import VideoReader
-from sgm.data.video.rgb import LEVELS
 from sgm.errors import UserError, option
 from sgm.io.files import write_errors
 from sgm.parallel.world import map_on_ranks
@@ -86,17 +83,18 @@ class LatentCache:
 
     def _find_misread(self, latents: list[tuple[InputFile, Found]], read: ReadOptions) -> set[Path]:
         """The latents that were made before a conversion that their source needs."""
-        without_record = [(file, each) for file, each in latents if not each.knows_conversions]
-        without_levels = [
-            (file, each) for file, each in latents if each.knows_conversions and not each.knows_levels
-        ]
-        converted = _find_by_source(
-            without_record, lambda video: any(video.conversions()), read, self._progress
-        )
-        deep = _find_by_source(
-            without_levels, lambda video: LEVELS in video.info.conversions, read, self._progress
-        )
-        return converted | deep
+        unrecorded = [(file, each) for file, each in latents if not each.knows_conversions]
+
+        def needs_any(file: InputFile) -> bool:
+            try:
+                with read.open(file) as reader:
+                    return any(reader.conversions())
+            except UserError:  # encoding it reports why it cannot be read
+                return True
+
+        files = list(dict.fromkeys(file for file, _ in unrecorded))
+        converted = set(compress(files, map_on_ranks(needs_any, files, "Opening", self._progress)))
+        return {each.path for file, each in unrecorded if file in converted}
 
     def _may_stay(self, found: Found) -> bool:
         """Whether a latent whose values are right needs no copy under another name or in another version."""
@@ -121,9 +119,7 @@ class LatentCache:
             reader = LatentReader(latent.path)
             assert reader.info is not None
             source = replace(reader.info.source, name=file.name, folder=self._folder.source_digest, path=None)
-            info = replace(
-                reader.info, source=source, conversions=reader.info.conversions or (), knows_levels=True
-            )
+            info = replace(reader.info, source=source, conversions=reader.info.conversions or ())
             write_latent(path, reader.chunks(), lambda: info, self._folder.layout)
         except UserError:  # encoding it mends a damaged file, or reports why none can be written
             return None
@@ -141,26 +137,6 @@ def is_complete(latents: list[CachedLatent], stride: int | None) -> bool:
     if not (latents and latents[-1].clip.is_last):
         return False
     return latents[-1].clip.first_frame == (len(latents) - 1) * (stride or 0)
-
-
-def _find_by_source(
-    latents: list[tuple[InputFile, Found]],
-    test: Callable[[VideoReader], bool],
-    read: ReadOptions,
-    progress: bool,
-) -> set[Path]:
-    """The latents whose video passes `test`, or cannot be read."""
-
-    def passes(file: InputFile) -> bool:
-        try:
-            with read.open(file) as reader:
-                return test(reader)
-        except UserError:  # encoding it reports why it cannot be read
-            return True
-
-    files = list(dict.fromkeys(file for file, _ in latents))
-    passing = set(compress(files, map_on_ranks(passes, files, "Opening", progress)))
-    return {each.path for file, each in latents if file in passing}
 
 
 def _find_damaged(paths: list[Path], progress: bool) -> set[Path]:

@@ -160,7 +160,6 @@ class LatentInfo:
     axes: str = _AXES  # of the stored tensor
     patch: int = 1  # the side of the patches that are folded into its channels
     conversions: tuple[str, ...] | None = None  # as in `VideoInfo`; versions 1 and 2 do not record them
-    knows_levels: bool = False  # whether `conversions` would name "levels", which earlier reading left out
 
 
 _LATENT_INFO = pydantic.TypeAdapter(LatentInfo)

@@ -43,7 +43,6 @@ class Found(NamedTuple):
     latent: CachedLatent | None = None
     folder: str | None = None  # as in `SourceInfo`
     knows_conversions: bool = False
-    knows_levels: bool = False
 
 
 Findings = dict[InputFile, list[Found]]
@@ -185,9 +184,7 @@ class Survey:
             self._recipe = info.recipe
         folder = self._shared.setdefault(info.source.folder, info.source.folder)
         latent = CachedLatent(path, header.shape, info.video, was_encoded=False, clip=info.clip)
-        return Found(
-            path, provenance, self._recipe, latent, folder, info.conversions is not None, info.knows_levels
-        )
+        return Found(path, provenance, self._recipe, latent, folder, info.conversions is not None)
 
     def _provenance(self, recorded: SourceInfo, file: InputFile, latent: Path) -> Provenance:
         if recorded.name != file.name:

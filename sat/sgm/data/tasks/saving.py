@@ -125,7 +125,6 @@ class LatentSaver:
             clip.place,
             self._axes,
             conversions=clip.conversions,
-            knows_levels=True,
         )
         writer.save(path, info)
         latent = CachedLatent(path, writer.shape, video, was_encoded=True, clip=clip.place)

@@ -59,15 +59,16 @@ class AudioCopier:
         self._tracks = [t for t in self._input.streams.audio if _is_described(t) or _has_packets(source, t)]
         self._copies: dict[int, av.AudioStream] = {}
         self._encoders: dict[int, _TrackEncoder] = {}
+        # A copy would lack the codec's headers, which FFmpeg skips.
+        if unknown := [track for track in self._tracks if track.codec_context is None]:
+            self._refuse(unknown, "FFmpeg cannot decode its codec")
         for track in self._tracks:
-            if track.codec_context is None:  # a copy would lack the codec's headers, which FFmpeg skips
-                self._refuse(track, "FFmpeg cannot decode its codec")
             is_listed = _is_described(track) and track.codec_context.codec.canonical_name in copied
             if is_listed and _can_hold(output.format.name, track) and not _changes_midway(source, track):
                 stream = self._copies[track.index] = output.add_stream_from_template(track)
             else:
                 if (channels := track.codec_context.channels or 2) > max(_STANDARD_LAYOUTS):
-                    self._refuse(track, f"its {channels} channels are too many to encode")
+                    self._refuse([track], f"its {channels} channels are too many to encode")
                 self._encoders[track.index] = _TrackEncoder(output, encoder, channels)
                 stream = self._encoders[track.index].stream
             stream.disposition = track.disposition
@@ -97,8 +98,9 @@ class AudioCopier:
     def close(self) -> None:
         self._input.close()
 
-    def _refuse(self, track: av.AudioStream, cause: str) -> NoReturn:
-        fix = f"Remove it with `ffmpeg -i IN -map 0:v -map 0:a -map -0:{track.index} -c copy OUT`."
+    def _refuse(self, tracks: list[av.AudioStream], cause: str) -> NoReturn:
+        removed = " ".join(f"-map -0:{track.index}" for track in tracks)
+        fix = f"Remove it with `ffmpeg -i IN -map 0:v -map 0:a {removed} -c copy OUT`, and use OUT."
         self.close()
         raise UserError(f"A sound track of {self._source} cannot be kept: {cause}. {fix}")
 

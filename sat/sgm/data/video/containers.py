@@ -15,7 +15,7 @@ from av.stream import Disposition
 from av.video.reformatter import ColorTrc
 from PIL import Image
 
-from sgm.data.video.colours import assumed_matrix
+from sgm.data.video.colours import UNSPECIFIED_MATRIX, assumed_matrix
 from sgm.data.video.deep_images import check_single_page
 from sgm.data.video.filters import apply_filter
 from sgm.data.video.frames import (
@@ -37,6 +37,7 @@ from sgm.data.video.frames import (
 )
 from sgm.data.video.headers import exr_gamut, is_truncated, stated_margins
 from sgm.data.video.rgb import conversions_of, has_alpha
+from sgm.data.video.stream_tags import LEAKING_DECODERS, StreamTags, TagKeeper
 from sgm.errors import UserError
 from sgm.io.archives import FilePath, file_size
 
@@ -48,14 +49,16 @@ _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _FORMATS_WITH_END_TIME = ("matroska,webm", "nut", "asf")  # they state it in place of a duration
 # Their average rate can be too high: AVI's counts empty chunks, and ASF's comes from rounded times.
 _FORMATS_WITH_HIGH_RATE = ("avi", "asf")
+_FORMATS_WITHOUT_TAGS = ("mpegts", "mpeg", "h264", "mpegvideo", "avi", "asf", "flv", "nut")  # of colour
+_HEADER_ONLY = {"codec_whitelist": "none", "probesize": "32"}  # no decoder adds to what the container states
 # PyAV 18 must be told to accept tags that are not UTF-8. PyAV 19 always does, and has no such argument.
 _ANY_METADATA: dict[str, Any] = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
 
-def open_container(path: FilePath) -> InputContainer:
+def open_container(path: FilePath, **options: str) -> InputContainer:
     """Open a local media file with PyAV, with our limit on the size of a frame."""
     # Without patterns, "%d" is just part of a name.
-    options = {"pattern_type": "none", "max_pixels": str(MAX_PIXELS)}
+    options |= {"pattern_type": "none", "max_pixels": str(MAX_PIXELS)}
     return av.open(ffmpeg_url(path), options=options, **_ANY_METADATA)
 
 
@@ -100,8 +103,24 @@ class VideoFile(FrameSource):
 
     def conversions(self, start: float = 0.0, end: float = math.inf) -> Iterator[set[str]]:
         header = {"rate"} if self._has_guessed_rate else set()
+        if self._has_exact_rate:
+            header.add("exact_rate")
+        kept = self._probed_tags  # what FFmpeg's decoder would hold, if left alone
+
+        def names(picture: Picture) -> set[str]:
+            nonlocal kept
+            found = header | conversions_of(picture, self._path)
+            if self._keeper and self._keeper.keeps_tags:
+                own = StreamTags.of(picture.frame)
+                if picture.has_assumed_matrix:
+                    own = own._replace(colorspace=UNSPECIFIED_MATRIX)
+                if (kept := own.over(kept)) != own:
+                    found.add("tags")
+            return found
+
+        of_first = names(self._first)
         if start <= 0:
-            yield header | conversions_of(self._first, self._path)
+            yield of_first
         with closing(VideoFile(self._path)) as video:
             if keys_only := self._first.ignore_alpha or not has_alpha(self._first.frame):
                 video._decoder.skip_frame = "NONKEY"  # colour tags change only at key frames
@@ -110,7 +129,7 @@ class VideoFile(FrameSource):
                 if frame.start >= end - STAMP_ROUNDING:
                     return
                 if keys_only or frame.end > start + STAMP_ROUNDING:
-                    yield header | conversions_of(frame.item, self._path)
+                    yield names(frame.item)
 
     def close(self) -> None:
         self._container.close()
@@ -162,6 +181,17 @@ class VideoFile(FrameSource):
         if decoder.name == "mjpeg":  # by default it silently fills in the missing part of a picture
             decoder.options["err_detect"] = "explode"
         decoder.thread_count = 1  # threaded decoders do not report all damage
+        self._probed_tags = StreamTags.of(decoder)
+        self._keeper = TagKeeper(decoder, self._container_tags) if decoder.name in LEAKING_DECODERS else None
+
+    @cached_property
+    def _container_tags(self) -> StreamTags:
+        """The colour tags that the container itself states."""
+        if self._container.format.name in _FORMATS_WITHOUT_TAGS or self._probed_tags == StreamTags():
+            return StreamTags()
+        with as_damaged_file(self._path), open_container(self._path, **_HEADER_ONLY) as container:
+            same = (s for s in container.streams.video if s.index == self._stream.index)
+            return next((StreamTags.of(stream.codec_context) for stream in same), self._probed_tags)
 
     def _describe(self, first: av.VideoFrame) -> None:
         """Set `info` and the timing attributes, from the header and the first decoded frame."""
@@ -177,6 +207,9 @@ class VideoFile(FrameSource):
         self.start_time = 0.0 if container.format.name == "avi" else self._origin
         self._seekable = timestamp is not None
         average, guessed = _fraction(stream.average_rate), _fraction(stream.guessed_rate)
+        exact = _unrounded(average) if container.format.name == "flv" else average
+        self._has_exact_rate = exact != average
+        average = exact
         is_lower = 0 < guessed < average and guessed < 1000
         self._has_guessed_rate = is_lower and container.format.name in _FORMATS_WITH_HIGH_RATE
         # If the header has no rate, FFmpeg may report the time base's, which is 1000 or more.
@@ -247,6 +280,9 @@ class VideoFile(FrameSource):
             stated = float(stream.duration * stream.time_base)
         else:
             stated = (container.duration or 0) / av.time_base
+        if stated and container.format.name == "flv":  # it counts the longest track, and the decoder's delay
+            end = self._last_frame_end(stated)
+            return end - self._origin if end else stated
         if not stated or container.format.name not in _FORMATS_WITH_END_TIME:
             return stated
         if len(container.streams) > 1:  # the stated end is that of the longest track
@@ -259,11 +295,21 @@ class VideoFile(FrameSource):
             stream = container.streams.video[self._container.streams.video.index(self._stream)]
             tick = _fraction(stream.time_base)
             step = 1 / (_fraction(stream.guessed_rate) or ASSUMED_FPS)
-            container.seek(int((self._origin + length) / tick), stream=stream)
-            packets = container.demux(stream)
-            ends = (p.pts * tick + ((p.duration or 0) * tick or step) for p in packets if p.pts is not None)
-            if (end := float(max(ends, default=0))) > self._origin:
-                return end
+            # H.264 in FLV ends with a key frame that holds no picture: then aim earlier.
+            target = self._origin + length
+            margin = 1.0
+            while True:
+                container.seek(int(target / tick), stream=stream)
+                packets = container.demux(stream)
+                ends = (
+                    p.pts * tick + ((p.duration or 0) * tick or step) for p in packets if p.pts is not None
+                )
+                if (end := float(max(ends, default=0))) > self._origin:
+                    return end
+                if target <= self._origin:
+                    break
+                target = max(self._origin, target - margin)
+                margin *= 2
         return None
 
     @cached_property
@@ -297,9 +343,10 @@ class VideoFile(FrameSource):
         """Frames from the next key frame on. Those ahead of it refer to pictures that we do not have."""
         with as_damaged_file(self._path):
             packets = itertools.dropwhile(lambda p: not p.is_keyframe, packets)
+            decode = (self._keeper or self._decoder).decode
             # An empty packet with a timestamp is a dropped frame, and would end the decoder.
             frames: Iterator[av.VideoFrame] = (
-                frame for p in packets if p.size or p.dts is None for frame in self._decoder.decode(p)
+                frame for p in packets if p.size or p.dts is None for frame in decode(p)
             )
             # A packet's key-frame flag can be wrong, as on Xvid's placeholders. Trust the decoder's.
             if self._stream.codec_context.name.startswith(_LENIENT_DECODERS):
@@ -347,6 +394,14 @@ class VideoFile(FrameSource):
 def _fraction(ratio: Any) -> Fraction:
     """Convert PyAV 18's `Fraction` or PyAV 19's `AVRational`. A ratio that is not set gives 0."""
     return Fraction(ratio.numerator, ratio.denominator) if ratio else Fraction(0)
+
+
+def _unrounded(rate: Fraction) -> Fraction:
+    """Return the NTSC rate that FFmpeg rounds to this one. It gives FLV's rate terms of at most 1000."""
+    if rate < 1 or rate.denominator == 1:
+        return rate
+    ntsc = Fraction(1000 * round(rate), 1001)
+    return ntsc if (1 / ntsc).limit_denominator(1000) == 1 / rate else rate
 
 
 def _alpha_decoder(native: av.VideoCodecContext) -> av.VideoCodecContext:

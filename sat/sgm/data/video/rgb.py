@@ -1,6 +1,7 @@
 """Turning stored frames into what a viewer shows: cropped, upright and in sRGB."""
 
 import errno
+from functools import cache
 
 import av
 import numpy as np
@@ -19,7 +20,6 @@ EXACT_BICUBIC = (
     | Interpolation.FULL_CHR_H_INT
     | Interpolation.FULL_CHR_H_INP
 )
-LEVELS = "levels"  # among the conversions
 _REPEATED_CHROMA = ("yuv420p", "yuvj420p", "yuva420p", "yuv422p", "yuvj422p")
 _RARE_MATRICES = {8: "YCgCo", 10: "BT.2020 with constant luminance", 14: "ICtCp"}  # by H.273's numbers
 _OPAQUE = 0.998  # swscale widens an opaque 10-bit alpha to a little under 1
@@ -120,6 +120,7 @@ class RgbConverter:
     def _to_rgb(self, frame: av.VideoFrame, height: int, width: int) -> np.ndarray:
         flags = EXACT_BICUBIC
         bits = _bits_of_white(frame) if self._high_bit_depth else 16
+        grey_range = _grey_range(frame, self._high_bit_depth)
         if (height, width) != (frame.height, frame.width):
             if frame.interlaced_frame:  # swscale would resize each field alone, and keep the combing
                 frame = av.VideoFrame.from_ndarray(frame.to_ndarray(format=self._format), self._format)
@@ -130,6 +131,8 @@ class RgbConverter:
         elif frame.format.name in _REPEATED_CHROMA and frame.height % 2 == 0:
             frame = _repeat_chroma(frame)
         rgb = self._reformatter.reformat(frame, width, height, self._format, interpolation=flags, threads=1)
+        if grey_range:
+            return _full_range_levels(*grey_range, self._high_bit_depth).take(np.asarray(rgb.to_ndarray()))
         return rgb.to_ndarray() if bits == 16 else _stretch(rgb.to_ndarray(), bits)
 
 
@@ -144,6 +147,26 @@ def _bits_of_white(frame: av.VideoFrame) -> int:
     if not (is_yuv and len(frame.format.components) >= 3 and has_high_bit_depth(frame)):
         return 16
     return bit_depth_of(frame) if frame.color_range == ColorRange.JPEG else 8
+
+
+def _grey_range(frame: av.VideoFrame, high_bit_depth: bool) -> tuple[int, int] | None:
+    """Black and white in swscale's RGB of a grey frame, unless they are the ends of its type.
+
+    swscale takes all grey for full range, whatever its tag.
+    """
+    if not frame.format.name.startswith(("gray", "ya")) or is_float(frame):
+        return None
+    if frame.color_range == ColorRange.MPEG:
+        return (16 << 8, 235 << 8) if high_bit_depth else (16, 235)
+    bits = bit_depth_of(frame)
+    return (0, swscale_white(bits)) if high_bit_depth and 8 < bits < 16 else None
+
+
+@cache
+def _full_range_levels(black: int, white: int, high_bit_depth: bool) -> np.ndarray:
+    """The full-range level for each level of a range from `black` to `white`."""
+    dtype = np.dtype(np.uint16 if high_bit_depth else np.uint8)
+    return quantise((np.arange(256**dtype.itemsize) - black) / (white - black), dtype)
 
 
 def _stretch(pixels: np.ndarray, bits: int) -> np.ndarray:
@@ -179,7 +202,9 @@ def conversions_of(picture: Picture, label: object) -> set[str]:
     if picture.has_assumed_matrix:
         names.add("matrix")
     if _bits_of_white(picture.frame) < 16:
-        names.add(LEVELS)
+        names.add("levels")
+    if _grey_range(picture.frame, has_high_bit_depth(picture.frame)):
+        names.add("range")
     if (alpha := _alpha(picture)) is not None:
         frame = picture.frame
         convert = RgbConverter((frame.height, frame.width), has_high_bit_depth(frame), label)
