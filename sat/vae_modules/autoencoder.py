@@ -58,13 +58,13 @@ class VideoAutoencoder(Autoencoder):
         latent_scale: Mapping[str, Any] | None = None,
     ) -> None:
         source = None if ckpt_path is None else open_source(ckpt_path)
-        networks = {"encoder_config": encoder_config, "decoder_config": decoder_config}
+        networks = plain({"encoder_config": encoder_config, "decoder_config": decoder_config})
         if source is not None:
             networks = source.complete({"params": networks})["params"]
         super().__init__(
             networks["encoder_config"],
             networks["decoder_config"],
-            regularizer_config or _GAUSSIAN,
+            plain(regularizer_config or _GAUSSIAN),
             Plan(time=cp_size) if plan is None and cp_size else plan,
         )
         self.loss_config = None if loss_config is None else plain(loss_config)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import contextmanager
 
 import torch
 
@@ -53,3 +54,14 @@ def quantised(z):
 class Quantiser(torch.nn.Module):
     def forward(self, moments, seeds=None, start=0):
         return quantised(moments.chunk(2, dim=1)[0]), {}
+
+
+@contextmanager
+def rewritten_record(checkpoint):
+    """Yield a checkpoint's record to edit, and store it with its new checksum."""
+    record, path = checkpoint.record(), checkpoint.folder / "checkpoint.json"
+    yield record
+    before = hashlib.sha256(path.read_bytes()).hexdigest()
+    path.write_text(json.dumps(record))
+    sums = checkpoint.folder / "SHA256SUMS"
+    sums.write_text(sums.read_text().replace(before, hashlib.sha256(path.read_bytes()).hexdigest()))

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from sgm.errors import UserError
-from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PathLike, real_path, user_path
 from sgm.runs.args import TrainArgs
 from sgm.runs.checkpoint import Checkpoint
@@ -68,10 +67,13 @@ def _load_teacher(
     if real_path(user_path(source)) == real_path(args.run_folder):
         raise UserError("args.teacher and args.save are one folder. Give the student a folder of its own.")
     load = partial(load_vae, source, **args.weight_choice)
-    config = None
-    if resume:
-        config = as_taught(load(device="meta").architecture, resume.record())
-    return load(device=device, plan=settings.plan, config=config).requires_grad_(False)
+    if not resume:
+        return load(device=device, plan=settings.plan).requires_grad_(False)
+    config = as_taught(load(device="meta").architecture, resume.record())
+    # Built apart from its file, whose header a run of format 1 did not follow.
+    teacher = load_vae(None, device="meta", plan=settings.plan, config=config)
+    open_source(source, **args.weight_choice).load_into(teacher, device=device)
+    return teacher.requires_grad_(False)
 
 
 def _build_student(
@@ -111,11 +113,11 @@ def _resume(
     if args.load and not (_has_networks(settings) and is_weight_file(args.load)):
         return _load_under(checkpoint.folder, settings, parts, device)
     params = {key: value for key, value in settings.model.params.items() if key != "ckpt_path"}
-    record = checkpoint.record()
-    config = as_trained({**(settings.model.autoencoder or {}), "params": params}, record["architecture"])
+    saved = open_source(checkpoint.folder)
+    config = saved.complete({**(settings.model.autoencoder or {}), "params": params})
     vae = load_vae(None, device=device, plan=settings.plan, config=config)  # the trainer fills in the weights
-    vae.latent_scale = LatentScale.from_record(record["latent_scale"])
-    vae.source_config = record["source_config"]
+    vae.latent_scale = saved.latent_scale
+    vae.source_config = saved.diffusers_config
     return vae
 
 

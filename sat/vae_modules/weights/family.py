@@ -87,10 +87,8 @@ class Family(ABC):
         """Return a scale in place of `infer`'s, from the file's header or a whole checkpoint's `others`."""
         return None
 
-    def read_header(
-        self, metadata: Mapping[str, str], encoder: Params, decoder: Params
-    ) -> tuple[Params, Params] | None:
-        """Return `infer`'s params as a safetensors file's `metadata` corrects them, if it has a config."""
+    def read_header(self, metadata: Mapping[str, str], decoder: Params) -> tuple[Params, Params] | None:
+        """Return the params that a config in a file's `metadata` settles, given `infer`'s `decoder`."""
         return None
 
     def assumptions(self, encoder: Params, decoder: Params) -> str | None:

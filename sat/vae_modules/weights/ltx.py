@@ -163,13 +163,11 @@ class _Lightricks(Family):
         mean, std = replace(scale, scaling_factor=1).as_statistics(config["latent_channels"])
         return {"latents_mean": torch.tensor(mean), "latents_std": torch.tensor(std)}
 
-    def read_header(
-        self, metadata: Mapping[str, str], encoder: Params, decoder: Params
-    ) -> tuple[Params, Params] | None:
+    def read_header(self, metadata: Mapping[str, str], decoder: Params) -> tuple[Params, Params] | None:
         config = vae_config(metadata)
         if config is None:
             return None
-        return stated_params(config, encoder, decoder | {"padding_mode": self.default_padding})
+        return stated_params(config, decoder["steps"], self.default_padding)
 
     def assumptions(self, encoder: Params, decoder: Params) -> str | None:
         # A release's upsamplers tell its version, and so its padding and its shortcuts.

@@ -26,8 +26,8 @@ def vae_config(metadata: Mapping[str, str]) -> Params | None:
     return vae if isinstance(vae, dict) else None
 
 
-def stated_params(config: Params, encoder: Params, decoder: Params) -> tuple[Params, Params]:
-    """Return the params that the weights' shapes gave, with all that only `config` can tell."""
+def stated_params(config: Params, steps: list[str], default_padding: str) -> tuple[Params, Params]:
+    """Return the params that `config` settles, for a decoder with these `steps` and that default."""
     require(_FIXED | config, **_FIXED)
     if partial := [name for name, _ in _blocks(config, "encoder") if name in _PARTIAL_STRIDES]:
         raise UserError(f"its header gives the encoder a `{partial[0]}` block, which is not supported.")
@@ -36,14 +36,14 @@ def stated_params(config: Params, encoder: Params, decoder: Params) -> tuple[Par
     if "decode_timestep" in config:
         stated["timestep"] = read_number(config, "decode_timestep", 0.0)
     if blocks := _blocks(config, "decoder"):
-        stated["upsample_residual"] = _shortcuts(blocks, decoder["steps"])
-    return encoder | _padding(config, "encoder"), decoder | _padding(config, "decoder") | stated
+        stated["upsample_residual"] = _shortcuts(blocks, steps)
+    return _padding(config, "encoder", "zeros"), _padding(config, "decoder", default_padding) | stated
 
 
-def _padding(config: Params, network: str) -> Params:
+def _padding(config: Params, network: str, default: str) -> Params:
     mode = config.get("spatial_padding_mode", config.get(f"{network}_spatial_padding_mode"))
     if mode is None:
-        return {}
+        mode = default
     if mode not in get_args(Border):
         raise UserError(f"its header pads with {mode!r}. Supported: {', '.join(get_args(Border))}.")
     return {"padding_mode": mode}

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
-
 from sgm.config.schema import plain
 from sgm.errors import UserError
 from vae_modules.weights.family import Params
@@ -17,25 +15,28 @@ def as_trained(config: Mapping[str, Any], architecture: Params) -> Params:
     """Return an autoencoder's `config`, with a run's value for each of those params that it leaves out."""
     parts = dict(config.get("params") or {})
     for name in parts.keys() & {"encoder_config", "decoder_config"}:
-        given: Any = parts[name] or {}
-        given = OmegaConf.to_container(given, resolve=True) if isinstance(given, DictConfig) else given
+        given = plain(parts[name] or {})
         kept = _trained_params(given, architecture.get("params", {}).get(name, {}))
         parts[name] = {**given, "params": {**kept, **(given.get("params") or {})}} if kept else parts[name]
     return {**config, "params": parts}
 
 
 def as_stated(config: Mapping[str, Any], header: Params) -> Params:
-    """The same for the architecture that a file's `header` states, which `config` may not contradict."""
-    config = as_trained(config, header)
-    for name in config["params"].keys() & {"encoder_config", "decoder_config"}:
-        given = config["params"][name] or {}
-        for key, value in _trained_params(given, header["params"][name]).items():
-            if key != "timestep" and plain(given["params"][key]) != plain(value):  # a timestep is a choice
+    """Return `config` with the params that a file's `header` settles. It may not contradict them."""
+    completed: Params = plain(config)
+    for name, stated in header["params"].items():
+        given = (completed.get("params") or {}).get(name)
+        # LTX's two encoders are one network. A class from elsewhere may have other params.
+        if not isinstance(given, dict) or _module(given) != _module(stated):
+            continue
+        given["params"] = params = stated["params"] | (given.get("params") or {})
+        for key, value in stated["params"].items():
+            if key != "timestep" and params[key] != value:  # a timestep is a choice
                 raise UserError(
-                    f"its header says that the {name.removesuffix('_config')}'s `{key}` is {value!r}, and "
-                    f"the config says {given['params'][key]!r}. Leave that key, or the config, out."
+                    f"by its header, the {name.removesuffix('_config')}'s `{key}` is {value!r}, and "
+                    f"the config says {params[key]!r}. Leave that key, or the config, out."
                 )
-    return config
+    return completed
 
 
 def as_taught(teacher: Params, record: Params) -> Params:
@@ -51,6 +52,10 @@ def as_taught(teacher: Params, record: Params) -> Params:
         for name in ("encoder_config", "decoder_config")
     }
     return teacher | {"params": parts | networks}
+
+
+def _module(block: Params) -> str:
+    return str(block.get("target")).rpartition(".")[0]
 
 
 def _trained_params(given: Mapping[str, Any], trained: Params) -> Params:

@@ -48,23 +48,25 @@ def infer_model(vae: Tensors, others: Tensors, metadata: Mapping[str, str]) -> I
         UserError: With the end of a sentence about the file, if it is of no known family.
     """
     family, (encoder, decoder, scale) = _from_shapes(vae)
-    stated = family.read_header(metadata, encoder, decoder)
+    stated = family.read_header(metadata, decoder)
     doubt = None if stated else family.assumptions(encoder, decoder)
     if SCALE_KEY in metadata:
         scale = _read_record(metadata[SCALE_KEY])
     else:
         scale = family.recognise_scale(vae, others, metadata) or scale
-    encoder, decoder = stated or (encoder, decoder)
+    if stated:
+        encoder |= stated[0]
+        decoder |= stated[1]
     return Inferred(family, encoder, decoder, scale, doubt)
 
 
 def header_architecture(vae: Tensors, metadata: Mapping[str, str]) -> Params | None:
-    """Return the architecture, if the file's header states one and its weights are of a known family."""
+    """Return the part of the architecture that the file's header settles, if its family has headers."""
     try:
-        family, (encoder, decoder, _) = _from_shapes(vae)
+        family, (_, decoder, _) = _from_shapes(vae)
     except UserError:
         return None
-    stated = family.read_header(metadata, encoder, decoder)
+    stated = family.read_header(metadata, decoder)
     return family.architecture(*stated) if stated else None
 
 

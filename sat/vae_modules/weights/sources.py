@@ -217,10 +217,11 @@ def _file_source(path: Path) -> ModelSource:
 
 def _bare_source(name: str, contents: Tensors, metadata: Mapping[str, str]) -> ModelSource:
     tensors, others = split_checkpoint(contents)
+    with _loading(name):  # no config would help with a header that cannot be followed
+        header = header_architecture(tensors, metadata)
 
     def complete(config: Mapping[str, Any]) -> Params:
         with _loading(name):
-            header = header_architecture(tensors, metadata)
             return as_stated(config, header) if header else dict(config)
 
     source = partial(ModelSource, name, tensors=lambda: tensors, is_bare=True, complete=complete)

@@ -18,6 +18,7 @@ from sgm.runs.folder import list_checkpoints
 from tests.helpers.paths import RELEASED, ROOT
 from tests.helpers.reference import tiny_diffusers_model
 from tests.helpers.training import ENCODER, LOSS, QUICK, SMALL_DATA, TINY, assert_identical, train
+from tests.helpers.weights import rewritten_record
 from vae_modules import load_vae
 from vae_modules.regularizers import FSQRegularizer
 from vae_modules.weights.export import save_sat
@@ -105,6 +106,22 @@ def test_a_run_of_format_1_that_froze_its_encoder_by_groups_did_not_measure_its_
     (tmp_path / "checkpoint.json").write_text(json.dumps(record))
     origins = [Checkpoint(each).record()["latent_scale"].get("origin") for each in (STORED / "2", tmp_path)]
     assert origins == ["measured", None]
+
+
+@pytest.mark.parametrize("is_respelt", [False, True])
+def test_a_run_of_format_1_resumes_without_its_guessed_scale(published, tmp_path, data, is_respelt):
+    source = load_vae(published)
+    save_sat(source, tmp_path / "vae.pt")
+    (tmp_path / "model.yaml").write_text(yaml.safe_dump({"model": source.architecture}))
+    run = tmp_path / "run", tmp_path / "vae.pt", data, "args.decoder_only=true"
+    tune(*run, steps=1, files=[tmp_path / "model.yaml"])
+    with rewritten_record(list_checkpoints(tmp_path / "run")[0]) as record:
+        record["format_version"] = 1
+        record["latent_scale"] = {"scaling_factor": 0.18215, "shift_factor": 0.0, "mean": None, "std": None}
+        if is_respelt:  # today's config writes out a default
+            del record["config"]["model"]["params"]["encoder_config"]["params"]["dropout"]
+    assert not tune(*run, steps=2, files=[tmp_path / "model.yaml"]).has_latent_scale
+    assert list_checkpoints(tmp_path / "run")[0].folder.name == "2"
 
 
 def test_a_stored_students_teacher_keeps_its_timestep():

@@ -1,12 +1,12 @@
 """What LTX's weights do not tell: the timestep, and the config in a file's header."""
 
-import hashlib
 import itertools
 import json
 
 import pytest
 import torch
 import yaml
+from omegaconf import OmegaConf
 from safetensors.torch import save_file
 
 from sgm.errors import UserError
@@ -16,9 +16,11 @@ from tests.helpers.publishers import in_original_names
 from tests.helpers.reference import relative_error, tiny_diffusers_model
 from tests.helpers.sampling import assert_shows, frames_of, make_clip, run
 from tests.helpers.training import SMALL_DATA, train
-from tests.helpers.weights import assert_same_result
+from tests.helpers.weights import assert_same_result, rewritten_record
 from vae_modules import load_vae
 from vae_modules.autoencoder import VideoAutoencoder
+from vae_modules.weights.runs import as_stated
+from vae_modules.weights.single_files import header_architecture
 
 
 def with_header(reference, path, **config):
@@ -42,17 +44,47 @@ def decoder_blocks(*residual):
 )
 def test_the_header_is_followed(header, options, tmp_path):
     reference = tiny_diffusers_model("ltx2", **options)
+    header = {"decoder_blocks": decoder_blocks(True, True)} | header
     path = with_header(reference, tmp_path / "ltx.safetensors", **header)
     assert_same_result(load_vae(path), reference)
 
     config = load_vae(tiny_diffusers_model("ltx2")).architecture
-    with pytest.raises(UserError, match=r"its header says that the ..coder's `\w+` is .* the config says"):
+    with pytest.raises(UserError, match=r"by its header, the ..coder's `\w+` is .* the config says"):
         load_vae(path, config=config)
     for network in ("encoder_config", "decoder_config"):
         for key in ("padding_mode", "causal", "upsample_residual"):
             config["params"][network]["params"].pop(key, None)
     assert_same_result(load_vae(path, config=config), reference)
     assert_same_result(VideoAutoencoder(**config["params"], ckpt_path=str(path)).eval(), reference)
+
+
+@pytest.mark.parametrize(("name", "is_timed"), [("ltx_video", True), ("ltx2", False)])
+def test_a_shipped_config_agrees_with_the_header_of_its_release(name, is_timed):
+    config = OmegaConf.load(ROOT / f"configs/models/{name}.yaml").model
+    vae = load_vae(None, device="meta", config=config)
+    header = {"causal_decoder": False, "timestep_conditioning": is_timed}
+    header["decoder_blocks"] = decoder_blocks(True, True, True)
+    stated = header_architecture(in_original_names(vae), {"config": json.dumps({"vae": header})})
+    assert load_vae(None, device="meta", config=as_stated(config, stated)).architecture == vae.architecture
+
+
+def test_a_config_takes_the_header_under_either_encoder_class_and_its_conditioning_too(tmp_path):
+    reference = tiny_diffusers_model("ltx095")
+    header = {"spatial_padding_mode": "reflect", "timestep_conditioning": True}
+    path = with_header(reference, tmp_path / "ltx.safetensors", **header)
+    config = load_vae(reference).architecture
+    encoder, decoder = (config["params"][name] for name in ("encoder_config", "decoder_config"))
+    encoder["target"] = "vae_modules.ltx.LTX2Encoder"
+    del encoder["params"]["padding_mode"], decoder["params"]["padding_mode"]
+    del decoder["params"]["timestep_conditioning"]
+    vae = load_vae(path, config=config)
+    assert vae.encoder.params["padding_mode"] == "reflect" and vae.decoder.params["timestep_conditioning"]
+
+
+def test_a_config_gives_the_shortcuts_that_a_header_does_not_list(tmp_path):
+    reference = tiny_diffusers_model("ltx2", upsample_residual=(True, False))
+    path = with_header(reference, tmp_path / "ltx.safetensors", causal_decoder=False)
+    assert_same_result(load_vae(path, config=load_vae(reference).architecture), reference)
 
 
 def test_a_config_does_not_excuse_a_header_that_cannot_be_followed(tmp_path):
@@ -74,8 +106,9 @@ def test_a_config_does_not_excuse_a_header_that_cannot_be_followed(tmp_path):
     ],
 )
 def test_a_header_that_cannot_be_followed_is_refused(header, message, tmp_path):
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(UserError, match=message) as refusal:
         load_vae(with_header(tiny_diffusers_model("ltx2"), tmp_path / "ltx.safetensors", **header))
+    assert "Give the model's config" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(("header", "timestep"), [({}, 0.05), ({"decode_timestep": 0.2}, 0.2)])
@@ -108,13 +141,25 @@ def test_the_flag_sets_the_timestep_of_every_task_that_decodes(saved, tmp_path):
 
 def forget_the_timestep(checkpoint):
     """Rewrite a checkpoint's record as the releases without that param wrote it."""
-    record, path = checkpoint.record(), checkpoint.folder / "checkpoint.json"
-    for architecture in (record["architecture"], record["fixed_settings"]["model"]):
-        del architecture["params"]["decoder_config"]["params"]["timestep"]
-    before = hashlib.sha256(path.read_bytes()).hexdigest()
-    path.write_text(json.dumps(record))
-    sums = checkpoint.folder / "SHA256SUMS"
-    sums.write_text(sums.read_text().replace(before, hashlib.sha256(path.read_bytes()).hexdigest()))
+    with rewritten_record(checkpoint) as record:
+        for architecture in (record["architecture"], record["fixed_settings"]["model"]):
+            del architecture["params"]["decoder_config"]["params"]["timestep"]
+
+
+def test_a_stored_student_resumes_though_it_ignored_its_teachers_header(tmp_path):
+    reference, teacher, folder = tiny_diffusers_model("ltx2"), tmp_path / "ltx.safetensors", tmp_path / "run"
+    words = [f"args.train_data=[{ROOT / 'tests/videos/clean.mp4'}]", f"args.teacher={teacher}"]
+    words += ["args.eval_iters=1", "deepspeed.train_batch_size=1"]
+    words += ["model.params.decoder_config={target: vae_modules.compact.CompactDecoder, params: {ch: 4}}"]
+    with_header(reference, teacher)
+    train(folder, *words, "args.train_iters=1", files=[], shrink=SMALL_DATA)
+    with rewritten_record(list_checkpoints(folder)[0]) as record:
+        record["format_version"] = 1
+        del record["teacher_architecture"]
+    with_header(reference, teacher, encoder_spatial_padding_mode="reflect")
+    train(folder, *words, "args.train_iters=2", files=[], shrink=SMALL_DATA)
+    assert list_checkpoints(folder)[0].folder.name == "2"
+    assert load_vae(folder).encoder.params["padding_mode"] == "zeros"
 
 
 def test_a_run_that_was_stored_without_a_timestep_keeps_zero(tmp_path):
