@@ -23,7 +23,7 @@ from sgm.inference.contract import check_structure, foreign_stages
 from sgm.inference.open_calls import OpenCall
 from sgm.inference.workload import Features, Schedule
 from sgm.layers.network import Chain, Network, Stage
-from sgm.parallel.distributed import Message
+from sgm.parallel.distributed import Message, Transfer
 from sgm.parallel.execution import Conditions, Execution
 from sgm.parallel.grid import Grid
 from sgm.parallel.plan import Plan
@@ -192,14 +192,14 @@ class _ThreadGrid(Grid):
     def rank(self) -> int:
         return self.index
 
-    def post(self, sends: Sequence[Message], receives: Sequence[Message], device: torch.device) -> list[Any]:
+    def post(self, sends: Sequence[Message], receives: Sequence[Message], device: torch.device) -> Transfer:
         for peer, tensor in sends:
             self.mail[self.index, peer].put(tensor.clone())
         for peer, out in receives:
             if (message := self.mail[peer, self.index].get(timeout=_TIMEOUT)) is None:
                 raise threading.BrokenBarrierError
             out.copy_(message)
-        return []
+        return Transfer()
 
     def sum_in_place(self, x: Tensor) -> None:
         parts = x.new_empty(self.size, *x.shape)

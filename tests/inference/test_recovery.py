@@ -1,13 +1,17 @@
 """A device that runs out of memory, and a stream whose graph would."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from sgm.errors import UserError
-from sgm.inference import Runner
+from sgm.inference import Runner, runner
 from sgm.inference.stripes import Stripes
+from sgm.parallel.distributed import Transfer
 from tests.helpers.memory import Watch, least_budget, running_out
-from tests.helpers.models import assert_same, model, noise, scheduled, weighted_sum
+from tests.helpers.models import assert_same, model, noise, restore, saved, scheduled, weighted_sum
+from tests.helpers.ranks import launch
 from vae_modules import Plan
 
 Z = noise(1, 4, 7, 6, 6)
@@ -88,6 +92,47 @@ def test_where_nothing_needs_less_the_error_is_the_devices():
         vae.decode(Z)
 
 
+def failing_once(function):
+    errors = [torch.OutOfMemoryError("CUDA out of memory.")]
+
+    def run(*args):
+        if errors:
+            raise errors.pop()
+        return function(*args)
+
+    return run
+
+
+@torch.no_grad()
+def running_out_on_one_rank(state, plan):
+    """Each way's video, and the estimates of its plans."""
+    vae = restore(*state, Plan(**plan))
+    rank = vae.grid.rank
+    vae.plan = Plan(**plan, memory=int(1.5 * least_budget(vae, lambda: vae.decode(Z), **plan)))
+    results = []
+    with running_out(vae.decoder, at=int(rank == 0)) as peaks:
+        results.append((vae.decode(Z), peaks))
+    with running_out(vae.decoder, at=2 * rank) as peaks:
+        results.append((torch.cat(list(vae.decode_stream(Z.split(1, dim=2))), dim=2), peaks))
+    in_flight = failing_once(Transfer.wait) if rank else Transfer.wait
+    with running_out(vae.decoder, at=0) as peaks, mock.patch.object(Transfer, "wait", in_flight):
+        results.append((vae.decode(Z), peaks))
+    return results
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("name", "plan"),
+    [("wan21", {"height": 2}), pytest.param("cogvideox", {"time": 2}, marks=pytest.mark.full)],
+)
+def test_if_one_rank_runs_out_all_start_again(name, plan):
+    expected = model(name).decode(Z)
+    for results in launch(running_out_on_one_rank, 2, saved(name), plan, timeout=60):
+        for video, (first, again) in results:
+            assert_same(video, expected)
+            assert again < first
+
+
 def test_a_call_with_gradients_is_not_run_twice():
     vae = model("wan21")
     with running_out(vae.decoder, at=1) as peaks, pytest.raises(torch.OutOfMemoryError):
@@ -105,6 +150,14 @@ def test_a_stream_with_gradients_keeps_to_its_budget_or_is_refused():
     with Watch() as watch, pytest.raises(UserError, match=r"keeps all its activations.*no_grad"):
         list(vae.decode_stream(z[:, :, :1] for _ in range(500)))
     assert watch.peak <= vae.plan.memory_bytes
+
+
+def test_the_free_memory_is_a_budget_for_a_stream_with_gradients_too():
+    vae = model("wan21", Plan(chunk_frames=4)).float()
+    z = noise(1, 4, 1, 4, 4).float().requires_grad_()
+    free = mock.patch.object(runner, "budget_of", return_value=40 * 2**20)
+    with free, pytest.raises(UserError, match=r"keeps all its activations.*the free memory is 40"):
+        list(vae.decode_stream(z for _ in range(500)))
 
 
 def test_a_stream_in_stripes_cannot_begin_to_need_gradients():

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from sgm.inference import Runner
+from sgm.inference import Runner, runner
 from sgm.inference.striped_streams import StripedStream
 from sgm.inference.stripes import Stripes, striped_runs
 from sgm.layers import Conv, Head, ResidualBlock, RMSNorm, Series, Stage
@@ -313,6 +313,25 @@ def test_stripes_alone_meet_a_budget_and_a_streams_memory_is_flat():
     short, long = stream(80), stream(144)  # both are over two segments
     assert long <= 1.01 * short
     assert long <= vae.plan.memory
+
+
+def peak_in_stripes(state, z):
+    vae = restore(*state).float()
+    with torch.no_grad():
+        least = least_budget(vae, lambda: vae.decode(z), height=2, offload=False)
+        vae.plan = Plan(height=2, memory=int(1.1 * least), offload=False)
+        with Watch() as watch, mock.patch.object(runner, "OpenCall", wraps=runner.OpenCall) as opened:
+            vae.decode(z)
+    return watch.peak / vae.plan.memory, opened.call_args.args[1]
+
+
+@pytest.mark.full
+def test_each_rank_keeps_to_its_budget_in_stripes():
+    vae = wide_wan()
+    state = vae.architecture, vae.state_dict()
+    for share, chosen in launch(peak_in_stripes, 2, state, noise(1, 2, 3, 128, 64).float()):
+        assert chosen.stripes
+        assert share <= 1
 
 
 def test_the_description_states_the_stripes_and_the_slowdown():

@@ -113,8 +113,7 @@ def first_messages():
     message = [(1 - rank, torch.zeros(1))]
     with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as batch:
         for _ in range(2):
-            for request in grid.post(message * (rank == 0), message * (rank == 1), cpu):
-                request.wait()
+            grid.post(message * (rank == 0), message * (rank == 1), cpu).wait()
     return [sorted({operation.peer for operation in call.args[0]}) for call in batch.call_args_list]
 
 

@@ -2,9 +2,9 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Self
 
 import torch
@@ -24,6 +24,7 @@ from sgm.parallel.agreement import check_agreement
 from sgm.parallel.eager import eager
 from sgm.parallel.grid import BackwardClaim
 from sgm.parallel.plan import format_bytes
+from sgm.parallel.roll_call import running_out_together
 from sgm.volumes.boxes import ceil_div
 from sgm.volumes.spill import Spill
 
@@ -93,7 +94,7 @@ class OpenCall:
     def whole(self, x: Tensor) -> Tensor:
         """The output for a whole clip. Each micro-batch is finished before the next begins."""
         outputs = []
-        with closing(self._backend):
+        with closing(self._backend), self._roll_call():
             for stream, part in self._split(x):
                 if stream.schedule.backward_by_chunks:
                     outputs.append(run_with_backward_by_chunks(stream, part))
@@ -155,9 +156,22 @@ class OpenCall:
 
     @eager
     def _next(self, chunks: Iterator[Tensor]) -> Tensor | None:
-        with self._gradient_mode():
+        with self._gradient_mode(), self._roll_call():
             y = next(chunks, None)
         return y if y is None or self._claim is None else self._claim.hold_in(y)
+
+    def _roll_call(self) -> AbstractContextManager[None]:
+        if self.call.grid.size == 1 or self.call.gradients or self.has_graph or not self._may_run_out:
+            return nullcontext()
+        return running_out_together(self.call.grid, self.call.work.device)
+
+    @cached_property
+    def _may_run_out(self) -> bool:
+        """Roll calls would slow down the quick calls, which have memory to spare."""
+        call = self.call
+        if self._budget is None:
+            return False
+        return call.work.grows or 2 * estimate(call.own_work, self.schedule, call.plan).device > self._budget
 
     def _gradient_mode(self) -> AbstractContextManager[None]:
         return torch.set_grad_enabled(torch.is_grad_enabled() and self.has_graph)
@@ -167,20 +181,21 @@ class OpenCall:
         return zip(self._streams, parts, strict=True)
 
     def _check_graph_fits(self, latents: int) -> None:
-        """Refuse a piece with which the graph would outgrow `plan.memory`. The history keeps it alive."""
+        """Refuse a piece with which the graph would outgrow the budget. The history keeps it alive."""
         plan = self.call.plan
         if isinstance(self._streams[0], StripedStream):
             raise UserError(
                 "This stream began without gradients, and runs in stripes, which have none. To sample, run "
                 "all of it under torch.no_grad(). For gradients, pass the whole clip to encode or decode."
             )
-        if plan.memory_bytes is None:
+        if self._budget is None:
             return
         work = replace(self.call.work, latents=latents, gradients=True)
-        if (needed := estimate(work, replace(self.schedule, stripes=None), plan).device) > plan.memory_bytes:
+        if (needed := estimate(work, replace(self.schedule, stripes=None), plan).device) > self._budget:
+            limit = "plan.memory" if plan.memory else "the free memory"
             raise UserError(
                 f"A stream with gradients keeps all its activations: {format_bytes(needed)} by latent "
-                f"{latents}, and plan.memory is {format_bytes(plan.memory_bytes)}. To sample, run it under "
+                f"{latents}, and {limit} is {format_bytes(self._budget)}. To sample, run it under "
                 "torch.no_grad(). For gradients, pass the whole clip to encode or decode."
             )
 

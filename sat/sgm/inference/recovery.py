@@ -1,12 +1,12 @@
 """Running out of memory is not the end: other programs can take what was free when a call was planned.
 
-Only a rank that is alone can start again. One of several has left the others waiting for its messages.
+Ranks that share a clip start again only if a roll call has stopped them all at the same message.
 """
 
 import copy
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -21,8 +21,10 @@ from sgm.inference.open_calls import OpenCall
 from sgm.inference.schedule import OverBudgetError, schedule_of
 from sgm.inference.streams import join_in_time
 from sgm.inference.workload import Schedule
+from sgm.parallel.grid import Grid
 from sgm.parallel.plan import format_bytes
 from sgm.parallel.region import Scale
+from sgm.parallel.roll_call import SharedOutOfMemoryError
 
 logger = logging.getLogger(__name__)
 
@@ -41,14 +43,30 @@ class _Attempt:
 _attempts: ContextVar[tuple[_Attempt, ...]] = ContextVar("attempts", default=())  # the outermost first
 
 
+def ceiling() -> int | None:
+    """The least estimate with which an attempt at this thread's work has run out."""
+    return min(
+        (attempt.too_much for attempt in _attempts.get() if attempt.too_much is not None), default=None
+    )
+
+
+def below(too_much: int | None) -> AbstractContextManager[None]:
+    """Plan the calls inside as a rank with this `ceiling` does."""
+    return _trying(_Attempt(too_much))
+
+
+def shared_by(grid: Grid) -> type[torch.OutOfMemoryError]:
+    """The kind of running out that every rank of `grid` has raised."""
+    return torch.OutOfMemoryError if grid.size == 1 else SharedOutOfMemoryError
+
+
 def plan_call(call: Call, budget: int | None) -> tuple[Schedule, int | None]:
     """A call's schedule, and the budget that it has after any attempts that ran out."""
-    attempts = _attempts.get()
-    if failures := [attempt.too_much for attempt in attempts if attempt.too_much is not None]:
-        schedule, budget = _plan_below(min(failures), call, budget)
+    if (too_much := ceiling()) is not None:
+        schedule, budget = _plan_below(too_much, call, budget)
     else:
         schedule = schedule_of(call, budget)
-    for attempt in attempts:
+    for attempt in _attempts.get():
         attempt.planned = partial(_peak, call, schedule)
     return schedule, budget
 
@@ -65,10 +83,11 @@ def _plan_below(too_much: int, call: Call, budget: int | None) -> tuple[Schedule
         return schedule_of(call, refusal.least), refusal.least
 
 
-def within_less_if_need_be(work: Callable[[], T], rewind: Callable[[], None] = lambda: None) -> T:
+def within_less_if_need_be(work: Callable[[], T], grid: Grid, rewind: Callable[[], None] = lambda: None) -> T:
     """Call `work`, and again each time that the device runs out, with its calls planned within less.
 
     Args:
+        grid: The ranks that take part in its calls.
         rewind: Undoes what a failed attempt has changed.
 
     Raises:
@@ -79,7 +98,7 @@ def within_less_if_need_be(work: Callable[[], T], rewind: Callable[[], None] = l
         try:
             with _trying(attempt):
                 return work()
-        except torch.OutOfMemoryError:
+        except shared_by(grid):
             if attempt.planned is None:
                 raise
         # Outside the handler, whose traceback holds the tensors.
@@ -99,7 +118,7 @@ class RecoveringStream:
     def __init__(self, opened: OpenCall, reopen: Callable[[Call], OpenCall]) -> None:
         self.opened = opened
         self._reopen = reopen
-        self._fed: list[Tensor] | None = [] if opened.call.grid.size == 1 else None
+        self._fed: list[Tensor] | None = []
         self._given = 0  # frames
         self._made = 0  # by the latest start, which may hold back frames that an earlier one gave
         self._is_catching_up = False
@@ -137,7 +156,7 @@ class RecoveringStream:
                         self._given = max(self._given, self._made)
                         yield y[:, :, old:].contiguous() if old else y
                 break
-            except torch.OutOfMemoryError:
+            except shared_by(self.opened.call.grid):
                 if self._fed is None or self.opened.has_graph:
                     raise
             self._is_catching_up = True
@@ -164,7 +183,7 @@ def _trying(attempt: _Attempt) -> Iterator[None]:
     except OverBudgetError as refusal:
         if attempt.too_much is None:
             raise
-        raise torch.OutOfMemoryError(f"The device ran out of memory, also within less. {refusal}") from None
+        raise SharedOutOfMemoryError(f"The device ran out of memory, also within less. {refusal}") from None
     finally:
         _attempts.reset(token)
 

@@ -13,7 +13,9 @@ from torch import Tensor
 from sgm.errors import UserError, option
 from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.conditions import takes_timestep
+from sgm.inference.recovery import below, ceiling
 from sgm.io.transfers import upload
+from sgm.parallel.roll_call import SharedOutOfMemoryError
 from sgm.parallel.windows import CLIP
 
 logger = logging.getLogger(__name__)
@@ -67,8 +69,10 @@ class Replica:
 
     def follow(self) -> None:
         """On the other ranks: take part in each of the leader's calls, until it calls `release`."""
-        while (function := self.grid.share(None)) is not None:
-            with suppress(UserError):  # The model raises these on all ranks, and the leader reports them.
+        while (order := self.grid.share(None)) is not None:
+            function, too_much = order
+            # The model raises these on all ranks. The leader reports them, or starts again.
+            with suppress(UserError, SharedOutOfMemoryError), below(too_much):
                 _drain(function(self.vae, self._receive()))
 
     def release(self) -> None:
@@ -93,7 +97,7 @@ class Replica:
                 raise
             self.grid.share(_Message.END)
 
-        self.grid.share(function)
+        self.grid.share((function, ceiling()))
         results = function(self.vae, send())
         try:
             yield results

@@ -85,8 +85,8 @@ class Runner:
         with call.grid.turn(), torch.set_grad_enabled(call.gradients):
             call = call.check_agreement("a whole clip", x, call.options, is_first=True)
             call = self._with_shared_noise(call)
-            if not call.gradients and call.grid.size == 1:
-                return within_less_if_need_be(lambda: self._start(call).whole(x))
+            if not call.gradients:
+                return within_less_if_need_be(lambda: self._start(call).whole(x), call.grid)
             y = self._start(call).whole(x)
         return y if claim is None else claim.hold_in(y)
 

@@ -9,6 +9,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ from torch.distributed import Work as Work
 from torch.distributed.distributed_c10d import _get_default_store
 
 from sgm.errors import UserError
+from sgm.recording import Handle
 
 logger = logging.getLogger(__name__)
 
@@ -247,36 +249,96 @@ def _check_same_size(size: int) -> None:
             )
 
 
+# Messages in flight
+
+
+class Transfer(Handle):
+    """Point-to-point messages in flight, whose tensors it keeps alive."""
+
+    def __init__(self, requests: Sequence[Work] = (), tensors: Sequence[Tensor] = ()) -> None:
+        self._requests = list(requests)
+        self._tensors = tensors
+
+    def wait(self) -> None:
+        """Block until all have arrived. It may be called again, which gloo's own requests do not allow."""
+        while self._requests:
+            self._requests.pop().wait()
+        self._tensors = ()
+
+
+@dataclass
+class Watcher:
+    """Runs `before` ahead of each message on `group`, and keeps the transfers that were started."""
+
+    group: ProcessGroup
+    before: Callable[[], None]
+    transfers: list[Transfer] = field(default_factory=list)
+
+    def wait(self) -> None:
+        """Finish the transfers."""
+        for transfer in self.transfers:
+            transfer.wait()
+
+
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
+
+
+@contextmanager
+def watching(watcher: Watcher | None) -> Iterator[None]:
+    """Show this thread's messages to `watcher`."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
+
+
+def _announce(group: ProcessGroup | None) -> Watcher | None:
+    watcher = _watcher.get()
+    if watcher is None or watcher.group is not group:
+        return None
+    watcher.before()
+    return watcher
+
+
 # Tensors. They must be contiguous: gloo silently sends the wrong elements of a strided one.
 
 
 def all_reduce(tensor: Tensor, group: ProcessGroup | None = None) -> None:
     """Replace `tensor` by its sum over the ranks."""
+    _announce(group)
     dist.all_reduce(tensor, group=group)
 
 
 def all_gather(tensor: Tensor, group: ProcessGroup) -> Tensor:
     """Every rank's `tensor`, all of one shape, stacked in rank order."""
     tensors = [torch.empty_like(tensor) for _ in range(group.size())]
+    _announce(group)
     dist.all_gather(tensors, tensor, group=group)
     return torch.stack(tensors)
 
 
 def start_broadcast(tensor: Tensor, source: int, group: ProcessGroup | None) -> Work:
     """Start filling `tensor` with that of the group's rank `source`. Returns what to wait on."""
+    _announce(group)
     return dist.broadcast(tensor, group=group, group_src=source, async_op=True)
 
 
 def start_send_receive(
     sends: Sequence[Message], receives: Sequence[Message], group: ProcessGroup
-) -> list[Work]:
-    """Start point-to-point messages in one batch, as NCCL needs. Returns what to wait on."""
+) -> Transfer:
+    """Start point-to-point messages in one batch, as NCCL needs."""
     operations = [
         dist.P2POp(operation, tensor, dist.get_global_rank(group, peer), group)
         for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
         for peer, tensor in messages
     ]
-    return dist.batch_isend_irecv(operations) if operations else []
+    watcher = _announce(group)
+    requests = dist.batch_isend_irecv(operations) if operations else []
+    transfer = Transfer(requests, [operation.tensor for operation in operations])
+    if watcher is not None:
+        watcher.transfers.append(transfer)
+    return transfer
 
 
 def any_rank(flag: bool) -> bool:
@@ -300,6 +362,7 @@ def broadcast_object(value: T, group: ProcessGroup | None = None) -> T:
     """The `value` of the group's first rank."""
     values = [value]
     if dist.is_initialized():
+        _announce(group)
         dist.broadcast_object_list(values, group=group, group_src=0)
     return values[0]
 
@@ -309,6 +372,7 @@ def all_gather_object(value: T, group: ProcessGroup | None = None) -> list[T]:
     if not dist.is_initialized():
         return [value]
     values: list[Any] = [None] * dist.get_world_size(group)
+    _announce(group)
     dist.all_gather_object(values, value, group)
     return values
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from sgm.parallel.distributed import Message
+from sgm.parallel.distributed import Transfer
 from sgm.parallel.grid import Grid
-from sgm.recording import Handle, call
+from sgm.recording import call
 from sgm.volumes.boxes import Box
 from sgm.volumes.volume import Parts, TensorVolume, Volume, allocate
 
@@ -81,20 +81,6 @@ class Routes:
                     yield Overlap(peer, held, wanted, box)
 
 
-class _Messages(Handle):
-    """Messages in flight, whose tensors it keeps alive."""
-
-    def __init__(
-        self, grid: Grid, sends: Sequence[Message], receives: Sequence[Message], device: torch.device
-    ) -> None:
-        self._tensors = (sends, receives)
-        self._requests = grid.post(sends, receives, device)
-
-    def wait(self) -> None:
-        while self._requests:
-            self._requests.pop().wait()
-
-
 class Exchange:
     """Starts the messages of `routes`. `sources` has the values of the boxes that this rank holds."""
 
@@ -115,13 +101,13 @@ class Exchange:
             for peer, index, _, box in routes.outgoing()
         ]
         receives = [(overlap.peer, _packed(buffer)) for overlap, buffer in self.inbox.items()]
-        self._messages = None if grid.size == 1 else call(_Messages, grid, sends, receives, like.device)
+        self._transfer = None if grid.size == 1 else call(type(grid).post, grid, sends, receives, like.device)
 
     def wait(self) -> None:
         """Block until every message has been sent and received."""
-        if self._messages is not None:
-            call(_Messages.wait, self._messages)
-            self._messages = None
+        if self._transfer is not None:
+            call(Transfer.wait, self._transfer)
+            self._transfer = None
 
     def volume(self, index: int) -> Volume:
         """This rank's wanted box number `index`. Reading a part waits only if that part is remote."""
@@ -310,7 +296,7 @@ def return_gradients(
         if overlap.peer != grid.rank
     ]
     inbox = {overlap: buffer(overlap.box, wire) for overlap in routes.outgoing()}
-    requests = grid.post(
+    transfer = grid.post(
         outbox, [(overlap.peer, _packed(part)) for overlap, part in inbox.items()], like.device
     )
 
@@ -323,8 +309,7 @@ def return_gradients(
     for overlap in incoming:
         if overlap.peer == grid.rank:
             add_gradient(overlap, total_at(overlap))
-    for request in requests:
-        request.wait()
+    transfer.wait()
     for overlap, part in inbox.items():
         total_at(overlap).add_(part.to(like.device))
     return totals

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sgm.errors import UserError
 from sgm.parallel import distributed, groups
-from sgm.parallel.distributed import Message, ProcessGroup, Work
+from sgm.parallel.distributed import Message, ProcessGroup, Transfer
 from sgm.parallel.plan import Plan
 from sgm.recording import Handle, call
 
@@ -173,10 +173,10 @@ class Grid(Handle):
         """The same without gradients, for a contiguous tensor on the `wire`."""
         distributed.all_reduce(x, self.group)
 
-    def post(self, sends: Sequence[Message], receives: Sequence[Message], device: torch.device) -> list[Work]:
-        """Start point-to-point messages, and return what to wait on. A rank with none calls it too."""
+    def post(self, sends: Sequence[Message], receives: Sequence[Message], device: torch.device) -> Transfer:
+        """Start point-to-point messages. A rank with none calls it too."""
         if self.group is None:
-            return []
+            return Transfer()
         self.connect(device)
         return distributed.start_send_receive(sends, receives, self.group)
 
@@ -195,8 +195,7 @@ class Grid(Handle):
         distributed.all_reduce(tokens, self.group)
         peers = [peer for peer in range(self.size) if peer != self.rank]
         sends, receives = ([(peer, row[peer]) for peer in peers] for row in tokens)
-        for request in distributed.start_send_receive(sends, receives, self.group):
-            request.wait()
+        distributed.start_send_receive(sends, receives, self.group).wait()
         _connected[self.group].add(wire)
 
     def _check_own_gpus(self, device: torch.device) -> None:

@@ -8,9 +8,11 @@ from sgm.data.latents import LatentReader
 from sgm.data.tasks import cutting
 from sgm.inference.stripes import Stripes
 from sgm.metrics import reconstruct_videos
-from tests.helpers.memory import running_out
-from tests.helpers.models import assert_same, model, scheduled
+from tests.helpers.memory import Watch, running_out
+from tests.helpers.models import assert_same, model, restore, saved, scheduled
+from tests.helpers.ranks import launch
 from tests.helpers.sampling import assert_shows, frames_of, make_clip
+from vae_modules import Plan
 
 
 @pytest.fixture
@@ -33,12 +35,42 @@ def test_a_file_goes_through_stripes_and_back(vae, clip, tmp_path):
     assert_shows(tmp_path / "by a latent.mp4", expected)
 
 
+@pytest.mark.full
+def test_memory_is_flat_in_stripes_from_file_to_file(vae, tmp_path):
+    def peak(frames):
+        clip = make_clip(tmp_path / f"{frames}.mp4", frames=frames, height=48, width=16)
+        with scheduled(stripes=Stripes(2, 4, 3)), Watch() as watch:
+            reconstruct_videos(vae, clip, tmp_path / f"{frames} again.mp4")
+        return watch.peak
+
+    short = peak(97)
+    assert peak(289) <= 1.01 * short
+
+
 def test_a_reconstruction_starts_again(vae, clip, tmp_path):
     expected = vae.decode(vae.encode(frames_of(clip)[None], sample=False))[0]
     with running_out(vae.encoder, at=3) as peaks:
         reconstruct_videos(vae, clip, tmp_path / "out.mp4", lossless=True)
     assert peaks[-1] <= 0.75 * peaks[0]
     assert_shows(tmp_path / "out.mp4", expected)
+
+
+def reconstruct_and_run_out_on_rank_1(state, clip, output):
+    vae = restore(*state, Plan(height=2, chunk_frames=8)).float().requires_grad_(False)
+    with running_out(vae.encoder, at=0) as peaks:
+        reconstruct_videos(vae, clip, output, lossless=True)
+    vae.plan = Plan(height=2, chunk_frames=8, memory=int(1.5 * peaks[0]))
+    with running_out(vae.encoder, at=3 * vae.grid.rank) as peaks:
+        reconstruct_videos(vae, clip, output, lossless=True, overwrite=True)
+    return peaks
+
+
+def test_ranks_that_share_a_file_start_it_again_together(vae, clip, tmp_path):
+    output = tmp_path / "out.mp4"
+    leader, follower = launch(reconstruct_and_run_out_on_rank_1, 2, saved("wan21"), clip, output, timeout=60)
+    assert leader == follower
+    assert leader[-1] < leader[0]
+    assert_shows(output, vae.decode(vae.encode(frames_of(clip)[None], sample=False))[0])
 
 
 def test_a_file_that_starts_again_gets_the_same_noise(tmp_path):

@@ -27,13 +27,14 @@ from sgm.data.tasks.results import FileResults, Tally
 from sgm.data.video.alpha import check_channels
 from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
-from sgm.inference.recovery import within_less_if_need_be
+from sgm.inference.recovery import shared_by, within_less_if_need_be
 from sgm.inference.replica import Replica
 from sgm.io.archives import file_size
 from sgm.io.digests import weights_digest
 from sgm.io.files import PathLike
 from sgm.parallel.agreement import check_job_agreement
 from sgm.parallel.distributed import world_rank, world_size
+from sgm.parallel.grid import Grid
 from sgm.parallel.world import run_once
 
 logger = logging.getLogger(__name__)
@@ -189,8 +190,7 @@ class Job(ABC, Generic[T]):
 
     def _within_memory(self, work: Callable[[], Result], file: InputFile) -> Result:
         """Start `work` again within less if the GPU runs out. At last that is a failure of this file."""
-        if self._replica and self._replica.grid.size > 1:  # the other ranks would be in a collective
-            return work()
+        grid = self._replica.grid if self._replica else Grid()
         on_cpu = torch.get_rng_state()
         on_devices = get_device_states(self.vae.last_layer if self._replica else None)
 
@@ -199,8 +199,8 @@ class Job(ABC, Generic[T]):
             set_device_states(*on_devices)
 
         try:
-            return within_less_if_need_be(work, rewind)
-        except torch.OutOfMemoryError:
+            return within_less_if_need_be(work, grid, rewind)
+        except shared_by(grid):
             raise UserError(
                 f"The device ran out of memory on {file.path}. Free some, or share each frame among ranks."
             ) from None
