@@ -201,9 +201,7 @@ class _Accelerated(nn.Module):
                     if not self.use_tiling:
                         raise
                 y = Runner(replace(runner.effective_plan, tiles=True))(network, x[:, :, :frames], **settings)
-        if not network.clamps:
-            return y
-        return y.clamp(-1, 1) if y.requires_grad else y.clamp_(-1, 1)
+        return network.clamped(y)
 
     @contextmanager
     def _shared_weights(self) -> Iterator[None]:

@@ -501,9 +501,7 @@ class Autoencoder(nn.Module, ABC):
         return without_sampling(self.regularizer)(moments, [0] * len(moments), *position)
 
     def _clamped(self, x: Tensor) -> Tensor:
-        if self.training or not self.decoder.clamps:
-            return x
-        return x.clamp(-1, 1) if x.requires_grad else x.clamp_(-1, 1)  # a copy would be a second result
+        return x if self.training else self.decoder.clamped(x)
 
     def _seeds(self, count: int, seeds: Sequence[int] | None) -> Sequence[int]:
         if seeds is not None and len(seeds) != count:

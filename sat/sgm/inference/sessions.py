@@ -90,9 +90,8 @@ class Session:
         with self._running():
             if self._runner.effective_plan.tiles and self._network.window != CLIP and not at_once:
                 parts = list(self._whole_chunks(chunk))
-            else:
-                parts = self._whole_windows(chunk)
-            return join_in_time(parts) if parts else self._no_frames()
+                return join_in_time(parts) if parts else self._no_frames()
+            return self._whole_windows(chunk)
 
     @eager
     def close(self, chunk: Tensor | None = None) -> Tensor:
@@ -100,15 +99,13 @@ class Session:
         with self._running():
             if chunk is not None:
                 self._waiting = self._joined(chunk)
-            rest = self._rest()
-            if rest is None:
-                self._runner.skip(self._network, "the end of a stream")
-                parts = []
+            if (rest := self._rest()) is None:
+                y = None
             elif self._network.window == CLIP and rest.shape[2]:
-                parts = [self._finished(self._runner(self._network, rest, **self.settings))]
+                y = self._finished(self._runner(self._network, rest, **self.settings))
             else:
-                parts = self._feed(rest, last=True)
-            result = parts[0] if parts else self._no_frames()
+                y = self._feed(rest, last=True)
+            result = self._no_frames() if y is None else y
             self._end("is closed")
             return result
 
@@ -148,17 +145,17 @@ class Session:
 
         yield from iter(step, None)
 
-    def _whole_windows(self, chunk: Tensor) -> list[Tensor]:
-        """The output, if there is any, up to the last norm window that `chunk` completes."""
+    def _whole_windows(self, chunk: Tensor) -> Tensor:
+        """The output up to the last norm window that `chunk` completes."""
         waiting = self._joined(chunk)
         ready = self._determined_frames(waiting.shape[2])
-        parts = []
         if ready:
-            parts = self._feed(waiting[:, :, :ready], last=False)
+            y = self._feed(waiting[:, :, :ready], last=False)
         else:
             self._runner.skip(self._network, f"a push that leaves {list(waiting.shape)} waiting")
+            y = None
         self._waiting = waiting[:, :, ready:].clone()  # the caller may reuse its buffer
-        return parts
+        return self._no_frames() if y is None else y
 
     def _whole_chunks(self, chunk: Tensor) -> Iterator[Tensor]:
         """The output for those of the plan's chunks that `chunk` completes."""
@@ -170,9 +167,7 @@ class Session:
         self._waiting = self._waiting.clone()
 
     def _last_chunks(self) -> Iterator[Tensor]:
-        if (rest := self._rest()) is None:
-            self._runner.skip(self._network, "the end of a stream")
-        else:
+        if (rest := self._rest()) is not None:
             yield from map(self._finished, self._opened(rest).outputs(rest, last=True))
         self._end("is closed")
 
@@ -180,6 +175,7 @@ class Session:
         """The input that ends the video, which may have no frames. None if there is nothing left to run."""
         is_owed = self._stream is not None and self._stream.opened.owes_frames
         if self._waiting is None or not (is_owed or self._waiting.shape[2]):
+            self._runner.skip(self._network, "the end of a stream")
             return None
         return differentiable(self._waiting)
 
@@ -224,7 +220,7 @@ class Session:
         """How many of the waiting frames end a norm window."""
         scale = self._network.in_scale
         done = scale.frames(self.position)
-        stop = scale.latents(done + waiting + 1) - 1
+        stop = scale.complete_latents(done + waiting)
         while stop > self.position and not self._network.window.starts_at(stop):
             stop -= 1
         return scale.frames(stop) - done
@@ -233,10 +229,10 @@ class Session:
         self._stream = self._stream or self._runner.open(self._network, x, **self.settings)
         return self._stream
 
-    def _feed(self, x: Tensor, last: bool) -> list[Tensor]:
+    def _feed(self, x: Tensor, last: bool) -> Tensor | None:
         """The output for `x`, unless it has no frames."""
         y = self._opened(x).feed(x, last, self.settings.get("options"))
-        return [self._finished(y)] if y.shape[2] else []
+        return self._finished(y) if y.shape[2] else None
 
     def _finished(self, y: Tensor) -> Tensor:
         start = self._given

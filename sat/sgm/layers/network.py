@@ -335,6 +335,12 @@ class Network(Chain):
             return nullcontext()
         return torch.autocast(like.device.type, enabled=False)
 
+    def clamped(self, y: Tensor) -> Tensor:
+        """Its result within [-1, 1], if it `clamps`. In place where possible, to hold no second one."""
+        if not self.clamps:
+            return y
+        return y.clamp(-1, 1) if y.requires_grad else y.clamp_(-1, 1)
+
     def rounded(self, y: Tensor) -> Tensor:
         """Its output `y`, in float16 if that was asked for and it computed in float32."""
         return y.half() if self._is_upcast else y

@@ -39,9 +39,13 @@ class Scale(NamedTuple):
         """How many latents it takes to cover the video's first `frames` frames."""
         return frames and 1 + ceil_div(frames - 1, self.time)
 
+    def complete_latents(self, frames: int) -> int:
+        """How many latents the video's first `frames` frames fill."""
+        return self.latents(frames + 1) - 1
+
     def trimmed(self, frames: int) -> int:
         """The most frames, up to `frames`, that fill their last latent."""
-        return self.frames(self.latents(frames + 1) - 1)
+        return self.frames(self.complete_latents(frames))
 
     def zoomed(self, zoom: tuple[float, float]) -> "Scale":
         """The scale after a layer that resamples time and space by these factors."""
