@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from sgm.config import instantiate_from_config
+from sgm.config.schema import plain
 from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
 from sgm.io.files import PathLike, real_path, user_path
@@ -61,6 +62,7 @@ def load_vae(
     """
     if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise UserError(f"dtype is {dtype!r}. Give a floating-point type, such as torch.float32.")
+    config = plain(config)
     is_meta = torch.device(device).type == "meta"
     if source is None:
         if config is None:

@@ -32,6 +32,7 @@ class SavedModel:
     latent_scale: dict[str, Any]
     source_config: dict[str, Any]
     may_have_guessed_scale: bool  # format 1 gave a scale even to a file of weights that states none
+    has_stated_factor: bool  # as `model.scale_factor`
 
 
 def parse_step(name: str) -> int | None:
@@ -94,17 +95,20 @@ def read_model(path: PathLike, ema: bool = True) -> SavedModel:
         latent_scale=record["latent_scale"],
         source_config=record["source_config"],
         may_have_guessed_scale=record["format_version"] == 1 and not _has_source_of_scale(record),
+        has_stated_factor=bool(_model_section(record).get("scale_factor")),
     )
+
+
+def _model_section(record: dict[str, Any]) -> dict[str, Any]:
+    return record.get("config", {}).get("model") or {}
 
 
 def _has_source_of_scale(record: dict[str, Any]) -> bool:
     """Whether the run measured its scale, or took it from a diffusers config or from its own."""
-    model = record.get("config", {}).get("model") or {}
+    model = _model_section(record)
     params = (model.get("first_stage_config") or model).get("params") or {}
     is_measured = record["latent_scale"].get("origin") == "measured"
-    return bool(
-        is_measured or record["source_config"] or model.get("scale_factor") or params.get("latent_scale")
-    )
+    return bool(is_measured or record["source_config"] or params.get("latent_scale"))
 
 
 def find_checkpoint(path: Path, for_training: bool = False) -> Checkpoint:

@@ -56,8 +56,10 @@ def recognise_scale(vae: Tensors, others: Tensors, metadata: Mapping[str, str]) 
     return stated or _SCALE_BY_FINGERPRINT.get(fingerprint(vae), LatentScale.unknown())
 
 
-def unguessed_scale(recorded: LatentScale, vae: Tensors) -> LatentScale:
+def unguessed_scale(recorded: LatentScale, vae: Tensors, has_stated_factor: bool) -> LatentScale:
     """Return the scale of a run of format 1, which took any bare file for Stable Diffusion's or Flux's."""
+    if has_stated_factor:  # which left the guessed shift
+        return _SD3 if recorded == LatentScale(_SD3.scaling_factor, _FLUX.shift_factor) else recorded
     return recognise_scale(vae, {}, {}) if recorded in (_STABLE_DIFFUSION, _FLUX) else recorded
 
 

@@ -1,6 +1,6 @@
 """What a saved model keeps when a config, or a teacher's file, describes it."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from sgm.config.schema import plain
@@ -8,15 +8,18 @@ from sgm.errors import UserError
 from vae_modules.weights.family import Params
 
 # The weights fit any value of these, so a default in place of the trained one would go unnoticed.
-_TRAINED_WITH = ("norm_window", "norm_groups", "timestep", "padding_mode", "causal", "upsample_residual")
+UNSEEN_PARAMS = ("norm_groups", "timestep", "padding_mode", "causal", "upsample_residual")
+_TRAINED_WITH = (*UNSEEN_PARAMS, "norm_window")  # only a run records its window
 
 
-def as_trained(config: Mapping[str, Any], architecture: Params) -> Params:
-    """Return an autoencoder's `config`, with a run's value for each of those params that it leaves out."""
+def as_trained(
+    config: Mapping[str, Any], architecture: Params, keys: Container[str] = _TRAINED_WITH
+) -> Params:
+    """Return an autoencoder's `config`, with a saved model's value for each of `keys` that it leaves out."""
     parts = dict(config.get("params") or {})
     for name in parts.keys() & {"encoder_config", "decoder_config"}:
         given = plain(parts[name] or {})
-        kept = _trained_params(given, architecture.get("params", {}).get(name, {}))
+        kept = _trained_params(given, architecture.get("params", {}).get(name, {}), keys)
         parts[name] = {**given, "params": {**kept, **(given.get("params") or {})}} if kept else parts[name]
     return {**config, "params": parts}
 
@@ -58,7 +61,9 @@ def _module(block: Params) -> str:
     return str(block.get("target")).rpartition(".")[0]
 
 
-def _trained_params(given: Mapping[str, Any], trained: Params) -> Params:
+def _trained_params(
+    given: Mapping[str, Any], trained: Params, keys: Container[str] = _TRAINED_WITH
+) -> Params:
     if given.get("target") != trained.get("target"):
         return {}
-    return {key: value for key, value in trained.get("params", {}).items() if key in _TRAINED_WITH}
+    return {key: value for key, value in trained.get("params", {}).items() if key in keys}

@@ -25,7 +25,7 @@ from vae_modules.weights.matching import match_weights, own_weights
 from vae_modules.weights.options import read_number
 from vae_modules.weights.recognition import unguessed_scale
 from vae_modules.weights.registry import check_own_classes, family_of_class, family_of_config
-from vae_modules.weights.runs import as_stated, as_trained
+from vae_modules.weights.runs import UNSEEN_PARAMS, as_stated, as_trained
 from vae_modules.weights.single_files import header_architecture, infer_model, split_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -179,12 +179,15 @@ def _diffusers_source(name: str, config: Params, tensors: Callable[[], Tensors])
         latent_scale=latent_scale,
         diffusers_config=options,
         buffered_scale=buffered_scale if has_buffers else None,
+        complete=partial(as_trained, architecture=architecture, keys=UNSEEN_PARAMS),
     )
 
 
 def _run_source(path: Path, ema: bool) -> ModelSource:
     saved = read_model(path, ema=ema)
     scale = LatentScale.from_record(saved.latent_scale)
+    if saved.may_have_guessed_scale:
+        scale = unguessed_scale(scale, saved.state_dict, saved.has_stated_factor)
 
     def architecture() -> Params:
         check_own_classes(saved.architecture, str(path))
@@ -194,7 +197,7 @@ def _run_source(path: Path, ema: bool) -> ModelSource:
         str(path),
         architecture=architecture,
         tensors=lambda: saved.state_dict,
-        latent_scale=unguessed_scale(scale, saved.state_dict) if saved.may_have_guessed_scale else scale,
+        latent_scale=scale,
         diffusers_config=saved.source_config,
         complete=partial(as_trained, architecture=saved.architecture),
     )

@@ -46,14 +46,16 @@ def test_a_run_gives_its_averaged_weights_and_its_scale(tmp_path, vae, part):
     assert torch.equal(load_vae(source, ema=False).state_dict()[AVERAGED], torch.ones(3))
 
 
-def test_a_run_keeps_the_norm_groups_that_a_config_leaves_out(tmp_path):
-    vae = load_vae(tiny_diffusers_model("image", block_out_channels=(32,) * 4, norm_num_groups=8))
+@pytest.mark.parametrize("is_run", [True, False], ids=["run", "diffusers"])
+def test_a_saved_model_keeps_the_norm_groups_that_a_config_leaves_out(tmp_path, is_run):
+    reference = tiny_diffusers_model("image", block_out_channels=(32,) * 4, norm_num_groups=8)
+    vae = load_vae(reference)
     config = vae.architecture
-    write_run(tmp_path, vae, config)
+    source = write_run(tmp_path, vae, config) if is_run else reference
     for network in ("encoder_config", "decoder_config"):
         del config["params"][network]["params"]["norm_groups"]
     x = torch.randn(1, 3, 8, 8)
-    assert torch.equal(load_vae(tmp_path, config=config).encode(x, sample=False), vae.encode(x, sample=False))
+    assert torch.equal(load_vae(source, config=config).encode(x, sample=False), vae.encode(x, sample=False))
 
 
 @pytest.mark.parametrize(
@@ -75,6 +77,12 @@ def test_a_run_of_format_1_loses_a_guessed_scale(tmp_path, monkeypatch, model, i
     config = {"args": {"decoder_only": True}, "model": model}
     write_run(tmp_path, vae, vae.architecture, format_version=1, config=config)
     assert load_vae(tmp_path).latent_scale == expected
+
+
+def test_a_run_of_format_1_with_the_factor_of_sd3_loses_the_shift_of_flux(tmp_path, vae):
+    vae.latent_scale, vae.source_config = LatentScale(1.5305, 0.1159), {}
+    write_run(tmp_path, vae, vae.architecture, format_version=1, config={"model": {"scale_factor": 1.5305}})
+    assert load_vae(tmp_path).latent_scale == LatentScale(1.5305, 0.0609)
 
 
 @pytest.mark.parametrize("key", ["encoder_config", "regularizer_config", "loss_config", "ckpt_path", None])
