@@ -1,5 +1,7 @@
 """A device that runs out of memory, and a stream whose graph would."""
 
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -9,6 +11,7 @@ from sgm.errors import UserError
 from sgm.inference import Runner, runner
 from sgm.inference.stripes import Stripes
 from sgm.parallel.distributed import Transfer
+from sgm.parallel.roll_call import SharedOutOfMemoryError, running_out_together
 from tests.helpers.memory import Watch, least_budget, running_out
 from tests.helpers.models import assert_same, model, noise, restore, saved, scheduled, weighted_sum
 from tests.helpers.ranks import launch
@@ -131,6 +134,42 @@ def test_if_one_rank_runs_out_all_start_again(name, plan):
         for video, (first, again) in results:
             assert_same(video, expected)
             assert again < first
+
+
+@torch.no_grad()
+def starting_again_in_order(state):
+    vae = restore(*state, Plan(height=2))
+    grid = vae.grid
+    vae.plan = Plan(height=2, memory=int(1.5 * least_budget(vae, lambda: vae.decode(Z), height=2)))
+    activations = []
+    starts = []
+    start = Runner._start
+
+    def noting(self, call):
+        starts.append((grid.turn()._is_owned(), any(each() is not None for each in activations)))
+        return start(self, call)
+
+    def run_out(*_):
+        if grid.rank and not activations:
+            activation = torch.zeros(1)
+            activations.append(weakref.ref(activation))
+            error = torch.OutOfMemoryError("CUDA out of memory.")  # in a cycle with this frame
+            raise error
+
+    gc.disable()
+    with vae.decoder.conv_out.register_forward_pre_hook(run_out), mock.patch.object(Runner, "_start", noting):
+        list(vae.decode_stream([Z[:, :, :2]]))
+    assert starts == [(True, False)] * 2  # each in its turn, and with nothing left of the one before
+
+    refusal = UserError("Rank 1 never gets this far.")
+    with pytest.raises(SharedOutOfMemoryError), running_out_together(grid, Z.device):
+        raise torch.OutOfMemoryError if grid.rank else refusal
+    with pytest.raises(UserError), running_out_together(grid, Z.device):
+        raise refusal
+
+
+def test_ranks_start_again_in_their_turn_with_memory_freed_and_past_a_refusal():
+    launch(starting_again_in_order, 2, saved("wan21"), timeout=40)
 
 
 def test_a_call_with_gradients_is_not_run_twice():

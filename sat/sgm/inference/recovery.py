@@ -4,6 +4,7 @@ Ranks that share a clip start again only if a roll call has stopped them all at 
 """
 
 import copy
+import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -21,6 +22,7 @@ from sgm.inference.open_calls import OpenCall
 from sgm.inference.schedule import OverBudgetError, schedule_of
 from sgm.inference.streams import join_in_time
 from sgm.inference.workload import Schedule
+from sgm.parallel.agreement import check_agreement
 from sgm.parallel.grid import Grid
 from sgm.parallel.plan import format_bytes
 from sgm.parallel.region import Scale
@@ -171,12 +173,15 @@ class RecoveringStream:
         attempt = _smaller(_peak(call, self.opened.schedule))
         del self.opened  # before the free memory is read
         self._made = 0
-        with _trying(attempt):
+        with call.grid.turn(), _trying(attempt):
+            check_agreement(call.grid, call.work.device, {"the call": "a stream that starts again"})
             self.opened = self._reopen(call)
 
 
 @contextmanager
 def _trying(attempt: _Attempt) -> Iterator[None]:
+    if attempt.too_much is not None:
+        gc.collect()  # a traceback in a reference cycle would keep the failed attempt's tensors
     token = _attempts.set((*_attempts.get(), attempt))
     try:
         yield

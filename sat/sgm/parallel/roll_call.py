@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
+from sgm.errors import UserError
 from sgm.parallel import distributed
 from sgm.parallel.grid import Grid
 
@@ -47,4 +48,7 @@ def running_out_together(grid: Grid, device: torch.device) -> Iterator[None]:
         raise
     except torch.OutOfMemoryError:
         answer(has_failed=True)
+    except UserError:  # a rank that ran out before it reached this refusal is waiting for an answer
+        answer()
+        raise
     answer()
