@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from sgm.data import read_video, write_video
+from tests.comfyui_server import stock_nodes
 from tests.comfyui_server.client import NodeError, node, serving, wait_for
 from tests.helpers.reference import relative_error, tiny_diffusers_model
 from vae_modules import load_vae
@@ -115,60 +116,27 @@ def test_ltx_follows_the_header_that_it_was_built_with_and_shows_its_statistics(
     assert_same("statistics", server.value(node("Statistics", samples=samples, vae=loaded(file))), theirs)
 
 
-def filled(server, description, frames):
-    """A stock node's inputs, but for its VAE: small pictures and masks, and its defaults."""
-    given = server.give(torch.rand(frames, 64, 64, 3))
-    linked = {"IMAGE": given[0], "MASK": given[2], "CONDITIONING": given[3]}
-    linked["LATENT"] = server.give(torch.randn(1, 128, 3, 2, 2))[1]
-    small = {"width": 64, "height": 64, "length": frames}
-    inputs = {}
-    for part in ("required", "optional"):
-        for name, (of_type, *options) in description["input"].get(part, {}).items():
-            if name in small:
-                inputs[name] = small[name]
-            elif of_type in list(linked):
-                inputs[name] = linked[of_type]
-            elif isinstance(of_type, list):  # of choices
-                inputs[name] = of_type[0]
-            elif part == "required" and of_type != "VAE":
-                inputs[name] = options[0].get("default")
-    return inputs
+def test_every_stock_node_that_takes_a_vae_is_run_or_has_a_reason(server):
+    run = {kind for kind, *_ in stock_nodes.CONDITIONING} | stock_nodes.WITH_TESTS_OF_THEIR_OWN
+    listed = stock_nodes.taking_a_vae(server)
+    print(f"\n{len(listed)} stock nodes take a VAE, and {len(run)} are run", end=" ")
+    assert listed - stock_nodes.NOT_RUN.keys() == run
 
 
-# With the family that each is run on, and its frames.
-CONDITIONING = {
-    "VAEEncodeForInpaint": ("sd", 1),
-    "InpaintModelConditioning": ("sd", 1),
-    "InstructPixToPixConditioning": ("sd", 1),
-    "WanImageToVideo": ("wan21", 5),
-    "WanFunControlToVideo": ("wan21", 5),
-    "Wan22FunControlToVideo": ("wan21", 5),
-    "WanFirstLastFrameToVideo": ("wan21", 5),
-    "WanFunInpaintToVideo": ("wan21", 5),
-    "WanVaceToVideo": ("wan21", 5),
-    "WanCameraImageToVideo": ("wan21", 5),
-    "WanPhantomSubjectToVideo": ("wan21", 1),
-    "WanHuMoImageToVideo": ("wan21", 1),
-    "WanAnimateToVideo": ("wan21", 5),
-    "WanSoundImageToVideo": ("wan21", 5),
-    "HunyuanImageToVideo": ("wan21", 5),
-    "CosmosPredict2ImageToVideoLatent": ("wan21", 1),
-    "Wan22ImageToVideoLatent": ("wan22", 5),
-    "LTXVImgToVideo": ("ltx", 9),
-    "LTXVAddGuide": ("ltx", 9),
-}
-
-
-@pytest.mark.parametrize("kind", CONDITIONING)
-def test_stock_nodes_give_what_they_give_with_the_stock_loader(server, model, kind):
-    family, frames = CONDITIONING[kind]
+@pytest.mark.parametrize(("kind", "family", "frames"), stock_nodes.CONDITIONING)
+def test_stock_nodes_give_what_they_give_with_the_stock_loader(server, model, kind, family, frames):
     description = server.request(f"/object_info/{kind}")[kind]
-    inputs = filled(server, description, frames)
-    results = []
-    for vae in (loaded(model(family)), stock(model(family))):
-        outputs = node(kind, vae=vae, **inputs)
-        results.append([server.value(outputs[slot]) for slot in range(len(description["output"]))])
-    assert_same(kind, *results)
+    inputs = stock_nodes.filled(server, description, family, frames)
+    file = model(family)
+
+    def results(vae):
+        return [server.value(output) for output in stock_nodes.outputs_of(description, inputs | {"vae": vae})]
+
+    steps = len(server.request("/probe")["progress"])
+    ours = results(loaded(file))
+    assert len(server.request("/probe")["progress"]) > steps, "the node did not run the VAE"
+    theirs = results(node("NarrowWan", name=file) if family == "narrow_wan21" else stock(file))
+    assert_same(f"{kind}, {family}", ours, theirs)
 
 
 def test_the_tiled_nodes_are_exact_if_that_fits_and_tile_if_not(server, model):
@@ -204,7 +172,9 @@ def test_a_checkpoints_vae_is_made_exact_and_saved(server, model):
         server.run(node("VAESave", vae=vae, filename_prefix=f"{name}_vae").graph())
         parts = {"model": checkpoint[0], "clip": checkpoint[1], "vae": vae}
         server.run(node("CheckpointSave", **parts, filename_prefix=f"{name}_all").graph())
-        for stem, prefix in {f"{name}_vae": "", f"{name}_all": "vae."}.items():
+        parts = {"model": checkpoint[0], "clip_vision": stock_nodes.stand_in("CLIP_VISION"), "vae": vae}
+        server.run(node("ImageOnlyCheckpointSave", **parts, filename_prefix=f"{name}_image").graph())
+        for stem, prefix in {f"{name}_vae": "", f"{name}_all": "vae.", f"{name}_image": "vae."}.items():
             path = server.base / "output" / f"{stem}_00001_.safetensors"
             saved = load_file(path)
             assert all(torch.equal(saved[prefix + key].bfloat16(), weights[key]) for key in weights)
