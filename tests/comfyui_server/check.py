@@ -192,6 +192,22 @@ def test_what_cannot_work_is_refused(server, model):
         server.value(made_exact(stock("pixel_space")))
 
 
+# The weight by which ComfyUI knows each, and its shape.
+UNSUPPORTED = {
+    "cosmos": ("decoder.unpatcher3d.wavelets", [2]),
+    "stable_cascade": ("backbone.1.0.block.0.1.num_batches_tracked", []),
+    "stable_video_diffusion": ("decoder.mid.block_1.mix_factor", [1]),
+    "stable_audio": ("decoder.layers.1.layers.0.beta", [2048]),
+}
+
+
+@pytest.mark.parametrize("family", UNSUPPORTED)
+def test_the_vaes_of_other_families_are_refused(server, family):
+    key, shape = UNSUPPORTED[family]
+    with pytest.raises(NodeError, match="cannot be made exact"):
+        server.value(made_exact(node("KnownBy", key=key, shape=str(shape))))
+
+
 def test_a_video_file_holds_the_stock_decode_and_the_bar_follows_it(server, model):
     file = model("wan21")
     samples = server.give(torch.randn(1, 16, 4, 4, 6))[1]

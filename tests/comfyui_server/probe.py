@@ -99,6 +99,11 @@ def with_header(name, config):
     return (sd.VAE(sd=weights, metadata={"config": header}),)
 
 
+def known_by(key, shape):
+    """The stock VAE of the family that ComfyUI knows by this key, with weights of no use."""
+    return (sd.VAE(sd={key: torch.ones(json.loads(shape))}),)
+
+
 def narrow_wan(name):
     """The stock VAE, round a narrow network. Its loader builds Wan at full width whatever the file holds."""
     weights = load_file(folder_paths.get_full_path("vae", name))
@@ -180,6 +185,7 @@ NODE_CLASS_MAPPINGS = {
     "SeededDecode": node(seeded_decode, ("IMAGE",), vae="VAE", samples="LATENT"),
     "Statistics": node(statistics, ("IMAGE",), vae="VAE", samples="LATENT"),
     "WithHeader": node(with_header, ("VAE",), name="STRING", config="STRING"),
+    "KnownBy": node(known_by, ("VAE",), key="STRING", shape="STRING"),
     "NarrowWan": node(narrow_wan, ("VAE",), name="STRING"),
     "StandIns": node(stand_ins, ("CLIP", "CLIP_VISION", "CONTROL_NET", "MODEL", "MODEL_PATCH")),
     "ControlStep": node(control_step, ("*",), conditioning="CONDITIONING"),
