@@ -125,6 +125,11 @@ class Autoencoder(nn.Module, ABC):
         return self.encoder.in_scale.space
 
     @property
+    def upscale(self) -> int:
+        """How many times as high and wide the decoder's pictures are as the encoder's. As a rule, 1."""
+        return self.decoder.out_scale.space // self.space_factor
+
+    @property
     def latent_channels(self) -> int:
         return self.decoder.in_channels
 

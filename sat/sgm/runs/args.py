@@ -9,6 +9,8 @@ from sgm.errors import UserError
 from sgm.io.files import user_path
 
 _MAX_TIMEOUT = 10**9  # a process group counts its deadlines in 64 bits of nanoseconds
+# The options that convert the model of `load`, in their order, and whether the encoder must then train.
+_CONVERSIONS = {"alpha": True}
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class TrainArgs:
     load_discriminator: bool = False
     teacher: str | None = None
     student_width: float = 0.25
+    alpha: bool = False
     decoder_only: bool = False
     refit_scale: bool = False
     param_groups: list[ParamGroup] = field(default_factory=list)
@@ -92,6 +95,28 @@ class TrainArgs:
             self.lr_decay_style,
             "cosine, linear or constant",
         )
+        self._check_conversions()
+
+    def _check_conversions(self) -> None:
+        for name in self.conversions:
+            if self.teacher is not None:
+                raise UserError(
+                    f"args.{name} converts a model, and a student must match its teacher. Convert the "
+                    "teacher in a run of its own, and give that run as args.teacher."
+                )
+            if not self.load:
+                raise UserError(f"args.{name} converts a trained model. Set args.load to one.")
+            if self.decoder_only and _CONVERSIONS[name]:
+                raise UserError(
+                    f"args.{name} gives the encoder new weights, which args.decoder_only would leave "
+                    "untrained. Set args.decoder_only=false."
+                )
+
+    @property
+    def conversions(self) -> dict[str, Any]:
+        """The options that are set to convert the model of `load`, in the order in which they apply."""
+        values = {name: getattr(self, name) for name in _CONVERSIONS}
+        return {name: value for name, value in values.items() if value != getattr(TrainArgs, name)}
 
     @property
     def keeps_latents(self) -> bool:

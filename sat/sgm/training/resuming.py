@@ -29,6 +29,7 @@ def fixed_settings(
     """The settings that decide which tensors a checkpoint holds, by config key. A resume must keep them."""
     fixed = {
         "model": model.architecture,
+        "args": args.conversions,
         "args.decoder_only": args.decoder_only,
         _TEACHER_KEY: None if teacher is None else weights_digest(teacher.state_dict()),
         "deepspeed.optimizer.target": settings.optimizer["target"],
@@ -43,8 +44,9 @@ def fixed_settings(
 def check_unchanged(fixed: dict[str, Any], checkpoint: Checkpoint) -> None:
     """Raise a `UserError` if `fixed` differs from the checkpoint's. Loss terms may be added or dropped."""
     saved = without_paths(checkpoint.record()["fixed_settings"])
-    # Format 1 may lack these: such a run has no teacher, and one optimizer class for both networks.
+    # Format 1 may lack these: such a run has no teacher, no conversion, and one class of optimizer.
     saved.setdefault(_TEACHER_KEY, None)
+    saved.setdefault("args", {})
     if _DISCRIMINATOR_KEY in saved:
         saved.setdefault(_OPTIMIZER_KEY, saved["deepspeed.optimizer.target"])
     shared = [key for key in fixed if key in saved]

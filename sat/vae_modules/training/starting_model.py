@@ -1,5 +1,6 @@
-"""The model that a training config starts from: a new one, a loaded one, a student or a resumed one."""
+"""The model that a training config starts from: new, loaded, converted, a student or resumed."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from sgm.runs.checkpoint import Checkpoint
 from sgm.training.differences import differences, setting
 from sgm.training.places import without_paths
 from vae_modules.autoencoder import VideoAutoencoder
+from vae_modules.conversions.alpha import add_alpha
 from vae_modules.distillation import build_student
 from vae_modules.loading import load_vae
 from vae_modules.training.config import TrainSettings
@@ -21,6 +23,11 @@ from vae_modules.weights.family import AUTOENCODER, Params
 from vae_modules.weights.registry import ForeignClassError
 from vae_modules.weights.runs import as_taught, as_trained
 from vae_modules.weights.sources import is_weight_file, open_source
+
+# For each of `TrainArgs.conversions`: from a model and the option's value to the new model.
+_CONVERSIONS: dict[str, Callable[[VideoAutoencoder, Any], VideoAutoencoder]] = {
+    "alpha": lambda vae, _: add_alpha(vae),
+}
 
 
 def build_models(
@@ -56,8 +63,17 @@ def _build_model(
     if resume:
         return _resume(settings, settings.parts, resume, device)
     if args.load:
-        return _load(args.load, settings, settings.parts, device, **args.weight_choice)
+        return _converted(_load(args.load, settings, settings.parts, device, **args.weight_choice), args)
     return load_vae(None, device=device, plan=settings.plan, config=config)
+
+
+def _converted(vae: VideoAutoencoder, args: TrainArgs) -> VideoAutoencoder:
+    for name, value in args.conversions.items():
+        try:
+            vae = _CONVERSIONS[name](vae, value)
+        except UserError as error:
+            raise UserError(f"args.{name} does not apply to {args.load}. {error}") from error
+    return vae
 
 
 def _load_teacher(
@@ -109,7 +125,12 @@ def _resume(
     if _has_same_parts(settings, checkpoint):  # then nothing changes it, not even a new default
         with suppress(ForeignClassError):
             return load_vae(checkpoint.folder, device=device, plan=settings.plan)
-        return _load_under(checkpoint.folder, settings, parts, device)
+        if not (args.load and args.conversions):
+            return _load_under(checkpoint.folder, settings, parts, device)
+    if args.load and args.conversions:  # the config describes the model as it was before them
+        vae = _converted(_load(args.load, settings, parts, device, **args.weight_choice), args)
+        vae.latent_scale = open_source(checkpoint.folder).latent_scale
+        return vae
     if args.load and not (_has_networks(settings) and is_weight_file(args.load)):
         return _load_under(checkpoint.folder, settings, parts, device)
     params = {key: value for key, value in settings.model.params.items() if key != "ckpt_path"}

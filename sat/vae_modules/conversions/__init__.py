@@ -1,0 +1,1 @@
+"""Make another kind of model from a trained one, and keep its weights."""
