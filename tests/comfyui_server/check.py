@@ -106,6 +106,19 @@ def test_both_nodes_encode_and_decode_as_the_stock_loader_does(server, model, fa
         assert_same(f"{family}, {name}, decode", ours, pictures)
 
 
+@pytest.mark.parametrize("family", SIZES)
+def test_the_stock_loader_reads_our_export_as_the_file_that_it_came_from(server, model, family):
+    file = model(family)
+    folder = server.base / "models/vae"
+    load_vae(folder / file, torch.bfloat16).save_pretrained(folder / f"exported_{file}")
+    pixels = server.give(torch.rand(*SIZES[family], 3))
+    results = []
+    for vae in (stock(f"exported_{file}"), stock(file)):
+        latent = server.value(node("VAEEncode", pixels=pixels, vae=vae))["samples"]
+        results.append([latent, server.value(node("SeededDecode", samples=server.give(latent)[1], vae=vae))])
+    assert_same(f"{family}, exported", *results)
+
+
 def test_ltx_follows_the_header_that_it_was_built_with_and_shows_its_statistics(server, model):
     file = model("ltx")
     samples = server.give(torch.randn(1, 128, 2, 2, 2))[1]

@@ -1,12 +1,22 @@
 """What the tests of weights share."""
 
+import copy
 import hashlib
 import json
 from contextlib import contextmanager
 
 import torch
 
-from tests.helpers.reference import relative_error
+from sgm.config import instantiate_from_config
+from tests.helpers.reference import relative_error, tiny_diffusers_model
+from vae_modules import load_vae
+
+
+def from_scratch(family, networks=("encoder", "decoder"), **changes):
+    config = copy.deepcopy(load_vae(tiny_diffusers_model(family), device="meta").architecture)
+    for network in networks:
+        config["params"][f"{network}_config"]["params"].update(changes)
+    return instantiate_from_config(config).eval()
 
 
 def edit_config(folder, **changes):

@@ -28,7 +28,7 @@ tasks:
   decode       latent (ours, musubi-tuner's, ComfyUI's, or a bare .pt or .safetensors tensor) -> video
   generate     seeded noise -> video; takes no input
   evaluate     videos -> a table that compares models and codecs; at --output, .md, .csv or .json
-  export       model -> a diffusers folder, or a single file: Wan's, or SAT's 3d-vae.pt; takes no input"""
+  export       model -> a diffusers folder, or a single file for ComfyUI and others; takes no input"""
 _EPILOG = """\
 config:
   --base YAML ...       config files, merged left to right; configs/... also finds the shipped ones

@@ -15,6 +15,8 @@ from sgm.io.tensor_files import Tensors, write_torch
 from vae_modules.weights.family import Family, Inference, Params
 from vae_modules.weights.names import TO_LDM, rename, renamed
 from vae_modules.weights.options import (
+    KEEP_THE_RUN,
+    expressing,
     read_count,
     read_counts,
     read_depth,
@@ -47,8 +49,8 @@ class CogVideoX(Family):
     encoder_target = "vae_modules.cp_enc_dec.ContextParallelEncoder3D"
     decoder_target = "vae_modules.cp_enc_dec.ContextParallelDecoder3D"
     published_files = ("3d-vae.pt",)
-    file_suffixes = (".pt", ".pth")
-    file_format = "SAT's 3d-vae.pt"
+    file_suffixes = (".safetensors", ".pt", ".pth")
+    file_format = "CogVideoX's single file"
     diffusers_defaults: ClassVar[Params] = {
         "in_channels": 3,
         "out_channels": 3,
@@ -131,8 +133,6 @@ class CogVideoX(Family):
         if not any(re.match(r"decoder\.up\.\d+\.block\.\d+\.norm1\.conv_y\.", key) for key in tensors):
             return None
         ch = infer_size(tensors, r"encoder\.(conv_in|down\.0\.block\.0\.norm1)\.")
-        if ch % _SAT_NORM_GROUPS:
-            raise UserError(f"its shapes do not tell how many norm groups its {ch} channels form.")
         blocks = {match.groups() for key in tensors if (match := re.match(_ENCODER_BLOCK, key))}
         blocks_at_level = Counter(level for level, _ in blocks)
         widths = [infer_size(tensors, rf"encoder\.down\.{level}\.") for level in range(len(blocks_at_level))]
@@ -156,6 +156,11 @@ class CogVideoX(Family):
         _, params, scale = inferred  # without SAT's window, since the default is diffusers'
         return params, params, scale
 
+    def assumptions(self, encoder: Params, decoder: Params) -> str | None:
+        if encoder["ch"] % _SAT_NORM_GROUPS:
+            return f"it has {_SAT_NORM_GROUPS} norm groups, which do not divide its {encoder['ch']} channels"
+        return None
+
     def write_scale(self, scale: LatentScale, channels: int) -> Params:
         _require_factor_alone(scale)
         return super().write_scale(scale, channels)
@@ -167,14 +172,29 @@ class CogVideoX(Family):
         _require_published_encoder(encoder)
         require(encoder, norm_eps=1e-6)
         require(decoder, **_NO_ADDITIONS, norm_window=8, norm_eps=1e-6)
-        # A file of any other width never loads without the model's config.
+        # No reader can take a file of any other width for the published model.
         if encoder["ch"] % _SAT_NORM_GROUPS == 0:
             for params in (encoder, decoder):
                 require(params, norm_groups=_SAT_NORM_GROUPS, temporal_compress_times=4)
 
     def write_file(self, vae: Autoencoder, tensors: Tensors, path: Path) -> None:
+        """SAT reads a PyTorch file in its own names, and ComfyUI a safetensors file in diffusers'."""
+        _require_factor_alone(vae.latent_scale)
+        if path.suffix.lower() == ".safetensors":
+            self._write_for_comfyui(vae, tensors, path)
+        else:
+            self._write_for_sat(vae, tensors, path)
+
+    def _write_for_comfyui(self, vae: Autoencoder, tensors: Tensors, path: Path) -> None:
+        encoder = vae.encoder.params
+        with expressing("ComfyUI's file of CogVideoX", f"SAT's .pt file may. {KEEP_THE_RUN}"):
+            self.to_diffusers(encoder, vae.decoder.params)
+            require(encoder, temporal_compress_times=4)
+        _warn_of_window(encoder, path, "ComfyUI", _ENCODER_WINDOW_FRAMES)
+        super().write_file(vae, {self.diffusers_key(key, encoder): w for key, w in tensors.items()}, path)
+
+    def _write_for_sat(self, vae: Autoencoder, tensors: Tensors, path: Path) -> None:
         scale = vae.latent_scale
-        _require_factor_alone(scale)
         if scale.is_known and scale.scaling_factor != 1:
             logger.info(
                 "%s holds no latent scale. Its config needs `scale_factor: %s`.", path, scale.scaling_factor
@@ -197,8 +217,8 @@ def _warn_of_window(encoder: Params, path: Path, reader: str, readers_window: in
     """Say so if what reads an export will share the encoder's statistics over other frames."""
     if encoder["norm_window"] != readers_window:
         logger.warning(
-            "%s records no norm window, so its reader's applies: the encoder's `norm_window` is %s here, and "
-            "%s in %s. Clips of more than 9 frames encode to other latents there.",
+            "%s gives other tools no norm window, so its reader's applies: the encoder's `norm_window` is %s "
+            "here, and %s in %s. Clips of more than 9 frames encode to other latents there.",
             path,
             encoder["norm_window"],
             readers_window,

@@ -1,8 +1,7 @@
 """Write a model as a diffusers folder, or as its publisher's single file."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -17,10 +16,12 @@ from vae_modules.weights.cogvideox import CogVideoX
 from vae_modules.weights.family import Family, Naming, Params
 from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM
 from vae_modules.weights.matching import name_weights
-from vae_modules.weights.registry import FAMILIES, family_of_model, supported
+from vae_modules.weights.options import KEEP_THE_RUN, expressing
+from vae_modules.weights.registry import family_of_model, supported
 from vae_modules.weights.replacing import (
     check_folder,
     check_not_checkpoint,
+    check_not_diffusers_weights,
     earlier_options,
     earlier_scale,
     remove_shards,
@@ -28,8 +29,6 @@ from vae_modules.weights.replacing import (
 from vae_modules.weights.wan import Wan
 
 SINGLE_FILE_SUFFIXES = (".safetensors", ".pth", ".pt")
-
-_KEEP_THE_RUN = "`load_vae` and `--load` read such a model from its run's folder."
 
 
 def export_model(vae: Autoencoder, path: PathLike) -> None:
@@ -50,12 +49,17 @@ def export_model(vae: Autoencoder, path: PathLike) -> None:
         save_diffusers(vae, path)
     elif family and suffix in own_suffixes:
         _save_single_file(vae, family, path)
-    else:
-        able = "; ".join(
-            f"{each.name} ({', '.join(each.file_suffixes)})" for each in FAMILIES if each.file_suffixes
-        )
+    elif family and own_suffixes:
         raise UserError(
-            f"{path} names a file. Only these export to a single file: {able}. Give a folder for diffusers."
+            f"{path} names a file of a kind that readers of {family.name} do not expect. End it with "
+            f"{' or '.join(own_suffixes)}, or give a folder for diffusers."
+        )
+    elif family:
+        raise UserError(f"{path} names a file, and {family.name} has no single file. Give a folder.")
+    else:
+        raise UserError(
+            f"{path} names a file, and no family has this encoder and decoder. Supported: {supported()}. "
+            f"{KEEP_THE_RUN}"
         )
 
 
@@ -101,7 +105,7 @@ def save_sat(vae: Autoencoder, path: PathLike) -> None:
 
     Args:
         vae: A `VideoAutoencoder` with CogVideoX's published architecture, at any width and depth.
-        path: The file to write or replace.
+        path: The file to write or replace. With the suffix .safetensors it is ComfyUI's file instead.
 
     Raises:
         UserError: If the format cannot express the model, or a weight is not finite.
@@ -131,23 +135,15 @@ def save_wan(vae: Autoencoder, path: PathLike) -> None:
 def _save_single_file(vae: Autoencoder, family: Family, path: Path) -> None:
     _check_single_file(vae, family)
     check_not_checkpoint(path)
+    check_not_diffusers_weights(path)
     family.write_file(vae, _in_names(vae, _weights(vae), family.original_key), path)
 
 
 def _check_single_file(vae: Autoencoder, family: Family) -> None:
-    with _expressing(family.file_format, f"A diffusers folder may. {_KEEP_THE_RUN}"):
+    with expressing(family.file_format, f"A diffusers folder may. {KEEP_THE_RUN}"):
         _require_gaussian(vae)
         tensors = _in_names(vae, vae.state_dict(), family.original_key)
         family.check_file(vae.encoder.params, vae.decoder.params, tensors)
-
-
-@contextmanager
-def _expressing(format_name: str, fix: str = _KEEP_THE_RUN) -> Iterator[None]:
-    """Report a `UserError` as the reason why the format cannot express the model."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{format_name} cannot express this model: {error} {fix}") from None
 
 
 def _require_gaussian(vae: Autoencoder) -> None:
@@ -160,7 +156,7 @@ def _require_gaussian(vae: Autoencoder) -> None:
 
 def _diffusers_architecture(vae: Autoencoder) -> tuple[Family, Params]:
     """Return the model's family, and the options of a diffusers config that describe its networks."""
-    with _expressing("diffusers"):
+    with expressing("diffusers"):
         _require_gaussian(vae)
         family = family_of_model(vae)
         if family is None:

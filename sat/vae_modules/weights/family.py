@@ -2,18 +2,22 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
+
+from sgm.config import get_obj_from_str
+from sgm.config.schema import plain
 from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
 from sgm.inference.other_tools import OtherTools
 from sgm.io.files import atomic_output
 from sgm.io.tensor_files import Tensors, with_metadata, write_safetensors, write_torch
-from vae_modules.weights.options import channel_statistics, read_factor, read_number, require
+from vae_modules.weights.options import TRAINED_WITH, channel_statistics, read_factor, read_number, require
 
 Params = dict[str, Any]
 # Maps one of our state-dict keys, given its network's params, to the key in another format.
@@ -24,6 +28,9 @@ Inference = tuple[Params, Params, LatentScale]
 AUTOENCODER = "vae_modules.autoencoder.VideoAutoencoder"
 # Where an exported single file keeps a scale that no publisher's code supplies.
 SCALE_KEY = "halo_vae.latent_scale"
+# Where it keeps its family, and the params that no shape shows.
+MODEL_KEY = "halo_vae.model"
+MODEL_VERSION = 1
 
 
 class Family(ABC):
@@ -131,15 +138,31 @@ class Family(ABC):
 
     def check_file(self, encoder: Params, decoder: Params, tensors: Tensors) -> None:
         """Raise `UserError` unless a single file of `tensors` would be read as these networks."""
-        inferred = self.infer(tensors)
+        self.require_shown(encoder, decoder, self.infer(tensors))
+
+    def require_shown(
+        self, encoder: Params, decoder: Params, inferred: Inference | None, stated: Container[str] = ()
+    ) -> None:
+        """Raise `UserError` unless each param is `stated`, or as `inferred`, or else its default."""
         if inferred is None:
             raise UserError("its weights' shapes would not tell its architecture.")
-        require(encoder, **inferred[0])
-        require(decoder, **inferred[1])
+        networks = (encoder, self.encoder_target, inferred[0]), (decoder, self.decoder_target, inferred[1])
+        for params, target, shown in networks:
+            require(params, **{name: value for name, value in shown.items() if name not in stated})
+            with torch.device("meta"):
+                read = get_obj_from_str(target)(**shown | {n: params[n] for n in params if n in stated})
+            require(params, **read.params)
 
     def write_file(self, vae: Autoencoder, tensors: Tensors, path: Path) -> None:
         """Write the model's `tensors`, which have their `original_key`s, as the single file."""
-        write_weights(tensors, path, {SCALE_KEY: json.dumps(vae.latent_scale.to_record())})
+        write_weights(tensors, path, self.header(vae))
+
+    def header(self, vae: Autoencoder) -> dict[str, str]:
+        """Return our entries in a single file's header, with which it loads back as `vae`."""
+        model: Params = {"version": MODEL_VERSION, "family": self.diffusers_class}
+        for name, network in (("encoder", vae.encoder), ("decoder", vae.decoder)):
+            model[name] = {key: plain(value) for key, value in network.params.items() if key in TRAINED_WITH}
+        return {MODEL_KEY: json.dumps(model), SCALE_KEY: json.dumps(vae.latent_scale.to_record())}
 
     def architecture(self, encoder: Params, decoder: Params) -> Params:
         """Return the `target` and `params` of an autoencoder whose networks have these params."""
@@ -150,6 +173,14 @@ class Family(ABC):
                 "decoder_config": {"target": self.decoder_target, "params": decoder},
             },
         }
+
+
+def scale_to_store(vae: Autoencoder, format_name: str) -> LatentScale:
+    """Return the scale for a format whose readers apply the statistics in the file."""
+    if not (vae.latent_scale.is_known or vae.is_loaded):
+        return LatentScale()  # a model that was built from a config has no diffusion model yet
+    vae.latent_scale.require_known(format_name)
+    return vae.latent_scale
 
 
 def write_weights(tensors: Tensors, path: Path, metadata: dict[str, str]) -> None:

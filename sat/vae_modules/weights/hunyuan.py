@@ -27,6 +27,8 @@ class Hunyuan(Family):
     encoder_target = "vae_modules.hunyuan.HunyuanEncoder"
     decoder_target = "vae_modules.hunyuan.HunyuanDecoder"
     published_classes = ("AutoencoderKLConv3D",)
+    file_suffixes = (".safetensors",)
+    file_format = "Tencent's single file"
     diffusers_defaults: ClassVar[Params] = {
         "in_channels": 3,
         "out_channels": 3,

@@ -3,16 +3,19 @@
 import math
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import ClassVar
 
 import torch
 
+from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
 from sgm.inference.other_tools import OtherTools
 from sgm.io.tensor_files import Tensors
 from vae_modules.weights import recognition
-from vae_modules.weights.family import Family, Inference, Naming, Params
-from vae_modules.weights.names import TO_LDM, lift_quant_convs, rename
+from vae_modules.weights.family import Family, Inference, Naming, Params, scale_to_store
+from vae_modules.weights.names import TO_LDM, lift_quant_convs, rename, renamed
 from vae_modules.weights.options import (
     read_count,
     read_counts,
@@ -37,6 +40,8 @@ class ImageVae(Family):
     encoder_target = "vae_modules.image_vae.ImageEncoder"
     decoder_target = "vae_modules.image_vae.ImageDecoder"
     other_tensors: ClassVar[tuple[str, ...]] = ("model_ema.",)  # counters, in Stability's files
+    file_suffixes = (".safetensors",)
+    file_format = "The image VAE's single file"
     diffusers_defaults: ClassVar[Params] = {
         "in_channels": 3,
         "out_channels": 3,
@@ -132,6 +137,20 @@ class ImageVae(Family):
             return f"it has {_NORM_GROUPS} norm groups, which do not divide its widths"
         return None
 
+    def check_file(self, encoder: Params, decoder: Params, tensors: Tensors) -> None:
+        # ComfyUI would build these layers, or leave them out, whatever the file holds.
+        require(encoder, mid_attention=True)
+        require_equal(encoder, decoder, "quant_conv")
+        networks = _infer_networks(tensors)
+        # No reader can take other groups for 32 where 32 do not divide the widths.
+        stated = ["norm_groups"] if self.assumptions(encoder, decoder) else []
+        self.require_shown(encoder, decoder, networks and (*networks, LatentScale.unknown()), stated)
+
+    def write_file(self, vae: Autoencoder, tensors: Tensors, path: Path) -> None:
+        # The publishers' attention projects with 1x1 convolutions, where ours has linear layers.
+        as_convs = {key: weight[..., None, None] for key, weight in tensors.items() if weight.ndim == 2}
+        super().write_file(vae, tensors | as_convs, path)
+
 
 class Flux2(ImageVae):
     """The image VAE with widths of its decoder's own, and latent statistics in a batch norm over patches."""
@@ -140,6 +159,7 @@ class Flux2(ImageVae):
     diffusers_class = "AutoencoderKLFlux2"
     encoder_target = "vae_modules.image_vae.Flux2Encoder"
     other_tensors = ("bn.",)
+    file_format = "Flux.2's single file"
     other_tools = OtherTools(comfy_scale="whole", comfy_patch=2)
     diffusers_defaults: ClassVar[Params] = {
         "in_channels": 3,
@@ -200,6 +220,22 @@ class Flux2(ImageVae):
         variance = [value**2 - config["batch_norm_eps"] for value in std]
         buffers = dict(zip(_BATCH_NORM, map(torch.tensor, (mean, variance)), strict=True))
         return buffers | {"bn.num_batches_tracked": torch.tensor(0)}
+
+    def check_file(self, encoder: Params, decoder: Params, tensors: Tensors) -> None:
+        require(encoder, quant_conv=True)
+        super().check_file(encoder, decoder, tensors)
+
+    def write_file(self, vae: Autoencoder, tensors: Tensors, path: Path) -> None:
+        scale = scale_to_store(vae, self.file_format)
+        config = self.diffusers_defaults | {"latent_channels": vae.latent_channels}
+        if _patch_channels(config) % len(scale.std or [1]):
+            raise UserError(
+                f"{self.file_format} has latent statistics over 2x2 patches, and this model's are over "
+                "others. Export to a diffusers folder instead."
+            )
+        # Black Forest Labs' code keeps the latent's convolutions inside the two networks.
+        tensors = renamed(tensors, ("^(?=quant_conv)", "encoder."), ("^(?=post_quant_conv)", "decoder."))
+        super().write_file(vae, tensors | self.write_buffers(scale, config), path)
 
 
 def _patch_channels(config: Params) -> int:

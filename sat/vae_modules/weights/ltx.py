@@ -1,24 +1,28 @@
 """The weight adapters for LTX-Video and LTX-2: their diffusers configs. `ltx_files` has Lightricks' own."""
 
+import json
 import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import ClassVar
 
 import torch
 
 from sgm.errors import UserError
+from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
 from sgm.inference.other_tools import OtherTools
 from sgm.io.tensor_files import Tensors
 from vae_modules.ltx import CELLS
 from vae_modules.weights import ltx_files
-from vae_modules.weights.family import Family, Inference, Params
-from vae_modules.weights.ltx_header import stated_params, vae_config
+from vae_modules.weights.family import Family, Inference, Params, scale_to_store, write_weights
+from vae_modules.weights.ltx_header import stated_params, vae_config, write_config
 from vae_modules.weights.names import rename
 from vae_modules.weights.options import (
     MAX_BLOCKS,
+    UNSEEN_PARAMS,
     read_count,
     read_counts,
     read_depth,
@@ -53,6 +57,8 @@ class _Lightricks(Family):
     other_tensors = ("latents_mean", "latents_std", "per_channel_statistics.")
     other_tools = OtherTools(comfy_scale="statistics")
     unrecorded_params: ClassVar[Mapping[str, Params]] = {decoder_target: {"timestep": 0.0}}
+    file_suffixes = (".safetensors",)
+    file_format = "Lightricks' single file"
     is_ltx2: ClassVar[bool]
     shortcut_conv: ClassVar[str]  # diffusers' name
     default_padding: ClassVar[str]  # of the decoder, in Lightricks' code for this family
@@ -178,6 +184,16 @@ class _Lightricks(Family):
         if is_0_9_0 or is_2_3 or all(decoder["upsample_residual"]):
             return None
         return "its upsamplers have no shortcuts, and no release has ones of these shapes"
+
+    def check_file(self, encoder: Params, decoder: Params, tensors: Tensors) -> None:
+        require(encoder, image_channels=3)
+        write_config(encoder, decoder, self.default_padding)
+        self.require_shown(encoder, decoder, ltx_files.infer(tensors), stated=UNSEEN_PARAMS)
+
+    def write_file(self, vae: Autoencoder, tensors: Tensors, path: Path) -> None:
+        statistics = ltx_files.statistics(scale_to_store(vae, self.file_format), vae.latent_channels)
+        config = write_config(vae.encoder.params, vae.decoder.params, self.default_padding)
+        write_weights(tensors | statistics, path, self.header(vae) | {"config": json.dumps({"vae": config})})
 
 
 class LTXVideo(_Lightricks):

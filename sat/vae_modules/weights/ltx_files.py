@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.tensor_files import Tensors
@@ -160,6 +162,11 @@ def infer(tensors: Tensors) -> Inference | None:
         mean, std = read_statistics(tensors, (_MEAN, _STD), channels)
         scale = LatentScale(mean=mean, std=std)
     return shared | encoder, shared | decoder, scale
+
+
+def statistics(scale: LatentScale, channels: int) -> Tensors:
+    """Return the tensors that state `scale`. Readers apply no factor, so that folds into them."""
+    return dict(zip((_MEAN, _STD), map(torch.tensor, scale.as_statistics(channels)), strict=True))
 
 
 def is_ltx2(encoder: Params, decoder: Params) -> bool:

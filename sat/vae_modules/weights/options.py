@@ -1,7 +1,8 @@
 """Read and check the options of a config, for the adapters. A refusal ends a sentence about the model."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from sgm.config.schema import plain
@@ -11,6 +12,21 @@ from sgm.inference.latent_scale import LatentScale
 # Far above any published model, and low enough that a wrong config cannot stall the build.
 MAX_WIDTH = 2**16
 MAX_BLOCKS = 64
+
+# The weights fit any value of these, so a default in place of the trained one would go unnoticed.
+UNSEEN_PARAMS = ("norm_groups", "timestep", "padding_mode", "causal", "upsample_residual")
+TRAINED_WITH = (*UNSEEN_PARAMS, "norm_window")  # no publisher's format records the window
+
+KEEP_THE_RUN = "`load_vae` and `--load` read such a model from its run's folder."
+
+
+@contextmanager
+def expressing(format_name: str, fix: str = KEEP_THE_RUN) -> Iterator[None]:
+    """Report a `UserError` as the reason why the format cannot express the model."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{format_name} cannot express this model: {error} {fix}") from None
 
 
 def require(options: Mapping[str, Any], **expected: Any) -> None:

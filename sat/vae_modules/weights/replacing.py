@@ -42,7 +42,7 @@ def check_folder(folder: Path, family: Family) -> None:
         )
     replaced = [CONFIG_NAME, *weights] if (folder / CONFIG_NAME).exists() else weights
     class_name = _config_in(folder).get("_class_name")
-    if replaced and not any(class_name == other.diffusers_class for other in FAMILIES):
+    if replaced and not _holds_diffusers_vae(folder):
         raise UserError(
             f"{folder} holds {replaced[0]}, which an export would replace, and no config there says that it "
             "is a diffusers VAE's. Move it, or export to another folder."
@@ -64,6 +64,15 @@ def check_not_checkpoint(path: Path) -> None:
         raise UserError(
             f"{path} holds more than a VAE, such as {min(others)}, and an export would lose that. "
             "Export to another file."
+        )
+
+
+def check_not_diffusers_weights(path: Path) -> None:
+    """Refuse a diffusers folder's own weights as a single file's target: the folder would no longer load."""
+    if _WEIGHT_FILE.fullmatch(path.name) and _holds_diffusers_vae(path.parent):
+        raise UserError(
+            f"diffusers reads {path} as its folder's weights, and a single file has other names. "
+            f"Export to the folder, {path.parent}, or to another file."
         )
 
 
@@ -96,6 +105,11 @@ def remove_shards(folder: Path) -> None:
         names = [name for name in shard_names(index) if re.fullmatch(_SHARD, name)]
     for file in (index, *(folder / name for name in names)):
         file.unlink(missing_ok=True)
+
+
+def _holds_diffusers_vae(folder: Path) -> bool:
+    class_name = _config_in(folder).get("_class_name")
+    return any(class_name == family.diffusers_class for family in FAMILIES)
 
 
 def _config_in(folder: Path) -> Params:

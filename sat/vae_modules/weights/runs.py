@@ -6,14 +6,11 @@ from typing import Any
 from sgm.config.schema import plain
 from sgm.errors import UserError
 from vae_modules.weights.family import Params
-
-# The weights fit any value of these, so a default in place of the trained one would go unnoticed.
-UNSEEN_PARAMS = ("norm_groups", "timestep", "padding_mode", "causal", "upsample_residual")
-_TRAINED_WITH = (*UNSEEN_PARAMS, "norm_window")  # only a run records its window
+from vae_modules.weights.options import TRAINED_WITH
 
 
 def as_trained(
-    config: Mapping[str, Any], architecture: Params, keys: Container[str] = _TRAINED_WITH
+    config: Mapping[str, Any], architecture: Params, keys: Container[str] = TRAINED_WITH
 ) -> Params:
     """Return an autoencoder's `config`, with a saved model's value for each of `keys` that it leaves out."""
     parts = dict(config.get("params") or {})
@@ -61,9 +58,7 @@ def _module(block: Params) -> str:
     return str(block.get("target")).rpartition(".")[0]
 
 
-def _trained_params(
-    given: Mapping[str, Any], trained: Params, keys: Container[str] = _TRAINED_WITH
-) -> Params:
+def _trained_params(given: Mapping[str, Any], trained: Params, keys: Container[str] = TRAINED_WITH) -> Params:
     if given.get("target") != trained.get("target"):
         return {}
     return {key: value for key, value in trained.get("params", {}).items() if key in keys}

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.tensor_files import Tensors
-from vae_modules.weights.family import SCALE_KEY, Family, Inference, Params
-from vae_modules.weights.registry import FAMILIES, supported
+from vae_modules.weights.family import MODEL_KEY, MODEL_VERSION, SCALE_KEY, Family, Inference, Params
+from vae_modules.weights.options import TRAINED_WITH
+from vae_modules.weights.registry import FAMILIES, family_of_class, supported
 
 # Under which a whole checkpoint, or a wrapper of PyTorch's, keeps the VAE.
 _VAE_PREFIXES = ("first_stage_model.", "vae.", "module.", "_orig_mod.")
@@ -47,9 +48,9 @@ def infer_model(vae: Tensors, others: Tensors, metadata: Mapping[str, str]) -> I
     Raises:
         UserError: With the end of a sentence about the file, if it is of no known family.
     """
-    family, (encoder, decoder, scale) = _from_shapes(vae)
+    family, (encoder, decoder, scale) = _as_exported(vae, metadata)
     stated = family.read_header(metadata, decoder)
-    doubt = None if stated else family.assumptions(encoder, decoder)
+    doubt = None if stated or MODEL_KEY in metadata else family.assumptions(encoder, decoder)
     if SCALE_KEY in metadata:
         scale = _read_record(metadata[SCALE_KEY])
     else:
@@ -63,11 +64,45 @@ def infer_model(vae: Tensors, others: Tensors, metadata: Mapping[str, str]) -> I
 def header_architecture(vae: Tensors, metadata: Mapping[str, str]) -> Params | None:
     """Return the part of the architecture that the file's header settles, if its family has headers."""
     try:
-        family, (_, decoder, _) = _from_shapes(vae)
+        family, (_, decoder, _) = _as_exported(vae, metadata)
     except UserError:
         return None
     stated = family.read_header(metadata, decoder)
     return family.architecture(*stated) if stated else None
+
+
+def exported_architecture(metadata: Mapping[str, str]) -> Params:
+    """Return the part of the architecture that our export recorded in the header. Other files have none."""
+    if MODEL_KEY not in metadata:
+        return {}
+    family, encoder, decoder = _read_model(metadata[MODEL_KEY])
+    return family.architecture(encoder, decoder)
+
+
+def _as_exported(tensors: Tensors, metadata: Mapping[str, str]) -> tuple[Family, Inference]:
+    """What the shapes show, and for an export of ours, what they cannot."""
+    family, (encoder, decoder, scale) = _from_shapes(tensors)
+    if MODEL_KEY in metadata:
+        family, encoder_settings, decoder_settings = _read_model(metadata[MODEL_KEY])
+        encoder = encoder | encoder_settings
+        decoder = decoder | decoder_settings
+    return family, (encoder, decoder, scale)
+
+
+def _read_model(text: str) -> tuple[Family, Params, Params]:
+    try:
+        record = json.loads(text)
+        if record["version"] == MODEL_VERSION:
+            encoder, decoder = (
+                {key: value for key, value in record[name].items() if key in TRAINED_WITH}
+                for name in ("encoder", "decoder")
+            )
+            return family_of_class(record["family"]), encoder, decoder
+    except UserError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise UserError(f"the `{MODEL_KEY}` in its header is damaged.") from error
+    raise UserError(f"its header has version {record['version']} of `{MODEL_KEY}`. Upgrade Halo VAE.")
 
 
 def _from_shapes(tensors: Tensors) -> tuple[Family, Inference]:

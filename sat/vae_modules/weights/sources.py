@@ -22,11 +22,16 @@ from sgm.runs.folder import is_run, read_model
 from vae_modules.weights.family import Family, Params
 from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM, Folder, read_json
 from vae_modules.weights.matching import match_weights, own_weights
-from vae_modules.weights.options import read_number
+from vae_modules.weights.options import UNSEEN_PARAMS, read_number
 from vae_modules.weights.recognition import unguessed_scale
 from vae_modules.weights.registry import check_own_classes, family_of_class, family_of_config
-from vae_modules.weights.runs import UNSEEN_PARAMS, as_stated, as_trained
-from vae_modules.weights.single_files import header_architecture, infer_model, split_checkpoint
+from vae_modules.weights.runs import as_stated, as_trained
+from vae_modules.weights.single_files import (
+    exported_architecture,
+    header_architecture,
+    infer_model,
+    split_checkpoint,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -222,10 +227,12 @@ def _bare_source(name: str, contents: Tensors, metadata: Mapping[str, str]) -> M
     tensors, others = split_checkpoint(contents)
     with _loading(name):  # no config would help with a header that cannot be followed
         header = header_architecture(tensors, metadata)
+        exported = exported_architecture(metadata)
 
     def complete(config: Mapping[str, Any]) -> Params:
         with _loading(name):
-            return as_stated(config, header) if header else dict(config)
+            completed = as_stated(config, header) if header else dict(config)
+        return as_trained(completed, exported) if exported else completed
 
     source = partial(ModelSource, name, tensors=lambda: tensors, is_bare=True, complete=complete)
     try:

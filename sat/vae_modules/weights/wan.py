@@ -14,7 +14,7 @@ from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
 from sgm.inference.other_tools import MusubiArchitecture, OtherTools
 from sgm.io.tensor_files import Tensors
-from vae_modules.weights.family import Family, Inference, Params, write_weights
+from vae_modules.weights.family import MODEL_KEY, Family, Inference, Params, write_weights
 from vae_modules.weights.names import lift_quant_convs, rename, renamed
 from vae_modules.weights.options import (
     channel_statistics,
@@ -236,7 +236,7 @@ class Wan(Family):
                 f"model's are {'others' if scale.is_known else 'unknown'}. Export to a diffusers folder "
                 "instead."
             )
-        write_weights(tensors, path, metadata={})
+        write_weights(tensors, path, {MODEL_KEY: self.header(vae)[MODEL_KEY]})
 
 
 class QwenImage(Wan):

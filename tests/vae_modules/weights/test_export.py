@@ -1,4 +1,3 @@
-import copy
 import json
 import resource
 import signal
@@ -9,12 +8,11 @@ import pytest
 import torch
 from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
 
-from sgm.config import instantiate_from_config
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.tensor_files import read_tensors
 from tests.helpers.reference import MORE_TINY, TINY, tiny_diffusers_model
-from tests.helpers.weights import Quantiser, assert_same_result, assert_same_weights
+from tests.helpers.weights import Quantiser, assert_same_result, assert_same_weights, from_scratch
 from vae_modules import load_vae
 from vae_modules.weights.export import export_model, export_obstacle, save_diffusers, save_sat
 from vae_modules.weights.wan import WAN_2_1_SCALE
@@ -22,13 +20,6 @@ from vae_modules.weights.wan import WAN_2_1_SCALE
 
 def options(model):
     return json.loads(json.dumps({key: value for key, value in model.config.items() if key[0] != "_"}))
-
-
-def from_scratch(family, networks=("encoder", "decoder"), **changes):
-    config = copy.deepcopy(load_vae(tiny_diffusers_model(family), device="meta").architecture)
-    for network in networks:
-        config["params"][f"{network}_config"]["params"].update(changes)
-    return instantiate_from_config(config).eval()
 
 
 @pytest.mark.parametrize(
@@ -264,8 +255,8 @@ def test_a_whole_checkpoint_is_not_replaced_by_its_vae(tmp_path):
 def test_what_no_single_file_can_express_is_refused(tmp_path):
     with pytest.raises(UserError, match="Wan's single file cannot express this model: `num_res_blocks`"):
         export_model(from_scratch("wan21", ["decoder"], num_res_blocks=3), tmp_path / "wan.pth")
-    for family, name in (("cogvideox", "a.safetensors"), ("image", "a.pt")):
-        with pytest.raises(UserError, match="names a file"):
+    for family, name in (("ltx2", "a.pth"), ("image", "a.pt")):
+        with pytest.raises(UserError, match=r"names a file .* End it with \.safetensors"):
             export_model(from_scratch(family), tmp_path / name)
     assert not list(tmp_path.iterdir())
 
