@@ -51,7 +51,7 @@ class Attention(Stage):
         return x + channels_first(self.to_out[0](channels_last(attended)))
 
 
-class _ImageNetwork(Network):
+class ImageNetwork(Network):
     """The arguments and layers that the encoder and the decoder share. The defaults are Stable Diffusion's.
 
     Args:
@@ -87,6 +87,10 @@ class _ImageNetwork(Network):
     def build(self, widths: list[int]) -> None:
         raise NotImplementedError
 
+    def time_stride(self, step: int) -> int:
+        """The compression in time between the levels `step` and `step + 1`, counted from the finest."""
+        return 1
+
     def blocks(self, in_channels: int, channels: int, count: int) -> nn.ModuleList:
         return nn.ModuleList(
             ResidualBlock(
@@ -104,7 +108,7 @@ class _ImageNetwork(Network):
         return Middle(self.blocks(channels, channels, 2), attention)
 
 
-class ImageEncoder(_ImageNetwork):
+class ImageEncoder(ImageNetwork):
     """The encoder: frames `[B, 3, T, H, W]` to moments `[B, 2 * latent_channels, T, h, w]`."""
 
     def build(self, widths: list[int]) -> None:
@@ -115,7 +119,7 @@ class ImageEncoder(_ImageNetwork):
         for index, (before, width) in enumerate(pairwise([widths[0], *widths]), start=1):
             level = {"resnets": self.blocks(before, width, params["layers_per_block"])}
             if index < len(widths):
-                level["downsamplers"] = nn.ModuleList([Downsample(width)])
+                level["downsamplers"] = nn.ModuleList([Downsample(width, self.time_stride(index - 1))])
             self.down_blocks.append(nn.ModuleDict(level))
         self.mid_block = self.middle(widths[-1])
         self.conv_norm_out = GroupNorm(self.groups, widths[-1])
@@ -131,7 +135,7 @@ class Flux2Encoder(ImageEncoder):
     """Flux.2's encoder, which is the same. The class only tells which family a model is of."""
 
 
-class ImageDecoder(_ImageNetwork):
+class ImageDecoder(ImageNetwork):
     """The decoder: latents `[B, latent_channels, T, h, w]` to frames `[B, 3, T, H, W]`."""
 
     def build(self, widths: list[int]) -> None:
@@ -146,7 +150,8 @@ class ImageDecoder(_ImageNetwork):
         for index, (before, width) in enumerate(pairwise([widths[-1], *widths[::-1]]), start=1):
             level = {"resnets": self.blocks(before, width, params["layers_per_block"] + 1)}
             if index < len(widths):
-                level["upsamplers"] = nn.ModuleList([Upsample(width)])
+                time = self.time_stride(len(widths) - 1 - index)
+                level["upsamplers"] = nn.ModuleList([Upsample(width, time)])
             self.up_blocks.append(nn.ModuleDict(level))
         self.conv_norm_out = GroupNorm(self.groups, widths[0])
         self.conv_out = Conv(widths[0], self.out_channels, (3, 3))

@@ -10,7 +10,7 @@ from sgm.io.files import user_path
 
 _MAX_TIMEOUT = 10**9  # a process group counts its deadlines in 64 bits of nanoseconds
 # The options that convert the model of `load`, in their order, and whether the encoder must then train.
-_CONVERSIONS = {"alpha": True}
+_CONVERSIONS = {"inflate_time": False, "alpha": True}
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class TrainArgs:
     load_discriminator: bool = False
     teacher: str | None = None
     student_width: float = 0.25
+    inflate_time: int | None = None
     alpha: bool = False
     decoder_only: bool = False
     refit_scale: bool = False
@@ -94,6 +95,9 @@ class TrainArgs:
             "args.lr_decay_style",
             self.lr_decay_style,
             "cosine, linear or constant",
+        )
+        check_setting(
+            self.inflate_time in (None, 1, 2, 4), "args.inflate_time", self.inflate_time, "1, 2 or 4"
         )
         self._check_conversions()
 

@@ -15,6 +15,7 @@ from sgm.training.differences import differences, setting
 from sgm.training.places import without_paths
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.conversions.alpha import add_alpha
+from vae_modules.conversions.inflation import inflate
 from vae_modules.distillation import build_student
 from vae_modules.loading import load_vae
 from vae_modules.training.config import TrainSettings
@@ -26,6 +27,7 @@ from vae_modules.weights.sources import is_weight_file, open_source
 
 # For each of `TrainArgs.conversions`: from a model and the option's value to the new model.
 _CONVERSIONS: dict[str, Callable[[VideoAutoencoder, Any], VideoAutoencoder]] = {
+    "inflate_time": inflate,
     "alpha": lambda vae, _: add_alpha(vae),
 }
 

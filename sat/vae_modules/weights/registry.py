@@ -26,6 +26,9 @@ _OWN_PARTS = (
     "vae_modules.regularizers.FSQRegularizer",
     "vae_modules.compact.CompactEncoder",
     "vae_modules.compact.CompactDecoder",
+    "vae_modules.inflated.InflatedEncoder",
+    "vae_modules.inflated.InflatedFlux2Encoder",
+    "vae_modules.inflated.InflatedDecoder",
 )
 _REQUIRED = {
     "name": str,

@@ -54,12 +54,15 @@ def test_every_shipped_model_trains(path, tmp_path, data):
 def test_every_shipped_recipe_trains(path, tmp_path, data, quick, vgg_folder):
     files, shrink = [path], [*SMALL_DATA, "args.train_iters=2", "deepspeed.train_batch_size=1", "plan.time=1"]
     has_discriminator = not path.stem.startswith(("cpu_", "distill"))
+    if path.stem.endswith("inflate"):
+        tiny_diffusers_model("image").save_pretrained(tmp_path / "image")
+        shrink.append(f"args.load={tmp_path / 'image'}")
     if has_discriminator:
         shrink += [f"{LOSS}.perceptual_config.params.weights={vgg_folder}", f"{ADVERSARIAL}.start_step=1"]
         shrink += [*TINY_DISCRIMINATOR, "args.eval_iters=1"]
         if path.stem == "cogvideox_stage1":
             files, shrink = [CONFIGS / "models/cogvideox.yaml", path], shrink + NARROW["cogvideox"]
-        else:
+        elif path.stem != "inflate":
             shrink.append(f"args.load={quick[0]}")
     elif path.stem in ("cpu_teacher", "cpu_student"):
         files = [path.with_stem("cpu_10min"), path]
