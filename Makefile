@@ -14,8 +14,7 @@ install: $(INSTALLED)
 $(INSTALLED): requirements.txt pyproject.toml $(CSRC)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -r requirements.txt
-# The tests read LPIPS's reference code. Its dependency, torchvision, would replace PyTorch.
-	$(BIN)/pip install --no-deps lpips==0.1.4 --editable .
+	$(BIN)/pip install --no-deps --editable .
 	touch $@
 
 demo: $(INSTALLED)

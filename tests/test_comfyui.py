@@ -295,4 +295,4 @@ def test_the_requirements_are_the_packages_own_without_pytorch():
     package = set(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
     assert required < package
     left_out = {re.split("[>=<]", line)[0] for line in package - required}
-    assert left_out == {"torch", "huggingface_hub", "pyarrow", "scipy"}
+    assert left_out == {"torch", "huggingface_hub", "pyarrow", "scipy", "torchmetrics"}

@@ -1,8 +1,5 @@
-import hashlib
 import shutil
 import sys
-from importlib.metadata import files
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,10 +10,12 @@ from torch import nn
 
 from sgm.data.synthetic import draw_clip
 from sgm.errors import UserError
+from sgm.io.digests import file_digest
 from sgm.metrics import perceptual
 from sgm.metrics.perceptual import PerceptualDistance
 
-PUBLISHED_HEADS = next(file.locate() for file in files("lpips") if file.match("v0.1/vgg.pth"))
+# Of weights/v0.1/vgg.pth in the lpips package.
+AUTHORS_HEADS_SHA256 = "a78928a0af1e5f0fcb1f3b9e8f8c3a2a5a3de244d830ad5c1feddc79b8432868"
 
 
 def vgg16_features():
@@ -28,17 +27,17 @@ def vgg16_features():
     return nn.Sequential(*layers)
 
 
-def test_vgg_equals_the_lpips_package_in_value_and_gradient(vgg_folder, tmp_path, monkeypatch):
+def test_vgg_alone_gives_torchmetrics_lpips_in_value_and_gradient(vgg_folder, tmp_path, monkeypatch):
+    from torchmetrics.functional.image import lpips
+
     shutil.copy(vgg_folder / "model.safetensors", tmp_path)
-    shutil.copy(PUBLISHED_HEADS, tmp_path)
     trunk = nn.ModuleDict({"features": vgg16_features()})
     trunk.load_state_dict(load_file(tmp_path / "model.safetensors"))
-    # lpips takes only that layer list from torchvision, which this project does without.
-    torchvision = SimpleNamespace(models=SimpleNamespace(vgg16=lambda pretrained: trunk))
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "torchvision", torchvision)
-        import lpips
-    theirs = lpips.LPIPS(net="vgg", verbose=False).double()
+    # It takes only that layer list from torchvision, which this project does without.
+    monkeypatch.setattr(lpips, "_get_tv_model_features", lambda *_: trunk["features"])
+    # It also guards a division otherwise than LPIPS's authors do.
+    monkeypatch.setattr(lpips, "_normalize_tensor", lambda x: x / (x.norm(dim=1, keepdim=True) + 1e-10))
+    theirs = lpips._LPIPS(net="vgg").double()
     ours = PerceptualDistance("vgg", tmp_path).double()
 
     a, b = (torch.rand(2, 2, 3, 24, 35, dtype=torch.float64) * 2 - 1).unbind()
@@ -49,17 +48,14 @@ def test_vgg_equals_the_lpips_package_in_value_and_gradient(vgg_folder, tmp_path
     torch.testing.assert_close(*gradients, rtol=1e-8, atol=1e-14)
 
 
-def test_the_hubs_heads_must_be_the_published_ones(vgg_folder, monkeypatch):
-    assert hashlib.sha256(PUBLISHED_HEADS.read_bytes()).hexdigest() == perceptual._HEADS_SHA256
-    hub = {
-        "model.safetensors": vgg_folder / "model.safetensors",
-        perceptual._HEADS_ON_HUB[1]: PUBLISHED_HEADS,
-    }
-    monkeypatch.setattr(perceptual, "hf_hub_download", lambda _, name: hub[name])
-    assert PerceptualDistance().channel_weights.numel() == 1472
-    hub[perceptual._HEADS_ON_HUB[1]] = vgg_folder / "vgg.pth"
-    with pytest.raises(UserError, match="not LPIPS's published"):
-        PerceptualDistance()
+def test_the_default_downloads_only_vgg_and_has_the_authors_heads(vgg_folder, monkeypatch):
+    assert file_digest(perceptual._published_heads()) == AUTHORS_HEADS_SHA256
+    hub = {("timm/vgg16.tv_in1k", "model.safetensors"): vgg_folder / "model.safetensors"}
+    monkeypatch.setattr(perceptual, "hf_hub_download", lambda *file: hub[file])
+    monkeypatch.delitem(sys.modules, "torchmetrics", raising=False)
+    published = PerceptualDistance().channel_weights
+    assert "torchmetrics" not in sys.modules
+    assert not torch.equal(PerceptualDistance("vgg", vgg_folder).channel_weights, published)  # it has its own
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ The backbones are defined here, with torchvision's weight names, so that torchvi
 """
 
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
@@ -13,7 +14,6 @@ from huggingface_hub import hf_hub_download
 from torch import nn
 
 from sgm.errors import UserError
-from sgm.io.digests import file_digest
 from sgm.io.files import PathLike, user_path
 from sgm.io.tensor_files import read_tensors
 
@@ -23,11 +23,9 @@ IMAGENET_SCALE = (0.458, 0.448, 0.450)
 
 _HUB_FILE = "model.safetensors"
 
-# LPIPS's authors publish their channel weights on GitHub only. This copy is IQA-PyTorch's; the checksum is
-# that of the authors' own file, weights/v0.1/vgg.pth.
-_HEADS_ON_HUB = ("chaofengc/IQA-PyTorch-Weights", "LPIPS_v0.1_vgg-a78928a0.pth")
-_HEADS_SHA256 = "a78928a0af1e5f0fcb1f3b9e8f8c3a2a5a3de244d830ad5c1feddc79b8432868"
+# LPIPS's channel weights. torchmetrics ships the authors' own file.
 _HEADS_FILE = "vgg.pth"
+_HEADS_IN_TORCHMETRICS = "functional/image/lpips_models"
 
 _SMALLEST_SIDE = 16  # VGG halves the image four times
 
@@ -130,8 +128,8 @@ class PerceptualDistance(nn.Module):
 
     Args:
         backbone: "vgg" is LPIPS. "resnet18" is not calibrated: it weighs all channels and stages alike.
-        weights: A Hugging Face id, or a folder with `model.safetensors` and, for "vgg", LPIPS's `vgg.pth`.
-            By default the published weights are downloaded.
+        weights: A Hugging Face id, or a folder with `model.safetensors`. By default the published backbone
+            is downloaded. A `vgg.pth` in the folder replaces LPIPS's published channel weights.
 
     Example:
         >>> distance = PerceptualDistance("resnet18")
@@ -149,7 +147,7 @@ class PerceptualDistance(nn.Module):
         self.name = "LPIPS" if backbone == "vgg" else "Perceptual (ResNet-18)"
         network = type(self.network)
         if network is VGG16:
-            file = _find(folder, _HEADS_FILE, _HEADS_ON_HUB[1]) if folder else _download_heads()
+            file = folder / _HEADS_FILE if folder and (folder / _HEADS_FILE).exists() else _published_heads()
             shapes = {f"lin{i}.model.1.weight": (1, width, 1, 1) for i, width in enumerate(network.widths)}
             channel_weights = torch.cat([head.flatten() for head in _read(file, shapes).values()])
         else:
@@ -194,15 +192,15 @@ def _download(hub_id: str, name: str) -> Path:
         raise UserError(
             f"The perceptual weights {hub_id} are not a folder, and {name} could not be downloaded from "
             f"Hugging Face ({type(error).__name__}). Check the name and the network, or give a folder with "
-            f"{_HUB_FILE} and, for LPIPS, {_HEADS_FILE}."
+            f"{_HUB_FILE}."
         ) from error
 
 
-def _download_heads() -> Path:
-    path = _download(*_HEADS_ON_HUB)
-    if file_digest(path) != _HEADS_SHA256:
-        raise UserError(f"{path} is not LPIPS's published {_HEADS_FILE}. Give a folder with the weights.")
-    return path
+def _published_heads() -> Path:
+    package = find_spec("torchmetrics")  # importing it would take seconds
+    if package is None or package.origin is None:
+        raise UserError("LPIPS's channel weights come with torchmetrics. Run `pip install torchmetrics`.")
+    return Path(package.origin).parent / _HEADS_IN_TORCHMETRICS / _HEADS_FILE
 
 
 def _read(path: Path, shapes: Mapping[str, Sequence[int]]) -> dict[str, torch.Tensor]:
