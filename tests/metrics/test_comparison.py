@@ -176,7 +176,7 @@ def test_rows_share_their_clips_and_names_stay_text(folder, tmp_path):
     assert float(rows[1]["bits_per_pixel"]) == pytest.approx(8 * size / (54 * 16 * 24))
 
     html = MarkdownIt().enable("table").render((tmp_path / "table.md").read_text(encoding="utf-8"))
-    assert html.count("<tr>") == 3 and ">100.00 ± 0.00<" in html and "short.mp4: failed for" in html
+    assert html.count("<tr>") == 5 and ">100.00 ± 0.00<" in html and "short.mp4: failed for" in html
     assert f">{names[0]}<" in html and ">&lt;b&gt;my_model_v2&lt;/b&gt; *new*<" in html
 
 

@@ -90,13 +90,8 @@ class ComparisonJob(EvaluationJob):
 
     def save(self, comparison: Comparison, **details: Any) -> list[Path]:
         """Write the table and its strips, and return their paths. `details` are as for `Comparison.save`."""
-
-        def write(table: Path) -> list[Path]:
-            comparison.save(table, **details)
-            return [table, *comparison.save_strips(table)] if self._has_strips else [table]
-
         table = self._table
-        return run_once(lambda: write(table)) if table else []
+        return run_once(lambda: comparison.save(table, strips=self._has_strips, **details)) if table else []
 
     def _prepare(self) -> None:
         super()._prepare()

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sgm.data.latents.names import private_name
 from sgm.data.sources.inputs import InputFile
 from sgm.data.sources.options import AS_RECORDED, ReadOptions
 from sgm.data.tasks.bars import frame_bar
@@ -208,7 +209,7 @@ class EvaluationJob(JournaledJob[ClipScores]):
     def _score(self, file: InputFile, pairs: Pairs, expected_frames: int | None) -> ClipScores:
         meter = ClipMeter(self._perceptual)
         pixels = 0
-        strip = Strip(file.name) if self._places[file] < self._strip_place else None
+        strip = Strip(private_name(file)) if self._places[file] < self._strip_place else None
         prepared: list[tuple[list, list]] = [([], []) for _ in self._features]
         with frame_bar(file, expected_frames, self.progress) as bar:
             for original, result in pairs:

@@ -19,7 +19,7 @@ from sgm.data.video.alpha import on_black_and_white
 ImageDistance = Callable[[Tensor, Tensor], Tensor]
 """Takes two batches of images `[N, 3, H, W]` in [-1, 1], and returns `[N]` distances."""
 
-_MAX_PSNR = 100.0  # of equal videos; infinity would swamp a mean and has no place in JSON
+MAX_PSNR = 100.0  # of equal videos; infinity would swamp a mean and has no place in JSON
 _SSIM_WINDOW = 11
 _SSIM_SIGMA = 1.5
 _SSIM_C1 = 0.01**2
@@ -187,7 +187,7 @@ def _flicker(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _decibels(squared_error: float) -> float:
-    return -10 * math.log10(max(squared_error, 10 ** (-_MAX_PSNR / 10)))
+    return -10 * math.log10(max(squared_error, 10 ** (-MAX_PSNR / 10)))
 
 
 def _frame_ssim(a: Tensor, b: Tensor) -> Tensor:

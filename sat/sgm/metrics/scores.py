@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median, stdev
 from typing import Any, NamedTuple, Self
@@ -65,16 +65,7 @@ class Evaluation(FileResults[ClipScores]):
     @property
     def intervals(self) -> dict[str, float]:
         """Half the width of each mean's 95% confidence interval, by Student's t. It needs two clips."""
-        from scipy.special import stdtrit  # here, since it takes a third of a second to import
-
-        samples = {
-            name: [c.scores[name] for c in self.done.values() if name in c.scores] for name in self.mean
-        }
-        return {
-            name: float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
-            for name, values in samples.items()
-            if len(values) > 1
-        }
+        return mean_intervals([clip.scores for clip in self.done.values()])
 
     @functools.cached_property
     def distances(self) -> dict[str, float]:
@@ -169,6 +160,18 @@ class Evaluation(FileResults[ClipScores]):
         for index, values in enumerate(zip(latents.mean, latents.std, strict=True)):
             channels.append([str(index), *(f"{value:.4f}" for value in values)])
         return f"{align(clips)}\n\n{align(channels)}"
+
+
+def mean_intervals(clips: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Half the width of the 95% interval of each of `mean_scores` that has two clips, by Student's t."""
+    from scipy.special import stdtrit  # here, since it takes a third of a second to import
+
+    samples = {name: [clip[name] for clip in clips if name in clip] for name in mean_scores(clips)}
+    return {
+        name: float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
+        for name, values in samples.items()
+        if len(values) > 1
+    }
 
 
 def align(rows: list[list[str]], separator: str = "  ") -> str:

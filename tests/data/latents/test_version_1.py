@@ -62,6 +62,7 @@ def test_a_comparison_has_the_same_keys_and_figures():
     def read():
         figures, content = [], json.loads(Path("comparison.json").read_text())
         content["rows"][0]["frames_per_second"] = "varies"
+        content.pop("differences", None)  # a later addition
         return json.loads(json.dumps(content), parse_float=lambda text: figures.append(float(text))), figures
 
     layout, figures = read()
