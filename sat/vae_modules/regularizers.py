@@ -8,12 +8,11 @@ take two encoder channels for each latent channel says so in `input_channels`. d
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sgm.errors import UserError
-from sgm.inference.regularizers import LOG_VARIANCE_RANGE, draw_seeds
+from sgm.inference.regularizers import LOG_VARIANCE_RANGE, draw_seeds, positional_noise
 from sgm.kernels.deferred import wide_dtype
 
 INITIAL_LOG_VARIANCE = -10.0  # noise of variance 1 would drown an untrained encoder's latents
@@ -142,16 +141,3 @@ def _by_channel(values: Sequence[int], device: torch.device) -> Tensor:
 
 def _place_values(levels: Tensor) -> Tensor:
     return levels.cumprod(0) // levels
-
-
-def positional_noise(seeds: Sequence[int], shape: Sequence[int], start: int = 0) -> Tensor:
-    """Return standard normal noise `[len(seeds), C, t, h, w]`, for a `shape` of `(C, t, h, w)`.
-
-    Each frame depends only on its clip's seed and on its own index, which counts from `start`.
-    """
-    channels, frames, *size = shape
-    noise = np.empty((len(seeds), frames, channels, *size), dtype=np.float32)
-    for clip, seed in zip(noise, seeds, strict=True):
-        for index, frame in enumerate(clip, start):
-            np.random.default_rng([seed % 2**64, index]).standard_normal(dtype=np.float32, out=frame)
-    return torch.from_numpy(noise).transpose(1, 2)

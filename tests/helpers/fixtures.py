@@ -102,3 +102,14 @@ def resnet_folder(tmp_path_factory):
     from tests.helpers.training import write_random_backbone
 
     return write_random_backbone(tmp_path_factory.mktemp("resnet"), "resnet18")
+
+
+@pytest.fixture(scope="session")
+def dinov2_folder(tmp_path_factory):
+    from transformers import Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+    folder = tmp_path_factory.mktemp("dinov2")
+    Dinov2Model(Dinov2Config(**sizes, hidden_dropout_prob=0.5)).save_pretrained(folder)
+    return folder

@@ -271,9 +271,12 @@ class Autoencoder(nn.Module, ABC):
 
     @eager
     def forward(
-        self, x: Tensor, seeds: Sequence[int] | None = None
+        self, x: Tensor, seeds: Sequence[int] | None = None, perturb: Callable[[Tensor], Tensor] | None = None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """Encode videos `[B, 3, T, H, W]`, sample the posterior with `seeds` as in `encode`, and decode.
+
+        Args:
+            perturb: Turns the latent into what is decoded, such as by adding noise. Every rank calls it.
 
         Returns:
             The latent `[B, C, t, h, w]`, the reconstruction cropped to the shape of `x`, and the
@@ -287,7 +290,7 @@ class Autoencoder(nn.Module, ABC):
         x, in_rank = self._as_video(x)
         moments = self.runner(self.encoder, x, **settings)
         z, terms = self._regularize(moments, self._seeds(len(x), seeds))
-        reconstruction = self._clamped(self.runner(self.decoder, z, **settings))
+        reconstruction = self._clamped(self.runner(self.decoder, perturb(z) if perturb else z, **settings))
         return in_rank(z), in_rank(Box.of(x.shape).crop(reconstruction).contiguous()), terms
 
     def encode_stream(

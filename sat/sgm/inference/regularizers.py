@@ -4,8 +4,9 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from sgm.layers.twins import Twins
 
@@ -39,3 +40,16 @@ def _samplers(regularizer: Any) -> list[Any]:
 def draw_seeds(count: int) -> list[int]:
     """Return `count` seeds from PyTorch's global generator, which `torch.manual_seed` fixes."""
     return torch.randint(2**62, (count,), device="cpu").tolist()
+
+
+def positional_noise(seeds: Sequence[int], shape: Sequence[int], start: int = 0) -> Tensor:
+    """Return standard normal noise `[len(seeds), C, t, h, w]`, for a `shape` of `(C, t, h, w)`.
+
+    Each frame depends only on its clip's seed and on its own index, which counts from `start`.
+    """
+    channels, frames, *size = shape
+    noise = np.empty((len(seeds), frames, channels, *size), dtype=np.float32)
+    for clip, seed in zip(noise, seeds, strict=True):
+        for index, frame in enumerate(clip, start):
+            np.random.default_rng([seed % 2**64, index]).standard_normal(dtype=np.float32, out=frame)
+    return torch.from_numpy(noise).transpose(1, 2)

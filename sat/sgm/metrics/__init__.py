@@ -4,6 +4,7 @@ from sgm.metrics.comparison import Comparison
 from sgm.metrics.comparison_job import ComparisonJob
 from sgm.metrics.evaluation import EvaluationJob, evaluate_reconstructions, evaluate_videos
 from sgm.metrics.frechet import FrameFeatures, I3DFeatures, frechet_distance
+from sgm.metrics.latent_measures import LatentMeasures
 from sgm.metrics.reconstruction import ClipMeter, ImageDistance, LatentMeter, flicker, mean_scores, psnr, ssim
 from sgm.metrics.round_trip import ReconstructJob, reconstruct_videos
 from sgm.metrics.scores import Evaluation
@@ -17,6 +18,7 @@ __all__ = [
     "FrameFeatures",
     "I3DFeatures",
     "ImageDistance",
+    "LatentMeasures",
     "LatentMeter",
     "ReconstructJob",
     "evaluate_reconstructions",

@@ -16,6 +16,8 @@ from sgm.io.files import PathLike, atomic_output
 from sgm.io.privacy import short_names
 from sgm.io.reports import write_report
 from sgm.metrics.differences import PairedDifference, paired_difference
+from sgm.metrics.latent_measures import LATENT_METRICS
+from sgm.metrics.latent_plots import plot_latents, plot_path
 from sgm.metrics.reconstruction import MAX_PSNR
 from sgm.metrics.scores import METRICS, Evaluation, align
 
@@ -89,24 +91,35 @@ class Comparison:
             parts += [align(self._difference_cells(names)), " ".join(self._difference_notes(names))]
         return "\n\n".join(parts)
 
-    def save(self, path: PathLike, *, strips: bool = False, **details: Any) -> list[Path]:
+    def save(
+        self, path: PathLike, *, strips: bool = False, plots: bool = False, **details: Any
+    ) -> list[Path]:
         """Write Markdown to a .md file, CSV to a .csv file, and otherwise JSON. Call it on one rank.
 
         Args:
             strips: Whether to `save_strips` too. Markdown then shows them.
+            plots: Likewise for a PNG that plots the rows' `latent_measures`, if they have any.
             details: Further entries for the JSON, such as the options.
 
         Returns:
-            The table's path, and those of any strips.
+            The table's path, and those of any pictures.
         """
+        measured = {
+            name: each for name, row in self._shown.items() if plots and (each := row.latent_measures)
+        }
+        plot = plot_path(path) if measured else None
         suffix = Path(path).suffix.lower()
         if suffix in (".md", ".markdown"):
-            _write_text(path, self._markdown() + (self._markdown_strips(path) if strips else ""))
+            pictures = f"\n![The latents' measures]({quote(os.fsencode(plot.name))})\n" if plot else ""
+            pictures += self._markdown_strips(path) if strips else ""
+            _write_text(path, self._markdown() + pictures)
         elif suffix == ".csv":
             _write_text(path, self._csv())
         else:
             self._save_json(path, details)
-        return [Path(path), *(self.save_strips(path) if strips else ())]
+        if plot:
+            plot_latents(measured, plot)
+        return [Path(path), *(self.save_strips(path) if strips else ()), *([plot] if plot else ())]
 
     def save_strips(self, table: PathLike) -> list[Path]:
         """Write each row's strip of frames beside the file `table`, and return their paths."""
@@ -123,6 +136,9 @@ class Comparison:
         columns = [_Column("clips", "Clips", 0, [len(row.done) for row in rows]), *self._metric_columns(rows)]
         for name in dict.fromkeys(name for row in rows for name in row.distances):
             columns.append(_Column(name, name, 2, [row.distances.get(name) for row in rows]))
+        latents = [measures.scores if (measures := row.latent_measures) else {} for row in rows]
+        for key, (heading, places) in LATENT_METRICS.items():
+            columns.append(_Column(key, heading, places, [each.get(key) for each in latents]))
         columns += [
             _Column("compression", "Compression", 1, [row.compression for row in rows]),
             _Column("bits_per_pixel", "Bits/pixel", 3, [row.bits_per_pixel for row in rows]),

@@ -15,13 +15,14 @@ from sgm.data.tasks.journaled import digest
 from sgm.data.tasks.outputs import output_path
 from sgm.data.video.alpha import RGB
 from sgm.data.video.discovery import walk
-from sgm.errors import UserError
+from sgm.errors import UserError, option
 from sgm.inference.autoencoder import Autoencoder
 from sgm.io.files import PathLike, is_folder, real_path, user_path
 from sgm.io.journal import Journal
 from sgm.metrics.comparison import Comparison, strip_paths
 from sgm.metrics.evaluation import EvaluationJob
 from sgm.metrics.frechet import FeatureExtractor
+from sgm.metrics.latent_plots import check_can_plot, plot_path
 from sgm.metrics.perceptual import PerceptualDistance
 from sgm.parallel.world import run_once
 
@@ -37,6 +38,7 @@ class ComparisonJob(EvaluationJob):
         reconstructions: A folder for each other codec, as for `evaluate_reconstructions`.
         output: The table's file, as for `Comparison.save`, or a folder for an evaluation.json.
         strips: Whether each row gets a strip of frames beside the table.
+        latents: Whether to take the models' `latent_measures` too, and plot them beside the table.
 
     Example:
         >>> with ComparisonJob("clips", models=["model"], output="table.md").prepare() as job:
@@ -89,11 +91,18 @@ class ComparisonJob(EvaluationJob):
         return Comparison(models | codecs, perceptual.name if perceptual else "")
 
     def save(self, comparison: Comparison, **details: Any) -> list[Path]:
-        """Write the table and its strips, and return their paths. `details` are as for `Comparison.save`."""
-        table = self._table
-        return run_once(lambda: comparison.save(table, strips=self._has_strips, **details)) if table else []
+        """Write the table and its pictures, and return their paths. `details` go to `Comparison.save`."""
+        if (table := self._table) is None:
+            return []
+        return run_once(
+            lambda: comparison.save(table, strips=self._has_strips, plots=self.latents, **details)
+        )
 
     def _prepare(self) -> None:
+        if self.latents and not self.models:
+            raise UserError(
+                f"Only a model has latents to measure. Name one, or leave out {option('latents')}."
+            )
         super()._prepare()
         self._table: Path | None = None
         if (output := self.output) is None:
@@ -106,8 +115,17 @@ class ComparisonJob(EvaluationJob):
         """Return the table's path, and whether strips go beside it."""
         table = output / "evaluation.json" if is_folder(output) or not output.suffix else output
         source = self.inputs[0].root
+        is_among_inputs = real_path(source) in real_path(table).parents
+        if self.latents:
+            check_can_plot()
+            if is_among_inputs:
+                raise UserError(
+                    f"The latents' plots would count as an input inside {source}. Choose an "
+                    f"{option('output')} outside it."
+                )
+            self._reservation.claim(plot_path(table), self.inputs)
         has_strips = self.strips
-        if has_strips and real_path(source) in real_path(table).parents:
+        if has_strips and is_among_inputs:
             logger.warning("No strips are written inside %s, where they would count as inputs.", source)
             has_strips = False
         strips = strip_paths(table, [*self.models, *self.reconstructions]) if has_strips else []

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from sgm.io.files import PathLike, is_folder, user_path
 from sgm.io.transfers import upload
 from sgm.metrics.counterparts import Counterparts, find_counterparts
 from sgm.metrics.frechet import FeatureExtractor
+from sgm.metrics.latent_measures import ClipLatent, measure_latent
 from sgm.metrics.reconstruction import ClipMeter, ImageDistance, LatentMeter
 from sgm.metrics.round_trip import Pairs, round_trip
 from sgm.metrics.scores import ClipScores, Evaluation
@@ -42,6 +44,7 @@ def evaluate_videos(
     perceptual: ImageDistance | None = None,
     features: Sequence[FeatureExtractor] = (),
     strict: bool = False,
+    latents: bool = False,
     timestep: float | None = None,
     journal: PathLike | None = None,
     progress: bool = False,
@@ -53,6 +56,7 @@ def evaluate_videos(
         perceptual: A distance between images, such as a `PerceptualDistance` on the model's device.
         features: The networks for Fréchet distances, such as `I3DFeatures`, on the model's device.
         strict: Leave out the clips that have fewer than `read.max_frames` frames.
+        latents: Also take the `latent_measures`, for which the model runs about twice more.
         timestep: For a decoder that takes one, in place of its own.
         journal: A folder for this call alone, where scores wait so that it can go on after a kill.
 
@@ -64,7 +68,9 @@ def evaluate_videos(
         >>> len(evaluation.done), list(evaluation.mean)
         (2, ['psnr', 'ssim', 'flicker'])
     """
-    job = EvaluationJob(source, read, strict=strict, journal=journal, timestep=timestep, progress=progress)
+    job = EvaluationJob(
+        source, read, strict=strict, latents=latents, journal=journal, timestep=timestep, progress=progress
+    )
     with job.prepare():
         return job.run(vae, perceptual, features)
 
@@ -109,6 +115,7 @@ class EvaluationJob(JournaledJob[ClipScores]):
     read: ReadOptions = AS_RECORDED
     _: KW_ONLY
     strict: bool = False
+    latents: bool = False
     journal: PathLike | None = None
 
     _runs_once = False
@@ -170,7 +177,7 @@ class EvaluationJob(JournaledJob[ClipScores]):
             _describe(network) for network in (self._perceptual, *self._features) if network is not None
         ]
         ranks = self.replica.grid.size if self._replica else None  # like the device, they decide the speed
-        return [reading_settings(self.read), networks, self._device.type, ranks, self._channels]
+        return [reading_settings(self.read), networks, self._device.type, ranks, self._channels, self.latents]
 
     def _sources(self, file: InputFile) -> list[InputFile]:
         return [file, self._counterparts(file)] if self._counterparts else [file]
@@ -198,6 +205,10 @@ class EvaluationJob(JournaledJob[ClipScores]):
             round_trip(self.replica, reading.each(reader.chunks()), latents.update) as pairs,
         ):
             scores = self._score(file, model.each(pairs), reader.info.frames)
+        if self.latents:
+            open_video = partial(self.read.open, file, self._channels)
+            measures = measure_latent(self.replica, open_video, scores.scores["psnr"])
+            scores = scores._replace(latent_measures=measures)
         # The model pulls its frames, so the wait for them is within its time.
         return scores._replace(latents=latents, seconds=model.seconds - reading.seconds)
 
@@ -242,10 +253,15 @@ class EvaluationJob(JournaledJob[ClipScores]):
         return Evaluation(results.done, results.failed, self._too_short, strip)
 
     def _pack(self, result: ClipScores) -> dict[str, Any]:
-        return result._asdict() | {"latents": result.latents.state_dict()}
+        measures = tuple(result.latent_measures or ())
+        return result._asdict() | {"latents": result.latents.state_dict(), "latent_measures": measures}
 
     def _unpack(self, file: InputFile, packed: dict[str, Any]) -> ClipScores:
-        return ClipScores(**packed)._replace(latents=LatentMeter.from_state_dict(packed["latents"]))
+        measures = packed["latent_measures"]
+        return ClipScores(**packed)._replace(
+            latents=LatentMeter.from_state_dict(packed["latents"]),
+            latent_measures=ClipLatent(*measures) if measures else None,
+        )
 
 
 def _describe(network: object) -> list[str]:

@@ -17,6 +17,7 @@ from sgm.data.video.alpha import RGB
 from sgm.io.files import PathLike
 from sgm.io.reports import write_report
 from sgm.metrics.frechet import frechet_distance
+from sgm.metrics.latent_measures import ClipLatent, LatentMeasures
 from sgm.metrics.reconstruction import LatentMeter, mean_scores
 from sgm.metrics.strips import Strip
 
@@ -42,6 +43,7 @@ class ClipScores(NamedTuple):
     seconds: float | None = None  # in the model
     file_bytes: int | None = None  # of a ready-made reconstruction
     channels: int = RGB
+    latent_measures: ClipLatent | None = None  # if they were asked for
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,12 @@ class Evaluation(FileResults[ClipScores]):
         return pooled
 
     @property
+    def latent_measures(self) -> LatentMeasures | None:
+        """The latents' spectrum, effective rank and the rest, if they were measured."""
+        clips = [(c.latent_measures, c.latents) for c in self.done.values() if c.latent_measures]
+        return LatentMeasures.of(clips, self.latents) if clips else None
+
+    @property
     def compression(self) -> float | None:
         """The clips' values for each value of their latents."""
         values = sum(clip.latents.count * clip.latents.mean.numel() for clip in self.done.values())
@@ -115,6 +123,7 @@ class Evaluation(FileResults[ClipScores]):
     def to_dict(self) -> dict[str, Any]:
         """All the figures, as `save` writes them."""
         latents = self.latents
+        measures = self.latent_measures
         return {
             "count": len(self.done),
             "mean": self.mean,
@@ -123,6 +132,7 @@ class Evaluation(FileResults[ClipScores]):
             else None,
             "clips": [
                 {"source": private_name(file), "frames": c.frames, **c.scores}
+                | (c.latent_measures.scores if c.latent_measures else {})
                 for file, c in self.done.items()
             ],
             "failed": self.failure_records(),
@@ -134,6 +144,7 @@ class Evaluation(FileResults[ClipScores]):
             "compression": self.compression,
             "bits_per_pixel": self.bits_per_pixel,
             "frames_per_second": self.frames_per_second,
+            **({"latent_measures": measures.to_dict()} if measures else {}),
         }
 
     def save(self, path: PathLike, **details: Any) -> None:

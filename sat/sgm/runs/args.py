@@ -1,5 +1,6 @@
 """The `args` section of a run's config."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,7 @@ class TrainArgs:
     inflate_time: int | None = None
     alpha: bool = False
     decoder_only: bool = False
+    latent_noise: float = 0.0
     refit_scale: bool = False
     param_groups: list[ParamGroup] = field(default_factory=list)
     seed: int = 0
@@ -87,6 +89,9 @@ class TrainArgs:
         )
         check_setting(
             0 <= self.warmup <= 0.5, "args.warmup", self.warmup, "a share of the steps, from 0 to 0.5"
+        )
+        check_setting(
+            0 <= self.latent_noise < math.inf, "args.latent_noise", self.latent_noise, "finite and at least 0"
         )
         check_setting(0 < self.lr_decay_ratio <= 1, "args.lr_decay_ratio", self.lr_decay_ratio, "in (0, 1]")
         check_setting(0 <= self.ema_decay < 1, "args.ema_decay", self.ema_decay, "in [0, 1); 0 turns it off")

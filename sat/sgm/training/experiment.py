@@ -26,6 +26,7 @@ _AIM_KEYS = (
     *(f"{block}.params.loss_config" for block in _MODEL_SECTIONS),
     "data",
     "args.seed",
+    "args.latent_noise",
     "args.param_groups",
 )
 # How it is learnt and scored. A run that has diverged, or that is extended, changes these.

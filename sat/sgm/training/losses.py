@@ -60,7 +60,7 @@ class LossContext:
         model: The autoencoder.
         precision: Run a network under `precision.autocast()`.
         step: The number of steps done.
-        latent: What the reconstruction was decoded from: `[B, C, t, h, w]`, unscaled, with gradients.
+        latent: `[B, C, t, h, w]`, unscaled, with gradients, and without `args.latent_noise`.
         weight: How much this micro-batch counts in its step. The trainer applies it to the loss.
     """
 
@@ -116,6 +116,16 @@ class AutoencoderLoss(nn.Module):
             if block is not None:
                 self._check_term_name(name)
                 self.terms[name] = WeightedTerm(name, block)
+
+    def build(self, model: Autoencoder) -> None:
+        """Let each term that has a `build` method make the parameters whose shapes follow from `model`."""
+        for weighted in self.terms.children():
+            if hasattr(weighted.term, "build"):
+                weighted.term.build(model)
+
+    def terms_that_need_encoder(self) -> list[str]:
+        """The names of the terms that say that they act on the latent alone."""
+        return [name for name, each in self.terms.items() if getattr(each.term, "needs_encoder", False)]
 
     def adversary_at(self, step: int) -> Any:
         """The adversarial loss, if there is one and it has started after `step` steps."""

@@ -82,6 +82,12 @@ def check_parts(
     trained = TrainedParameters.select(model, loss, args)
     if not trained.model:
         raise UserError("args.param_groups freezes all that was left to train of the model. Freeze less.")
+    if not trained.changes_latents and (idle := loss.terms_that_need_encoder()):
+        drop = " ".join(f"model.loss_config.params.terms.{name}=null" for name in idle)
+        raise UserError(
+            f"The encoder is frozen, so the latent cannot learn from {' and '.join(idle)}. Train the encoder "
+            f"(see args.decoder_only, args.teacher and args.param_groups), or set {drop}."
+        )
     if not (adversary := loss.adversarial):
         return
     if not trained.discriminator:

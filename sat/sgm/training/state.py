@@ -18,6 +18,7 @@ from sgm.runs.args import TrainArgs
 from sgm.runs.checkpoint import Checkpoint, under
 from sgm.training.ema import EMA
 from sgm.training.engine import Engine
+from sgm.training.latent_noise import with_noise
 from sgm.training.losses import AutoencoderLoss, LossContext, Terms
 from sgm.training.parts import TrainedParameters, discriminator_settings
 from sgm.training.precision import LossScale, MixedPrecision
@@ -192,10 +193,11 @@ class TrainState:
         # All randomness follows from the seed and the sample index, so no generator's state needs saving.
         # The global generators are seeded for a user's own layers and losses.
         seed_global_generators(derive_seed(self._args.seed, samples[0], 1), clips.device)
+        seeds = [derive_seed(self._args.seed, i) for i in samples]
+        largest = self._args.latent_noise
+        noise = {"perturb": partial(with_noise, seeds=seeds, largest=largest)} if largest else {}
         with self.precision.autocast():
-            latent, reconstruction, reg_log = self.model(
-                clips, seeds=[derive_seed(self._args.seed, i) for i in samples]
-            )
+            latent, reconstruction, reg_log = self.model(clips, seeds=seeds, **noise)
         reconstruction = reconstruction.to(clips.dtype)
         context = dataclasses.replace(context, latent=latent.to(clips.dtype))
         self.codes.update(latent)

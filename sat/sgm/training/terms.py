@@ -12,6 +12,13 @@ from torch import Tensor, nn
 
 from sgm.config.checks import check_setting
 from sgm.errors import UserError
+from sgm.metrics.latent_structure import (
+    MIN_CORRELATED_CHANNELS,
+    WINDOW,
+    channel_statistics,
+    local_correlation,
+    shrunk,
+)
 from sgm.training.losses import LossContext
 
 _TIME, _HEIGHT, _WIDTH = 2, 3, 4
@@ -90,15 +97,42 @@ class ScaleEquivarianceLoss(nn.Module):
         factor = self.factors[context.step % len(self.factors)]
         rows, columns = (length // (factor * model.space_factor) for length in size)
         with context.precision.autocast():
-            decoded = model.decode(_shrunk(context.latent, factor, rows, columns))
-        target = _shrunk(clips, factor, *decoded.shape[_HEIGHT:])
+            decoded = model.decode(shrunk(context.latent, factor, rows, columns))
+        target = shrunk(clips, factor, *decoded.shape[_HEIGHT:])
         return (decoded[:, :, : clips.shape[_TIME]].to(target) - target).abs().mean()
 
 
-def _shrunk(x: Tensor, factor: int, rows: int, columns: int) -> Tensor:
-    """The means of the first `rows` x `columns` squares. On CUDA, pooling's gradient would not repeat."""
-    x = x[..., : rows * factor, : columns * factor]
-    return x.unflatten(_WIDTH, (columns, factor)).unflatten(_HEIGHT, (rows, factor)).mean((4, 6))
+class LocalCorrelationLoss(nn.Module):
+    """SSVAE's local correlation regularisation (Liu et al., 2025), which favours low frequencies.
+
+    It is how far each clip's `local_correlation` falls short of a threshold. Each clip is standardised by its
+    own statistics, so the batch's division changes nothing.
+
+    Args:
+        threshold: The correlation from which there is no penalty.
+    """
+
+    needs_encoder = True
+
+    def __init__(self, threshold: float = 0.75) -> None:
+        super().__init__()
+        check_setting(0 < threshold <= 1, "The local correlation's threshold", threshold, "in (0, 1]")
+        self.threshold = threshold
+
+    def forward(self, clips: Tensor, reconstruction: Tensor, context: LossContext) -> Tensor:
+        """Return the scalar penalty on `context.latent`."""
+        assert context.latent is not None
+        _, channels, _, rows, columns = context.latent.shape
+        if channels < MIN_CORRELATED_CHANNELS or min(rows, columns) < WINDOW:
+            raise UserError(
+                f"Local correlation needs a latent of at least {MIN_CORRELATED_CHANNELS} channels and "
+                f"{WINDOW}x{WINDOW} positions, and this has {channels} and {rows}x{columns}. Raise "
+                "data.params.size, or drop the term."
+            )
+        mean, deviation = channel_statistics(context.latent)
+        frames = ((context.latent - mean) / deviation).split(1, dim=_TIME)
+        correlation = local_correlation(frames, across_time=not context.model.encoder.is_for_images)
+        return (self.threshold - correlation).relu().mean()
 
 
 class RMSELoss(nn.Module):

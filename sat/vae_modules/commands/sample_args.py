@@ -32,6 +32,7 @@ _MISLEADS = {
     "axes": ("encode",),
     "reconstructions": TASKS,
     "strict": TASKS,
+    "latents": TASKS,
     "i3d": TASKS,
     "frechet": TASKS,
     "frechet_weights": TASKS,
@@ -265,6 +266,13 @@ class SampleArgs:
     )
     strict: bool = _option(
         False, "leave out, and list, the clips that are shorter than --frames", "evaluate", ("evaluate",)
+    )
+    latents: bool = _option(
+        False,
+        "add the latent's spectrum, effective rank, local correlation, equivariance error and loss of PSNR "
+        "under noise, and plot them beside --output",
+        "evaluate",
+        ("evaluate",),
     )
     strips: bool = _option(
         True,

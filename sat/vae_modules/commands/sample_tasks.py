@@ -144,7 +144,7 @@ class SampleCommand:
             models=models.sources,
             reconstructions=self.args.all_of("reconstructions"),
             output=self.args.output or None,
-            **self._options("strict", "strips", "timestep"),
+            **self._options("strict", "latents", "strips", "timestep"),
         )
         if not (job.models or job.reconstructions):
             self.args.require("load")

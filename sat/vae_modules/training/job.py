@@ -135,6 +135,7 @@ def _run(
     with MixedPrecision(settings.deepspeed, device).autocast():
         logger.info("Model: %s", describe_model(vae))
     loss = _build_loss(settings.model)
+    loss.build(vae)
     check_parts(vae, loss, args, settings.deepspeed)
     if obstacle := export_obstacle(vae):
         logger.warning("This model will not export to any format. %s", obstacle)

@@ -51,7 +51,7 @@ def test_every_shipped_model_trains(path, tmp_path, data):
 
 
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("recipes/*.yaml")), ids=lambda path: path.stem)
-def test_every_shipped_recipe_trains(path, tmp_path, data, quick, vgg_folder):
+def test_every_shipped_recipe_trains(path, tmp_path, data, quick, vgg_folder, dinov2_folder):
     files, shrink = [path], [*SMALL_DATA, "args.train_iters=2", "deepspeed.train_batch_size=1", "plan.time=1"]
     has_discriminator = not path.stem.startswith(("cpu_", "distill"))
     if path.stem.endswith("inflate"):
@@ -64,6 +64,8 @@ def test_every_shipped_recipe_trains(path, tmp_path, data, quick, vgg_folder):
             files, shrink = [CONFIGS / "models/cogvideox.yaml", path], shrink + NARROW["cogvideox"]
         elif path.stem != "inflate":
             shrink.append(f"args.load={quick[0]}")
+        if path.stem == "diffusable_latents":
+            shrink += [f"{LOSS}.terms.alignment.params.weights={dinov2_folder}", "data.params.size=[32,32]"]
     elif path.stem in ("cpu_teacher", "cpu_student"):
         files = [path.with_stem("cpu_10min"), path]
         shrink += [f"{DECODER}.ch=8", f"{ENCODER}.ch=8", f"{ENCODER}.z_channels=4"]

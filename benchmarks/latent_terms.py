@@ -1,0 +1,119 @@
+"""Fine-tune Stable Diffusion's VAE with each term of diffusable_latents.yaml alone, and with none.
+
+python -m benchmarks.latent_terms runs/terms vtest.avi box.mp4
+"""
+
+import argparse
+import time
+from pathlib import Path
+from statistics import fmean
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.quality import ROOT, TRAINING_CLIPS, real_clip
+from benchmarks.released_weights import fetch
+from sgm.config import load_config
+from sgm.data import ReadOptions, list_videos, read_video
+from sgm.inference.autoencoder import Autoencoder
+from sgm.metrics import Comparison, evaluate_videos
+from sgm.training.alignment import PatchFeatures
+from vae_modules import load_vae, train
+
+LOSS = "model.loss_config.params"
+WEIGHTS = {"alignment": 1.0, "correlation": 0.1, "equivariance": 1.0}  # high, since the runs are short
+RUNS = ("control", *WEIGHTS, "noise")
+SIDE = 64
+FRAMES = 3
+# Only the layers next to the latent train, which makes a step much cheaper.
+FROZEN = "encoder.conv_in.*, encoder.down_blocks.*, decoder.up_blocks.*, decoder.conv_*out.*"
+SHORT_RUN = [
+    "args.train_iters=100",
+    f"args.param_groups=[{{match: [{FROZEN}], frozen: true}}]",
+    "args.warmup=0.1",
+    "args.ema_decay=0",
+    "args.eval_iters=1",
+    "args.num_workers=0",
+    "args.checkpoint_activations=false",
+    "args.log_interval=10",
+    "data.params.num_frames=1",
+    "data.params.image_share=0",
+    f"data.params.size=[{SIDE},{SIDE}]",
+    "deepspeed.train_batch_size=1",
+    "deepspeed.zero_optimization.stage=0",
+    "deepspeed.optimizer.params.lr=2e-4",
+    f"{LOSS}.perceptual_config=null",
+    f"{LOSS}.adversarial_config=null",
+]
+
+
+def train_with(term: str, run: Path, overrides: list[str]) -> None:
+    """Every run sees the same pictures in the same order."""
+    settings = [
+        f"args.load={fetch('stable_diffusion')}",
+        f"args.train_data=[{','.join(map(real_clip, TRAINING_CLIPS))}]",
+        f"args.save={run}",
+        *SHORT_RUN,
+        *(f"{LOSS}.terms.{name}=null" for name in WEIGHTS if name != term),
+        *([f"{LOSS}.terms.{term}.weight={WEIGHTS[term]}"] if term in WEIGHTS else []),
+        *([] if term == "noise" else ["args.latent_noise=0"]),
+        *overrides,
+    ]
+    began = time.process_time()
+    train(load_config([ROOT / "configs/recipes/diffusable_latents.yaml"], settings))
+    print(f"{term}: {time.process_time() - began:.0f} s of CPU time")
+
+
+def agreement(latent: Tensor, features: Tensor) -> float:
+    """Pearson's correlation between the cosines of all pairs of positions, in `[N, C]` and in `[N, D]`."""
+    rows, columns = torch.triu_indices(len(latent), len(latent), 1)
+    units = (F.normalize(vectors, dim=1) for vectors in (latent, features))
+    return torch.stack([(each @ each.T)[rows, columns] for each in units]).corrcoef()[0, 1].item()
+
+
+def explained(latent: Tensor, features: Tensor) -> float:
+    """The share of the variance of `[N, D]` that the best affine map of `[N, C]` explains."""
+    latent, features = (vectors - vectors.mean(0) for vectors in (latent, features))
+    fitted = latent @ torch.linalg.lstsq(latent, features).solution
+    return (fitted.square().sum() / features.square().sum()).item()
+
+
+def against_dinov2(vae: Autoencoder, video: Tensor, dinov2: PatchFeatures) -> tuple[float, float]:
+    """The means of `agreement` and of `explained` over the frames of `[3, T, H, W]`."""
+    images = video.transpose(0, 1)
+    latents = vae.encode(images, sample=False).float()
+    pairs = list(zip(latents.flatten(2).mT, dinov2(images, *latents.shape[2:]), strict=True))
+    return fmean(agreement(*pair) for pair in pairs), fmean(explained(*pair) for pair in pairs)
+
+
+@torch.no_grad()
+def score(folder: Path, runs: list[str], clips: list[str]) -> None:
+    read = ReadOptions(size=(SIDE, SIDE), fps=1, max_frames=FRAMES)
+    files = [file for clip in clips for file in list_videos(clip)]
+    videos = [read_video(clip, size=(SIDE, SIDE), fps=1, max_frames=FRAMES)[0] for clip in clips]
+    dinov2 = PatchFeatures()
+    rows = {}
+    for name in runs:
+        vae = load_vae(folder / name)
+        rows[name] = evaluate_videos(vae, files, read, latents=True)
+        agreements, shares = zip(*(against_dinov2(vae, video, dinov2) for video in videos), strict=True)
+        for label, values in (("agreement with DINOv2", agreements), ("variance explained", shares)):
+            print(f"{name}: {label} {fmean(values):.3f}, by clip", *(f"{value:.3f}" for value in values))
+    comparison = Comparison(rows)
+    comparison.save(folder / "scores.json", plots=True)
+    print(comparison.table())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.latent_terms", description=__doc__)
+    parser.add_argument("folder", type=Path, help="for the runs; a finished one is only scored")
+    parser.add_argument("others", nargs="*", help="more videos to score, beside carphone")
+    args = parser.parse_args()
+    for name in RUNS:
+        train_with(name, args.folder / name, [])
+    score(args.folder, list(RUNS), [real_clip("carphone_pristine"), *args.others])
+
+
+if __name__ == "__main__":
+    main()
