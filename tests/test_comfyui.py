@@ -145,6 +145,17 @@ def test_a_video_file_loads_and_serves_the_stock_nodes(comfy, wan):
     assert comfy.loads[-1] == ([vae.patcher], {"memory_required": 2**29, "force_full_load": True})
 
 
+def test_a_decoder_of_12_channels_gives_pictures_twice_the_size(comfy):
+    reference = tiny_diffusers_model("wan21", out_channels=12)
+    vae = comfy.load(in_original_names(load_vae(reference)))
+    latent = vae.encode(torch.rand(5, 16, 24, 3))
+    expected = F.pixel_shuffle(reference.decode(latent).sample.transpose(1, 2), 2).transpose(1, 2)
+    assert expected.shape == (1, 3, 5, 32, 48)
+    assert relative_error(vae.decode(latent), as_pictures(expected)) < 1e-4
+    assert comfy.save_videos(latent, vae)[0].shape == expected.shape[1:]
+    assert (vae.spacial_compression_encode(), vae.spacial_compression_decode()) == (8, 16)
+
+
 @pytest.mark.parametrize("family", ["image", "flux2"])
 def test_an_image_vae_takes_a_batch_of_pictures(comfy, family):
     reference = image_model(family)

@@ -64,9 +64,10 @@ class ExactVAE:
         self.latent_channels = vae.latent_channels * self._latents.patch**2
         self.latent_dim = 3 if self._is_video else 2
         self.output_channels = vae.decoder.out_channels
-        self.downscale_ratio = self.upscale_ratio = vae.space_factor * self._latents.patch
+        self.downscale_ratio = vae.space_factor * self._latents.patch
+        self.upscale_ratio = vae.upscale * self.downscale_ratio
         self.downscale_index_formula = (vae.time_factor, self.downscale_ratio, self.downscale_ratio)
-        self.upscale_index_formula = self.downscale_index_formula
+        self.upscale_index_formula = (vae.time_factor, self.upscale_ratio, self.upscale_ratio)
         self.vae_dtype = dtype
         self.device = device
         self.output_device = model_management.intermediate_device()
@@ -117,9 +118,10 @@ class ExactVAE:
         """It has no invalid state: weights that do not fit are refused on loading."""
 
     def spacial_compression_decode(self) -> int:
-        return self.downscale_ratio
+        return self.upscale_ratio
 
-    spacial_compression_encode = spacial_compression_decode
+    def spacial_compression_encode(self) -> int:
+        return self.downscale_ratio
 
     def temporal_compression_decode(self) -> int | None:
         return self.vae.time_factor if self._is_video else None
@@ -127,7 +129,7 @@ class ExactVAE:
     def _decode(self, samples: Tensor, tile: int | None) -> Tensor:
         z = self._own_latents(samples)
         length = self.vae.decoder.out_scale.frames(z.shape[2])
-        height, width = (side * self.vae.space_factor for side in z.shape[3:])
+        height, width = (side * self.vae.decoder.out_scale.space for side in z.shape[3:])
         # Filled in place, since joining the pieces would hold the video twice.
         videos = torch.empty(len(z), length, height, width, self.output_channels, device=self.output_device)
         with self._running(self.vae.decoder, z.shape, tile):

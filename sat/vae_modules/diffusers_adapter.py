@@ -97,6 +97,8 @@ def _state_for(vae: Any, plan: Plan | None) -> dict[str, Any]:
     with torch.device("meta"):
         stock = diffusers_class.from_config(model.source_config)
     model.encoder.overflows_float16 = model.decoder.overflows_float16 = False  # the pipeline upcasts
+    if model.upscale > 1:
+        model.decoder.end_with(None)  # diffusers leaves the pixel shuffle to its caller
     settings = module_settings(stock)
     arguments = decode_arguments(stock)
     check_call_path(stock, "return_dict" in arguments)

@@ -40,13 +40,18 @@ def build_student(
         defaults = {
             "z_channels": teacher.latent_channels,
             "patch_size": [teacher.time_factor, teacher.space_factor],
-            "image_channels": teacher.decoder.out_channels,
+            "image_channels": teacher.decoder.out_channels * teacher.upscale**2,
         }
     decoder = {"target": block["target"], "params": defaults | (block.get("params") or {})}
     try:
         student = instantiate_from_config(architecture, decoder_config=decoder, plan=teacher.plan)
     except UserError as error:
         raise UserError(f"Cannot build the student's decoder for this teacher. {error}") from error
+    if student.upscale != teacher.upscale:
+        raise UserError(
+            f"The teacher's decoder upscales {teacher.upscale} times, and the student's {student.upscale}. "
+            "Their pictures must have one size: convert the other with args.upscale=2 first."
+        )
     student.encoder = teacher.encoder
     student.regularizer = teacher.regularizer
     student.latent_scale = teacher.latent_scale

@@ -89,6 +89,8 @@ def describe_model(vae: Autoencoder) -> str:
     family = family_of_model(vae)
     name = family.name if family else f"{type(vae.encoder).__name__} and {type(vae.decoder).__name__}"
     compression = f"{vae.time_factor}x{vae.space_factor}x{vae.space_factor}"
+    if vae.upscale > 1:
+        compression += f", upscaled {vae.upscale}x"
     with vae.decoder.safe_autocast():
         dtype = working_dtype(vae.last_layer)
     backend = choose_backend(vae.runner.effective_plan.kernels, vae.device, dtype)

@@ -27,6 +27,7 @@ from sgm.inference.schedule import describe
 from sgm.inference.sessions import Session
 from sgm.inference.workload import Workload
 from sgm.layers.network import Network
+from sgm.layers.patches import FromPatches
 from sgm.parallel import Grid, Plan
 from sgm.parallel.agreement import check_agreement, tensor_facts
 from sgm.parallel.eager import eager
@@ -37,6 +38,9 @@ from sgm.parallel.windows import CLIP
 from sgm.volumes.boxes import Box, ceil_div
 from sgm.volumes.volume import default_slice_bytes
 
+UPSCALE = 2
+"""A decoder with four times the channels of its encoder's RGB or RGBA upscales by this much."""
+
 
 class Autoencoder(nn.Module, ABC):
     """A video VAE whose result does not depend on how a video is split across ranks or into chunks.
@@ -44,6 +48,9 @@ class Autoencoder(nn.Module, ABC):
     Videos are `[B, 3, T, H, W]` in [-1, 1]. Latents are `[B, C, t, h, w]`, with no latent scale applied:
     `t = 1 + ceil((T - 1) / time_factor)`, `h = ceil(H / space_factor)`, and `w` likewise. An image
     model's whole calls also take `[B, C, H, W]`, and then return that rank.
+
+    A decoder that is built with 12 channels for an encoder's 3, or 16 for 4, ends with a pixel shuffle. Its
+    pictures, and so reconstructions, are then `upscale` times as high and wide.
 
     Under a plan, every rank passes the whole tensor and gets the whole result. If the ranks' calls differ by
     more than rounding, all raise `UserError`. After each rank calls `backward()` on the same loss, the
@@ -78,6 +85,9 @@ class Autoencoder(nn.Module, ABC):
         self.regularizer_config = plain(regularizer_config)
         self.regularizer = instantiate_from_config(self.regularizer_config)
         _check_parts(self.encoder, self.regularizer, self.decoder)
+        channels = self.encoder.in_channels
+        if channels in (3, 4) and self.decoder.out_channels == channels * UPSCALE**2:
+            self.decoder.end_with(FromPatches(channels, 1, UPSCALE, "cthw"))  # as in F.pixel_shuffle
         self.latent_scale = LatentScale.unknown()
         self.stated_scale: LatentScale | None = None
         self.source_config: dict[str, Any] = {}
@@ -253,7 +263,7 @@ class Autoencoder(nn.Module, ABC):
                 default it is drawn from rank 0's global generator.
 
         Returns:
-            Videos, `[B, 3, time_factor * (t - 1) + 1, space_factor * h, space_factor * w]`.
+            Videos, `[B, 3, time_factor * (t - 1) + 1, H, W]`, where `H = upscale * space_factor * h`.
         """
         options = {"the method": "decode", "output_cp": output_cp}
         z, in_rank = self._as_video(z, in_shards=input_cp or output_cp)
@@ -279,8 +289,8 @@ class Autoencoder(nn.Module, ABC):
             perturb: Turns the latent into what is decoded, such as by adding noise. Every rank calls it.
 
         Returns:
-            The latent `[B, C, t, h, w]`, the reconstruction cropped to the shape of `x`, and the
-            regulariser's loss terms, such as `kl_loss`.
+            The latent `[B, C, t, h, w]`, the reconstruction cropped to the shape of `x` (at
+            `upscale` times its size), and the regulariser's loss terms, such as `kl_loss`.
         """
         options = {
             "the method": "forward",
@@ -291,7 +301,12 @@ class Autoencoder(nn.Module, ABC):
         moments = self.runner(self.encoder, x, **settings)
         z, terms = self._regularize(moments, self._seeds(len(x), seeds))
         reconstruction = self._clamped(self.runner(self.decoder, perturb(z) if perturb else z, **settings))
-        return in_rank(z), in_rank(Box.of(x.shape).crop(reconstruction).contiguous()), terms
+        return in_rank(z), in_rank(self.cropped(reconstruction, x.shape[2:])), terms
+
+    def cropped(self, decoded: Tensor, size: Sequence[int]) -> Tensor:
+        """`decoded` without what the encoder padded to an input of `size`: its frames, height and width."""
+        frames, height, width = size
+        return Box.of((frames, self.upscale * height, self.upscale * width)).crop(decoded).contiguous()
 
     def encode_stream(
         self,
@@ -355,7 +370,8 @@ class Autoencoder(nn.Module, ABC):
             timestep: As in `decode`.
 
         Yields:
-            Pieces of the reconstruction. Joined in time, they have the shape of the whole input.
+            Pieces of the reconstruction. Joined in time, they have the shape of the whole input, at
+            `upscale` times its size.
         """
         pending_frames = 0
         size = (0, 0)
@@ -379,7 +395,7 @@ class Autoencoder(nn.Module, ABC):
 
         decoding = self._decoding({"the method": "reconstruct_stream"}, timestep, together=both)
         for x in decoding.stream(latents()):
-            x = Box.of((pending_frames, *size)).crop(x).contiguous()
+            x = self.cropped(x, (pending_frames, *size))
             pending_frames -= x.shape[2]
             yield x
 
@@ -398,7 +414,8 @@ class Autoencoder(nn.Module, ABC):
 
         Args:
             task: Which networks run.
-            frames, height, width: The video's size in pixels, also when the task is "decode".
+            frames, height, width: The video's size in pixels, also when the task is "decode". If the
+                decoder upscales, that is its output's size, and for the other tasks their input's.
             batch: The number of clips.
             device, plan: Those to describe, if not the model's own.
             gradients: Describe a call on the whole clip and its backward pass instead.
@@ -415,7 +432,8 @@ class Autoencoder(nn.Module, ABC):
         device = torch.device(device or self.device)
         latents = self.encoder.in_scale.latents(frames)
         at_once = latents if gradients or any(network.window == CLIP for network in networks[task]) else None
-        rows, columns = (ceil_div(length, self.space_factor) for length in (height, width))
+        space = self.decoder.out_scale.space if task == "decode" else self.space_factor
+        rows, columns = (ceil_div(length, space) for length in (height, width))
         on_gpu = device.type == "cuda" and torch.cuda.is_available()
         budget = plan.memory_bytes or (free_memory(device) if on_gpu else None)
         work = Workload(

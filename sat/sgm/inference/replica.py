@@ -146,11 +146,10 @@ def _reconstruct(
 ) -> Chunks:
     if not (_streams(vae.encoder) and _streams(vae.decoder)):
         video = _whole_clip(chunks)
-        frames, height, width = video.shape[2:]
         z = vae.encode(video, sample=False)
         if on_latent is not None:
             on_latent(z)
-        yield vae.decode(z, timestep=timestep)[:, :, :frames, :height, :width]
+        yield vae.cropped(vae.decode(z, timestep=timestep), video.shape[2:])
     else:
         yield from vae.reconstruct_stream(chunks, on_latent, timestep=timestep)
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -287,6 +287,21 @@ def _recording_params(constructor: Callable[..., None]) -> Callable[..., None]:
     return recording
 
 
+def _with_ending(stages: Callable[[Any], list[Stage]]) -> Callable[[Any], list[Stage]]:
+    """A subclass's `stages`, followed by any that `end_with` gave. A call through `super()` omits that."""
+
+    @functools.wraps(stages)
+    def ended(network: "Network") -> list[Stage]:
+        ending = network._modules.get("_ending")
+        own = stages(network)
+        if ending is None:
+            return own
+        own = [stage for stage in own if stage is not ending]  # they may be listed from its children
+        return [*own, cast(Stage, ending)] if type(network).stages is ended else own
+
+    return ended
+
+
 class Network(Chain):
     """An encoder, decoder or discriminator: a chain that a `Runner` can run under any plan.
 
@@ -323,6 +338,18 @@ class Network(Chain):
         super().__init_subclass__(**options)
         if cls.__module__.startswith(OWN_PACKAGES) and cls.__init__ is not Network.__init__:
             cls.__init__ = _recording_params(cls.__init__)  # type: ignore[method-assign]
+        cls.stages = _with_ending(cls.stages)  # type: ignore[method-assign,assignment]
+
+    def end_with(self, ending: Stage | None) -> None:
+        """Run `ending` last, in place of any earlier one. It may only move values, as a pixel shuffle does.
+
+        A shortcut round the network ends with it too, which is the same as applying it to their sum.
+        """
+        if self.bypass is not None:
+            own = [stage for stage in stages_in(self.bypass) if stage is not self._modules.get("_ending")]
+            self.shortcut = Series(*own, *stages_in(ending))
+        self.register_module("_ending", ending)
+        self.out_channels = self.stages()[-1].out_channels
 
     @property
     def result_dtype(self) -> torch.dtype:

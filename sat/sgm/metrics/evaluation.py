@@ -51,6 +51,8 @@ def evaluate_videos(
 ) -> Evaluation:
     """Score how well a model reconstructs videos from their noiseless latents. Every rank must call it.
 
+    If its decoder upscales, the encoder sees the videos shrunk, and the result is scored at their own size.
+
     Args:
         source: A video, a folder, a list file, a manifest, shards, or what `sgm.data.list_videos` returned.
         perceptual: A distance between images, such as a `PerceptualDistance` on the model's device.
@@ -202,7 +204,7 @@ class EvaluationJob(JournaledJob[ClipScores]):
         reading = Stopwatch(self._device)
         with (
             self.read.open(file, self._channels) as reader,
-            round_trip(self.replica, reading.each(reader.chunks()), latents.update) as pairs,
+            round_trip(self.replica, reading.each(reader.chunks()), latents.update, same_size=True) as pairs,
         ):
             scores = self._score(file, model.each(pairs), reader.info.frames)
         if self.latents:

@@ -19,6 +19,7 @@ from sgm.data.tasks.results import FileResults
 from sgm.data.tasks.videos import VideoJob
 from sgm.data.video.reader import VideoReader
 from sgm.data.video.writer import VideoWriter
+from sgm.data.video.zooming import enlarge, shrink
 from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.replica import Chunks, Replica
 from sgm.io.files import PathLike
@@ -54,6 +55,7 @@ def reconstruct_videos(
     """Write each video's reconstruction, with its size, timing and sound. Every rank must call it.
 
     If the same call was killed before its end, the videos that it had written are kept.
+    A decoder that upscales writes larger videos, whose PSNR is taken at the input's size.
 
     Args:
         source: A video, a folder, a list file, a manifest or shards.
@@ -108,13 +110,15 @@ class ReconstructJob(VideoJob[Reconstruction]):
         options = self._writer_options(file, reader.info.bit_depth)
         writer = writing.enter_context(_writer_like(reader, path, options))
         meter = ClipMeter(psnr_only=True)
+        upscale = self.vae.upscale
         with (
             frame_bar(file, reader.info.frames, self.progress) as bar,
             round_trip(self.replica, reader.chunks()) as pairs,
         ):
             for original, result in pairs:
-                writer.write(side_by_side(original, result) if self.side_by_side else result)
-                meter.update(original, result)
+                shown = side_by_side(enlarge(original, upscale), result) if self.side_by_side else result
+                writer.write(shown)
+                meter.update(original, shrink(result.clamp(-1, 1), upscale) if upscale > 1 else result)
                 bar.update(result.shape[1])
         return writer, Reconstruction(path, meter.result()["psnr"])
 
@@ -127,24 +131,32 @@ class ReconstructJob(VideoJob[Reconstruction]):
 
 @contextmanager
 def round_trip(
-    replica: Replica, video: Iterable[Tensor], on_latent: Callable[[Tensor], None] | None = None
+    replica: Replica,
+    video: Iterable[Tensor],
+    on_latent: Callable[[Tensor], None] | None = None,
+    *,
+    same_size: bool = False,
 ) -> Iterator[Pairs]:
     """Pair chunks `[C, t, H, W]` with their reconstructions, on the model's device.
 
-    `on_latent` sees each piece of the latent, `[1, C, t, h, w]`.
+    `on_latent` sees each piece of the latent, `[1, C, t, h, w]`. A decoder that upscales gives larger
+    reconstructions, unless `same_size` has the encoder see the chunks shrunk, as it does in training.
     """
+    factor = replica.vae.upscale if same_size else 1
     pending: deque[Tensor] = deque()  # frames that the model has taken and not yet returned
 
     def frames() -> Chunks:
         for chunk in video:
             chunk = upload(chunk, replica.vae.device)
             pending.extend(chunk.unbind(1))
-            yield chunk[None]
+            yield shrink(chunk[None], factor)
 
     def pairs(chunks: Chunks) -> Pairs:
         for (chunk,) in chunks:
             if count := chunk.shape[1]:
-                yield torch.stack([pending.popleft() for _ in range(count)], dim=1), chunk.float()
+                original = torch.stack([pending.popleft() for _ in range(count)], dim=1)
+                height, width = (original if same_size else chunk).shape[2:]  # an odd side grows by one
+                yield original, chunk[..., :height, :width].float()
 
     with replica.reconstruct(frames(), on_latent) as chunks:
         yield pairs(chunks)

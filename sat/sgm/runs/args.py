@@ -11,7 +11,7 @@ from sgm.io.files import user_path
 
 _MAX_TIMEOUT = 10**9  # a process group counts its deadlines in 64 bits of nanoseconds
 # The options that convert the model of `load`, in their order, and whether the encoder must then train.
-_CONVERSIONS = {"inflate_time": False, "alpha": True}
+_CONVERSIONS = {"inflate_time": False, "alpha": True, "upscale": False}
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,7 @@ class TrainArgs:
     student_width: float = 0.25
     inflate_time: int | None = None
     alpha: bool = False
+    upscale: int = 1
     decoder_only: bool = False
     latent_noise: float = 0.0
     refit_scale: bool = False
@@ -104,6 +105,7 @@ class TrainArgs:
         check_setting(
             self.inflate_time in (None, 1, 2, 4), "args.inflate_time", self.inflate_time, "1, 2 or 4"
         )
+        check_setting(self.upscale in (1, 2), "args.upscale", self.upscale, "2, or 1 to keep the size")
         self._check_conversions()
 
     def _check_conversions(self) -> None:
@@ -130,7 +132,7 @@ class TrainArgs:
     @property
     def keeps_latents(self) -> bool:
         """Whether the encoder and the regulariser are frozen as a whole."""
-        return self.decoder_only or self.teacher is not None
+        return self.decoder_only or self.teacher is not None or self.conversions.keys() == {"upscale"}
 
     @property
     def weight_choice(self) -> dict[str, Any]:

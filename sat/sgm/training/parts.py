@@ -70,8 +70,9 @@ def check_groups_apply(args: TrainArgs) -> None:
     for group in args.param_groups:
         if not group.frozen and all(pattern.startswith(_LATENT_PARTS) for pattern in group.match):
             raise UserError(
-                f"The parameter group {group.match} does nothing, since args.decoder_only and args.teacher "
-                "freeze the encoder and the regulariser. Remove it, or freeze by args.param_groups alone."
+                f"The parameter group {group.match} does nothing, since args.decoder_only, args.teacher and "
+                "args.upscale freeze the encoder and the regulariser. Remove it, or freeze by "
+                "args.param_groups alone."
             )
 
 

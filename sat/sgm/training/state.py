@@ -11,6 +11,7 @@ from typing import TypeVar, cast
 import torch
 from torch import nn
 
+from sgm.data.video.zooming import shrink
 from sgm.inference.autoencoder import Autoencoder
 from sgm.io.tensor_files import Tensors
 from sgm.parallel.distributed import average, is_first_rank
@@ -26,6 +27,7 @@ from sgm.training.repeatability import derive_seed, seed_global_generators
 from sgm.training.settings import BatchShape, DeepSpeedSettings
 from sgm.training.teacher import teacher_pictures
 from sgm.training.validation import CodeUsage
+from sgm.volumes.boxes import Box
 
 T = TypeVar("T")
 
@@ -196,9 +198,10 @@ class TrainState:
         seeds = [derive_seed(self._args.seed, i) for i in samples]
         largest = self._args.latent_noise
         noise = {"perturb": partial(with_noise, seeds=seeds, largest=largest)} if largest else {}
+        seen = shrink(clips, self.model.upscale)
         with self.precision.autocast():
-            latent, reconstruction, reg_log = self.model(clips, seeds=seeds, **noise)
-        reconstruction = reconstruction.to(clips.dtype)
+            latent, reconstruction, reg_log = self.model(seen, seeds=seeds, **noise)
+        reconstruction = Box.of(clips.shape).crop(reconstruction).to(clips.dtype)  # odd sides, upscaled
         context = dataclasses.replace(context, latent=latent.to(clips.dtype))
         self.codes.update(latent)
         if self.teacher is not None:

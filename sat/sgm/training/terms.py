@@ -89,13 +89,14 @@ class ScaleEquivarianceLoss(nn.Module):
         assert context.latent is not None
         model = context.model
         size = clips.shape[_HEIGHT:]
-        if min(size) < (least := max(self.factors) * model.space_factor):
+        space = model.decoder.out_scale.space
+        if min(size) < (least := max(self.factors) * space):
             raise UserError(
                 f"Scale equivariance by {max(self.factors)} needs frames of at least {least}x{least}, and "
                 f"these are {size[0]}x{size[1]}. Lower its factors, or raise data.params.size."
             )
         factor = self.factors[context.step % len(self.factors)]
-        rows, columns = (length // (factor * model.space_factor) for length in size)
+        rows, columns = (length // (factor * space) for length in size)
         with context.precision.autocast():
             decoded = model.decode(shrunk(context.latent, factor, rows, columns))
         target = shrunk(clips, factor, *decoded.shape[_HEIGHT:])

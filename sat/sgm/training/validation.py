@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from sgm.data.video.zooming import shrink
 from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
 from sgm.metrics import ClipMeter, ImageDistance, LatentMeter, mean_scores
@@ -88,7 +89,7 @@ def validate(
     for clip in clips:
         length, height, width = clip.shape[2:]
         with precision.autocast():
-            latent = model.encode(clip, sample=False)
+            latent = model.encode(shrink(clip, model.upscale), sample=False)
             reconstruction = model.decode(latent)[0, :, :length, :height, :width].float()
         taught = None if teacher is None else teacher_pictures(teacher, latent, clip, precision)
         if model.grid.rank > 0:
@@ -121,7 +122,7 @@ def measure_latents(
     latents = LatentMeter()
     for clip in clips:
         with precision.autocast():
-            latent = model.encode(clip, sample=False)
+            latent = model.encode(shrink(clip, model.upscale), sample=False)
         if model.grid.rank == 0:
             latents.update(latent)
     return _pooled(latents)

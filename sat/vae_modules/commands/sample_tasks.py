@@ -22,6 +22,7 @@ from sgm.metrics import Comparison, ComparisonJob, ReconstructJob
 from sgm.parallel import Plan, start_distributed
 from sgm.parallel.agreement import check_job_agreement
 from sgm.parallel.world import run_once
+from sgm.volumes.boxes import ceil_div
 from vae_modules.commands.sample_args import SampleArgs, as_flag
 from vae_modules.commands.sample_models import NamedModels
 from vae_modules.jobs import ExportJob
@@ -186,6 +187,8 @@ class SampleCommand:
         elif args.input and args.task != "generate":
             shapes = video_shapes(args.input, self.read, args.clip_frames if args.task == "encode" else None)
         frames, height, width = self._shape_to_describe(shapes)
+        if args.task == "evaluate":  # the encoder sees the video shrunk
+            height, width = (ceil_div(side, vae.upscale) for side in (height, width))
         call = _MODEL_CALLS[args.task]
         description = vae.describe_plan(
             call, frames, height, width, 1, device, self.models.plan, args.gradients

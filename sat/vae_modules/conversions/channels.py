@@ -63,11 +63,8 @@ def pixel_ends(network: Network, is_decoder: bool) -> Iterator[PixelEnd]:
 
 def config_with_channels(network: Network, channels: int, is_decoder: bool) -> dict[str, Any]:
     """The `target` and `params` of the same network for pictures of so many channels."""
-    names = _DECODER_PARAMS if is_decoder else _ENCODER_PARAMS
-    name = next((name for name in names if name in network.params), None)
-    if name is None:
-        raise _refusal(network, f"none of its params is named {' or '.join(names)}")
-    return {"target": target_of(network), "params": network.params | {name: channels}}
+    params = network.params | {_channels_param(network, is_decoder): channels}
+    return {"target": target_of(network), "params": params}
 
 
 def weights_with_channels(
@@ -75,9 +72,9 @@ def weights_with_channels(
 ) -> Tensors:
     """The weights for `widened`, whose pictures' channel `i` is channel `sources[i]` of `network`'s.
 
-    A source of None has weights of zero. `sources` must name the last old channel.
+    A source of None has weights of zero.
     """
-    channels = 1 + max(source for source in sources if source is not None)
+    channels = network.params[_channels_param(network, is_decoder)]
     changed: dict[Tensor, Tensor] = {}
     for end in pixel_ends(network, is_decoder):
         for weight in end.conv.parameters() if is_decoder else [end.conv.weight]:
@@ -87,6 +84,14 @@ def weights_with_channels(
     if [weight.shape for weight in weights] != [weight.shape for weight in wanted.values()]:
         raise _refusal(network, "more of its layers depend on them than the one next to the pixels")
     return dict(zip(wanted, weights, strict=True))
+
+
+def _channels_param(network: Network, is_decoder: bool) -> str:
+    names = _DECODER_PARAMS if is_decoder else _ENCODER_PARAMS
+    name = next((name for name in names if name in network.params), None)
+    if name is None:
+        raise _refusal(network, f"none of its params is named {' or '.join(names)}")
+    return name
 
 
 def _refusal(network: Network, reason: str) -> UserError:

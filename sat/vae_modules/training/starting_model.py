@@ -16,6 +16,7 @@ from sgm.training.places import without_paths
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.conversions.alpha import add_alpha
 from vae_modules.conversions.inflation import inflate
+from vae_modules.conversions.upscaling import upscale_decoder
 from vae_modules.distillation import build_student
 from vae_modules.loading import load_vae
 from vae_modules.training.config import TrainSettings
@@ -29,6 +30,7 @@ from vae_modules.weights.sources import is_weight_file, open_source
 _CONVERSIONS: dict[str, Callable[[VideoAutoencoder, Any], VideoAutoencoder]] = {
     "inflate_time": inflate,
     "alpha": lambda vae, _: add_alpha(vae),
+    "upscale": lambda vae, _: upscale_decoder(vae),
 }
 
 

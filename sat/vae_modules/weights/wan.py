@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 
 from sgm.errors import UserError
-from sgm.inference.autoencoder import Autoencoder
+from sgm.inference.autoencoder import UPSCALE, Autoencoder
 from sgm.inference.latent_scale import LatentScale
 from sgm.inference.other_tools import MusubiArchitecture, OtherTools
 from sgm.io.tensor_files import Tensors
@@ -88,7 +88,7 @@ class Wan(Family):
     }
 
     def from_diffusers(self, config: Params) -> tuple[Params, Params]:
-        require(config, attn_scales=[], out_channels=config["in_channels"])
+        require(config, attn_scales=[])
         dim_mult = read_counts(config, "dim_mult")
         halves_time = config["temperal_downsample"]
         if not isinstance(halves_time, list | tuple) or len(halves_time) != len(dim_mult) - 1:
@@ -97,11 +97,10 @@ class Wan(Family):
             )
         _require_fourfold("temperal_downsample", halves_time)
         patch_size = 1 if config["patch_size"] is None else read_count(config, "patch_size")
-        image_channels, rest = divmod(read_count(config, "in_channels"), patch_size**2)
-        if rest:
-            raise UserError(
-                f"`in_channels` is {config['in_channels']}, not a multiple of `patch_size` squared."
-            )
+        image_channels = _read_image_channels(config, "in_channels", patch_size)
+        written = _read_image_channels(config, "out_channels", patch_size)
+        if written != image_channels * UPSCALE**2:
+            require(config, out_channels=config["in_channels"])
         encoder = {
             "base_dim": read_count(config, "base_dim"),
             "z_dim": read_count(config, "z_dim"),
@@ -113,10 +112,12 @@ class Wan(Family):
             "image_channels": image_channels,
         }
         decoder_width = "base_dim" if config["decoder_base_dim"] is None else "decoder_base_dim"
-        return encoder, encoder | {"base_dim": read_count(config, decoder_width)}
+        return encoder, encoder | {"base_dim": read_count(config, decoder_width), "image_channels": written}
 
     def to_diffusers(self, encoder: Params, decoder: Params) -> Params:
-        require_equal(encoder, decoder, *(name for name in encoder if name != "base_dim"))
+        require_equal(
+            encoder, decoder, *(name for name in encoder if name not in ("base_dim", "image_channels"))
+        )
         halves_time = list(encoder["temporal_downsample"])
         patch_size = encoder["patch_size"]
         _require_fourfold("temporal_downsample", halves_time)
@@ -130,7 +131,7 @@ class Wan(Family):
             "temperal_downsample": halves_time,
             "is_residual": encoder["is_residual"],
             "in_channels": encoder["image_channels"] * patch_size**2,
-            "out_channels": encoder["image_channels"] * patch_size**2,
+            "out_channels": decoder["image_channels"] * patch_size**2,
             "patch_size": None if patch_size == 1 else patch_size,
             "scale_factor_temporal": 4,
             "scale_factor_spatial": patch_size * 2 ** len(halves_time),
@@ -172,7 +173,8 @@ class Wan(Family):
         if not all(levels):
             return None
         base_dim = infer_size(tensors, r"encoder\.conv1\.")
-        patch_size = max(math.isqrt(infer_size(tensors, r"decoder\.head\.2\.") // 3), 1)
+        read = infer_size(tensors, r"encoder\.conv1\.weight", axis=1)  # 3 or 4 for each pixel of a patch
+        patch_size = max(math.isqrt(read // 3), 1)
         encoder: Params = {
             "base_dim": base_dim,
             "z_dim": infer_size(tensors, r"conv2\."),
@@ -181,8 +183,12 @@ class Wan(Family):
             "temporal_downsample": halves_time,
             "is_residual": levels[0][0].count("downsamples") == 2,
             "patch_size": patch_size,
+            "image_channels": read // patch_size**2,
         }
-        decoder = encoder | {"base_dim": infer_size(tensors, r"decoder\.conv1\.") // encoder["dim_mult"][-1]}
+        decoder = encoder | {
+            "base_dim": infer_size(tensors, r"decoder\.conv1\.") // encoder["dim_mult"][-1],
+            "image_channels": infer_size(tensors, r"decoder\.head\.2\.") // patch_size**2,
+        }
         return encoder, decoder, _published_scale(encoder)
 
     def infer_from_diffusers(self, tensors: Tensors) -> Inference | None:
@@ -212,8 +218,12 @@ class Wan(Family):
         return {"latents_mean": means, "latents_std": stds}
 
     def check_file(self, encoder: Params, decoder: Params, tensors: Tensors) -> None:
-        self.to_diffusers(encoder, decoder)  # Wan's code builds no more than diffusers'
-        require(encoder, image_channels=3)
+        # Wan's code builds no more than diffusers'. ComfyUI reads other channels only in Wan 2.1's networks.
+        self.to_diffusers(encoder, decoder | {"image_channels": encoder["image_channels"]})
+        if encoder["is_residual"] or encoder["image_channels"] != 4:
+            require(encoder, image_channels=3)
+        if encoder["is_residual"]:
+            require(decoder, image_channels=3)
         super().check_file(encoder, decoder, tensors)
 
     def write_file(self, vae: Autoencoder, tensors: Tensors, path: Path) -> None:
@@ -264,7 +274,7 @@ class QwenImage(Wan):
         return super().from_diffusers(Wan.diffusers_defaults | options)
 
     def to_diffusers(self, encoder: Params, decoder: Params) -> Params:
-        require_equal(encoder, decoder, "base_dim")
+        require_equal(encoder, decoder, "base_dim", "image_channels")
         require(encoder, is_residual=False, patch_size=1)
         options = super().to_diffusers(encoder, decoder)
         return {name: options[name] for name in _QWEN_OPTIONS} | {"input_channels": encoder["image_channels"]}
@@ -272,6 +282,13 @@ class QwenImage(Wan):
 
 def _published_scale(encoder: Params) -> LatentScale:
     return _PUBLISHED_SCALES.get((encoder["z_dim"], encoder["is_residual"]), LatentScale.unknown())
+
+
+def _read_image_channels(config: Params, name: str, patch_size: int) -> int:
+    channels, rest = divmod(read_count(config, name), patch_size**2)
+    if rest:
+        raise UserError(f"`{name}` is {config[name]}, not a multiple of `patch_size` squared.")
+    return channels
 
 
 def _require_fourfold(name: str, halves_time: Sequence[bool]) -> None:

@@ -53,7 +53,7 @@ def test_every_shipped_model_trains(path, tmp_path, data):
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("recipes/*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_recipe_trains(path, tmp_path, data, quick, vgg_folder, dinov2_folder):
     files, shrink = [path], [*SMALL_DATA, "args.train_iters=2", "deepspeed.train_batch_size=1", "plan.time=1"]
-    has_discriminator = not path.stem.startswith(("cpu_", "distill"))
+    has_discriminator = not path.stem.startswith(("cpu_", "alpha", "upscale", "distill"))
     if path.stem.endswith("inflate"):
         tiny_diffusers_model("image").save_pretrained(tmp_path / "image")
         shrink.append(f"args.load={tmp_path / 'image'}")
@@ -72,6 +72,8 @@ def test_every_shipped_recipe_trains(path, tmp_path, data, quick, vgg_folder, di
         if path.stem == "cpu_student":
             train(tmp_path / "teacher", data, "args.train_iters=0", files=files[:1], shrink=shrink)
             shrink.append(f"args.teacher={tmp_path / 'teacher'}")
+    elif path.stem in ("alpha", "upscale"):
+        shrink.append(f"args.load={quick[0]}")
     elif path.stem.startswith("distill"):
         files = list(dict.fromkeys([path.with_stem("distill"), path]))
         tiny_diffusers_model("wan22" if path.stem.endswith("2") else "wan21").save_pretrained(

@@ -250,7 +250,8 @@ class GenerateJob(Job[DecodedVideo]):
     def _noise(self) -> Chunks:
         vae = self.vae
         generator = torch.Generator().manual_seed(self.seed)  # on the CPU, so that all devices draw the same
-        size = [ceil_div(side, vae.space_factor) for side in (self._video.height, self._video.width)]
+        space = vae.decoder.out_scale.space
+        size = [ceil_div(side, space) for side in (self._video.height, self._video.width)]
         for _ in range(vae.encoder.in_scale.latents(self._video.frames)):
             yield vae.latent_scale.remove(torch.randn(1, vae.latent_channels, 1, *size, generator=generator))
 
@@ -263,13 +264,14 @@ def open_latent(vae: Autoencoder, path: PathLike, axes: str | None = None) -> La
 def decoded_spec(vae: Autoencoder, latent: LatentReader, fps: Rate | None = None) -> VideoSpec:
     """The video that a latent decodes to. `fps` replaces any timing that it records."""
     if latent.info is not None:
-        video = latent.info.video
+        seen = latent.info.video
+        video = replace(seen, height=vae.upscale * seen.height, width=vae.upscale * seen.width)
         return video if fps is None else replace(video, fps=str(parse_rate(fps)), timestamps=None)
     _, _, length, height, width = latent.shape
     return VideoSpec(
         frames=vae.encoder.in_scale.frames(length),
-        height=height * vae.space_factor,
-        width=width * vae.space_factor,
+        height=height * vae.decoder.out_scale.space,
+        width=width * vae.decoder.out_scale.space,
         fps=str(parse_rate(fps or _UNTIMED_LATENT_FPS)),
     )
 
