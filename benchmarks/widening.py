@@ -43,16 +43,16 @@ _ONE_CORE = [
 ]
 # The coarse levels hold most of the weights, and would take the optimizer longer than the pictures take.
 _FINE_DECODER = (
-    "args.param_groups=[{match: [decoder.conv_out.*], lr: 1.0e-3}, {match: [decoder.post_quant_conv.*, "
+    "args.param_groups=[{match: [decoder.conv_out.*], lr: 2.0e-3}, {match: [decoder.post_quant_conv.*, "
     "decoder.conv_in.*, decoder.mid_block.*, decoder.up_blocks.0.*, decoder.up_blocks.1.*], frozen: true}]"
 )
-_DECODER = [_FINE_DECODER, "args.train_iters=400"]
+_DECODER = [_FINE_DECODER, "args.train_iters=160"]
 _SETTINGS = {
-    "upscale": [*_DECODER, "data.params.size=128", "data.params.short_sides=[160,256]"],
+    "upscale": [*_DECODER, "data.params.size=256", "data.params.short_sides=[272]"],
     "plain": [
         *_DECODER,
-        "data.params.size=64",
-        "data.params.short_sides=[80,128]",
+        "data.params.size=128",
+        "data.params.short_sides=[136]",
         "args.upscale=1",
         "args.decoder_only=true",
     ],

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sgm.data.video.reader import VideoReader
+from sgm.data.video.zooming import shrink
 from sgm.inference.regularizers import positional_noise
 from sgm.inference.replica import Chunks, Replica
 from sgm.io.files import write_errors
@@ -106,7 +107,10 @@ def measure_latent(replica: Replica, open_video: Callable[[], VideoReader], psnr
     vae = replica.vae
     with write_errors(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as file:
         latent = _StoredLatent(file)
-        with open_video() as reader, replica.encode(chunk[None] for chunk in reader.chunks()) as moments:
+        with (
+            open_video() as reader,
+            replica.encode(shrink(x[None], vae.upscale) for x in reader.chunks()) as moments,
+        ):
             size = (reader.info.height, reader.info.width)
             for chunk in moments:
                 latent.extend(vae.regularize(chunk, latent.length))
@@ -118,7 +122,7 @@ def measure_latent(replica: Replica, open_video: Callable[[], VideoReader], psnr
         if min(power.shape) >= WINDOW and vae.latent_channels >= MIN_CORRELATED_CHANNELS:
             across_time = not vae.encoder.is_for_images
             scores["local_correlation"] = local_correlation(latent.standardised(), across_time).item()
-        rows, columns = (side // (_SHRINK * vae.space_factor) for side in size)
+        rows, columns = (side // (_SHRINK * vae.decoder.out_scale.space) for side in size)
         if rows and columns:
             small = (shrunk(z, _SHRINK, rows, columns) for z in latent)
             with _decoded(replica, small, open_video) as pairs:

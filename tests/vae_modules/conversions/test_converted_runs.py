@@ -75,6 +75,18 @@ def test_every_task_gives_the_right_size(model, tmp_path):
     assert evaluate_videos(vae, source).mean["psnr"] == pytest.approx(psnr(x, from_half), abs=0.1)
 
 
+@torch.no_grad()
+def test_the_latents_measures_are_of_the_shrunken_video(model, tmp_path):
+    old = load_vae(model)
+    small = draw_clip(0, 1, 32)
+    scores = []
+    for vae, video in ((old, small), (upscale_decoder(old), F.interpolate(small, scale_factor=2))):
+        write_video(path := tmp_path / f"{vae.upscale}.png", video, 1)
+        scores.append(evaluate_videos(vae, path, latents=True).latent_measures.scores)
+    for name in scores[0].keys() - {"equivariance_error"}:  # that one sees finer detail in the larger video
+        assert scores[1][name] == pytest.approx(scores[0][name], abs=1e-3)
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
