@@ -31,6 +31,7 @@ from tests.helpers.reference import MORE_TINY, TINY, relative_error, tiny_diffus
 from tests.helpers.weights import assert_same_weights
 from vae_modules import Plan, accelerate, load_vae
 from vae_modules.conversions.alpha import add_alpha
+from vae_modules.conversions.inflation import inflate
 from vae_modules.conversions.upscaling import upscale_decoder
 from vae_modules.distillation import build_student
 
@@ -166,6 +167,16 @@ def test_an_export_loads_back_equal_or_is_refused(name, convert, tmp_path):
     else:
         theirs = diffusers.AutoModel.from_pretrained(str(tmp_path / "folder"))
         assert_same_weights(load_vae(theirs), vae)
+
+
+@torch.no_grad()
+def test_the_conversions_and_inflation_commute():
+    image = model("image")
+    first = inflate(upscale_decoder(add_alpha(image)))
+    last = upscale_decoder(add_alpha(inflate(image)))
+    assert first.architecture == last.architecture
+    assert_same_weights(first, last)
+    assert last(noise(1, 4, 5, 8, 8))[1].shape == (1, 4, 5, 16, 16)
 
 
 def test_a_conversion_is_made_once_and_a_student_keeps_it():
