@@ -338,7 +338,10 @@ class Network(Chain):
         super().__init_subclass__(**options)
         if cls.__module__.startswith(OWN_PACKAGES) and cls.__init__ is not Network.__init__:
             cls.__init__ = _recording_params(cls.__init__)  # type: ignore[method-assign]
-        cls.stages = _with_ending(cls.stages)  # type: ignore[method-assign,assignment]
+        owner = next(base for base in cls.__mro__ if "stages" in vars(base))
+        # Not an inherited one, which would then hide that of a subclass's other base.
+        if owner is cls or not issubclass(owner, Chain):
+            cls.stages = _with_ending(cls.stages)  # type: ignore[method-assign,assignment]
 
     def end_with(self, ending: Stage | None) -> None:
         """Run `ending` last, in place of any earlier one. It may only move values, as a pixel shuffle does.
