@@ -27,11 +27,11 @@ _EARLIER_FRAMES = 2
 class TemporalConv(Conv):
     """A causal 3x1x1 convolution that adds to each frame a linear map of how the two before differ from it.
 
-        y[t] = x[t] + sum over k of (weight[k] + diag(blend[k])) (x[t - 2 + k] - x[t])
+        y[t] = x[t] + sum over k of (weight[k] + blend[k] I) (x[t - 2 + k] - x[t])
 
     It starts as the identity, and never changes a still. Differences also leave out the few channels of huge,
     constant values in an image VAE, which would swamp the gradient. `blend` adds nothing that `weight` cannot
-    express, but it learns to blend frames at a rate at which a whole matrix would only gather noise.
+    express, but its gradient is a sum over all channels, so it learns to interpolate within a few steps.
     """
 
     spills = True
@@ -39,14 +39,14 @@ class TemporalConv(Conv):
     def __init__(self, channels: int) -> None:
         super().__init__(channels, channels, (_EARLIER_FRAMES + 1, 1, 1), fill="first", bias=False)
         self.weight = nn.Parameter(torch.zeros(channels, channels, _EARLIER_FRAMES))
-        self.blend = nn.Parameter(torch.zeros(_EARLIER_FRAMES, channels))
+        self.blend = nn.Parameter(torch.zeros(_EARLIER_FRAMES))
 
     def kernel(self) -> Tensor:
         """The same map as an ordinary convolution's weight, `[C, C, 3, 1, 1]`."""
-        earlier = self.weight + torch.diag_embed(self.blend, dim1=0, dim2=1)
-        identity = torch.eye(self.out_channels, dtype=earlier.dtype, device=earlier.device)
-        current = identity - earlier.sum(2).to(earlier.dtype)
-        return torch.cat([earlier, current[:, :, None]], dim=2)[..., None, None]
+        identity = torch.eye(self.out_channels, dtype=self.weight.dtype, device=self.weight.device)[..., None]
+        earlier = self.weight + self.blend * identity
+        current = identity - earlier.sum(2, keepdim=True, dtype=earlier.dtype)
+        return torch.cat([earlier, current], dim=2)[..., None, None]
 
     def forward(
         self, x: Activation | Deferred, region: Region, *, add_to: Activation | None = None

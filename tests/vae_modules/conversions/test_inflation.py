@@ -73,7 +73,7 @@ def test_a_temporal_convolution_is_its_formula():
     padded = F.pad(x, (0, 0, 0, 0, 2, 0), "replicate")
     expected = x
     for tap in range(2):
-        matrix = conv.weight[:, :, tap] + conv.blend[tap].diag()
+        matrix = conv.weight[:, :, tap] + conv.blend[tap] * torch.eye(3, dtype=torch.float64)
         expected = expected + torch.einsum("oi,bithw->bothw", matrix, padded[:, :, tap : tap + 4] - x)
     y = conv(x, Region.of_shards(x, Grid()))
     assert_same(y, expected)
