@@ -56,7 +56,7 @@ def test_every_shipped_recipe_trains(path, tmp_path, data, quick, vgg_folder, di
     has_discriminator = not path.stem.startswith(("cpu_", "alpha", "upscale", "distill"))
     if path.stem.endswith("inflate"):
         tiny_diffusers_model("image").save_pretrained(tmp_path / "image")
-        shrink.append(f"args.load={tmp_path / 'image'}")
+        shrink += [f"args.load={tmp_path / 'image'}", "data.params.buckets=[]", "data.params.short_sides=[]"]
     if has_discriminator:
         shrink += [f"{LOSS}.perceptual_config.params.weights={vgg_folder}", f"{ADVERSARIAL}.start_step=1"]
         shrink += [*TINY_DISCRIMINATOR, "args.eval_iters=1"]
