@@ -4,6 +4,7 @@
 args:
   experiment_name: distill
   student_width: 0.25
+  teacher_reuse: 8
   train_iters: 50000
   warmup: 0.01
   lr_decay_ratio: 0.02

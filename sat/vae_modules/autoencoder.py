@@ -13,6 +13,7 @@ from sgm.io.files import PathLike
 from sgm.parallel import Plan
 from vae_modules.image_vae import ImageDecoder, ImageEncoder, asks_for_float32
 from vae_modules.regularizers import DiagonalGaussianRegularizer
+from vae_modules.tiny import TinyDecoder
 from vae_modules.weights.export import export_model
 from vae_modules.weights.registry import family_of_encoder
 from vae_modules.weights.sources import open_source
@@ -67,6 +68,8 @@ class VideoAutoencoder(Autoencoder):
             plain(regularizer_config or _GAUSSIAN),
             Plan(time=cp_size) if plan is None and cp_size else plan,
         )
+        if isinstance(self.decoder, TinyDecoder):
+            self.student_encoder = self.decoder.own_encoder()
         self.loss_config = None if loss_config is None else plain(loss_config)
         if latent_scale is not None:
             self.latent_scale = self.stated_scale = _read_scale(latent_scale)

@@ -43,6 +43,7 @@ from vae_modules.diffusers_checks import (
 from vae_modules.diffusers_framing import diffusers_framing, output_size
 from vae_modules.loading import load_vae
 from vae_modules.weights.matching import match_weights, own_weights
+from vae_modules.weights.tiny import Taesd
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +102,8 @@ def _state_for(vae: Any, plan: Plan | None) -> dict[str, Any]:
         model.decoder.end_with(None)  # diffusers leaves the pixel shuffle to its caller
     settings = module_settings(stock)
     arguments = decode_arguments(stock)
-    check_call_path(stock, "return_dict" in arguments)
+    if not _is_tiny(diffusers_class):
+        check_call_path(stock, "return_dict" in arguments)
     check_unmodified(vae, settings)
     return {
         "_model": model,
@@ -140,8 +142,7 @@ class _Accelerated(nn.Module):
     def _on_shared_weights(self, session: Session) -> Session:
         @contextmanager
         def around() -> Iterator[None]:
-            if (hook := getattr(self, "_hf_hook", None)) is not None:
-                hook.pre_forward(self)  # as diffusers' own methods do, to fetch an offloaded model
+            self._fetch_offloaded()
             with self._shared_weights():
                 with self._model.runner.shared_refusal(self._model.decoder):
                     check_unmodified(self, self._stock_settings)
@@ -150,6 +151,11 @@ class _Accelerated(nn.Module):
         session.around = around
         session.settings["checkpoint"] = bool(self.is_gradient_checkpointing)
         return session
+
+    def _fetch_offloaded(self) -> None:
+        """As diffusers' own `encode` and `decode` do first."""
+        if (hook := getattr(self, "_hf_hook", None)) is not None:
+            hook.pre_forward(self)
 
     def _encode(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         # LTX-2's may be asked to be causal, which it always is.
@@ -231,6 +237,32 @@ class _Accelerated(nn.Module):
                 setattr(layer, name, parameters[theirs])
 
 
+class _AcceleratedTiny(_Accelerated):
+    """`AutoencoderTiny` calls its networks straight from `encode` and `decode`, so these are replaced."""
+
+    def encode(self, x: Tensor, return_dict: bool = True) -> Any:
+        from diffusers.models.autoencoders.autoencoder_tiny import AutoencoderTinyOutput
+
+        latents = self._in_slices("encoder", x)[:, : self._model.latent_channels].contiguous()
+        return AutoencoderTinyOutput(latents=latents) if return_dict else (latents,)
+
+    def decode(self, x: Tensor, generator: torch.Generator | None = None, return_dict: bool = True) -> Any:
+        from diffusers.models.autoencoders.vae import DecoderOutput
+
+        sample = self._in_slices("decoder", x)
+        return DecoderOutput(sample=sample) if return_dict else (sample,)
+
+    def _in_slices(self, network: str, x: Tensor) -> Tensor:
+        self._fetch_offloaded()
+        parts = x.split(1) if self.use_slicing else [x]
+        results = [_with_ndim_of(self._call(network, _as_video(part)), part) for part in parts]
+        return torch.cat(results) if self.use_slicing else results[0]
+
+
+def _is_tiny(diffusers_class: type) -> bool:
+    return diffusers_class.__name__ == Taesd.diffusers_class
+
+
 @torch.library.custom_op("halo_vae::run", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _run_operator(x: Tensor, vae: int, network: str, timestep: Tensor | None) -> Tensor:
     return _instances[vae]._run(network, x, timestep).to(x).contiguous()
@@ -258,7 +290,8 @@ def _accelerated_class(diffusers_class: Any) -> Any:
     }
     if not diffusers_class._supports_gradient_checkpointing:  # as Wan. Our layers do in every family
         members |= {"_supports_gradient_checkpointing": True, "gradient_checkpointing": False}
-    return type(diffusers_class.__name__, (_Accelerated, diffusers_class), members)
+    mixin = _AcceleratedTiny if _is_tiny(diffusers_class) else _Accelerated
+    return type(diffusers_class.__name__, (mixin, diffusers_class), members)
 
 
 def _new_accelerated(diffusers_class: type) -> Any:

@@ -8,6 +8,8 @@ from sgm.config.targets import target_of
 from sgm.errors import UserError
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.compact import CompactDecoder
+from vae_modules.tiny import TinyDecoder, TinyNetwork
+from vae_modules.tiny_students import TARGETS, fitted_params
 
 # What the families call the param that sets a decoder's width.
 _WIDTH_PARAMS = ("ch", "base_dim", "block_out_channels")
@@ -15,14 +17,15 @@ _COMPACT = f"{CompactDecoder.__module__}.{CompactDecoder.__qualname__}"
 
 
 def build_student(
-    teacher: VideoAutoencoder, decoder_config: Mapping[str, Any] | None = None, width: float = 0.25
+    teacher: VideoAutoencoder, decoder_config: Mapping[str, Any] | str | None = None, width: float = 0.25
 ) -> VideoAutoencoder:
     """Return a model that shares the teacher's encoder and regulariser, and has an untrained decoder.
 
     Args:
         teacher: The model to learn from. The student takes its device, type, plan and latent scale.
         decoder_config: The `target` and `params` of the student's decoder. If it is of the teacher's class,
-            the params that it leaves out are the teacher's. A `CompactDecoder` is fitted to the latent.
+            the params that it leaves out are the teacher's. A compact or tiny one is fitted to the
+            latent. "taesd" and "taehv" stand for those, as their authors size them.
         width: Without a `decoder_config`, take the teacher's decoder with this share of its channels.
 
     Example:
@@ -32,6 +35,10 @@ def build_student(
     """
     architecture = teacher.architecture
     own = architecture["params"]["decoder_config"]
+    if isinstance(decoder_config, str):
+        if decoder_config not in TARGETS:
+            raise UserError(f"No student is named {decoder_config!r}. Choose {' or '.join(TARGETS)}.")
+        decoder_config = {"target": TARGETS[decoder_config]}
     block = decoder_config or {"target": own["target"], "params": _narrowed(teacher, width)}
     defaults: dict[str, Any] = {}
     if block["target"] == own["target"]:
@@ -44,6 +51,8 @@ def build_student(
         }
     decoder = {"target": block["target"], "params": defaults | (block.get("params") or {})}
     try:
+        if decoder["target"] in TARGETS.values():
+            decoder["params"] = fitted_params(teacher, decoder["target"], decoder["params"])
         student = instantiate_from_config(architecture, decoder_config=decoder, plan=teacher.plan)
     except UserError as error:
         raise UserError(f"Cannot build the student's decoder for this teacher. {error}") from error
@@ -57,6 +66,24 @@ def build_student(
     student.latent_scale = teacher.latent_scale
     student.source_config = teacher.source_config
     return student.to(teacher.device, teacher.dtype).eval()
+
+
+def student_from(teacher: VideoAutoencoder, start: VideoAutoencoder) -> VideoAutoencoder:
+    """Return a student whose decoder is a copy of that of `start`, as is its own encoder if that is tiny."""
+    config = start.architecture["params"]["decoder_config"]
+    encoder = start.encoder if start.student_encoder is None else start.student_encoder
+    has_encoder = (
+        isinstance(start.decoder, TinyDecoder)
+        and isinstance(encoder, TinyNetwork)
+        and not encoder.params.get("is_absent")
+    )
+    if has_encoder:
+        config["params"]["student_encoder"] = encoder.params
+    student = build_student(teacher, config)
+    student.decoder.load_state_dict(start.decoder.state_dict())
+    if has_encoder and student.student_encoder is not None:
+        student.student_encoder.load_state_dict(encoder.state_dict())
+    return student
 
 
 def _narrowed(teacher: VideoAutoencoder, width: float) -> dict[str, Any]:

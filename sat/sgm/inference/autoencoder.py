@@ -68,6 +68,8 @@ class Autoencoder(nn.Module, ABC):
         stated_scale: The one that its config gives, if any, for weights whose source states none.
         source_config: The config that came with its weights, kept for export.
         is_loaded: Whether its weights came from a saved model, and not from its config alone.
+        student_encoder: A small encoder that learns the latents of `encoder` in a distillation, or None. The
+            model never runs it: an export holds it in place of the teacher's.
         checkpoint_activations: Whether the backward pass recomputes activations to save memory.
     """
 
@@ -82,6 +84,7 @@ class Autoencoder(nn.Module, ABC):
         self.runner = Runner(plan)
         self.encoder = _build_network(encoder_config)
         self.decoder = _build_network(decoder_config)
+        self.student_encoder: Network | None = None
         self.regularizer_config = plain(regularizer_config)
         self.regularizer = instantiate_from_config(self.regularizer_config)
         _check_parts(self.encoder, self.regularizer, self.decoder)

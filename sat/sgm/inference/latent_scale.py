@@ -114,6 +114,10 @@ class LatentScale:
         """Undo `apply_to_moments`."""
         return _map_moments(self.remove, moments)
 
+    def patch_side(self, channels: int) -> int:
+        """The side of the patches within which it differs by place, for a latent of so many channels."""
+        return math.isqrt(max(channels, len(self.mean or ()), len(self.std or ())) // channels)
+
     def as_statistics(self, count: int) -> tuple[list[float], list[float]]:
         """The same map as `count` means and deviations alone: by channel, or by place in a patch."""
         self.require_known()

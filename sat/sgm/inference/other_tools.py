@@ -22,10 +22,11 @@ class OtherTools:
 
     Attributes:
         comfy_scale: How much of the latent scale ComfyUI's VAE Encode applies. Its samplers apply the rest.
+            "unknown" is "none", but a scale of 1 means that the model has only the samplers' latents.
         comfy_patch: The side of the patches that it then folds into the channels.
         musubi: The model's architecture in musubi-tuner.
     """
 
-    comfy_scale: Literal["none", "statistics", "whole"] = "none"
+    comfy_scale: Literal["none", "statistics", "whole", "unknown"] = "none"
     comfy_patch: int = 1
     musubi: MusubiArchitecture | None = None

@@ -11,6 +11,7 @@ import torch
 from sgm.inference.stripes import StripedRun, Stripes, striped_runs
 from sgm.layers.attention import CausalAttention
 from sgm.layers.conv import Conv, Delay
+from sgm.layers.folded import Neighbours
 from sgm.layers.network import Chain, Network, Stage, spill_size, total_zoom
 from sgm.parallel.plan import Plan
 from sgm.parallel.region import Framing, Scale
@@ -245,7 +246,9 @@ def _steps(
         frame = Scale(1, x.scale.space if isinstance(stage, Conv) else min(x.scale.space, y.scale.space))
         layers = list(stage.modules())
         halos = tuple(
-            Features(layer.history_channels, frame) for layer in layers if isinstance(layer, Conv | Delay)
+            Features(layer.history_channels, frame)
+            for layer in layers
+            if isinstance(layer, Conv | Delay | Neighbours)
         )
         growing = sum(layer.growing_channels for layer in layers if isinstance(layer, CausalAttention))
         convolutions = tuple(

@@ -9,6 +9,9 @@ from sgm.config.checks import check_at_least, check_setting
 from sgm.errors import UserError
 from sgm.io.files import user_path
 
+TINY_STUDENTS = ("taesd", "taehv")
+"""The values of `student` that name an architecture. Any other is a model to load."""
+
 _MAX_TIMEOUT = 10**9  # a process group counts its deadlines in 64 bits of nanoseconds
 # The options that convert the model of `load`, in their order, and whether the encoder must then train.
 _CONVERSIONS = {"inflate_time": False, "alpha": True, "upscale": False}
@@ -43,7 +46,12 @@ class TrainArgs:
     ema: bool = True
     load_discriminator: bool = False
     teacher: str | None = None
+    student: str | None = None
     student_width: float = 0.25
+    student_crop: int | None = None
+    student_encoder_interval: int = 1
+    teacher_reuse: int = 1
+    teacher_pool: int = 64
     inflate_time: int | None = None
     alpha: bool = False
     upscale: int = 1
@@ -81,6 +89,8 @@ class TrainArgs:
         check_at_least(0, "args", self, "log_interval", "eval_interval", "save_interval")
         check_at_least(1, "args", self, "lr_decay_iters", "eval_iters", "keep_checkpoints")
         check_at_least(1, "args", self, "max_skipped_steps", "timeout")
+        check_at_least(1, "args", self, "student_crop", "teacher_reuse", "teacher_pool")
+        check_at_least(1, "args", self, "student_encoder_interval")
         check_setting(self.seed < 2**64, "args.seed", self.seed, "below 2**64")
         check_setting(
             self.timeout <= _MAX_TIMEOUT, "args.timeout", self.timeout, f"at most {_MAX_TIMEOUT} seconds"
@@ -106,7 +116,21 @@ class TrainArgs:
             self.inflate_time in (None, 1, 2, 4), "args.inflate_time", self.inflate_time, "1, 2 or 4"
         )
         check_setting(self.upscale in (1, 2), "args.upscale", self.upscale, "2, or 1 to keep the size")
+        self._check_student()
         self._check_conversions()
+
+    def _check_student(self) -> None:
+        if self.student is None:
+            return
+        if self.teacher is None:
+            raise UserError("args.student needs a model to learn from. Set args.teacher.")
+        if self.load:
+            raise UserError("args.student and args.load both say where the student starts. Remove one.")
+        if self.refit_scale:
+            raise UserError(
+                "args.student reads the latents under its teacher's scale, which args.refit_scale would "
+                "replace. Refit the teacher in a run of its own, or set model.scale_factor."
+            )
 
     def _check_conversions(self) -> None:
         for name in self.conversions:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from sgm.errors import UserError
 from sgm.io.files import real_path, user_path
-from sgm.runs.args import TrainArgs
+from sgm.runs.args import TINY_STUDENTS, TrainArgs
 from sgm.runs.checkpoint import Checkpoint
 from sgm.training.differences import differences, setting
 from sgm.training.places import Place, is_at, place_of, without_paths
@@ -16,6 +16,7 @@ from sgm.training.run_data import DataRecord, source_names
 logger = logging.getLogger(__name__)
 
 _MODEL_SECTIONS = ("model", "model.first_stage_config")
+_START_KEYS = ("args.load", "args.student")
 _LOADING_KEYS = (
     *(f"args.{name}" for name in ("variant", "revision", "subfolder", "ema", "load_discriminator")),
     *(f"{block}.params.ignore_keys" for block in _MODEL_SECTIONS),
@@ -36,6 +37,10 @@ _MEANS_KEYS = (
     "args.lr_decay_iters",
     "args.lr_decay_ratio",
     "args.ema_decay",
+    "args.student_crop",
+    "args.student_encoder_interval",
+    "args.teacher_reuse",
+    "args.teacher_pool",
     "args.eval_iters",
     "args.refit_scale",
     "model.scale_factor",
@@ -55,7 +60,7 @@ class StartingWeights:
     """The weights that a run started from. A resume does not read them again, so it must name the same.
 
     Attributes:
-        weights: The place of `args.load` or of the model's `ckpt_path`. None stands for random weights.
+        weights: The place of `args.load`, `args.student` or the model's `ckpt_path`. None if random.
         options: The settings that were applied in loading them, by key.
     """
 
@@ -86,7 +91,8 @@ class StartingWeights:
             return saved
         is_same = is_at(name, saved.weights, run) if name and saved.weights else not (name or saved.weights)
         if not is_same:
-            key = "args.load" if args.load or setting(record["config"], "args.load") else "ckpt_path"
+            stated = (key for key in _START_KEYS if setting(config, key) or setting(record["config"], key))
+            key = next(stated, "ckpt_path")
             refuse_changes([_moved(key, _weights_name(record["config"]), name)], checkpoint)
         ours = cls.of(config, args, parts).options
         shared = [key for key in ours if key in saved.options]
@@ -162,7 +168,9 @@ def _changes(keys: tuple[str, ...], before: dict[str, Any], config: dict[str, An
 
 def _weights_name(config: dict[str, Any]) -> str | None:
     keys = ("args.load", *(f"{block}.params.ckpt_path" for block in _MODEL_SECTIONS))
-    return next((str(name) for key in keys if (name := setting(config, key))), None)
+    student = setting(config, "args.student")
+    names = (None if student in TINY_STUDENTS else student, *(setting(config, key) for key in keys))
+    return next((str(name) for name in names if name), None)
 
 
 def _moved(key: str, old: Any, new: Any) -> str:

@@ -37,6 +37,7 @@ _TAKEN_NAMES = {
     "pixel",
     "kl",
     "magnitude",
+    "student_encoder",
     "codes_in_use",
     "frames_per_second",
     "learning_rate",
@@ -48,6 +49,7 @@ _TAKEN_NAMES = {
     "logits_real",
     "logits_fake",
     "model_gradient_norm",
+    "student_encoder_gradient_norm",
     "discriminator_gradient_norm",
 }
 

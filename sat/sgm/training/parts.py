@@ -17,6 +17,7 @@ from sgm.training.settings import DeepSpeedSettings
 Parameters = dict[str, nn.Parameter]
 
 _LATENT_PARTS = ("encoder.", "regularizer.")  # a codebook decides the latents as much as the encoder does
+_STUDENT_ENCODER = "student_encoder."
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class TrainedParameters:
     """The parameters that train, by the names that `args.param_groups` matches.
 
     Attributes:
-        model: Those named `encoder.*`, `regularizer.*` and `decoder.*`.
+        model: Those named `encoder.*`, `regularizer.*`, `decoder.*` and `student_encoder.*`.
         loss: The loss's own, named `loss.*`.
         discriminator: Those named `discriminator.*`, and any others of the adversarial loss.
     """
@@ -44,6 +45,8 @@ class TrainedParameters:
         def trains(name: str, parameter: nn.Parameter) -> bool:
             if args.keeps_latents and name.startswith(_LATENT_PARTS):
                 return False
+            if args.teacher is None and name.startswith(_STUDENT_ENCODER):
+                return False
             return parameter.requires_grad and not option_of(args.param_groups, name, "frozen")
 
         def trained(part: Parameters) -> Parameters:
@@ -55,6 +58,11 @@ class TrainedParameters:
     def changes_latents(self) -> bool:
         """Whether any parameter of the encoder or of the regulariser trains."""
         return any(name.startswith(_LATENT_PARTS) for name in self.model)
+
+    @property
+    def student_encoder(self) -> Parameters:
+        """Those of `model` that are in a student's own encoder."""
+        return {name: each for name, each in self.model.items() if name.startswith(_STUDENT_ENCODER)}
 
 
 def discriminator_settings(loss: AutoencoderLoss, settings: DeepSpeedSettings) -> DeepSpeedSettings:
@@ -81,7 +89,7 @@ def check_parts(
 ) -> None:
     """Raise a `UserError` for a choice of parameters or a discriminator with which training would fail."""
     trained = TrainedParameters.select(model, loss, args)
-    if not trained.model:
+    if len(trained.model) == len(trained.student_encoder):
         raise UserError("args.param_groups freezes all that was left to train of the model. Freeze less.")
     if not trained.changes_latents and (idle := loss.terms_that_need_encoder()):
         drop = " ".join(f"model.loss_config.params.terms.{name}=null" for name in idle)
@@ -89,6 +97,13 @@ def check_parts(
             f"The encoder is frozen, so the latent cannot learn from {' and '.join(idle)}. Train the encoder "
             f"(see args.decoder_only, args.teacher and args.param_groups), or set {drop}."
         )
+    if model.student_encoder is not None and trained.changes_latents:
+        raise UserError(
+            "This student's own encoder would not follow a change of its teacher's. Set "
+            "args.decoder_only=true, or export the student and train that file."
+        )
+    if args.student_encoder_interval > 1 and not trained.student_encoder:
+        raise UserError("args.student_encoder_interval does nothing: no tiny encoder trains. Set it to 1.")
     if not (adversary := loss.adversarial):
         return
     if not trained.discriminator:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import nn
@@ -25,7 +25,7 @@ from sgm.training.parts import TrainedParameters, discriminator_settings
 from sgm.training.precision import LossScale, MixedPrecision
 from sgm.training.repeatability import derive_seed, seed_global_generators
 from sgm.training.settings import BatchShape, DeepSpeedSettings
-from sgm.training.teacher import teacher_pictures
+from sgm.training.teacher import Lesson, cropped, encoder_error, teacher_pictures
 from sgm.training.validation import CodeUsage
 from sgm.volumes.boxes import Box
 
@@ -35,13 +35,23 @@ MicroBatch = tuple[torch.Tensor, Sequence[int]]
 """A micro-batch of clips `[B, 3, T, H, W]`, and each clip's sample index in the data set."""
 
 _MODEL, _DISCRIMINATOR, _LOSS = "model", "discriminator", "loss"
+_ENCODER = "student_encoder"
+
+
+class _Pass(NamedTuple):
+    """What the model made of a micro-batch, and the `target` that it should have made."""
+
+    target: torch.Tensor
+    latent: torch.Tensor
+    reconstruction: torch.Tensor
+    reg_log: Terms
 
 
 class TrainState:
     """Everything that a training step updates.
 
-    The model and the discriminator each have a DeepSpeed engine, and a step updates both or neither. The
-    loss's own parameters are in the model's engine.
+    The model, the discriminator and a student's own encoder each have a DeepSpeed engine. A step updates
+    all that take part in it, or none. The loss's own parameters are in the model's engine.
 
     Args:
         model: The autoencoder, on its device and with its plan.
@@ -98,9 +108,13 @@ class TrainState:
             # Every rank of the grid computes this gradient in full, and the engine sums over those ranks.
             parameter.register_hook(lambda gradient: gradient / grid.size)
         build = partial(Engine, args=args, batch=batch, grid=grid, saved_name=_saved_name)
-        self._engines = {
-            _MODEL: build(cast(nn.Module, model), trained.model | trained.loss, settings=settings)
-        }
+        # An engine clears the gradients of its whole module.
+        parts = nn.ModuleList(part for part in model.children() if part is not model.student_encoder)
+        apart = trained.student_encoder
+        of_parts = {name: parameter for name, parameter in trained.model.items() if name not in apart}
+        self._engines = {_MODEL: build(parts, of_parts | trained.loss, settings=settings)}
+        if apart:
+            self._engines[_ENCODER] = build(cast(nn.Module, model.student_encoder), apart, settings=settings)
         if adversary := loss.adversarial:
             own = discriminator_settings(loss, settings)
             self._engines[_DISCRIMINATOR] = build(
@@ -114,18 +128,19 @@ class TrainState:
             for name, engine in self._engines.items():
                 engine.load_optimizer_state(under(f"{name}_optimizer", saved))
 
-    def step(self, batches: Iterator[MicroBatch], done: int) -> tuple[dict[str, float], bool]:
+    def step(self, batches: Iterator[MicroBatch | Lesson], done: int) -> tuple[dict[str, float], bool]:
         """Take one step. If a loss or a gradient is not finite on any rank, all ranks skip the update.
 
         Args:
-            batches: This replica's micro-batches. One is taken for each accumulation step.
+            batches: This replica's micro-batches, or a student's lessons. Each accumulation step takes one.
             done: The number of steps before this one.
 
         Returns:
             The step's metrics, averaged over the ranks, and whether the update was applied.
         """
         adversary = self.loss.adversary_at(done)
-        engines = self._engines if adversary else {_MODEL: self._engines[_MODEL]}
+        takes_part = {_MODEL: True, _DISCRIMINATOR: adversary, _ENCODER: self._trains_encoder_at(done)}
+        engines = {name: engine for name, engine in self._engines.items() if takes_part[name]}
         context = LossContext(self.model, self.precision, done)
         scale = self.precision.loss_scale.value
 
@@ -150,6 +165,19 @@ class TrainState:
                 adversary.observe(metrics)
         self.precision.update(finite)
         return {**metrics, "learning_rate": engines[_MODEL].learning_rate, "loss_scale": scale}, finite
+
+    @torch.no_grad()
+    def teach(self, batch: MicroBatch) -> Lesson:
+        """The teacher's work on a micro-batch. No step changes it, so it may serve for many."""
+        assert self.teacher is not None
+        clips, samples = batch
+        seeds = self._seed(samples)
+        seen = shrink(clips, self.model.upscale)
+        with self.precision.autocast():
+            latent, terms = self.model.encode(seen, return_reg_log=True, seeds=seeds)
+        self._restore_regularizer()
+        pictures = teacher_pictures(self.teacher, latent, clips, self.precision)
+        return Lesson(latent, terms, pictures, clips if _ENCODER in self._engines else None, samples)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -189,35 +217,63 @@ class TrainState:
         for engine in self._engines.values():
             engine.close()
 
-    def _accumulate(self, batch: MicroBatch, context: LossContext) -> Terms:
-        clips, samples = batch
+    def _accumulate(self, batch: MicroBatch | Lesson, context: LossContext) -> Terms:
         factor = self.precision.loss_scale.value * context.weight
-        # All randomness follows from the seed and the sample index, so no generator's state needs saving.
-        # The global generators are seeded for a user's own layers and losses.
-        seed_global_generators(derive_seed(self._args.seed, samples[0], 1), clips.device)
-        seeds = [derive_seed(self._args.seed, i) for i in samples]
-        largest = self._args.latent_noise
-        noise = {"perturb": partial(with_noise, seeds=seeds, largest=largest)} if largest else {}
-        seen = shrink(clips, self.model.upscale)
-        with self.precision.autocast():
-            latent, reconstruction, reg_log = self.model(seen, seeds=seeds, **noise)
-        reconstruction = Box.of(clips.shape).crop(reconstruction).to(clips.dtype)  # odd sides, upscaled
-        context = dataclasses.replace(context, latent=latent.to(clips.dtype))
-        self.codes.update(latent)
-        if self.teacher is not None:
-            clips = teacher_pictures(self.teacher, latent, clips, self.precision)
+        if isinstance(batch, Lesson) and self._args.student_crop:
+            batch = cropped(batch, self._args.student_crop, self.model, self._args.seed)
+        passed = self._study(batch) if isinstance(batch, Lesson) else self._reconstruct(batch)
+        clips = passed.target
+        reconstruction = Box.of(clips.shape).crop(passed.reconstruction).to(clips.dtype)  # it was padded
+        context = dataclasses.replace(context, latent=passed.latent.to(clips.dtype))
+        self.codes.update(passed.latent)
 
         with self._discriminator_frozen():
-            loss, terms = self.loss(clips, reconstruction, reg_log, context)
+            loss, terms = self.loss(clips, reconstruction, passed.reg_log, context)
             self._engines[_MODEL].backward(factor * loss)
         terms = {"loss": loss, **terms, "magnitude": reconstruction.detach().abs().mean()}
         if adversary := self.loss.adversary_at(context.step):
             loss, own_terms = adversary.discriminator_loss(clips, reconstruction, context)
             self._engines[_DISCRIMINATOR].backward(factor * loss)
             terms |= own_terms
+        if isinstance(batch, Lesson) and self._trains_encoder_at(context.step):
+            terms[_ENCODER] = encoder_error(self.model, batch, self.precision)
+            self._engines[_ENCODER].backward(factor * terms[_ENCODER])
+        self._restore_regularizer()
+        return {name: context.weight * term.detach() for name, term in terms.items()}
+
+    def _reconstruct(self, batch: MicroBatch) -> _Pass:
+        clips, samples = batch
+        seeds = self._seed(samples)
+        noise = {"perturb": partial(self._with_noise, seeds=seeds)} if self._args.latent_noise else {}
+        seen = shrink(clips, self.model.upscale)
+        with self.precision.autocast():
+            latent, reconstruction, reg_log = self.model(seen, seeds=seeds, **noise)
+        return _Pass(clips, latent, reconstruction, reg_log)
+
+    def _study(self, lesson: Lesson) -> _Pass:
+        seeds = self._seed(lesson.samples)
+        latent = self._with_noise(lesson.latent, seeds) if self._args.latent_noise else lesson.latent
+        with self.precision.autocast():
+            reconstruction = self.model.decode(latent)
+        return _Pass(lesson.pictures, lesson.latent, reconstruction, lesson.terms)
+
+    def _with_noise(self, latent: torch.Tensor, seeds: Sequence[int]) -> torch.Tensor:
+        return with_noise(latent, seeds, self._args.latent_noise)
+
+    def _trains_encoder_at(self, step: int) -> bool:
+        return _ENCODER in self._engines and step % self._args.student_encoder_interval == 0
+
+    def _seed(self, samples: Sequence[int]) -> list[int]:
+        """Return each clip's seed, and seed the global generators for a user's own layers and losses.
+
+        All randomness follows from the seed and the sample index, so no generator's state needs saving.
+        """
+        seed_global_generators(derive_seed(self._args.seed, samples[0], 1), self.model.device)
+        return [derive_seed(self._args.seed, i) for i in samples]
+
+    def _restore_regularizer(self) -> None:
         if self._frozen_regularizer:  # a codebook's running means, say, would move the latents
             self.model.regularizer.load_state_dict(self._frozen_regularizer)
-        return {name: context.weight * term.detach() for name, term in terms.items()}
 
     def _discriminator_frozen(self) -> AbstractContextManager[None]:
         engine = self._engines.get(_DISCRIMINATOR)

@@ -35,6 +35,7 @@ from sgm.training.run_data import DataRecord, RunData
 from sgm.training.scale import ScalePolicy
 from sgm.training.settings import DeepSpeedSettings
 from sgm.training.state import MicroBatch, TrainState
+from sgm.training.teacher import Lesson, Rounds
 from sgm.training.validation import MAX_MAGNITUDE, ValidationResult, measure_latents, validate
 
 logger = logging.getLogger(__name__)
@@ -127,7 +128,7 @@ class Trainer:
             self._watchdog,
             SigtermHandler() as sigterm,
             self._writer,
-            closing(self._train_batches()) as batches,
+            closing(self._micro_batches()) as batches,
         ):
             if self._is_resumed:
                 # A job may have been killed just after a save.
@@ -213,7 +214,7 @@ class Trainer:
         if own := [name for name, tensor in self._loss.own_state().items() if tensor.requires_grad]:
             logger.info("The loss's parameters learn too: %s.", reprlib.repr(own))
 
-    def _step(self, batches: Iterator[MicroBatch]) -> None:
+    def _step(self, batches: Iterator[MicroBatch | Lesson]) -> None:
         progress = self._progress
         metrics, finite = self._state.step(batches, progress.step)
         progress.step += 1
@@ -319,8 +320,19 @@ class Trainer:
         self._watchdog.heartbeat()
         on_first_rank(self._writer.wait)
 
-    def _train_batches(self) -> Generator[MicroBatch, None, None]:
-        """This replica's micro-batches, without end. Closing the generator stops the loader's workers.
+    def _micro_batches(self) -> Generator[MicroBatch | Lesson, None, None]:
+        """This replica's micro-batches, without end. Closing the generator stops the loader's workers."""
+        if self._state.teacher is None:
+            yield from self._train_batches(self._progress.samples)
+            return
+        rounds = Rounds(self._args, self._batch.total, self._progress.samples)
+        with closing(self._train_batches(rounds.first_sample)) as batches:
+            for lesson in rounds.lessons(map(self._state.teach, batches), self._batch.accumulation):
+                self._watchdog.heartbeat()
+                yield lesson
+
+    def _train_batches(self, first_sample: int) -> Generator[MicroBatch, None, None]:
+        """This replica's clips, from that sample of the data set on.
 
         Only the replica's first rank reads videos, so that all its ranks agree on what replaces a broken one.
         """
@@ -331,7 +343,7 @@ class Trainer:
         if grid.rank == 0:
             batches = load_batches(
                 self._opened_data.train,
-                start_sample=self._progress.samples,
+                start_sample=first_sample,
                 batch_size=shape.micro,
                 replica=grid.replica,
                 replicas=grid.replicas,

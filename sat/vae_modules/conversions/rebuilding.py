@@ -35,4 +35,5 @@ def fill(model: VideoAutoencoder, vae: VideoAutoencoder, **networks: Tensors) ->
         weights = networks.get(name) or vae.get_submodule(name).state_dict()
         copies = {key: each.clone(memory_format=torch.contiguous_format) for key, each in weights.items()}
         model.get_submodule(name).load_state_dict(copies, assign=True)
+    model.student_encoder = copy.deepcopy(vae.student_encoder)
     model.regularizer = copy.deepcopy(vae.regularizer)

@@ -96,6 +96,17 @@ def _overruled(config: Config) -> Iterator[tuple[str, str]]:
                 yield key, f"{ruler} overrules it. Remove one of them"
 
 
+def _of_distillation(config: Config) -> Iterator[tuple[str, str]]:
+    names = ("student_width", "student_crop", "student_encoder_interval", "teacher_reuse", "teacher_pool")
+    stated = [name for name in names if config.get(f"args.{name}") != getattr(TrainArgs, name)]
+    if config.get("args.student") and "student_width" in stated:
+        yield "args.student_width", "args.student overrules it. Remove one of them"
+    if config.get("args.teacher_reuse") in (None, 1) and config.origin("args.teacher_pool") == COMMAND_LINE:
+        yield "args.teacher_pool", "it needs args.teacher_reuse above 1"
+    if not config.get("args.teacher"):
+        yield from ((f"args.{name}", "it needs args.teacher") for name in stated)
+
+
 def _never_read(config: Config) -> Iterator[tuple[str, str]]:
     yield "data.params.sources", "set args.train_data"
     yield "data.params.seed", "set args.seed"
@@ -103,8 +114,7 @@ def _never_read(config: Config) -> Iterator[tuple[str, str]]:
         yield "model.scale_factor", "args.refit_scale replaces it. Set it to null"
     has_teacher = bool(config.get("args.teacher"))
     has_width = config.get("args.student_width") != TrainArgs.student_width
-    if has_width and not has_teacher:
-        yield "args.student_width", "it needs args.teacher"
+    yield from _of_distillation(config)
     for params in ("model.params", "model.first_stage_config.params"):
         if config.get("model.loss_config") and config.get(f"{params}.loss_config.target") != NO_LOSS:
             yield f"{params}.loss_config", "model.loss_config overrules it. Set one of them to null"
@@ -114,5 +124,7 @@ def _never_read(config: Config) -> Iterator[tuple[str, str]]:
             yield f"{params}.latent_scale", "only a bare weight file takes it. Set model.scale_factor"
         if has_teacher:
             yield f"{params}.ckpt_path", "a student starts from args.teacher and args.load. Set it to null"
+        if config.get("args.student"):
+            yield f"{params}.decoder_config", "args.student overrules it. Set one of them to null"
         if has_teacher and has_width and config.get(f"{params}.decoder_config"):
             yield "args.student_width", f"{params}.decoder_config overrules it. Set that to null"

@@ -9,7 +9,7 @@ import torch
 
 from sgm.errors import UserError
 from sgm.io.files import PathLike, real_path, user_path
-from sgm.runs.args import TrainArgs
+from sgm.runs.args import TINY_STUDENTS, TrainArgs
 from sgm.runs.checkpoint import Checkpoint
 from sgm.training.differences import differences, setting
 from sgm.training.places import without_paths
@@ -17,8 +17,9 @@ from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.conversions.alpha import add_alpha
 from vae_modules.conversions.inflation import inflate
 from vae_modules.conversions.upscaling import upscale_decoder
-from vae_modules.distillation import build_student
+from vae_modules.distillation import build_student, student_from
 from vae_modules.loading import load_vae
+from vae_modules.tiny import TinyDecoder
 from vae_modules.training.config import TrainSettings
 from vae_modules.training.stated_parts import DECODER, ENCODER, PARTS, REGULARIZER
 from vae_modules.weights.family import AUTOENCODER, Params
@@ -99,7 +100,7 @@ def _load_teacher(
 def _build_student(
     teacher: VideoAutoencoder, settings: TrainSettings, resume: Checkpoint | None
 ) -> VideoAutoencoder:
-    """The teacher's encoder, with the decoder of `args.load`, or else the one that the config describes."""
+    """The teacher's encoder, with the decoder of `args.student`, of `args.load` or else of the config."""
     args = settings.args
     parts = settings.parts
     decoder = {DECODER: parts[DECODER]} if DECODER in parts else {}
@@ -107,6 +108,10 @@ def _build_student(
         return _resume(settings, decoder, resume, teacher.device)
 
     _check_teachers_parts(teacher, parts)
+    if args.student in TINY_STUDENTS:
+        return build_student(teacher, args.student)
+    if args.student:
+        return student_from(teacher, _load_tiny(args.student, teacher.device))
     if not args.load:
         config = {"params": settings.model.params}
         config = as_trained(config, resume.record()["architecture"]) if resume else config
@@ -115,10 +120,20 @@ def _build_student(
         start = _load_under(resume.folder, settings, decoder, teacher.device)
     else:
         start = _load_under(args.load, settings, decoder, teacher.device, **args.weight_choice)
-    student = build_student(teacher, start.architecture["params"][DECODER])
-    student.decoder.load_state_dict(start.decoder.state_dict())
+    student = student_from(teacher, start)
     _check_width(student, teacher, args)
     return student
+
+
+def _load_tiny(source: str, device: torch.device) -> VideoAutoencoder:
+    choices = f"args.student takes {', '.join(TINY_STUDENTS)}, or such a model to start from"
+    try:
+        start = load_vae(source, device=device)
+    except UserError as error:
+        raise UserError(f"{choices}. {error}") from error
+    if not isinstance(start.decoder, TinyDecoder):
+        raise UserError(f"{choices}, and {source} is neither. To start from its decoder, set args.load.")
+    return start
 
 
 def _resume(
@@ -227,5 +242,10 @@ def _has_same_parts(settings: TrainSettings, checkpoint: Checkpoint) -> bool:
 
 
 def _has_same_student(settings: TrainSettings, checkpoint: Checkpoint) -> bool:
-    width = setting(checkpoint.record()["config"], "args.student_width")
-    return float(width) == settings.args.student_width and _has_same_parts(settings, checkpoint)
+    config = checkpoint.record()["config"]
+    args = settings.args
+    student = setting(config, "args.student")
+    # `StartingWeights` has compared the places of two files.
+    is_same = student == args.student or not {student, args.student} & {None, *TINY_STUDENTS}
+    has_width = float(setting(config, "args.student_width")) == args.student_width
+    return is_same and has_width and _has_same_parts(settings, checkpoint)

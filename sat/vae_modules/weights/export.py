@@ -26,6 +26,7 @@ from vae_modules.weights.replacing import (
     earlier_scale,
     remove_shards,
 )
+from vae_modules.weights.tiny import as_exported
 from vae_modules.weights.wan import Wan
 
 SINGLE_FILE_SUFFIXES = (".safetensors", ".pth", ".pt")
@@ -42,13 +43,14 @@ def export_model(vae: Autoencoder, path: PathLike) -> None:
         UserError: If the format cannot express the model, or a weight is not finite.
     """
     path = Path(path)
-    family = family_of_model(vae)
+    exported = as_exported(vae)
+    family = family_of_model(exported)
     own_suffixes = family.file_suffixes if family else ()
     suffix = path.suffix.lower()
     if suffix not in (*SINGLE_FILE_SUFFIXES, *own_suffixes) or is_folder(path):
         save_diffusers(vae, path)
     elif family and suffix in own_suffixes:
-        _save_single_file(vae, family, path)
+        _save_single_file(exported, family, path)
     elif family and own_suffixes:
         raise UserError(
             f"{path} names a file of a kind that readers of {family.name} do not expect. End it with "
@@ -65,11 +67,12 @@ def export_model(vae: Autoencoder, path: PathLike) -> None:
 
 def export_obstacle(vae: Autoencoder) -> str | None:
     """Return why no format can express the model's architecture, or None if one can. Reads no weights."""
-    if (family := family_of_model(vae)) and family.file_suffixes:
-        with suppress(UserError):
-            _check_single_file(vae, family)
-            return None
     try:
+        vae = as_exported(vae)
+        if (family := family_of_model(vae)) and family.file_suffixes:
+            with suppress(UserError):
+                _check_single_file(vae, family)
+                return None
         _diffusers_architecture(vae)
     except UserError as error:
         return str(error)
@@ -83,6 +86,7 @@ def save_diffusers(vae: Autoencoder, folder: PathLike) -> None:
     state are kept, and so is its latent scale if that of `vae` is unknown.
     """
     folder = Path(folder)
+    vae = as_exported(vae)
     family, architecture = _diffusers_architecture(vae)
     check_folder(folder, family)
     tensors = _in_names(vae, _weights(vae), family.diffusers_key)

@@ -15,6 +15,7 @@ from vae_modules.weights.family import AUTOENCODER, Family, Params
 from vae_modules.weights.hunyuan import Hunyuan
 from vae_modules.weights.image_vae import Flux2, ImageVae
 from vae_modules.weights.ltx import LTX2, LTXVideo
+from vae_modules.weights.tiny import Taehv, Taesd
 from vae_modules.weights.wan import QwenImage, Wan
 
 # A single file is taken for the first family that can infer it.
@@ -151,5 +152,16 @@ def _targets(node: Any) -> Iterator[Any]:
             yield from _targets(child)
 
 
-for _family in (CogVideoX(), Wan(), QwenImage(), ImageVae(), Flux2(), Hunyuan(), LTXVideo(), LTX2()):
+for _family in (
+    CogVideoX(),
+    Wan(),
+    QwenImage(),
+    ImageVae(),
+    Flux2(),
+    Hunyuan(),
+    LTXVideo(),
+    LTX2(),
+    Taesd(),
+    Taehv(),
+):
     register_family(_family)

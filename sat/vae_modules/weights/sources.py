@@ -32,6 +32,7 @@ from vae_modules.weights.single_files import (
     infer_model,
     split_checkpoint,
 )
+from vae_modules.weights.tiny import with_other_half
 
 logger = logging.getLogger(__name__)
 
@@ -209,7 +210,7 @@ def _run_source(path: Path, ema: bool) -> ModelSource:
 
 
 def _file_source(path: Path) -> ModelSource:
-    source = _bare_source(str(path), read_tensors(path), read_metadata(path))
+    source = _bare_source(str(path), with_other_half(path, read_tensors(path)), read_metadata(path))
     config = _config_beside(path)
     if family := _publishers_family(config):
         return _with_publishers_scale(source, family, config)

@@ -72,6 +72,9 @@ def test_every_shipped_recipe_trains(path, tmp_path, data, quick, vgg_folder, di
         if path.stem == "cpu_student":
             train(tmp_path / "teacher", data, "args.train_iters=0", files=files[:1], shrink=shrink)
             shrink.append(f"args.teacher={tmp_path / 'teacher'}")
+    elif path.stem == "cpu_taesd":
+        tiny_diffusers_model("image").save_pretrained(tmp_path / "image")
+        shrink += [f"args.teacher={tmp_path / 'image'}", "data.params.num_frames=1"]
     elif path.stem in ("alpha", "upscale"):
         shrink.append(f"args.load={quick[0]}")
     elif path.stem.startswith("distill"):

@@ -35,7 +35,9 @@ def test_a_folder_gives_diffusers_parameters_one_to_one(saved, family):
     assert_same_weights(load_vae(reference), vae)
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.diffusers_class)
+@pytest.mark.parametrize(
+    "family", [each for each in FAMILIES if each.name != "TAEHV"], ids=lambda family: family.diffusers_class
+)
 def test_omitted_options_take_diffusers_defaults(family):
     options = inspect.signature(getattr(diffusers, family.diffusers_class).__init__).parameters
     defaults = {name: option.default for name, option in options.items() if name != "self"}

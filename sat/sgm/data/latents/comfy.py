@@ -6,6 +6,7 @@ from typing import Self
 import torch.nn.functional as F
 from torch import Tensor
 
+from sgm.errors import UserError
 from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
 
@@ -26,7 +27,12 @@ class ComfyLatents:
     def of(cls, vae: Autoencoder) -> Self:
         """Raises `UserError` if ComfyUI normalises this model's latents, and its scale is unknown."""
         tools = vae.other_tools
-        if tools.comfy_scale == "none":
+        if tools.comfy_scale == "unknown" and vae.latent_scale == LatentScale():
+            raise UserError(
+                "This model has its diffusion model's scaled latents. ComfyUI's are without that scale, "
+                "which the model's file does not state. Use the full-size VAE, or its student's run."
+            )
+        if tools.comfy_scale in ("none", "unknown"):
             return cls(patch=tools.comfy_patch)
         scale = vae.latent_scale
         scale.require_known("ComfyUI normalises this model's latents, and that")

@@ -1,0 +1,48 @@
+# A TAESD for an image VAE, from scratch, in half an hour on one CPU core.
+#   --base configs/recipes/cpu_taesd.yaml args.teacher=stabilityai/sd-vae-ft-mse args.train_data=clips
+args:
+  experiment_name: cpu_taesd
+  student: taesd
+  student_crop: 48
+  student_encoder_interval: 8
+  teacher_pool: 256
+  teacher_reuse: 128
+  train_iters: 4096
+  warmup: 0.02
+  lr_decay_style: linear
+  ema_decay: 0.99
+  num_workers: 0
+  log_interval: 200
+  eval_interval: 1000
+  eval_iters: 2
+  save_interval: 1000
+
+model:
+  loss_config:
+    target: sgm.training.losses.AutoencoderLoss
+    params:
+      pixel_config:
+        target: sgm.training.terms.RMSELoss
+      kl_weight: 0.0
+
+data:
+  target: sgm.data.ClipDataset
+  params:
+    num_frames: 1
+    size: [128, 128]
+    short_sides: [128, 160, 192, 256]
+    horizontal_flip: true
+    vertical_flip: true
+    shuffle_channels: true
+    jitter: 0.35
+
+deepspeed:
+  train_batch_size: 8
+  gradient_clipping: 1.0
+  bf16:
+    enabled: true
+  optimizer:
+    target: sgm.training.soap.SOAP
+    params:
+      lr: 2.0e-3
+      weight_decay: 0.04
