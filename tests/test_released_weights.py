@@ -21,6 +21,7 @@ from tests.helpers.released_weights import (
 )
 from tests.helpers.sampling import assert_shows, frames_of, run
 from vae_modules import Plan, load_vae
+from vae_modules.conversions.inflation import inflate
 
 FULL = pytest.mark.full
 CASES = [
@@ -69,6 +70,18 @@ def test_a_frame_at_a_time_equals_diffusers():
     expected = reference("stable_diffusion", 2, 144, "cpu")
     vae = load_vae(released_folder("stable_diffusion"), plan=Plan(chunk_frames=1))
     assert relative_error(vae.decode(expected.latent), expected.decoded) < 1e-4
+
+
+@FULL
+@pytest.mark.parametrize("time", [1, 4])
+def test_an_inflated_model_starts_as_diffusers(time):
+    expected = reference("stable_diffusion", 3, 64, "cpu")
+    vae = inflate(load_vae(released_folder("stable_diffusion")), time)
+    frames = [0, 1, 2] if time == 1 else [0] * 9  # a clip, or a held still
+    moments = vae.encode(expected.video[:, :, frames], unregularized=True)[0]
+    assert relative_error(moments, expected.moments[:, :, frames[::time]]) < 1e-4
+    decoded = vae.decode(expected.latent[:, :, frames[::time]])
+    assert relative_error(decoded, expected.decoded[:, :, frames]) < 1e-4
 
 
 @FULL

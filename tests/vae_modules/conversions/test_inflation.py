@@ -25,7 +25,9 @@ from tests.helpers.ranks import launch
 from tests.helpers.reference import diffusers_in_float64, tiny_diffusers_model
 from tests.helpers.training import SMALL_DATA, assert_identical, train
 from vae_modules import Plan, load_vae
+from vae_modules.conversions.alpha import add_alpha
 from vae_modules.conversions.inflation import inflate
+from vae_modules.conversions.upscaling import upscale_decoder
 from vae_modules.inflated import InflatedDecoder, TemporalConv
 
 NARROW = {"block_out_channels": [2, 4, 4], "layers_per_block": 1, "latent_channels": 2, "norm_groups": 2}
@@ -62,6 +64,15 @@ def test_it_starts_as_the_image_vae(family, time):
     assert not {each.data_ptr() for each in vae.parameters()} & {
         each.data_ptr() for each in image.parameters()
     }
+
+
+@torch.no_grad()
+def test_the_other_conversions_go_before_or_after_it():
+    image = model("image")
+    x = noise(1, 4, 5, 8, 8)
+    first = round_trip(upscale_decoder(add_alpha(inflate(image))), x)
+    assert first.shape == (1, 4, 5, 16, 16)
+    assert_same(first, round_trip(inflate(upscale_decoder(add_alpha(image))), x))
 
 
 def test_a_temporal_convolution_is_its_formula():
@@ -132,6 +143,12 @@ def test_real_ranks_give_one_process():
         assert_same(y, expected)
     sums = {name: sum(shares[name] for _, shares in ranks) for name in expected_gradients}
     assert_same_gradients(sums, expected_gradients)
+
+
+def test_the_decoder_resamples_time_at_the_encoders_levels():
+    vae = inflate(model("image"), [4, 2, 1])
+    assert [stage.zoom[0] for stage in vae.encoder.stages() if stage.zoom[1] != 1] == [1 / 4, 1 / 2, 1]
+    assert [stage.zoom[0] for stage in vae.decoder.stages() if stage.zoom[1] != 1] == [1, 2, 4]
 
 
 def test_float16_is_avoided_where_the_image_vae_avoids_it():
