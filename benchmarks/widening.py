@@ -46,6 +46,11 @@ _FINE_DECODER = (
     "args.param_groups=[{match: [decoder.conv_out.*], lr: 2.0e-3}, {match: [decoder.post_quant_conv.*, "
     "decoder.conv_in.*, decoder.mid_block.*, decoder.up_blocks.0.*, decoder.up_blocks.1.*], frozen: true}]"
 )
+_FINE_LEVELS = (
+    "args.param_groups=[{match: [encoder.conv_in.*, decoder.conv_out.*], lr: 2.0e-3}, {match: ["
+    "encoder.down_blocks.2.*, encoder.down_blocks.3.*, encoder.mid_block.*, decoder.mid_block.*, "
+    "decoder.up_blocks.0.*, decoder.up_blocks.1.*], frozen: true}]"
+)
 _DECODER = [_FINE_DECODER, "args.train_iters=160"]
 _SETTINGS = {
     "upscale": [*_DECODER, "data.params.size=256", "data.params.short_sides=[272]"],
@@ -56,7 +61,7 @@ _SETTINGS = {
         "args.upscale=1",
         "args.decoder_only=true",
     ],
-    "alpha": ["data.params.size=64", "data.params.short_sides=[128]", "args.train_iters=200"],
+    "alpha": [_FINE_LEVELS, "data.params.size=96", "data.params.short_sides=[128]", "args.train_iters=120"],
 }
 
 

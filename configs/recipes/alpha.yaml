@@ -37,9 +37,9 @@ deepspeed:
   bf16:
     enabled: true
   optimizer:
-    target: torch.optim.AdamW
+    target: sgm.training.soap.SOAP
     params:
-      lr: 5.0e-5
+      lr: 1.0e-4
       betas: [0.9, 0.95]
-      weight_decay: 0.0
-      fused: true
+      precondition_frequency: 10
+      max_precondition_dim: 256

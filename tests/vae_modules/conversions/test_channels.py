@@ -35,8 +35,7 @@ from vae_modules.conversions.inflation import inflate
 from vae_modules.conversions.upscaling import upscale_decoder
 from vae_modules.distillation import build_student
 
-QUICK = ["patched", "compact", "wan22"]
-FAMILIES = [*QUICK, *full(*sorted((TINY | MORE_TINY).keys() - {*QUICK}))]
+FAMILIES = ["patched", "compact", *full(*sorted(TINY | MORE_TINY))]
 
 
 def tiny(name):
