@@ -5,17 +5,17 @@ args:
   student: taesd
   student_crop: 48
   student_encoder_interval: 8
-  teacher_pool: 256
-  teacher_reuse: 128
-  train_iters: 4096
+  teacher_pool: 448
+  teacher_reuse: 64
+  train_iters: 3584
   warmup: 0.02
   lr_decay_style: linear
   ema_decay: 0.99
   num_workers: 0
-  log_interval: 200
-  eval_interval: 1000
-  eval_iters: 2
-  save_interval: 1000
+  log_interval: 128
+  eval_interval: 512
+  eval_iters: 1
+  save_interval: 512
 
 model:
   loss_config:
@@ -30,7 +30,7 @@ data:
   params:
     num_frames: 1
     size: [128, 128]
-    short_sides: [128, 160, 192, 256]
+    short_sides: [128, 160, 224, 320]
     horizontal_flip: true
     vertical_flip: true
     shuffle_channels: true
@@ -44,5 +44,5 @@ deepspeed:
   optimizer:
     target: sgm.training.soap.SOAP
     params:
-      lr: 2.0e-3
+      lr: 2.5e-3
       weight_decay: 0.04
