@@ -292,12 +292,12 @@ def _with_ending(stages: Callable[[Any], list[Stage]]) -> Callable[[Any], list[S
 
     @functools.wraps(stages)
     def ended(network: "Network") -> list[Stage]:
-        ending = network._modules.get("_ending")
+        ending = network.appended_stage
         own = stages(network)
         if ending is None:
             return own
         own = [stage for stage in own if stage is not ending]  # they may be listed from its children
-        return [*own, cast(Stage, ending)] if type(network).stages is ended else own
+        return [*own, ending] if type(network).stages is ended else own
 
     return ended
 
@@ -343,13 +343,18 @@ class Network(Chain):
         if owner is cls or not issubclass(owner, Chain):
             cls.stages = _with_ending(cls.stages)  # type: ignore[method-assign,assignment]
 
+    @property
+    def appended_stage(self) -> Stage | None:
+        """The stage that `end_with` gave, if any."""
+        return cast(Stage | None, self._modules.get("_ending"))
+
     def end_with(self, ending: Stage | None) -> None:
         """Run `ending` last, in place of any earlier one. It may only move values, as a pixel shuffle does.
 
         A shortcut round the network ends with it too, which is the same as applying it to their sum.
         """
         if self.bypass is not None:
-            own = [stage for stage in stages_in(self.bypass) if stage is not self._modules.get("_ending")]
+            own = [stage for stage in stages_in(self.bypass) if stage is not self.appended_stage]
             self.shortcut = Series(*own, *stages_in(ending))
         self.register_module("_ending", ending)
         self.out_channels = self.stages()[-1].out_channels

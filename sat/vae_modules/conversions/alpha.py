@@ -29,6 +29,11 @@ def add_alpha(vae: VideoAutoencoder) -> VideoAutoencoder:
             "alpha already" if channels == (RGBA, RGBA) else f"{channels[0]} channels in, {channels[1]} out"
         )
         raise UserError(f"Alpha is added to a model of RGB, and this one has {found}. Train it as it is.")
+    if vae.student_encoder is not None:
+        raise UserError(
+            "This student has a second, tiny encoder, which would stay without alpha. Export the student and "
+            "add alpha to that model, or add it to the teacher first."
+        )
     subpixels = vae.upscale**2
     model = empty_like(
         vae,
@@ -53,7 +58,7 @@ def _make_opaque(decoder: Network, subpixels: int) -> None:
     colours = RGB * subpixels
     is_alpha = end.picked(torch.ones_like(bias), 0, colours + subpixels, [None] * colours + [0] * subpixels)
     low, high = (_as_output(level, end) for level in (0.0, 1.0))
-    bias += is_alpha * (1 - low) / (high - low)
+    bias.add_(is_alpha * (1 - low) / (high - low))
 
 
 def _as_output(level: float, end: PixelEnd) -> float:

@@ -25,6 +25,7 @@ class PixelEnd:
 
     Attributes:
         outside: The stages between it and the pictures, in the order in which they run. They have no weights.
+            A decoder that upscales counts its channels before the pixel shuffle, which is not among them.
     """
 
     conv: Conv
@@ -36,13 +37,13 @@ class PixelEnd:
         Args:
             dim: The axis of `weight` that runs over a patch of pictures with so many `channels`.
         """
-        before = 1  # the values of a patch that vary more slowly than its channels
+        run = 1  # of consecutive values in one channel
         for stage in self.outside:
             if isinstance(stage, ToPatches | FromPatches):
                 time, space = stage.cell
-                for axis in stage.order.partition("c")[0]:
-                    before *= time if axis == "t" else space
-        old = weight.unflatten(dim, (before, channels, -1)).unbind(dim + 1)
+                for axis in stage.order.partition("c")[2]:
+                    run *= time if axis == "t" else space
+        old = weight.unflatten(dim, (-1, channels, run)).unbind(dim + 1)
         new = [torch.zeros_like(old[0]) if source is None else old[source] for source in sources]
         return torch.stack(new, dim + 1).flatten(dim, dim + 2)
 
@@ -58,7 +59,8 @@ def pixel_ends(network: Network, is_decoder: bool) -> Iterator[PixelEnd]:
         convs = [layer for layer in stages[place].modules() if isinstance(layer, Conv)]
         if not convs:
             raise _refusal(network, "its layer next to the pixels is no sgm.layers.Conv")
-        yield PixelEnd(convs[end], stages[place + 1 :] if is_decoder else stages[:place])
+        outside = stages[place + 1 :] if is_decoder else stages[:place]
+        yield PixelEnd(convs[end], [stage for stage in outside if stage is not network.appended_stage])
 
 
 def config_with_channels(network: Network, channels: int, is_decoder: bool) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from tests.helpers.models import (
 )
 from tests.helpers.ranks import launch
 from tests.helpers.reference import MORE_TINY, TINY, relative_error, tiny_diffusers_model
+from tests.helpers.tiny import taehv, taesd
 from tests.helpers.weights import assert_same_weights
 from vae_modules import Plan, accelerate, load_vae
 from vae_modules.conversions.alpha import add_alpha
@@ -35,10 +36,12 @@ from vae_modules.conversions.inflation import inflate
 from vae_modules.conversions.upscaling import upscale_decoder
 from vae_modules.distillation import build_student
 
-FAMILIES = ["patched", "compact", *full(*sorted(TINY | MORE_TINY))]
+FAMILIES = ["patched", "compact", "taesd", *full("taehv", *sorted(TINY | MORE_TINY))]
 
 
 def tiny(name):
+    if name.startswith("tae"):
+        return taesd() if name == "taesd" else taehv(patch_size=2)
     params = {"ch": 4, "num_res_blocks": 1, "z_channels": 2, "patch_size": [2, 4]}
     return random_model("vae_modules.compact.Compact{}", params) if name == "compact" else model(name)
 
@@ -80,7 +83,7 @@ def test_step_0_is_the_old_model(name):
         assert not {each.data_ptr() for each in new.parameters()} & {p.data_ptr() for p in old.parameters()}
 
 
-@pytest.mark.parametrize("name", ["compact", *full("patched", *sorted(TINY | MORE_TINY))])
+@pytest.mark.parametrize("name", ["compact", *full("patched", "taesd", "taehv", *sorted(TINY | MORE_TINY))])
 def test_chunks_and_splits_give_the_same_pictures_and_gradients(name):
     check_network(upscale_decoder(add_alpha(tiny(name))).decoder)
 
@@ -166,6 +169,20 @@ def test_an_export_loads_back_equal_or_is_refused(name, convert, tmp_path):
     else:
         theirs = diffusers.AutoModel.from_pretrained(str(tmp_path / "folder"))
         assert_same_weights(load_vae(theirs), vae)
+
+
+@pytest.mark.parametrize("convert", [add_alpha, upscale_decoder])
+@pytest.mark.parametrize("name", ["taesd", "taehv"])
+def test_a_tiny_file_is_not_taken_for_another_model(name, convert, tmp_path):
+    """TAEHV's 12 channels could also be a patch."""
+    vae = convert(tiny(name))
+    with contextlib.suppress(UserError):
+        vae.save_pretrained(tmp_path / "file.safetensors")
+    if (tmp_path / "file.safetensors").exists():
+        z = noise(1, vae.latent_channels, 1, 2, 2)
+        assert_same(load_vae(tmp_path / "file.safetensors", torch.float64).decode(z), vae.decode(z))
+    else:
+        assert convert is upscale_decoder
 
 
 @torch.no_grad()
