@@ -19,7 +19,7 @@ from sgm.layers.conv import convolve_piece
 from sgm.layers.network import stages_in
 from sgm.parallel import Region
 from sgm.volumes.spill import Activation
-from vae_modules.image_vae import Flux2Encoder, ImageDecoder, ImageEncoder, ImageNetwork
+from vae_modules.image_vae import ImageDecoder, ImageEncoder, ImageNetwork
 
 _EARLIER_FRAMES = 2
 
@@ -122,8 +122,8 @@ class InflatedEncoder(_InflatedNetwork, ImageEncoder):
         return stages
 
 
-class InflatedFlux2Encoder(InflatedEncoder, Flux2Encoder):
-    """The same encoder. The class only tells that other tools treat its latents as Flux.2's."""
+class InflatedFlux2Encoder(InflatedEncoder):
+    """The same encoder, made from Flux.2's. The class only tells which family a model is of."""
 
 
 class InflatedDecoder(_InflatedNetwork, ImageDecoder):

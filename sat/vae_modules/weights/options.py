@@ -15,7 +15,7 @@ MAX_BLOCKS = 64
 
 # The weights fit any value of these, so a default in place of the trained one would go unnoticed.
 UNSEEN_PARAMS = ("norm_groups", "timestep", "padding_mode", "causal", "upsample_residual")
-TRAINED_WITH = (*UNSEEN_PARAMS, "norm_window")  # no publisher's format records the window
+TRAINED_WITH = (*UNSEEN_PARAMS, "norm_window", "time_strides")  # no publisher's format records these two
 
 KEEP_THE_RUN = "`load_vae` and `--load` read such a model from its run's folder."
 

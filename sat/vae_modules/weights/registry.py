@@ -14,6 +14,7 @@ from vae_modules.weights.cogvideox import CogVideoX
 from vae_modules.weights.family import AUTOENCODER, Family, Params
 from vae_modules.weights.hunyuan import Hunyuan
 from vae_modules.weights.image_vae import Flux2, ImageVae
+from vae_modules.weights.inflated import Inflated, InflatedFlux2
 from vae_modules.weights.ltx import LTX2, LTXVideo
 from vae_modules.weights.tiny import Taehv, Taesd
 from vae_modules.weights.wan import QwenImage, Wan
@@ -27,9 +28,6 @@ _OWN_PARTS = (
     "vae_modules.regularizers.FSQRegularizer",
     "vae_modules.compact.CompactEncoder",
     "vae_modules.compact.CompactDecoder",
-    "vae_modules.inflated.InflatedEncoder",
-    "vae_modules.inflated.InflatedFlux2Encoder",
-    "vae_modules.inflated.InflatedDecoder",
 )
 _REQUIRED = {
     "name": str,
@@ -163,5 +161,7 @@ for _family in (
     LTX2(),
     Taesd(),
     Taehv(),
+    Inflated(),
+    InflatedFlux2(),
 ):
     register_family(_family)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 
 from sgm.errors import UserError
 from sgm.parallel import Grid, Region
@@ -158,6 +159,29 @@ def test_float16_is_avoided_where_the_image_vae_avoids_it():
         assert {parameter.dtype for parameter in vae.parameters()} == {weights}
 
 
+@torch.no_grad()
+@pytest.mark.parametrize(
+    ("family", "time", "name"), [("image", [1, 2, 2], "vae.safetensors"), ("flux2", 2, "vae.pth")]
+)
+def test_a_single_file_loads_back_equal(family, time, name, tmp_path):
+    vae = inflate(load_vae(tiny_diffusers_model(family)), time)
+    for parameter in vae.parameters():
+        parameter += 0.02 * torch.randn_like(parameter)
+    path = tmp_path / name
+    vae.save_pretrained(path)
+    loaded = load_vae(path)
+    assert loaded.architecture == vae.architecture
+    assert loaded.latent_scale == vae.latent_scale
+    assert_identical(loaded.state_dict(), vae.state_dict())
+
+    tensors = load_file(path) if path.suffix == ".safetensors" else dict(torch.load(path))
+    assert not any(key.startswith(("encoder.", "decoder.")) for key in tensors)  # as an image VAE's are
+    with pytest.raises(UserError, match="time_strides"):
+        load_vae(tensors)
+    with pytest.raises(UserError, match=r"Export to a \.safetensors file"):
+        vae.save_pretrained(tmp_path / "folder")
+
+
 def test_mistakes_are_refused():
     shallow = random_model("vae_modules.image_vae.Image{}", NARROW | {"block_out_channels": [2, 4]})
     assert inflate(shallow, [4]).time_factor == 4
@@ -190,6 +214,3 @@ def test_a_run_inflates_trains_resumes_and_loads(tmp_path, data):
         train_to(2, time=2)
     with pytest.raises(UserError, match="1, 2 or 4"):
         train_to(2, time=8)
-    for name in ("folder", "file.safetensors"):
-        with pytest.raises(UserError, match="from its run's folder"):
-            vae.save_pretrained(tmp_path / name)

@@ -36,7 +36,9 @@ def test_a_folder_gives_diffusers_parameters_one_to_one(saved, family):
 
 
 @pytest.mark.parametrize(
-    "family", [each for each in FAMILIES if each.name != "TAEHV"], ids=lambda family: family.diffusers_class
+    "family",
+    [each for each in FAMILIES if each.diffusers_defaults],
+    ids=lambda family: family.diffusers_class,
 )
 def test_omitted_options_take_diffusers_defaults(family):
     options = inspect.signature(getattr(diffusers, family.diffusers_class).__init__).parameters
