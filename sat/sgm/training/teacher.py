@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Self
 
 import numpy as np
@@ -79,12 +80,13 @@ class Rounds:
             self._step // (self._length * self._reuse) * self._length * step_size + self._offset
         )
 
-    def lessons(self, taught: Iterator[Lesson], turns: int) -> Generator[Lesson, None, None]:
+    def lessons(
+        self, taught: Iterator[Lesson], turns: int, device: torch.device
+    ) -> Generator[Lesson, None, None]:
         """This replica's micro-batches, `turns` in a step, from those `taught` from `first_sample` on."""
         if self._reuse == 1:
             yield from taught
         pool: list[list[Lesson]] = []
-        device = None
         while True:
             sweep, place = divmod(self._step, self._length)
             if place == 0 and sweep % self._reuse == 0:
@@ -92,11 +94,7 @@ class Rounds:
             if sweep % self._reuse:
                 place = np.random.default_rng([self._seed, _ORDER, sweep]).permutation(self._length)[place]
             while len(pool) <= place:
-                pool.append([])
-                for _ in range(turns):
-                    lesson = next(taught)
-                    device = lesson.latent.device
-                    pool[-1].append(lesson.mapped(Tensor.cpu))
+                pool.append([lesson.mapped(Tensor.cpu) for lesson in islice(taught, turns)])
             for lesson in pool[place]:
                 start = self._step * self._step_size + self._offset
                 samples = [start + (index - self._offset) % self._step_size for index in lesson.samples]
@@ -113,13 +111,13 @@ def cropped(lesson: Lesson, side: int, student: Autoencoder, seed: int) -> Lesso
         return lesson
     size = np.minimum(cells, ceil_div(side, cell))
     randoms = (np.random.default_rng([seed, _CROP, index]) for index in lesson.samples)
-    corners = [random.integers(cells - size + 1) for random in randoms]
+    corners = [random.integers(np.array(cells) - size + 1, size=2).tolist() for random in randoms]
 
     def crop(x: Tensor) -> Tensor:
         unit = patch if x is lesson.latent else cell
         rows, columns = (unit * size).tolist()
         parts = (
-            clip.narrow(2, unit * int(top), rows).narrow(3, unit * int(left), columns)
+            clip.narrow(2, unit * top, rows).narrow(3, unit * left, columns)
             for clip, (top, left) in zip(x, corners, strict=True)
         )
         return torch.stack([*parts])

@@ -327,7 +327,8 @@ class Trainer:
             return
         rounds = Rounds(self._args, self._batch.total, self._progress.samples)
         with closing(self._train_batches(rounds.first_sample)) as batches:
-            for lesson in rounds.lessons(map(self._state.teach, batches), self._batch.accumulation):
+            taught = map(self._state.teach, batches)
+            for lesson in rounds.lessons(taught, self._batch.accumulation, self._model.device):
                 self._watchdog.heartbeat()
                 yield lesson
 

@@ -144,7 +144,8 @@ def _save_single_file(vae: Autoencoder, family: Family, path: Path) -> None:
 
 
 def _check_single_file(vae: Autoencoder, family: Family) -> None:
-    with expressing(family.file_format, f"A diffusers folder may. {KEEP_THE_RUN}"):
+    fix = f"A diffusers folder may. {KEEP_THE_RUN}" if family.diffusers_defaults else KEEP_THE_RUN
+    with expressing(family.file_format, fix):
         _require_gaussian(vae)
         tensors = _in_names(vae, vae.state_dict(), family.original_key)
         family.check_file(vae.encoder.params, vae.decoder.params, tensors)

@@ -104,7 +104,7 @@ def lessons(done, replica=0, replicas=1, taught=None):
             (taught if taught is not None else []).extend(samples)
             yield Lesson(torch.tensor(samples), {}, torch.zeros(2), None, samples)
 
-    for lesson in rounds.lessons(teach(), turns):
+    for lesson in rounds.lessons(teach(), turns, torch.device("cpu")):
         yield from zip(lesson.samples, lesson.latent.tolist(), strict=True)
 
 
