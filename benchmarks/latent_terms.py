@@ -6,7 +6,6 @@ python -m benchmarks.latent_terms runs/terms vtest.avi box.mp4
 import argparse
 import time
 from pathlib import Path
-from statistics import fmean
 
 import torch
 import torch.nn.functional as F
@@ -17,20 +16,27 @@ from benchmarks.released_weights import fetch
 from sgm.config import load_config
 from sgm.data import ReadOptions, list_videos, read_video
 from sgm.inference.autoencoder import Autoencoder
-from sgm.metrics import Comparison, evaluate_videos
+from sgm.metrics import Comparison, evaluate_videos, mean_scores
 from sgm.training.alignment import PatchFeatures
 from vae_modules import load_vae, train
 
 LOSS = "model.loss_config.params"
-WEIGHTS = {"alignment": 1.0, "correlation": 0.1, "equivariance": 1.0}  # high, since the runs are short
-RUNS = ("control", *WEIGHTS, "noise")
+# Stronger than the recipe's, since the runs are short.
+TERMS = {
+    "alignment": ["weight=5", "params.cosine_margin=0", "params.similarity_margin=0"],
+    "correlation": ["weight=0.3", "params.threshold=1"],
+    "equivariance": ["weight=1", "params.factors=[2]"],
+}
+RUNS = ("control", *TERMS, "noise")
 SIDE = 64
 FRAMES = 3
 # Only the layers next to the latent train, which makes a step much cheaper.
-FROZEN = "encoder.conv_in.*, encoder.down_blocks.*, decoder.up_blocks.*, decoder.conv_*out.*"
+FROZEN = (
+    "{match: [encoder.conv_in.*, encoder.down_blocks.*, decoder.up_*, decoder.conv_*out.*], frozen: true}"
+)
+FAST_PROJECTION = "{match: loss.*, lr: 0.01}"
 SHORT_RUN = [
-    "args.train_iters=100",
-    f"args.param_groups=[{{match: [{FROZEN}], frozen: true}}]",
+    "args.train_iters=60",
     "args.warmup=0.1",
     "args.ema_decay=0",
     "args.eval_iters=1",
@@ -40,6 +46,7 @@ SHORT_RUN = [
     "data.params.num_frames=1",
     "data.params.image_share=0",
     f"data.params.size=[{SIDE},{SIDE}]",
+    f"data.params.short_sides=[{SIDE},{2 * SIDE}]",
     "deepspeed.train_batch_size=1",
     "deepspeed.zero_optimization.stage=0",
     "deepspeed.optimizer.params.lr=2e-4",
@@ -50,13 +57,15 @@ SHORT_RUN = [
 
 def train_with(term: str, run: Path, overrides: list[str]) -> None:
     """Every run sees the same pictures in the same order."""
+    groups = [FROZEN, FAST_PROJECTION] if term == "alignment" else [FROZEN]
     settings = [
         f"args.load={fetch('stable_diffusion')}",
         f"args.train_data=[{','.join(map(real_clip, TRAINING_CLIPS))}]",
         f"args.save={run}",
+        f"args.param_groups=[{','.join(groups)}]",
         *SHORT_RUN,
-        *(f"{LOSS}.terms.{name}=null" for name in WEIGHTS if name != term),
-        *([f"{LOSS}.terms.{term}.weight={WEIGHTS[term]}"] if term in WEIGHTS else []),
+        *(f"{LOSS}.terms.{name}=null" for name in TERMS if name != term),
+        *(f"{LOSS}.terms.{term}.{setting}" for setting in TERMS.get(term, [])),
         *([] if term == "noise" else ["args.latent_noise=0"]),
         *overrides,
     ]
@@ -65,26 +74,25 @@ def train_with(term: str, run: Path, overrides: list[str]) -> None:
     print(f"{term}: {time.process_time() - began:.0f} s of CPU time")
 
 
-def agreement(latent: Tensor, features: Tensor) -> float:
-    """Pearson's correlation between the cosines of all pairs of positions, in `[N, C]` and in `[N, D]`."""
+def likeness(latent: Tensor, features: Tensor) -> dict[str, float]:
+    """How one frame's latent `[N, C]` resembles its features `[N, D]`."""
     rows, columns = torch.triu_indices(len(latent), len(latent), 1)
     units = (F.normalize(vectors, dim=1) for vectors in (latent, features))
-    return torch.stack([(each @ each.T)[rows, columns] for each in units]).corrcoef()[0, 1].item()
-
-
-def explained(latent: Tensor, features: Tensor) -> float:
-    """The share of the variance of `[N, D]` that the best affine map of `[N, C]` explains."""
+    cosines = torch.stack([(each @ each.T)[rows, columns] for each in units])  # of all pairs of positions
     latent, features = (vectors - vectors.mean(0) for vectors in (latent, features))
     fitted = latent @ torch.linalg.lstsq(latent, features).solution
-    return (fitted.square().sum() / features.square().sum()).item()
+    return {
+        "gap between the cosines": cosines.diff(dim=0).abs().mean().item(),
+        "correlation of the cosines": cosines.corrcoef()[0, 1].item(),
+        "variance that a linear fit explains": (fitted.square().sum() / features.square().sum()).item(),
+    }
 
 
-def against_dinov2(vae: Autoencoder, video: Tensor, dinov2: PatchFeatures) -> tuple[float, float]:
-    """The means of `agreement` and of `explained` over the frames of `[3, T, H, W]`."""
+def against_dinov2(vae: Autoencoder, video: Tensor, dinov2: PatchFeatures) -> dict[str, float]:
+    """The mean `likeness` over the frames of `[3, T, H, W]`."""
     images = video.transpose(0, 1)
-    latents = vae.encode(images, sample=False).float()
-    pairs = list(zip(latents.flatten(2).mT, dinov2(images, *latents.shape[2:]), strict=True))
-    return fmean(agreement(*pair) for pair in pairs), fmean(explained(*pair) for pair in pairs)
+    latents = vae.encode(images, sample=False)
+    return mean_scores(map(likeness, latents.flatten(2).mT, dinov2(images, *latents.shape[2:])))
 
 
 @torch.no_grad()
@@ -97,9 +105,9 @@ def score(folder: Path, runs: list[str], clips: list[str]) -> None:
     for name in runs:
         vae = load_vae(folder / name)
         rows[name] = evaluate_videos(vae, files, read, latents=True)
-        agreements, shares = zip(*(against_dinov2(vae, video, dinov2) for video in videos), strict=True)
-        for label, values in (("agreement with DINOv2", agreements), ("variance explained", shares)):
-            print(f"{name}: {label} {fmean(values):.3f}, by clip", *(f"{value:.3f}" for value in values))
+        by_clip = [against_dinov2(vae, video, dinov2) for video in videos]
+        for label, mean in mean_scores(by_clip).items():
+            print(f"{name}, {label}: {mean:.3f}, by clip", *(f"{clip[label]:.3f}" for clip in by_clip))
     comparison = Comparison(rows)
     comparison.save(folder / "scores.json", plots=True)
     print(comparison.table())

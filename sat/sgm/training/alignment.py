@@ -103,6 +103,8 @@ class AlignmentLoss(nn.Module):
     def build(self, model: Autoencoder) -> None:
         """Make the projection from the model's latent channels."""
         self.projection = nn.Linear(model.latent_channels, self.features.width, bias=False)
+        # A cosine ignores the scale. The default, for so few inputs, is too large for a VAE's rate to turn.
+        nn.init.normal_(self.projection.weight, std=0.02)
 
     def forward(self, clips: Tensor, reconstruction: Tensor, context: LossContext) -> Tensor:
         """Return the scalar loss for `clips`, `[B, C, T, H, W]`, and their `context.latent`."""
