@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from sgm.errors import UserError
-from sgm.metrics import EvaluationJob, evaluate_videos, psnr
+from sgm.metrics import EvaluationJob, evaluate_videos, latent_measures, psnr
 from sgm.metrics.latent_structure import power_by_frequency, spectrum
 from sgm.parallel import Plan
 from tests.helpers import models
@@ -80,6 +80,17 @@ def test_the_spectrum_is_flat_for_noise_and_finds_a_wave():
     assert spectrum(*power_by_frequency(white.split(100))).tolist() == pytest.approx([1] * 16, abs=0.15)
     wave = torch.cos(2 * math.pi * (11 / 64) * (torch.arange(32).double() + 0.5)).expand(1, 16, 32)
     assert (spectrum(*power_by_frequency([wave])) > 1e-9).nonzero().tolist() == [[5]]
+
+
+def test_a_stills_spectrum_has_no_ring_of_rounding_errors(folder):
+    rings = figures(evaluate_videos(models.cogvideox(), folder / "b.mp4", latents=True))["spectrum"]
+    assert rings[0] is None and min(filter(None, rings)) > 1e-6
+
+
+def test_a_decoder_that_overflows_on_a_changed_latent_fails_its_clip(folder, monkeypatch):
+    monkeypatch.setattr(latent_measures, "positional_noise", lambda *_: math.nan)
+    with pytest.raises(UserError, match="not finite"):
+        evaluate_videos(models.cogvideox(), folder / "b.mp4", latents=True)
 
 
 def test_a_latent_of_one_position_has_only_the_measures_that_it_can(tmp_path):

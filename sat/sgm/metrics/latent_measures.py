@@ -1,5 +1,6 @@
 """Measuring a model's latents on video files, in memory that does not grow with their length."""
 
+import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from sgm.data.video.reader import VideoReader
 from sgm.data.video.zooming import shrink
+from sgm.errors import UserError
 from sgm.inference.regularizers import positional_noise
 from sgm.inference.replica import Chunks, Replica
 from sgm.io.files import write_errors
@@ -130,6 +132,11 @@ def measure_latent(replica: Replica, open_video: Callable[[], VideoReader], psnr
         for key, level in NOISE_LEVELS.items():
             with _decoded(replica, latent.under_noise(level), open_video) as pairs:
                 scores[key] = psnr - _psnr(pairs)
+        if not all(map(math.isfinite, scores.values())):
+            raise UserError(
+                f"What the noisy or halved latent of {reader.path} decodes to is not finite. If float16 "
+                "overflowed, use bfloat16 or float32."
+            )
         return ClipLatent(scores, spectrum(power, frequency), latent.covariance())
 
 

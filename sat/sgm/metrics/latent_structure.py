@@ -84,8 +84,9 @@ def power_by_frequency(frames: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
 
 def spectrum(power: Tensor, frequency: Tensor) -> Tensor:
     """The mean of `power` in each of the `BANDS`. It is NaN in one that no coefficient falls into."""
-    band = (frequency * 2 * BANDS).long().flatten()
-    return (band.bincount(power.flatten(), BANDS) / band.bincount(minlength=BANDS))[:BANDS]
+    varies = frequency > 0  # standardising a still leaves only rounding errors at frequency 0
+    band = (frequency[varies] * 2 * BANDS).long()
+    return (band.bincount(power[varies], BANDS) / band.bincount(minlength=BANDS))[:BANDS].double()
 
 
 def variance_shares(covariance: Tensor) -> Tensor:
