@@ -28,7 +28,7 @@ def add_alpha(vae: VideoAutoencoder) -> VideoAutoencoder:
         found = (
             "alpha already" if channels == (RGBA, RGBA) else f"{channels[0]} channels in, {channels[1]} out"
         )
-        raise UserError(f"Alpha is added to a model of RGB, and this one has {found}. Train it as it is.")
+        raise UserError(f"Alpha is added to a model of RGB, and this one has {found}.")
     if vae.student_encoder is not None:
         raise UserError(
             "This student has a second, tiny encoder, which would stay without alpha. Export the student and "

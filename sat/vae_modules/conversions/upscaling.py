@@ -17,7 +17,7 @@ def upscale_decoder(vae: VideoAutoencoder) -> VideoAutoencoder:
         torch.Size([1, 3, 9, 32, 48])
     """
     if vae.upscale > 1:
-        raise UserError("This model's decoder upscales already. Train it as it is.")
+        raise UserError("This model's decoder upscales already.")
     channels = vae.decoder.out_channels
     sources = [channel for channel in range(channels) for _ in range(UPSCALE**2)]
     model = empty_like(vae, decoder_config=config_with_channels(vae.decoder, len(sources), is_decoder=True))

@@ -1,5 +1,6 @@
 """The model that a training config starts from: new, loaded, converted, a student or resumed."""
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -77,7 +78,12 @@ def _converted(vae: VideoAutoencoder, args: TrainArgs) -> VideoAutoencoder:
         try:
             vae = _CONVERSIONS[name](vae, value)
         except UserError as error:
-            raise UserError(f"args.{name} does not apply to {args.load}. {error}") from error
+            undo = f"args.{name}={json.dumps(getattr(TrainArgs, name))}"
+            if args.keeps_latents and not args.decoder_only:  # the conversion is what froze the encoder
+                undo += " args.decoder_only=true"
+            raise UserError(
+                f"args.{name} does not apply to {args.load}. {error} To train it as it is, set {undo}."
+            ) from error
     return vae
 
 

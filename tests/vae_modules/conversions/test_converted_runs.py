@@ -124,6 +124,8 @@ def test_an_upscaler_trains_on_full_clips_keeps_its_latents_and_resumes(
     assert_identical(new.encoder.state_dict(), old.encoder.state_dict())
     assert new.latent_scale == old.latent_scale
     assert not torch.equal(new.last_layer[0], new.last_layer[1])
+    with pytest.raises(UserError, match=r"already.*set args\.upscale=1 args\.decoder_only=true"):
+        train(tmp_path / "again", data, f"args.load={tmp_path}", "args.upscale=2", shrink=SMALL_DATA)
 
 
 @pytest.mark.full
