@@ -91,9 +91,11 @@ class Rounds:
             sweep, place = divmod(self._step, self._length)
             if place == 0 and sweep % self._reuse == 0:
                 pool.clear()
+            needed = place + 1
             if sweep % self._reuse:
                 place = np.random.default_rng([self._seed, _ORDER, sweep]).permutation(self._length)[place]
-            while len(pool) <= place:
+                needed = self._length  # after a resume too, or the next round would begin with what was left
+            while len(pool) < needed:
                 pool.append([lesson.mapped(Tensor.cpu) for lesson in islice(taught, turns)])
             for lesson in pool[place]:
                 start = self._step * self._step_size + self._offset

@@ -93,9 +93,9 @@ def test_a_student_is_fitted_to_its_teachers_compression(name, time, space):
     assert student.decoder.out_scale == student.student_encoder.in_scale == (time, space)
 
 
-def lessons(done, replica=0, replicas=1, taught=None):
+def lessons(done, seed, replica=0, replicas=1, taught=None):
     """Each clip of a step of four, as its place in the run and its place in the data set."""
-    rounds = Rounds(TrainArgs(teacher_pool=12, teacher_reuse=4), 4, done)
+    rounds = Rounds(TrainArgs(teacher_pool=12, teacher_reuse=4, seed=seed), 4, done)
     turns = 2 // replicas
 
     def teach():
@@ -108,9 +108,10 @@ def lessons(done, replica=0, replicas=1, taught=None):
         yield from zip(lesson.samples, lesson.latent.tolist(), strict=True)
 
 
-def test_the_teacher_works_each_clip_once_and_any_ranks_or_resume_see_the_same():
+@pytest.mark.parametrize("seed", range(4))  # it decides which clips a round ends with
+def test_the_teacher_works_each_clip_once_and_any_ranks_or_resume_see_the_same(seed):
     taught = []
-    whole = [*islice(lessons(0, taught=taught), 96)]
+    whole = [*islice(lessons(0, seed, taught=taught), 96)]
     places, sources = zip(*whole, strict=True)
     assert places == (*range(96),)
     assert taught == [*range(24)]
@@ -118,7 +119,7 @@ def test_the_teacher_works_each_clip_once_and_any_ranks_or_resume_see_the_same()
     assert Counter(sources[48:]) == dict.fromkeys(range(12, 24), 4)
     assert sources[:48] != 4 * sources[:12]
     for done in range(0, 96, 4):
-        shares = (islice(lessons(done, replica, 2), (96 - done) // 2) for replica in range(2))
+        shares = (islice(lessons(done, seed, replica, 2), (96 - done) // 2) for replica in range(2))
         assert sorted(pair for share in shares for pair in share) == whole[done:]
 
 
