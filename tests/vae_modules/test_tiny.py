@@ -176,6 +176,20 @@ def test_taesd_loads_from_every_kind_of_file_and_exports_to_them(tmp_path):
         ComfyLatents.of(vae)
 
 
+@pytest.mark.parametrize(
+    "names",
+    [["tiny_autoencoder"], ["Auto-encoder"], ["encoder_of_autoencoder", "decoder_of_autoencoder"]],
+    ids=str,
+)
+def test_an_autoencoder_in_a_files_name_is_no_encoder(names, tmp_path):
+    vae = taesd()
+    paths = [tmp_path / f"{name}.safetensors" for name in names]
+    for path in paths:
+        vae.save_pretrained(path)
+    for path in paths:
+        assert_identical(load_vae(path, torch.float64).state_dict(), vae.state_dict())
+
+
 def test_what_a_format_cannot_hold_is_refused(tmp_path):
     with pytest.raises(UserError, match="`pools` is True"):
         taesd(pools=True).save_pretrained(tmp_path / "folder")

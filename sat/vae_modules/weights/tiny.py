@@ -34,6 +34,7 @@ from vae_modules.weights.shapes import infer_size, read_statistics
 logger = logging.getLogger(__name__)
 
 _HALVES = ("encoder", "decoder")
+_HALF_IN_NAME = re.compile(r"(?<![Aa]uto)(?<![Aa]uto[-_ ])(?:encoder|decoder)")  # an autoencoder is both
 _COMFY_PREFIX = "taesd_"
 _COMFY_SCALE = ("vae_scale", "vae_shift")
 _ABSENT = "encoder.absent.weight"
@@ -77,15 +78,21 @@ def with_other_half(path: Path, tensors: Tensors) -> Tensors:
         return tensors
     own, other = _HALVES if "0.weight" in tensors else reversed(_HALVES)
     whole = renamed(tensors, ("^", f"{own}."))
-    sibling = path.with_name(other.join(path.name.rsplit(own, 1)))
-    if sibling != path and sibling.is_file():
-        return whole | renamed(read_tensors(sibling), ("^", f"{other}."))
+    if (word := _half_named(path)) and word[0] == own:
+        sibling = path.with_name(path.name[: word.start()] + other + path.name[word.end() :])
+        if sibling.is_file():
+            return whole | renamed(read_tensors(sibling), ("^", f"{other}."))
     if own == "encoder":
         raise UserError(
             f"{path} is a TAESD's encoder alone. Put the decoder's file beside it, under the same name with "
             "`decoder` for `encoder`."
         )
     return whole | {_ABSENT: torch.zeros(1)}
+
+
+def _half_named(path: Path) -> re.Match[str] | None:
+    """The last `encoder` or `decoder` in the file's name."""
+    return next(reversed([*_HALF_IN_NAME.finditer(path.stem)]), None)
 
 
 def _authors_key(key: str, params: Params) -> str:
@@ -213,11 +220,11 @@ class Taesd(_Tiny):
     def write_file(self, vae: Autoencoder, tensors: Tensors, path: Path) -> None:
         """One network if the file's name says which, as its authors store them. Otherwise ComfyUI's whole."""
         header = self.header(vae)
-        words = re.findall("|".join(_HALVES), path.stem)
-        if vae.encoder.params["is_absent"] and words[-1:] != ["decoder"]:
+        word = _half_named(path)
+        if vae.encoder.params["is_absent"] and not (word and word[0] == "decoder"):
             raise UserError("This TAESD has no encoder. Put `decoder` in the file's name, to export that.")
-        if words:
-            prefix = f"{_COMFY_PREFIX}{words[-1]}."
+        if word:
+            prefix = f"{_COMFY_PREFIX}{word[0]}."
             half = {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
             write_weights(half, path, header)
             return
