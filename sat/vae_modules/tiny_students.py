@@ -3,7 +3,9 @@
 from collections.abc import Callable
 
 from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
 from vae_modules.autoencoder import VideoAutoencoder
+from vae_modules.cp_enc_dec import ContextParallelEncoder3D
 from vae_modules.image_vae import Flux2Encoder
 from vae_modules.tiny import scale_param
 from vae_modules.tiny_video import STEPS
@@ -14,6 +16,7 @@ TARGETS = {"taesd": Taesd.decoder_target, "taehv": Taehv.decoder_target}
 """The decoder for each name that `args.student` takes."""
 
 _SANA_SPACE = 32
+_COGVIDEOX_SCALES = (LatentScale(1.15258426), LatentScale(0.7))  # of the 2B model, and of the 5B ones
 
 
 def fitted_params(teacher: VideoAutoencoder, target: str, given: Params) -> Params:
@@ -29,9 +32,16 @@ def fitted_params(teacher: VideoAutoencoder, target: str, given: Params) -> Para
     teacher.latent_scale.require_known("A tiny decoder reads its diffusion model's latents, so it")
     encoder, decoder = _LAYOUTS[target](teacher)
     channels = {"latent_channels": teacher.latent_channels, "image_channels": teacher.encoder.in_channels}
-    scale = {"latent_scale": scale_param(teacher.latent_scale)}
+    scale = {"latent_scale": scale_param(_readers_scale(teacher))}
     own_encoder = channels | (given.get("student_encoder") or encoder) | scale
     return channels | decoder | given | scale | {"student_encoder": own_encoder}
+
+
+def _readers_scale(teacher: VideoAutoencoder) -> LatentScale:
+    """What readers of the tiny model apply to the teacher's latents. `taecvx` alone takes them unscaled."""
+    scale = teacher.latent_scale
+    is_cogvideox = isinstance(teacher.encoder, ContextParallelEncoder3D) and scale in _COGVIDEOX_SCALES
+    return LatentScale() if is_cogvideox else scale
 
 
 def _taesd(teacher: VideoAutoencoder) -> tuple[Params, Params]:

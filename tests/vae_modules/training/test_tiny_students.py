@@ -71,6 +71,18 @@ def test_an_exported_taehv_gives_the_students_picture_from_scaled_latents(tmp_pa
     assert load_vae(tmp_path / "tae.safetensors").latent_scale == LatentScale()
 
 
+@torch.no_grad()
+def test_a_student_of_cogvideox_takes_unscaled_latents_as_taecvx_does(tmp_path):
+    teacher = load_vae(tiny_diffusers_model("cogvideox", scaling_factor=0.7), torch.float64)
+    start = taehv(latent_channels=4)
+    student = student_from(teacher, start)
+    z = noise(1, 4, 3, 1, 2)
+    assert_same(student.decode(z), start.decode(z))
+    student.save_pretrained(path := tmp_path / "taecvx.safetensors")
+    assert_same(plain_taehv_decode(load_file(path), z, 4, 1), student.decode(z))
+    assert load_vae(path).latent_scale == teacher.latent_scale
+
+
 @pytest.mark.parametrize(
     ("name", "time", "space", "scale", "cause"),
     [
