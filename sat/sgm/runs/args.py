@@ -126,11 +126,6 @@ class TrainArgs:
             raise UserError("args.student needs a model to learn from. Set args.teacher.")
         if self.load:
             raise UserError("args.student and args.load both say where the student starts. Remove one.")
-        if self.refit_scale:
-            raise UserError(
-                "args.student reads the latents under its teacher's scale, which args.refit_scale would "
-                "replace. Refit the teacher in a run of its own, or set model.scale_factor."
-            )
 
     def _check_conversions(self) -> None:
         for name in self.conversions:

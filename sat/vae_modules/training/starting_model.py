@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from sgm.errors import UserError
+from sgm.inference.latent_scale import LatentScale
 from sgm.io.files import PathLike, real_path, user_path
 from sgm.runs.args import TINY_STUDENTS, TrainArgs
 from sgm.runs.checkpoint import Checkpoint
@@ -40,10 +41,19 @@ def build_models(
     settings: TrainSettings, resume: Checkpoint | None, device: torch.device
 ) -> tuple[VideoAutoencoder, VideoAutoencoder | None]:
     """The model to train, and the frozen model of `args.teacher` if that is set."""
-    if settings.args.teacher is None:
-        return _with_stated_scale(_build_model(settings, resume, device), settings), None
-    teacher = _with_stated_scale(_load_teacher(settings.args.teacher, settings, resume, device), settings)
-    return _with_stated_scale(_build_student(teacher, settings, resume), settings), teacher
+    args = settings.args
+    teacher = None
+    if args.teacher is None:
+        vae = _build_model(settings, resume, device)
+    else:
+        teacher = _with_stated_scale(_load_teacher(args.teacher, settings, resume, device), settings)
+        vae = _build_student(teacher, settings, resume)
+    if args.refit_scale and isinstance(vae.decoder, TinyDecoder) and vae.decoder.scale != LatentScale():
+        raise UserError(
+            "This tiny decoder reads the latents under a scale that args.refit_scale would replace, and then "
+            "it would not export. Refit its teacher in a run of its own, and distil that."
+        )
+    return _with_stated_scale(vae, settings), teacher
 
 
 def _with_stated_scale(vae: VideoAutoencoder, settings: TrainSettings) -> VideoAutoencoder:

@@ -201,6 +201,9 @@ def test_a_tiny_student_trains_both_networks_from_a_file_and_resumes(words, tmp_
     }.items():
         with pytest.raises(UserError, match=cause):
             distil(words, tmp_path / "run", 8, override)
+    further = ["args.student=null", f"args.load={tmp_path / 'run'}", "args.refit_scale=true"]
+    with pytest.raises(UserError, match="would not export"):
+        distil(words, tmp_path / "further", 1, *further)
 
 
 @pytest.mark.full
