@@ -330,6 +330,7 @@ class Trainer:
             taught = map(self._state.teach, batches)
             for lesson in rounds.lessons(taught, self._batch.accumulation, self._model.device):
                 self._watchdog.heartbeat()
+                self._frames = self._batch.total * lesson.pictures.shape[2]  # not those last read
                 yield lesson
 
     def _train_batches(self, first_sample: int) -> Generator[MicroBatch, None, None]:

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.runs.args import TrainArgs
+from sgm.training.monitoring import MetricsProcessor
 from sgm.training.state import TrainState
 from sgm.training.teacher import Lesson, Rounds, cropped
 from tests.helpers.models import assert_same, noise, random_model
@@ -204,6 +205,15 @@ def test_a_tiny_student_trains_both_networks_from_a_file_and_resumes(words, tmp_
     further = ["args.student=null", f"args.load={tmp_path / 'run'}", "args.refit_scale=true"]
     with pytest.raises(UserError, match="would not export"):
         distil(words, tmp_path / "further", 1, *further)
+
+
+@pytest.mark.full
+def test_a_step_that_reuses_clips_counts_their_frames(words, tmp_path):
+    mixed = ["data.params.num_frames=3", "data.params.image_share=0.5", "args.teacher_pool=8"]
+    with mock.patch.object(MetricsProcessor, "add_step", autospec=True) as add_step:
+        distil(words, tmp_path / "run", 8, *mixed)
+    frames = [call.args[2] for call in add_step.call_args_list]
+    assert {*frames} == {2, 6} and sorted(frames[4:]) == sorted(frames[:4])
 
 
 @pytest.mark.full
