@@ -32,6 +32,8 @@ def inflate(vae: VideoAutoencoder, time: int | Sequence[int] = 4) -> VideoAutoen
     Raises:
         UserError: If the model is no image VAE, or `time` does not fit it.
     """
+    if isinstance(vae.encoder, InflatedEncoder):
+        raise UserError("This model is inflated already. To train it further, set args.inflate_time=null.")
     networks = {"encoder_config": vae.encoder, "decoder_config": vae.decoder}
     for network in networks.values():
         if type(network) not in _INFLATED:

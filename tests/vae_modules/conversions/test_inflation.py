@@ -186,7 +186,8 @@ def test_mistakes_are_refused():
     shallow = random_model("vae_modules.image_vae.Image{}", NARROW | {"block_out_channels": [2, 4]})
     assert inflate(shallow, [4]).time_factor == 4
     for mistake, message in (
-        (lambda: inflate(trained()), "Only an image VAE"),
+        (lambda: inflate(trained()), "inflated already"),
+        (lambda: inflate(model("wan21")), "Only an image VAE"),
         (lambda: inflate(shallow, 3), "1, 2 or 4"),
         (lambda: inflate(shallow, 4), "at most 2"),
         (lambda: InflatedDecoder(**NARROW, time_strides=[2]), "each of the 2 steps"),
