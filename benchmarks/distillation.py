@@ -10,8 +10,9 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.footage import ROOT, psnr, train
 from benchmarks.measure import seconds
-from benchmarks.quality import ROOT, held_out, psnr, reconstruct, train
+from benchmarks.quality import held_out, reconstruct
 from benchmarks.roofline import Cost, Counter
 from sgm.config import load_config
 from vae_modules import load_vae
@@ -55,8 +56,8 @@ def main() -> None:
     parser.add_argument("student", type=Path, help="the student's, likewise")
     parser.add_argument("others", nargs="*", help="more videos to score")
     args = parser.parse_args()
-    train(args.teacher, ["cpu_10min", "cpu_teacher"])
-    train(args.student, ["cpu_10min", "cpu_student"], f"args.teacher={args.teacher}")
+    train(args.teacher, ["cpu_10min", "cpu_teacher"], ranks=2)
+    train(args.student, ["cpu_10min", "cpu_student"], f"args.teacher={args.teacher}", ranks=2)
     compare(args.teacher, args.student, args.others)
     for name in WAN_LATENTS:
         teacher, student = wan_counts(name)

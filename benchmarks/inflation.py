@@ -4,12 +4,8 @@ python -m benchmarks.inflation runs/inflated carphone_pristine.mp4 vtest.avi box
 """
 
 import argparse
-import os
-import subprocess
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from importlib.metadata import files
 from pathlib import Path
 from statistics import mean
 
@@ -17,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.quality import ROOT, TRAINING_CLIPS, psnr, real_clip
+from benchmarks.footage import central_square, photographs, psnr, round_trip, train, training_clips
 from benchmarks.released_weights import REPOSITORIES, fetch
 from sgm.data import read_video
 from vae_modules import load_vae
@@ -29,35 +25,15 @@ _FRAMES = 17
 _SIDE = 128
 
 
-def train(run: Path, source: Path) -> None:
-    """Run the training command on one thread, and print how long that took."""
-    photographs = [str(file.locate()) for file in files("scikit-image") or [] if file.name in _PHOTOGRAPHS]
-    data = ",".join([*map(real_clip, TRAINING_CLIPS), *photographs])
-    recipe = ROOT / "configs" / "recipes" / "cpu_inflate.yaml"
-    command = [sys.executable, str(ROOT / "train_video_vae.py"), "--base", str(recipe)]
-    command += [f"args.load={source}", f"args.train_data=[{data}]", f"args.save={run}"]
-    before = os.times()
-    subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
-    _, _, user, system, elapsed = (now - then for now, then in zip(os.times(), before, strict=True))
-    print(f"The training command took {elapsed:.0f} s, and {user + system:.0f} s of CPU time.")
-
-
 def excerpts(path: str) -> dict[str, Tensor]:
     """Of the central square's consecutive excerpts, the one that moves most and the median one.
 
     Motion is the median of the squared changes from frame to frame, which ignores a cut.
     """
-    video = read_video(path, size=_SIDE)[0]
-    top, left = ((length - _SIDE) // 2 for length in video.shape[2:])
-    square = video[None, :, :, top : top + _SIDE, left : left + _SIDE]
+    square = central_square(read_video(path, size=_SIDE)[0][None], _SIDE)
     whole = [part for part in square.split(_FRAMES, dim=2) if part.shape[2] == _FRAMES]
     ranked = sorted(whole, key=lambda part: float(part.diff(dim=2).square().mean((0, 1, 3, 4)).median()))
     return {"most motion": ranked[-1], "median motion": ranked[len(ranked) // 2]}
-
-
-def round_trip(vae: VideoAutoencoder, x: Tensor) -> Tensor:
-    with torch.autocast("cpu", torch.bfloat16):
-        return vae.decode(vae.encode(x, sample=False)).float().clamp(-1, 1)
 
 
 def interpolated(vae: VideoAutoencoder, x: Tensor) -> Tensor:
@@ -95,10 +71,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.inflation", description=__doc__)
     parser.add_argument("run", type=Path, help="the run's folder; one that exists is only scored")
     parser.add_argument("clips", nargs="*", help="the videos to score")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="changes to the recipe")
     args = parser.parse_args()
     source = fetch("stable_diffusion") or parser.error(f"Cannot download {REPOSITORIES['stable_diffusion']}.")
     if not args.run.exists():
-        train(args.run, source)
+        data = [*training_clips(), *photographs(_PHOTOGRAPHS)]
+        train(args.run, ["cpu_inflate"], f"args.load={source}", *args.set, data=data)
     score(args.run, source, args.clips)
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.quality import ROOT, TRAINING_CLIPS, real_clip
+from benchmarks.footage import ROOT, real_clip, training_clips
 from benchmarks.released_weights import fetch
 from sgm.config import load_config
 from sgm.data import ReadOptions, list_videos, read_video
@@ -48,6 +48,7 @@ SHORT_RUN = [
     f"data.params.size=[{SIDE},{SIDE}]",
     f"data.params.short_sides=[{SIDE},{2 * SIDE}]",
     "deepspeed.train_batch_size=1",
+    "deepspeed.bf16.enabled=false",
     "deepspeed.zero_optimization.stage=0",
     "deepspeed.optimizer.params.lr=2e-4",
     f"{LOSS}.perceptual_config=null",
@@ -60,7 +61,7 @@ def train_with(term: str, run: Path, overrides: list[str]) -> None:
     groups = [FROZEN, FAST_PROJECTION] if term == "alignment" else [FROZEN]
     settings = [
         f"args.load={fetch('stable_diffusion')}",
-        f"args.train_data=[{','.join(map(real_clip, TRAINING_CLIPS))}]",
+        f"args.train_data={training_clips()}",
         f"args.save={run}",
         f"args.param_groups=[{','.join(groups)}]",
         *SHORT_RUN,

@@ -7,9 +7,6 @@ python -m benchmarks.widening alpha runs/alpha carphone_pristine.mp4 vtest.avi b
 """
 
 import argparse
-import os
-import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean
@@ -18,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.quality import ROOT, TRAINING_CLIPS, psnr, real_clip
+from benchmarks.footage import central_square, psnr, round_trip, train, training_clips
 from benchmarks.released_weights import REPOSITORIES, fetch
 from sgm.data import read_video, write_video
 from sgm.data.video.alpha import on_black_and_white
@@ -40,6 +37,7 @@ _ONE_CORE = [
     "data.params.shuffle_channels=true",
     "data.params.jitter=0.2",
     "deepspeed.train_batch_size=1",
+    "deepspeed.bf16.enabled=false",
 ]
 # The coarse levels hold most of the weights, and would take the optimizer longer than the pictures take.
 _FINE_DECODER = (
@@ -68,9 +66,7 @@ _SETTINGS = {
 def frames_of(path: str, side: int) -> Tensor:
     """Frames 10 and 40 at no more than `side` on the short side, cropped to the central square."""
     side = min(side, *read_video(path, max_frames=1)[0].shape[2:]) // 16 * 16
-    video = read_video(path, size=side, max_frames=41)[0][None, :, 10::30]
-    top, left = ((length - side) // 2 for length in video.shape[3:])
-    return video[..., top : top + side, left : left + side]
+    return central_square(read_video(path, size=side, max_frames=41)[0][None, :, 10::30], side)
 
 
 def with_matte(video: Tensor, seed: int) -> Tensor:
@@ -86,7 +82,7 @@ def with_matte(video: Tensor, seed: int) -> Tensor:
 def matted_clips(folder: Path) -> list[str]:
     """Write the training clips with two mattes each. Return these and the opaque clips."""
     folder.mkdir(parents=True, exist_ok=True)
-    clips = list(map(real_clip, TRAINING_CLIPS))
+    clips = training_clips()
     for seed, clip in enumerate(2 * clips):
         if not (path := folder / f"{seed}.mkv").exists():
             video, fps = read_video(clip, size=128)
@@ -94,25 +90,11 @@ def matted_clips(folder: Path) -> list[str]:
     return [str(folder), *clips]
 
 
-def train(kind: str, run: Path, source: Path, overrides: Sequence[str]) -> None:
-    """Run the training command on one thread, and print how long that took."""
+def widen(kind: str, run: Path, source: Path, overrides: Sequence[str]) -> None:
     is_alpha = kind == "alpha"
-    clips = matted_clips(run.with_name("mattes")) if is_alpha else map(real_clip, TRAINING_CLIPS)
-    recipe = ROOT / "configs" / "recipes" / ("alpha.yaml" if is_alpha else "upscale.yaml")
-    settings = [f"args.load={source}", f"args.train_data=[{','.join(clips)}]", f"args.save={run}"]
-    command = [sys.executable, str(ROOT / "train_video_vae.py"), "--base", str(recipe)]
-    before = os.times()
-    subprocess.run(
-        [*command, *settings, *_ONE_CORE, *_SETTINGS[kind], *overrides],
-        check=True,
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
-    )
-    _, _, user, system, elapsed = (now - then for now, then in zip(os.times(), before, strict=True))
-    print(f"The training command took {elapsed:.0f} s, and {user + system:.0f} s of CPU time.")
-
-
-def round_trip(vae: VideoAutoencoder, x: Tensor) -> Tensor:
-    return vae.decode(vae.encode(x, sample=False)).clamp(-1, 1)
+    clips = matted_clips(run.with_name("mattes")) if is_alpha else training_clips()
+    settings = [f"args.load={source}", *_ONE_CORE, *_SETTINGS[kind], *overrides]
+    train(run, ["alpha" if is_alpha else "upscale"], *settings, data=clips)
 
 
 def score_enlarged(old: VideoAutoencoder, new: VideoAutoencoder, path: str) -> Scores:
@@ -175,7 +157,7 @@ def main() -> None:
     args = parser.parse_args()
     source = fetch("stable_diffusion") or parser.error(f"Cannot download {REPOSITORIES['stable_diffusion']}.")
     if args.set or not args.run.exists():
-        train(args.kind, args.run, source, args.set)
+        widen(args.kind, args.run, source, args.set)
     score(args.kind, args.run, source, args.clips)
 
 

@@ -44,8 +44,6 @@ data:
 deepspeed:
   train_batch_size: 1
   gradient_clipping: 1.0
-  bf16:
-    enabled: true
   optimizer:
     target: torch.optim.AdamW
     params:

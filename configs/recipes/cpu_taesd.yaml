@@ -39,8 +39,6 @@ data:
 deepspeed:
   train_batch_size: 8
   gradient_clipping: 1.0
-  bf16:
-    enabled: true
   optimizer:
     target: sgm.training.soap.SOAP
     params:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from benchmarks.quality import real_clip
+from benchmarks.footage import real_clip
 from benchmarks.released_weights import REPOSITORIES, fetch
 from sgm.data import read_video
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from benchmarks.quality import excerpt, real_clip
+from benchmarks.footage import excerpt, real_clip
 from sgm.data import ClipDataset, load_batches
 from tests.helpers.reference import random_diffusers_model, relative_error
 from vae_modules import load_vae
