@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("runs", type=Path, help="a folder for the runs; a finished run is only scored")
     parser.add_argument("--trials", nargs="+", required=True, help="each as RATE:PERCEPTUAL_WEIGHT")
     parser.add_argument("--clips", nargs="+", required=True, help="the videos to score")
-    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--steps", type=int, default=72)
     args = parser.parse_args()
     released = fetch("stable_diffusion")
     if released is None:

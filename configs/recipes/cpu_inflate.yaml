@@ -1,9 +1,10 @@
-# Stable Diffusion's VAE as a video VAE with time compressed 4 times, in twenty minutes on one CPU core.
+# Stable Diffusion's VAE as a video VAE with time compressed 4 times, on one CPU core.
 #   --base configs/recipes/cpu_inflate.yaml args.load=stabilityai/sd-vae-ft-mse args.train_data=clips
+# With bfloat16 instructions, deepspeed.bf16.enabled=true brings it to about half an hour.
 args:
   experiment_name: cpu_inflate
   inflate_time: 4
-  train_iters: 220
+  train_iters: 330
   warmup: 0.03
   lr_decay_style: linear
   ema_decay: 0
@@ -17,7 +18,10 @@ args:
     - {match: ["encoder.down_blocks.[23].*", "*.mid_block.*", "decoder.up_blocks.[01].*"], frozen: true}
     - {match: ["*norm*", "*.bias"], frozen: false, lr: 1.0e-4}
     - {match: "*.temporal.*.weight", lr: 7.0e-5}
-    - {match: "*.temporal.*.blend", lr: 2.0e-2}
+    # At the latents' rate, a quick blend delays the video until it is a still, and no gradient leads back.
+    - {match: "*.temporal.*.blend", lr: 2.0e-4}
+    - match: ["encoder.temporal.[0-3].blend", "decoder.temporal.[89].blend", "decoder.temporal.1?.blend"]
+      lr: 4.0e-3
 
 model:
   loss_config:

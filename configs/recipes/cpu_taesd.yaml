@@ -1,13 +1,14 @@
-# A TAESD for an image VAE, from scratch, in half an hour on one CPU core.
+# A TAESD for an image VAE, from scratch, on one CPU core.
 #   --base configs/recipes/cpu_taesd.yaml args.teacher=stabilityai/sd-vae-ft-mse args.train_data=clips
+# With bfloat16 instructions, deepspeed.bf16.enabled=true brings it to about half an hour.
 args:
   experiment_name: cpu_taesd
   student: taesd
   student_crop: 48
   student_encoder_interval: 8
-  teacher_pool: 448
+  teacher_pool: 896
   teacher_reuse: 64
-  train_iters: 3584
+  train_iters: 7168
   warmup: 0.02
   lr_decay_style: linear
   ema_decay: 0.99

@@ -1,7 +1,7 @@
 # Fine-tune any model so that diffusion models learn its latents more easily: see docs/diffusability.md.
 #   --base configs/recipes/diffusable_latents.yaml args.load=MODEL args.train_data=clips
 # The latents change, so the old model's diffusion models no longer fit.
-# The values are starting points, not tuned ones.
+# docs/quality.md shows what each term does in a short run. The weights for a long one are starting points.
 args:
   experiment_name: diffusable_latents
   latent_noise: 0.5

@@ -1,6 +1,6 @@
 # Fine-tune the decoder of any model. The latents stay bit-identical, so its diffusion models still work.
 #   --base configs/recipes/finetune_decoder.yaml args.load=MODEL args.train_data=clips
-# The values are starting points, not tuned ones.
+# The rate and the perceptual weight did best in short runs on released weights: see docs/quality.md.
 args:
   experiment_name: finetune_decoder
   decoder_only: true
@@ -53,7 +53,7 @@ deepspeed:
   optimizer:
     target: torch.optim.AdamW
     params:
-      lr: 1.0e-5
+      lr: 3.0e-6
       betas: [0.9, 0.95]
       weight_decay: 0.0
       fused: true
