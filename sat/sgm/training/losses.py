@@ -122,8 +122,8 @@ class AutoencoderLoss(nn.Module):
     def build(self, model: Autoencoder) -> None:
         """Let each term that has a `build` method make the parameters whose shapes follow from `model`."""
         for weighted in self.terms.children():
-            if hasattr(weighted.term, "build"):
-                weighted.term.build(model)
+            if build := getattr(weighted.term, "build", None):
+                build(model)
 
     def terms_that_need_encoder(self) -> list[str]:
         """The names of the terms that say that they act on the latent alone."""
