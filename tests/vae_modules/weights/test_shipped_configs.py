@@ -11,6 +11,7 @@ from tests.helpers.publishers import (
     CONFIGS,
     TWO_LEVELS,
     as_stability_saves_it,
+    in_original_names,
     published,
     shipped,
 )
@@ -46,7 +47,7 @@ def test_the_shipped_config_tells_qwen_image_from_wan(tmp_path):
     reference = tiny_diffusers_model(
         "qwen", z_dim=16, latents_mean=WAN_2_1_SCALE.mean, latents_std=WAN_2_1_SCALE.std
     )
-    load_vae(reference).save_pretrained(tmp_path / "qwen.safetensors")
+    save_file(in_original_names(load_vae(reference)), tmp_path / "qwen.safetensors")  # with no header of ours
     assert family_of_model(load_vae(tmp_path / "qwen.safetensors")).diffusers_class == "AutoencoderKLWan"
     sizes = [f"model.params.encoder_config.params.{key}" for key in ("base_dim=4", "num_res_blocks=1")]
     vae = load_vae(
