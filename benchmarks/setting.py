@@ -45,6 +45,7 @@ PUBLISHED: dict[str, tuple[str, dict[str, Any]]] = {
     "stable_diffusion": ("AutoencoderKL", _STABLE_DIFFUSION),
     "sdxl": ("AutoencoderKL", _STABLE_DIFFUSION),
     "qwen_image": ("AutoencoderKLQwenImage", {}),
+    "qwen_image2_1": ("AutoencoderKLQwenImage21", {}),
     "flux2": ("AutoencoderKLFlux2", {}),
     "hunyuan_video1_5": ("AutoencoderKLHunyuanVideo15", {}),
     "ltx090": ("AutoencoderKLLTXVideo", {}),
@@ -92,7 +93,7 @@ GPU_SIZES = {  # frames, height, width
     "wan2_2": dict.fromkeys(["decode", "encode"], (121, 704, 1280)),
     **{
         name: dict.fromkeys(["decode", "encode"], (1, 1024, 1024))
-        for name in ("qwen_image", "flux2", *REPOSITORIES)
+        for name in ("qwen_image", "qwen_image2_1", "flux2", *REPOSITORIES)
     },
     "hunyuan_video1_5": dict.fromkeys(["decode", "encode"], (33, 480, 832)),
     **{name: dict.fromkeys(["decode", "encode"], (121, 512, 768)) for name in PUBLISHED if "ltx" in name},
@@ -143,7 +144,8 @@ class Setting:
         return load_vae(peer or self.peer(), self.dtype, self.device, Plan(kernels=self.kernels, **plan))
 
     def video(self) -> Tensor:
-        return self._noise(3, *self.size).clamp(-1, 1)
+        channels = replace(self, device="meta").ours().encoder.in_channels
+        return self._noise(channels, *self.size).clamp(-1, 1)
 
     def latent(self) -> Tensor:
         vae, (frames, *sides) = replace(self, device="meta").ours(), self.size

@@ -40,7 +40,8 @@ def task_input(setting: Setting, task: str) -> Tensor:
 
 def call_peer(peer: Any, task: str, x: Tensor) -> Tensor:
     """diffusers' frames or moments for `x`, both `[1, C, T, H, W]`."""
-    is_image = next(peer.encoder.parameters()).ndim == 4
+    # Qwen-Image 2.1 has 2-D weights too, but keeps Wan's axis of time.
+    is_image = next(peer.encoder.parameters()).ndim == 4 and "temperal_downsample" not in peer.config
     given = x[0].transpose(0, 1) if is_image else x  # an image VAE takes the frames as its batch
     if task == "encode":
         y = peer.encode(given).latent_dist.parameters

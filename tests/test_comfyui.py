@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from sgm.data import read_video
 from sgm.errors import UserError
@@ -170,6 +170,26 @@ def test_an_image_vae_takes_a_batch_of_pictures(comfy, family):
     assert (vae.latent_channels, 8 // vae.spacial_compression_decode()) == expected.shape[1:3]
     (video,) = comfy.save_videos(expected, vae)
     assert video.shape == (3, 3, 8, 16)
+
+
+def test_qwen_image_2_1_takes_and_gives_alpha(comfy, tmp_path):
+    reference = tiny_diffusers_model("qwen21")
+    load_vae(reference).save_pretrained(tmp_path / "exported.safetensors")
+    tensors = load_file(tmp_path / "exported.safetensors")
+    stock = as_loaded(tensors, latent_dim=2)
+    stock.spacial_compression_decode = lambda: 16
+    pictures = torch.rand(2, 16, 32, 4)
+    pictures[1, ..., 3] = 1
+    mean = reference.encode(2 * pictures.movedim(-1, 1)[:, :, None] - 1).latent_dist.mean
+    expected = as_pictures(reference.decode(mean).sample)[:, 0]
+    for vae in (comfy.load(tensors), *comfy.call("HaloVAEMakeExact", vae=stock, memory_gib=1)):
+        latent = vae.encode(pictures)
+        assert relative_error(latent, mean[:, :, 0]) < 1e-4
+        assert relative_error(vae.encode(pictures[1:, ..., :3]), mean[1:, :, 0]) < 1e-4  # opaque
+        assert relative_error(vae.decode(latent), expected) < 1e-4
+    comfy.save_videos(latent, vae)
+    (saved,) = tmp_path.glob("out*.mkv")
+    assert (as_pictures(read_video(saved, channels=4)[0][None])[0] - expected).abs().max() < 1 / 255
 
 
 def test_a_loaded_vae_is_made_exact_unless_comfyui_runs_it_otherwise(comfy, wan):

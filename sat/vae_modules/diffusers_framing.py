@@ -9,7 +9,7 @@ from sgm.layers import Conv, Network, Stage
 from sgm.parallel.region import Framing, Scale
 from sgm.volumes.boxes import Shape, ceil_div
 from vae_modules.cp_enc_dec import ContextParallelDecoder3D, ContextParallelEncoder3D
-from vae_modules.wan import WanEncoder
+from vae_modules.wan import QwenImage21Decoder, QwenImage21Encoder, WanEncoder
 
 _TIME, _HEIGHT, _WIDTH = range(3)
 _UNITS = ("frames", "rows", "columns")
@@ -24,6 +24,9 @@ def diffusers_framing(network: Network, size: Shape) -> tuple[int, Framing]:
     frames, height, width = size
     if isinstance(network, ContextParallelEncoder3D | ContextParallelDecoder3D):
         framing = _in_batches(network, frames)
+    elif isinstance(network, QwenImage21Encoder | QwenImage21Decoder):
+        _require_still(network, frames)
+        frames, framing = 1, Framing()
     else:
         if not isinstance(network, WanEncoder):  # which drops spare frames before any layer sees them
             _lengths(network, _TIME, frames)
@@ -39,7 +42,18 @@ def output_size(network: Network, size: Shape) -> Shape:
     frames = 1 + (size[_TIME] - 1) // before.time * after.time  # `Scale` would branch on a symbol
     if isinstance(network, ContextParallelDecoder3D):
         frames += (1 - size[_TIME] % 2) * (after.time - 1)
+    if isinstance(network, QwenImage21Encoder):
+        frames = 1
     return frames, *(_lengths(network, axis, size[axis])[1] * after.space for axis in (_HEIGHT, _WIDTH))
+
+
+def _require_still(network: Network, frames: int) -> None:
+    """Qwen-Image 2.1 fails on a second step in time. As in Wan, its encoder drops up to 3 spare frames."""
+    if frames > (4 if isinstance(network, QwenImage21Encoder) else 1):
+        raise UserError(
+            f"This VAE is for stills, and cannot take {frames} frames in diffusers. Put the frames in the "
+            "batch, or use `load_vae`, which takes each frame by itself."
+        )
 
 
 def _in_batches(network: Network, frames: int) -> Framing:

@@ -1,8 +1,9 @@
-"""The VAEs of Wan 2.1, Wan 2.2 and Qwen-Image, with diffusers' module names."""
+"""The VAEs of Wan 2.1, Wan 2.2, Qwen-Image and Qwen-Image 2.1, with diffusers' module names."""
 
 from collections.abc import Sequence
 from typing import cast
 
+import torch
 from torch import Tensor, nn
 
 from sgm.errors import UserError
@@ -11,7 +12,7 @@ from sgm.layers import Chain, Conv, Head, Network, ResidualBlock, RMSNorm, Stage
 from sgm.layers.attention import attend_frames
 from sgm.layers.blocks import Middle
 from sgm.layers.network import stages_in
-from sgm.layers.patches import AverageDown, FromPatches, RepeatUp, ToPatches
+from sgm.layers.patches import AverageDown, FromPatches, RepeatUp, StillAverageDown, StillRepeatUp, ToPatches
 from sgm.layers.resample import (
     cells_for,
     convolve_to_cells,
@@ -27,14 +28,18 @@ _PATCH_ORDER = "ctwh"  # columns before rows
 _SHORTCUT_ORDER = "cthw"
 
 
-def _blocks(in_channels: int, channels: int, count: int) -> list[ResidualBlock]:
+def _conv(in_channels: int, channels: int, size: int, stills: bool) -> Conv:
+    return Conv(in_channels, channels, (size, size) if stills else size)
+
+
+def _blocks(in_channels: int, channels: int, count: int, stills: bool) -> list[ResidualBlock]:
     return [
         ResidualBlock(
             RMSNorm(width),
-            Conv(width, channels, 3),
+            _conv(width, channels, 3, stills),
             RMSNorm(channels),
-            Conv(channels, channels, 3),
-            None if width == channels else Conv(width, channels, 1),
+            _conv(channels, channels, 3, stills),
+            None if width == channels else _conv(width, channels, 1, stills),
         )
         for width in [in_channels] + [channels] * (count - 1)
     ]
@@ -58,8 +63,19 @@ class Attention(Stage):
         return self.proj(attend_frames(query, key_value, region), region, add_to=x)
 
 
-def _middle(channels: int) -> Middle:
-    return Middle(_blocks(channels, channels, 2), Attention(channels))
+def _middle(channels: int, stills: bool) -> Middle:
+    return Middle(_blocks(channels, channels, 2, stills), Attention(channels))
+
+
+class IdleConv(nn.Module):
+    """A convolution in time that no still reaches. Files must have it, so it is kept, in buffers."""
+
+    spills = True
+
+    def __init__(self, in_channels: int, channels: int) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.zeros(channels, in_channels, 1, 1))
+        self.register_buffer("bias", torch.zeros(channels))
 
 
 class Downsample(Stage):
@@ -69,18 +85,22 @@ class Downsample(Stage):
     spills = True
     adds_shortcut = True
 
-    def __init__(self, channels: int, time: int) -> None:
+    def __init__(self, channels: int, time: int, stills: bool = False) -> None:
         super().__init__()
         self.out_channels = channels
-        self.zoom = (1 / time, 1 / 2)
+        self.zoom = (1 if stills else 1 / time, 1 / 2)
         self.resample = nn.ModuleDict(
             {"1": Conv(channels, channels, (3, 3), stride=(1, 2, 2), padding=(0, 1))}
         )
-        self.time_conv = Conv(channels, channels, (3, 1, 1), stride=(2, 1, 1)) if time == 2 else None
+        self.time_conv: Conv | IdleConv | None = None
+        if time == 2 and stills:
+            self.time_conv = IdleConv(channels, channels)
+        elif time == 2:
+            self.time_conv = Conv(channels, channels, (3, 1, 1), stride=(2, 1, 1))
 
     def forward(self, x: Activation, region: Region, shortcut: Tensor | Deferred | None = None) -> Activation:
         added = None if shortcut is None else evaluate(shortcut, region.execution)
-        if self.time_conv is None:
+        if not isinstance(self.time_conv, Conv):
             return self.resample["1"](x, region, add_to=added)
         halved = self.resample["1"](x, region)
         first = halved
@@ -97,16 +117,20 @@ class Upsample(Stage):
     spills = True
     adds_shortcut = True
 
-    def __init__(self, in_channels: int, channels: int, time: int) -> None:
+    def __init__(self, in_channels: int, channels: int, time: int, stills: bool = False) -> None:
         super().__init__()
         self.out_channels = channels
-        self.zoom = (time, 2)
+        self.zoom = (1 if stills else time, 2)
         self.scratch = 2.05 + in_channels / channels / 4
         self.resample = nn.ModuleDict({"1": Conv(in_channels, channels, (3, 3))})
-        self.time_conv = Conv(in_channels, 2 * in_channels, (3, 1, 1)) if time == 2 else None
+        self.time_conv: Conv | IdleConv | None = None
+        if time == 2 and stills:
+            self.time_conv = IdleConv(in_channels, 2 * in_channels)
+        elif time == 2:
+            self.time_conv = Conv(in_channels, 2 * in_channels, (3, 1, 1))
 
     def forward(self, x: Activation, region: Region, shortcut: Tensor | Deferred | None = None) -> Activation:
-        if self.time_conv is not None:
+        if isinstance(self.time_conv, Conv):
             x = self._double_time(x, self.time_conv, region)
             region = region.zoomed((2, 1))
         added = None if shortcut is None else as_volume(shortcut)
@@ -134,6 +158,18 @@ class Level(Chain):
         return stages_in(*(child for child in self.children() if child is not self.bypass))
 
 
+def _down_shortcut(in_channels: int, channels: int, time: int | None, stills: bool) -> Stage:
+    if stills and time == 2:
+        return StillAverageDown(in_channels, channels, time, 2)
+    return AverageDown(channels, time or 1, 2 if time else 1, _SHORTCUT_ORDER, "zeros")
+
+
+def _up_shortcut(in_channels: int, channels: int, time: int, stills: bool) -> Stage:
+    if stills and time == 2 and channels % in_channels:  # otherwise a cell's frames are alike
+        return StillRepeatUp(in_channels, channels, time, 2)
+    return RepeatUp(in_channels, channels, 1 if stills else time, 2, _SHORTCUT_ORDER)
+
+
 class _WanNetwork(Network):
     """The arguments that the encoder and the decoder share. The defaults are Wan 2.1's.
 
@@ -147,6 +183,9 @@ class _WanNetwork(Network):
         patch_size: The side of the pixel squares that are folded into the channels. Wan 2.2 has 2.
         image_channels: The video's channels.
     """
+
+    stills = False
+    """Whether its kernels are 2-D, and it treats every frame as Wan treats frame 0."""
 
     def __init__(
         self,
@@ -181,24 +220,24 @@ class WanEncoder(_WanNetwork):
     """Wan's encoder: videos `[B, 3, T, H, W]` to moments `[B, 2 * z_dim, t, h, w]`."""
 
     def build(self, widths: list[int], time_steps: list[int]) -> None:
-        params = self.params
+        params, stills = self.params, self.stills
         self.in_channels, self.out_channels = params["image_channels"], 2 * params["z_dim"]
         self.to_patches = ToPatches(self.in_channels, 1, params["patch_size"], _PATCH_ORDER)
-        self.conv_in = Conv(self.to_patches.out_channels, params["base_dim"], 3)
+        self.conv_in = _conv(self.to_patches.out_channels, params["base_dim"], 3, stills)
         self.down_blocks = nn.ModuleList()
         inputs = [params["base_dim"], *widths[:-1]]
         for before, width, time in zip(inputs, widths, [*time_steps, None], strict=True):
-            blocks = _blocks(before, width, params["num_res_blocks"])
-            step = Downsample(width, time) if time else None
+            blocks = _blocks(before, width, params["num_res_blocks"], stills)
+            step = Downsample(width, time, stills) if time else None
             if params["is_residual"]:
-                shortcut = AverageDown(width, time or 1, 2 if time else 1, _SHORTCUT_ORDER, "zeros")
+                shortcut = _down_shortcut(before, width, time, stills)
                 self.down_blocks.append(Level(blocks, downsampler=step, shortcut=shortcut))
             else:
                 self.down_blocks.extend(stages_in(*blocks, step))
-        self.mid_block = _middle(widths[-1])
+        self.mid_block = _middle(widths[-1], stills)
         self.norm_out = RMSNorm(widths[-1])
-        self.conv_out = Conv(widths[-1], self.out_channels, 3)
-        self.quant_conv = Conv(self.out_channels, self.out_channels, 1)
+        self.conv_out = _conv(widths[-1], self.out_channels, 3, stills)
+        self.quant_conv = _conv(self.out_channels, self.out_channels, 1, stills)
 
     def stages(self) -> list[Stage]:
         body = stages_in(self.down_blocks, self.mid_block)
@@ -217,30 +256,30 @@ class WanDecoder(_WanNetwork):
     clamps = True
 
     def build(self, widths: list[int], time_steps: list[int]) -> None:
-        params = self.params
+        params, stills = self.params, self.stills
         self.in_channels, self.out_channels = params["z_dim"], params["image_channels"]
-        self.post_quant_conv = Conv(self.in_channels, self.in_channels, 1)
-        self.conv_in = Conv(self.in_channels, widths[-1], 3)
-        self.mid_block = _middle(widths[-1])
+        self.post_quant_conv = _conv(self.in_channels, self.in_channels, 1, stills)
+        self.conv_in = _conv(self.in_channels, widths[-1], 3, stills)
+        self.mid_block = _middle(widths[-1], stills)
         self.up_blocks = nn.ModuleList()
         before = widths[-1]
         for width, time in zip(widths[::-1], [*time_steps[::-1], None], strict=True):
-            blocks = _blocks(before, width, params["num_res_blocks"] + 1)
+            blocks = _blocks(before, width, params["num_res_blocks"] + 1, stills)
             if not time:
                 level = Level(blocks)
             elif params["is_residual"]:
                 level = Level(
                     blocks,
-                    upsampler=Upsample(width, width, time),
-                    shortcut=RepeatUp(before, width, time, 2, _SHORTCUT_ORDER),
+                    upsampler=Upsample(width, width, time, stills),
+                    shortcut=_up_shortcut(before, width, time, stills),
                 )
             else:
-                level = Level(blocks, upsamplers=nn.ModuleList([Upsample(width, width // 2, time)]))
+                level = Level(blocks, upsamplers=nn.ModuleList([Upsample(width, width // 2, time, stills)]))
             self.up_blocks.append(level)
             before = level.out_channels
         self.from_patches = FromPatches(self.out_channels, 1, params["patch_size"], _PATCH_ORDER)
         self.norm_out = RMSNorm(widths[0])
-        self.conv_out = Conv(widths[0], self.from_patches.in_channels, 3)
+        self.conv_out = _conv(widths[0], self.from_patches.in_channels, 3, stills)
 
     def stages(self) -> list[Stage]:
         body = stages_in(self.mid_block, self.up_blocks)
@@ -251,3 +290,15 @@ class WanDecoder(_WanNetwork):
             Head(self.norm_out, self.conv_out),
             self.from_patches,
         ]
+
+
+class QwenImage21Encoder(WanEncoder):
+    """Qwen-Image 2.1's encoder: Wan's for stills. `temporal_downsample` only shapes its shortcuts."""
+
+    stills = True
+
+
+class QwenImage21Decoder(WanDecoder):
+    """Qwen-Image 2.1's decoder: Wan's for stills. `temporal_downsample` only shapes its shortcuts."""
+
+    stills = True

@@ -88,6 +88,23 @@ MORE_TINY = {
         },
     ),
 }
+MORE_TINY["ltx23"] = (  # three kinds of upsampler, with no shortcuts
+    "AutoencoderKLLTX2Video",
+    MORE_TINY["ltx2"][1]
+    | {"decoder_block_out_channels": (8, 16, 16), "decoder_layers_per_block": (1,) * 4}
+    | {"decoder_spatio_temporal_scaling": (True,) * 3, "decoder_inject_noise": (False,) * 4}
+    | {"upsample_type": ("spatiotemporal", "temporal", "spatial"), "upsample_factor": (2, 2, 1)}
+    | {"upsample_residual": (False,) * 3, "decoder_spatial_padding_mode": "zeros"},
+)
+WITH_ALPHA = {
+    "qwen_rgba": ("AutoencoderKLQwenImage", {**TINY["wan21"][1], "input_channels": 4}),
+    "qwen21": ("AutoencoderKLQwenImage21", {**TINY["wan21"][1], "decoder_base_dim": 6}),
+}
+
+
+def takes_four_axes(reference):
+    """Qwen-Image 2.1 has 2-D weights too, but keeps Wan's axis of time."""
+    return next(reference.encoder.parameters()).ndim == 4 and "temperal_downsample" not in reference.config
 
 
 def random_diffusers_model(class_name, **config):
@@ -107,7 +124,7 @@ def random_diffusers_model(class_name, **config):
 
 
 def tiny_diffusers_model(family, **overrides):
-    class_name, config = (TINY | MORE_TINY)[family]
+    class_name, config = (TINY | MORE_TINY | WITH_ALPHA)[family]
     return random_diffusers_model(class_name, **{**config, **overrides})
 
 
@@ -133,6 +150,7 @@ IN_FLOAT64 = {
     "Timesteps": ExactTimesteps,
     "WanUpsample": torch.nn.Upsample,
     "QwenImageUpsample": torch.nn.Upsample,
+    "QwenImage21Upsample": torch.nn.Upsample,
 }
 
 

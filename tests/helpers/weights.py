@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from sgm.config import instantiate_from_config
-from tests.helpers.reference import relative_error, tiny_diffusers_model
+from tests.helpers.reference import relative_error, takes_four_axes, tiny_diffusers_model
 from vae_modules import load_vae
 
 
@@ -41,9 +41,10 @@ def assert_same_weights(model, other):
 @torch.no_grad()
 def assert_same_result(vae, reference, frames=5, size=16):
     """Our model against diffusers', both ways through."""
-    is_image = next(reference.encoder.parameters()).ndim == 4
+    is_image = takes_four_axes(reference)
     generator = torch.Generator().manual_seed(1)
-    video = torch.rand(1, 3, 1 if is_image else frames, size, 2 * size, generator=generator) * 2 - 1
+    frames = 1 if vae.time_factor == 1 else frames
+    video = torch.rand(1, vae.encoder.in_channels, frames, size, 2 * size, generator=generator) * 2 - 1
     posterior = reference.encode(video[:, :, 0] if is_image else video).latent_dist
     timestep = [torch.tensor([0.05])] * reference.config.get("timestep_conditioning", False)
     moments, latent, decoded = (

@@ -105,11 +105,14 @@ def test_any_network_in_any_stripes_equals_whole_frames(seed):
 
 
 @pytest.mark.parametrize("stripes", [Stripes(2, 3, 2), *full(Stripes(3, 9))], ids=str)
-@pytest.mark.parametrize("name", ["wan22", *full("wan21", "qwen", "hunyuan", "ltx2", "ltx090", "ltx091")])
+@pytest.mark.parametrize(
+    "name", ["wan22", *full("wan21", "qwen", "qwen21", "hunyuan", "ltx2", "ltx090", "ltx091")]
+)
 def test_every_family_with_local_norms_runs_in_stripes(name, stripes):
     vae = model(name)
     frames = 1 if name == "qwen" else 5 * vae.time_factor - 2
-    x = noise(1, 3, frames, (5 if stripes.whole_levels else 21) * vae.space_factor - 3, vae.space_factor + 1)
+    rows = (5 if stripes.whole_levels else 21) * vae.space_factor - 3
+    x = noise(1, vae.encoder.in_channels, frames, rows, vae.space_factor + 1)
     z = vae.encode(x, sample=False)
     torch.manual_seed(0)  # LTX's noise
     video = vae.decode(z)

@@ -11,7 +11,7 @@ from sgm.kernels.triton import operators
 from sgm.kernels.triton.backend import TritonBackend
 from sgm.layers import Conv, GroupNorm, Series
 from sgm.layers.blocks import Downsample, Upsample
-from sgm.layers.patches import AverageDown, RepeatUp
+from sgm.layers.patches import AverageDown, RepeatUp, StillAverageDown, StillRepeatUp
 from sgm.parallel import Grid, Region
 from sgm.parallel.execution import Execution
 from sgm.parallel.region import Scale
@@ -113,6 +113,16 @@ def test_a_downsampler_adds_its_shortcut(time):
     calls = compare([level], (2, 4, 5, 4, 6), scale=(time, 2))
     assert calls["average"] == 1
     assert calls["add_"] == calls["mean"] == 0
+
+
+def test_the_shortcuts_of_stills_are_fused_too():
+    down = Series(Conv(4, 8, 1), wan.Downsample(8, 2, stills=True), shortcut=StillAverageDown(4, 8, 2, 2))
+    calls = compare([down], (1, 4, 2, 4, 6), scale=(1, 2))
+    assert (calls["average"], calls["add_"]) == (1, 0)
+    up = Series(Conv(8, 4, 1), wan.Upsample(4, 4, 2, stills=True), shortcut=StillRepeatUp(8, 4, 2, 2))
+    with mock.patch.object(operators, "finish", wraps=operators.finish) as finish:
+        compare([up], (1, 8, 2, 3, 2))
+    assert "shortcut" in finish.call_args.kwargs
 
 
 @pytest.mark.parametrize(("time", "slice_bytes"), [(1, 2**24), (1, 3000), (2, 2**24)])

@@ -64,6 +64,7 @@ CASES = {
         Case("cogvideox", (4, 2, 2), Plan(chunk_frames=8), checkpoint=True, way="all"),
         Case("wan22", (3, 1, 2), Plan(chunk_frames=4), checkpoint=True, way="all"),
         Case("image", (1, 3, 3), Plan(), checkpoint=True, way="kept"),
+        Case("qwen21", (2, 2, 1), Plan(chunk_frames=1), checkpoint=True, way="all"),
     ],
     2: [
         Case("cogvideox", (5, 1, 2), Plan(time=2)),
@@ -72,6 +73,7 @@ CASES = {
         Case("wan21", (2, 2, 2), Plan(time=2)),
         Case("wan22", (2, 3, 1), Plan(height=2), checkpoint=True),
         Case("image", (1, 3, 2), Plan(height=2)),
+        Case("qwen21", (1, 3, 1), Plan(height=2)),
         Case("clip_norms", (5, 2, 2), Plan(time=2)),
         Case("wan21", (4, 1, 1), Plan(time=2, chunk_frames=8), way="history"),
         Case("hunyuan", (4, 1, 2), Plan(time=2, chunk_frames=8)),
@@ -134,7 +136,7 @@ FULL_CASES = {
 def video(vae, case, replica):
     frames, rows, columns = case.latents
     size = (1 + (frames - 1) * vae.time_factor, rows * vae.space_factor, columns * vae.space_factor)
-    return noise(case.batch, 3, *size, seed=replica)
+    return noise(case.batch, vae.encoder.in_channels, *size, seed=replica)
 
 
 def train(vae, x):

@@ -11,8 +11,10 @@ from tests.helpers.ranks import launch
 from tests.helpers.reference import (
     MORE_TINY,
     TINY,
+    WITH_ALPHA,
     diffusers_in_float64,
     relative_error,
+    takes_four_axes,
     tiny_diffusers_model,
 )
 from vae_modules import Plan, accelerate
@@ -23,8 +25,7 @@ def noise(*shape):
 
 
 def encoded(vae, x):
-    is_image = next(vae.encoder.parameters()).ndim == 4
-    return vae.encode(x[:, :, 0] if is_image else x).latent_dist.parameters
+    return vae.encode(x[:, :, 0] if takes_four_axes(vae) else x).latent_dist.parameters
 
 
 def decoded(vae, z):
@@ -44,7 +45,7 @@ def test_cogvideox_at_any_length(ratio):
         assert relative_error(decoded(vae, z), decoded(reference, z)) < 1e-4
 
 
-QUICK = ("image", "wan21", "wan22", "ltx090")
+QUICK = ("image", "wan21", "wan22", "ltx090", *WITH_ALPHA)
 
 
 @pytest.mark.parametrize("family", [*QUICK, *full(*(name for name in TINY | MORE_TINY if name not in QUICK))])
@@ -53,11 +54,11 @@ def test_a_size_gives_diffusers_result_or_is_refused_as_it_is_there(family):
     reference = tiny_diffusers_model(family)
     vae = accelerate(reference)
     for size in ((1, 36, 52), (2, 18, 22), (1, 17, 23), (6, 16, 16), (1, 6, 16)):
-        x = noise(1, 3, *size)
+        x = noise(1, 4 if family in WITH_ALPHA else 3, *size)
         try:
             expected = encoded(reference, x)
         except (RuntimeError, ValueError):
-            with pytest.raises(UserError, match="Crop or pad"):
+            with pytest.raises(UserError, match=r"Crop or pad|is for stills"):
                 encoded(vae, x)
         else:
             assert relative_error(encoded(vae, x), expected) < 1e-4
@@ -70,6 +71,8 @@ CASES = [
     ("wan21", encoded, (3, 10, 21, 14)),
     ("image", encoded, (3, 1, 23, 14)),
     ("ltx090", encoded, (3, 10, 18, 10)),
+    ("qwen21", encoded, (4, 3, 32, 48)),
+    ("qwen21", decoded, (4, 1, 3, 2)),
 ]
 
 
@@ -77,7 +80,8 @@ def result_and_gradients(vae, run, shape):
     x = noise(1, *shape).double().requires_grad_()
     y = run(vae, x)
     weights = list((vae.encoder if run is encoded else vae.decoder).parameters())
-    for_x, *for_weights = torch.autograd.grad((y * noise(*y.shape)).sum(), [x, *weights])
+    loss = (y * noise(*y.shape)).sum()
+    for_x, *for_weights = torch.autograd.grad(loss, [x, *weights], materialize_grads=True)
     with torch.no_grad():
         return run(vae, x), y, for_x, torch.cat([each.flatten() for each in for_weights])
 

@@ -19,6 +19,7 @@ from tests.helpers.models import (
 from tests.helpers.reference import (
     TINY,
     diffusers_in_float64,
+    takes_four_axes,
 )
 from vae_modules import Plan, load_vae
 
@@ -29,11 +30,12 @@ from vae_modules import Plan, load_vae
         *((family, 1) for family in (*TINY, "flux2", "hunyuan", "ltx2")),
         *[("cogvideox", 25), ("wan21", 13), ("wan22", 9), ("qwen", 5), ("hunyuan", 13), ("ltx2", 13)],
         *[("ltx090", 9), ("ltx091", 9), ("ltx095", 9)],
+        *[("ltx23", 9), ("qwen_rgba", 5), ("qwen21", 1)],
     ],
 )
 def test_outputs_and_gradients_equal_diffusers(family, frames):
     reference, vae = diffusers_in_float64(family), model(family)
-    ours, theirs = (noise(1, 3, frames, 16, 32).requires_grad_() for _ in range(2))
+    ours, theirs = (noise(1, vae.encoder.in_channels, frames, 16, 32).requires_grad_() for _ in range(2))
     timestep = [torch.tensor([0.05], dtype=torch.float64)] * reference.config.get("timestep_conditioning", 0)
 
     moments, _ = vae.encode(ours, unregularized=True)
@@ -41,7 +43,7 @@ def test_outputs_and_gradients_equal_diffusers(family, frames):
     decoded = vae.decode(moments[:, :4], timestep=timestep[0] if timestep else None)
     weighted_sum(moments, decoded).backward()
     expected_moments = reference.encode(
-        theirs[:, :, 0] if vae.time_factor == 1 else theirs
+        theirs[:, :, 0] if takes_four_axes(reference) else theirs
     ).latent_dist.parameters
     torch.manual_seed(0)
     expected = reference.decode(expected_moments[:, :4], *timestep).sample
@@ -53,12 +55,13 @@ def test_outputs_and_gradients_equal_diffusers(family, frames):
     # Loading the reference's gradients as weights gives them our names.
     for parameter in reference.parameters():
         parameter.data = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-    assert_same_gradients(gradients(vae), load_vae(reference, torch.float64).state_dict())
+    assert_same_gradients(gradients(vae), dict(load_vae(reference, torch.float64).named_parameters()))
 
 
 @pytest.mark.parametrize("half", ["encoder", "decoder"])
 @pytest.mark.parametrize(
-    "family", ["hunyuan", "ltx2", *full(*TINY, "flux2", "ltx090", "ltx091", "ltx095", *OWN_OPTIONS)]
+    "family",
+    ["hunyuan", "ltx2", "qwen21", *full(*TINY, "flux2", "ltx23", "ltx090", "ltx091", "ltx095", *OWN_OPTIONS)],
 )
 def test_every_network_passes_the_check_that_users_run(family, half):
     check_network(getattr(model(family), half))

@@ -1,8 +1,13 @@
 """Stages that move values between a cell of voxels and the channels of one."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
+import torch.nn.functional as F
+from torch import Tensor
+
+from sgm.errors import UserError
 from sgm.kernels.deferred import Deferred, evaluate
 from sgm.kernels.refine import AXES, Averages, FirstCell, Repeats, from_cells, to_cells
 from sgm.layers.conv import Delay
@@ -126,3 +131,65 @@ class RepeatUp(Stage):
         repeats = Repeats((time, space, space), self.out_channels, self.order, self.tiled)
         first = replace(repeats, cell=(1, space, space)) if self.first_alone else None
         return refine(x, region, time, space, self.out_channels, repeats, first)
+
+
+class StillAverageDown(AverageDown):
+    """What `AverageDown(channels, time, space, "cthw", "zeros")` makes of frame 0, for every frame.
+
+    It first averages the pixels that no mean separates, so the zeros are added to a smaller tensor.
+    """
+
+    spills = True
+
+    def __init__(self, in_channels: int, channels: int, time: int, space: int) -> None:
+        super().__init__(channels, 1, space, "cthw", "zeros")
+        group = _whole_ratio(in_channels * time * space**2, channels)
+        self.pooled = in_channels * space**2 // math.gcd(group, space**2)
+        self.combine = partial(_mean_after_zeros, in_channels=in_channels, channels=channels, time=time)
+        self.scratch = 1 + self.pooled / channels
+
+    def forward(self, x: Activation, region: Region) -> Activation:
+        pooled = evaluate(average(x, region, *self.cell, Averages(self.pooled, self.order)), region.execution)
+        region = self.output_region(region)
+        return evaluate(coarsen(pooled, region, 1, 1, self.out_channels, self.combine), region.execution)
+
+
+class StillRepeatUp(RepeatUp):
+    """What `RepeatUp(in_channels, channels, time, space, "cthw")` makes of frame 0, for every frame.
+
+    It picks the channels that fill a cell's last frame. A backend may then repeat those as it adds them.
+    """
+
+    spills = True
+
+    def __init__(self, in_channels: int, channels: int, time: int, space: int) -> None:
+        repeats = _whole_ratio(channels * time * space**2, in_channels)
+        later = math.gcd(repeats, space**2)  # the repeats that stay within one frame
+        picked = channels * space**2 // later
+        super().__init__(picked, channels, 1, space, "cthw")
+        self.picked = picked
+        self.pick = partial(_last_frame, repeats=repeats // later, channels=channels, time=time)
+        self.scratch = 1 + 1 / later
+
+    def addend(self, x: Activation, region: Region) -> Deferred:
+        picked = evaluate(coarsen(x, region, 1, 1, self.picked, self.pick), region.execution)
+        return super().addend(picked, region)
+
+
+def _mean_after_zeros(cells: Tensor, in_channels: int, channels: int, time: int) -> Tensor:
+    frames = F.pad(cells.flatten(4).unflatten(4, (in_channels, 1, -1)), (0, 0, time - 1, 0))
+    return frames.flatten(4).unflatten(4, (channels, -1)).mean(5)
+
+
+def _last_frame(cells: Tensor, repeats: int, channels: int, time: int) -> Tensor:
+    voxels = cells.flatten(4) if repeats == 1 else cells.flatten(4).repeat_interleave(repeats, dim=4)
+    return voxels.unflatten(4, (channels, time, -1))[..., -1, :].flatten(4)
+
+
+def _whole_ratio(in_cell: int, in_voxel: int) -> int:
+    if in_cell % in_voxel:
+        raise UserError(
+            f"A shortcut joins cells of {in_cell} values to voxels of {in_voxel} channels, which must divide "
+            "them. Change the widths of the levels."
+        )
+    return in_cell // in_voxel

@@ -259,7 +259,7 @@ def _infer_networks(tensors: Tensors) -> tuple[Params, Params] | None:
     is_original = "encoder.norm_out.weight" in tensors
     down, up, blocks = ("down", "up", "block") if is_original else ("down_blocks", "up_blocks", "resnets")
     first = tensors.get(f"encoder.{down}.0.{blocks}.0.conv1.weight")
-    if first is None or first.ndim != 4:
+    if first is None or first.ndim != 4 or "encoder.norm_out.gamma" in tensors:  # which is Qwen-Image 2.1
         return None
 
     def widths(levels: str) -> list[int]:

@@ -54,7 +54,7 @@ def match_weights(
         "of another shape": [
             f"{name} is {list(found.shape)}, not {list(wanted.shape)}"
             for name, found, wanted in present
-            if found.shape not in (wanted.shape, (*wanted.shape, 1, 1))  # a linear layer as a convolution
+            if not _fits(found.shape, wanted.shape)
         ],
         "quantised": [
             f"{name} is {found.dtype}"
@@ -105,6 +105,12 @@ def own_weights(model: nn.Module) -> dict[str, torch.Tensor]:
 def is_compiled_wrapper(module: nn.Module) -> bool:
     """Return whether `module` is the wrapper that `torch.compile` makes."""
     return "_orig_mod" in module._modules
+
+
+def _fits(found: torch.Size, wanted: torch.Size) -> bool:
+    """A file may hold a linear layer as a convolution, and a 2-D convolution as a 3-D one of one frame."""
+    is_one_frame = len(wanted) == 4 and found == (*wanted[:2], 1, *wanted[2:])
+    return is_one_frame or found in (wanted, (*wanted, 1, 1))
 
 
 def _summarise(fault: str, items: list[str]) -> str:

@@ -17,7 +17,7 @@ from vae_modules.weights.image_vae import Flux2, ImageVae
 from vae_modules.weights.inflated import Inflated, InflatedFlux2
 from vae_modules.weights.ltx import LTX2, LTXVideo
 from vae_modules.weights.tiny import Taehv, Taesd
-from vae_modules.weights.wan import QwenImage, Wan
+from vae_modules.weights.wan import QwenImage, QwenImage21, Wan
 
 # A single file is taken for the first family that can infer it.
 FAMILIES: list[Family] = []
@@ -154,6 +154,7 @@ for _family in (
     CogVideoX(),
     Wan(),
     QwenImage(),
+    QwenImage21(),
     ImageVae(),
     Flux2(),
     Hunyuan(),

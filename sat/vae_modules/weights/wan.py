@@ -1,4 +1,4 @@
-"""The weight adapters for Wan 2.1, Wan 2.2 and Qwen-Image: diffusers' format, and Wan's own single files."""
+"""The weight adapters for Wan and Qwen-Image, in each version: diffusers' format, and Wan's single files."""
 
 import math
 import re
@@ -48,13 +48,39 @@ WAN_2_2_SCALE = LatentScale(
          0.5709, 0.6065, 0.6415, 0.4944, 0.5726, 1.2042, 0.5458, 1.6887,
          0.3971, 1.0600, 0.3943, 0.5537, 0.5444, 0.4089, 0.7468, 0.7744),
 )
+# From diffusers' source code. ComfyUI's has the same.
+QWEN_IMAGE_2_1_SCALE = LatentScale(
+    mean=(0.5126, 0.7721, -0.0631, 1.3506, -0.7855, -2.1025, -0.3458, 1.3722,
+          1.8873, -1.7177, -0.6510, 0.2732, 0.7562, -0.6163, -1.0277, 3.8363,
+          2.0210, 0.0472, 0.9320, 2.0087, 2.4954, -0.1391, -1.4249, 1.8464,
+          -0.5236, 1.2826, 3.7046, -1.3035, 2.7286, -1.4518, -1.9036, -1.9955,
+          -0.0342, -1.0265, -0.7636, 3.0555, 0.0746, -3.0751, -0.1076, 1.7376,
+          -1.0914, -1.9435, -0.2784, -1.3680, 0.4809, -0.4433, 0.3764, 0.5729,
+          -2.0595, 1.0960, -1.3260, -2.0211, -5.0179, 0.5275, 4.0162, 1.8505,
+          0.3026, 1.9373, 1.4937, 0.2632, 0.5547, -1.7121, -0.1562, 0.0304),
+    std=(3.2001, 3.2936, 3.4321, 3.0091, 3.1061, 4.0379, 4.0705, 3.7910,
+         3.0785, 3.6500, 3.9308, 3.0904, 2.8778, 3.7675, 3.7320, 5.0756,
+         3.2864, 4.0397, 3.1317, 4.0443, 2.9249, 3.9454, 3.0988, 4.2489,
+         3.4896, 3.8513, 3.9323, 3.4719, 3.7498, 4.2830, 3.5694, 4.2467,
+         3.9037, 3.2947, 5.0770, 3.5075, 3.2700, 3.4767, 2.8063, 5.1125,
+         3.5327, 4.7833, 3.1286, 4.1819, 3.8527, 3.8312, 3.5605, 4.3875,
+         3.9624, 4.0168, 3.5643, 4.0550, 5.5614, 4.2963, 4.4080, 3.4959,
+         3.8747, 3.7608, 3.5735, 3.1490, 3.7662, 3.6746, 3.4563, 3.8161),
+)
 # fmt: on
-# By `z_dim` and `is_residual`. Qwen-Image's are Wan 2.1's.
-_PUBLISHED_SCALES = {(16, False): WAN_2_1_SCALE, (48, True): WAN_2_2_SCALE}
+# By `z_dim`, `is_residual`, and whether it is for stills. Qwen-Image's are Wan 2.1's.
+_PUBLISHED_SCALES = {
+    (16, False, False): WAN_2_1_SCALE,
+    (48, True, False): WAN_2_2_SCALE,
+    (64, True, True): QWEN_IMAGE_2_1_SCALE,
+}
 
 # A block of the original encoder. Wan 2.2 nests them by level, and Wan 2.1 keeps one list.
 _ENCODER_BLOCK = r"encoder((?:\.downsamples\.\d+)+)\.(residual|resample|time_conv)\."
 _RESIDUAL_POSITIONS = {"norm1": 0, "conv1": 2, "norm2": 3, "conv2": 6}
+
+# The convolutions that are 3-D in a single file, even where they see one frame.
+_CAUSAL_WEIGHT = r"(conv[12]|residual\.\d|shortcut|time_conv|head\.2)\.weight$"
 
 _QWEN_OPTIONS = ("base_dim", "z_dim", "dim_mult", "num_res_blocks", "attn_scales", "temperal_downsample")
 
@@ -67,6 +93,7 @@ class Wan(Family):
     published_files: ClassVar[tuple[str, ...]] = ("Wan2.1_VAE.pth", "Wan2.2_VAE.pth")
     file_suffixes = (".safetensors", ".pth", ".pt")
     file_format = "Wan's single file"
+    stills: ClassVar[bool] = False  # as its networks
     other_tools = OtherTools(musubi=MusubiArchitecture("wan", "wan"))
     diffusers_defaults: ClassVar[Params] = {
         "base_dim": 96,
@@ -95,7 +122,7 @@ class Wan(Family):
             raise UserError(
                 f"`temperal_downsample` is {halves_time!r}, and must be one shorter than `dim_mult`."
             )
-        _require_fourfold("temperal_downsample", halves_time)
+        self._check_time("temperal_downsample", halves_time)
         patch_size = 1 if config["patch_size"] is None else read_count(config, "patch_size")
         image_channels = _read_image_channels(config, "in_channels", patch_size)
         written = _read_image_channels(config, "out_channels", patch_size)
@@ -120,7 +147,7 @@ class Wan(Family):
         )
         halves_time = list(encoder["temporal_downsample"])
         patch_size = encoder["patch_size"]
-        _require_fourfold("temporal_downsample", halves_time)
+        self._check_time("temporal_downsample", halves_time)
         return {
             "base_dim": encoder["base_dim"],
             "decoder_base_dim": None if decoder["base_dim"] == encoder["base_dim"] else decoder["base_dim"],
@@ -133,7 +160,7 @@ class Wan(Family):
             "in_channels": encoder["image_channels"] * patch_size**2,
             "out_channels": decoder["image_channels"] * patch_size**2,
             "patch_size": None if patch_size == 1 else patch_size,
-            "scale_factor_temporal": 4,
+            "scale_factor_temporal": 2 ** sum(halves_time),
             "scale_factor_spatial": patch_size * 2 ** len(halves_time),
         }
 
@@ -170,7 +197,7 @@ class Wan(Family):
 
     def infer(self, tensors: Tensors) -> Inference | None:
         levels, halves_time = _encoder_levels(tensors)
-        if not all(levels):
+        if not all(levels) or _is_for_stills(tensors) != self.stills:
             return None
         base_dim = infer_size(tensors, r"encoder\.conv1\.")
         read = infer_size(tensors, r"encoder\.conv1\.weight", axis=1)  # 3 or 4 for each pixel of a patch
@@ -189,7 +216,7 @@ class Wan(Family):
             "base_dim": infer_size(tensors, r"decoder\.conv1\.") // encoder["dim_mult"][-1],
             "image_channels": infer_size(tensors, r"decoder\.head\.2\.") // patch_size**2,
         }
-        return encoder, decoder, _published_scale(encoder)
+        return encoder, decoder, self._published_scale(encoder)
 
     def infer_from_diffusers(self, tensors: Tensors) -> Inference | None:
         if "encoder.mid_block.attentions.0.to_qkv.weight" not in tensors:
@@ -229,7 +256,7 @@ class Wan(Family):
     def write_file(self, vae: Autoencoder, tensors: Tensors, path: Path) -> None:
         """Readers apply the published scale whatever a file says. If there is none, it holds ours."""
         scale = vae.latent_scale
-        published = _published_scale(vae.encoder.params)
+        published = self._published_scale(vae.encoder.params)
         if not published.is_known:
             super().write_file(vae, tensors, path)
             return
@@ -242,11 +269,20 @@ class Wan(Family):
             fits = not vae.is_loaded  # no diffusion model expects another
         if not fits:
             raise UserError(
-                "Whatever reads Wan's single file applies Wan's published latent statistics, and this "
+                f"Whatever reads {self.file_format} applies the published latent statistics, and this "
                 f"model's are {'others' if scale.is_known else 'unknown'}. Export to a diffusers folder "
                 "instead."
             )
         write_weights(tensors, path, {MODEL_KEY: self.header(vae)[MODEL_KEY]})
+
+    def _published_scale(self, encoder: Params) -> LatentScale:
+        kind = encoder["z_dim"], encoder["is_residual"], self.stills
+        return _PUBLISHED_SCALES.get(kind, LatentScale.unknown())
+
+    def _check_time(self, name: str, halves_time: Sequence[bool]) -> None:
+        # diffusers feeds its encoder four frames at a time, whatever the config says.
+        if not self.stills and sum(map(bool, halves_time)) != 2:
+            raise UserError(f"`{name}` is {halves_time}, and must halve time exactly twice.")
 
 
 class QwenImage(Wan):
@@ -280,8 +316,46 @@ class QwenImage(Wan):
         return {name: options[name] for name in _QWEN_OPTIONS} | {"input_channels": encoder["image_channels"]}
 
 
-def _published_scale(encoder: Params) -> LatentScale:
-    return _PUBLISHED_SCALES.get((encoder["z_dim"], encoder["is_residual"]), LatentScale.unknown())
+class QwenImage21(Wan):
+    """Wan 2.2's options and names, for stills. Its single file is the one that ComfyUI reads."""
+
+    name = "Qwen-Image 2.1"
+    diffusers_class = "AutoencoderKLQwenImage21"
+    encoder_target = "vae_modules.wan.QwenImage21Encoder"
+    decoder_target = "vae_modules.wan.QwenImage21Decoder"
+    published_files = ()
+    file_format = "Qwen-Image 2.1's single file"
+    stills = True
+    other_tools = OtherTools(musubi=MusubiArchitecture("qi21", "qwen_image_21", stills_only=True))
+    diffusers_defaults: ClassVar[Params] = Wan.diffusers_defaults | {
+        "decoder_base_dim": 144,
+        "z_dim": 64,
+        "dim_mult": [1, 2, 4, 8, 8],
+        "temperal_downsample": [False, True, True, True],
+        "latents_mean": QWEN_IMAGE_2_1_SCALE.mean,
+        "latents_std": QWEN_IMAGE_2_1_SCALE.std,
+        "is_residual": True,
+        "in_channels": 4,
+        "out_channels": 4,
+        "scale_factor_temporal": 8,
+        "scale_factor_spatial": 16,
+    }
+
+    def check_file(self, encoder: Params, decoder: Params, tensors: Tensors) -> None:
+        # ComfyUI knows it by its nested levels, and reads one count of channels for both ends.
+        require(encoder, is_residual=True, patch_size=1)
+        require_equal(encoder, decoder, *(name for name in encoder if name != "base_dim"))
+        self.require_shown(encoder, decoder, self.infer(tensors))
+
+    def write_file(self, vae: Autoencoder, tensors: Tensors, path: Path) -> None:
+        causal = {key: each.unsqueeze(2) for key, each in tensors.items() if re.search(_CAUSAL_WEIGHT, key)}
+        super().write_file(vae, tensors | causal, path)
+
+
+def _is_for_stills(tensors: Tensors) -> bool:
+    """Whether the 3x3 kernels of the residual blocks span one frame."""
+    kernels = (each for key, each in tensors.items() if re.search(r"\.residual\.\w+\.weight$", key))
+    return all(each.ndim == 4 or each.shape[2:3] == (1,) for each in kernels)
 
 
 def _read_image_channels(config: Params, name: str, patch_size: int) -> int:
@@ -289,12 +363,6 @@ def _read_image_channels(config: Params, name: str, patch_size: int) -> int:
     if rest:
         raise UserError(f"`{name}` is {config[name]}, not a multiple of `patch_size` squared.")
     return channels
-
-
-def _require_fourfold(name: str, halves_time: Sequence[bool]) -> None:
-    # diffusers feeds its encoder four frames at a time, whatever the config says.
-    if sum(map(bool, halves_time)) != 2:
-        raise UserError(f"`{name}` is {halves_time}, and must halve time exactly twice.")
 
 
 def _encoder_levels(tensors: Tensors) -> tuple[list[list[str]], list[bool]]:

@@ -115,6 +115,15 @@ def test_musubi_gets_qwen_images_stills_beside_those_for_wan(wan, videos, tmp_pa
         encode_videos(load_vae(qwen), videos, tmp_path / "videos", format="musubi")
 
 
+def test_musubi_gets_qwen_image_2_1s_stills_as_opaque(tmp_path):
+    qwen, out = tiny_diffusers_model("qwen21").requires_grad_(False), tmp_path / "out"
+    picture = frames_of(make_clip(tmp_path / "in/photo.png", 1, 16, 32))
+    encode_videos(load_vae(qwen), tmp_path / "in", out, format="musubi")
+    mean = qwen.encode(torch.cat([picture, torch.ones_like(picture[:1])])[None]).latent_dist.mean[0]
+    saved = load_file(out / "photo_0032x0016_qi21.safetensors")
+    torch.testing.assert_close(saved, {"latents_1x1x2_float32": (mean - 0.1) / 2}, rtol=0, atol=1e-4)
+
+
 @pytest.mark.parametrize("family", ["ltx2", "flux2"])
 def test_comfyuis_normalised_latents_in_both_directions(family, tmp_path):
     model = tiny_diffusers_model(family, **({"scaling_factor": 3.0} if family == "ltx2" else {}))

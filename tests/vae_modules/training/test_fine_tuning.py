@@ -6,6 +6,8 @@ import torch
 import yaml
 
 from sgm.config import load_config
+from sgm.data import read_video, write_video
+from sgm.data.synthetic import draw_clip
 from sgm.errors import UserError
 from tests.helpers.marks import full
 from tests.helpers.paths import CONFIGS
@@ -26,7 +28,9 @@ from vae_modules import load_vae
 from vae_modules.weights.export import save_sat
 
 
-@pytest.mark.parametrize("family", ["ltx095", *full("qwen", "flux2", "hunyuan", "ltx2")])
+@pytest.mark.parametrize(
+    "family", ["ltx095", *full("qwen", "qwen21", "qwen_rgba", "flux2", "hunyuan", "ltx2", "ltx23")]
+)
 def test_a_fine_tuned_model_goes_back_to_diffusers(family, tmp_path, data):
     source = tiny_diffusers_model(family)
     source.save_pretrained(tmp_path / "source")
@@ -46,6 +50,24 @@ def test_a_fine_tuned_model_goes_back_to_diffusers(family, tmp_path, data):
     assert_same_result(tuned, exported)
     z = torch.randn(1, 4, 1, 2, 2)
     torch.testing.assert_close(load_vae(exported).latent_scale.apply(z), tuned.latent_scale.apply(z))
+
+
+def test_qwen_image_2_1_trains_on_alpha_and_keeps_its_idle_weights(tmp_path):
+    source, run = tiny_diffusers_model("qwen21"), tmp_path / "run"
+    source.save_pretrained(tmp_path / "source")
+    (pictures := tmp_path / "pictures").mkdir()
+    for seed in range(3):
+        write_video(pictures / f"{seed}.png", draw_clip(seed, 1, 16, channels=4), 1)
+    given = f"args.load={tmp_path / 'source'}", f"args.train_data=[{pictures}]", "data.params.num_frames=1"
+    train(run, *given, "args.train_iters=2", shrink=SMALL_DATA)
+    (preview,) = (run / "validation").glob("2.*")
+    alpha, _ = read_video(preview, channels=4)[0][3].chunk(2, dim=-1)
+    assert alpha.min() < -0.5 and alpha.max() > 0.9
+    load_vae(run).save_pretrained(tmp_path / "exported")
+    tuned = diffusers.AutoModel.from_pretrained(str(tmp_path / "exported")).state_dict()
+    for key, before in source.state_dict().items():
+        assert torch.equal(tuned[key], before) == ("time_conv" in key), key
+    assert not torch.equal(tuned["decoder.conv_out.weight"][3], source.decoder.conv_out.weight[3])
 
 
 @pytest.mark.parametrize("family", ["wan21", *full(*sorted({*FAMILIES} - {"wan21"}))])

@@ -11,7 +11,7 @@ from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.tensor_files import read_tensors
-from tests.helpers.reference import MORE_TINY, TINY, tiny_diffusers_model
+from tests.helpers.reference import MORE_TINY, TINY, WITH_ALPHA, tiny_diffusers_model
 from tests.helpers.weights import Quantiser, assert_same_result, assert_same_weights, from_scratch
 from vae_modules import load_vae
 from vae_modules.weights.export import export_model, export_obstacle, save_diffusers, save_sat
@@ -267,11 +267,13 @@ def test_the_obstacle_to_every_export_is_known_beforehand():
     assert "`linear_shortcut` is True" in export_obstacle(from_scratch("cogvideox", linear_shortcut=True))
 
 
-@pytest.mark.parametrize("family", MORE_TINY)
+@pytest.mark.parametrize("family", MORE_TINY | WITH_ALPHA)
 def test_an_export_is_the_same_model_in_diffusers(family, tmp_path):
     reference = tiny_diffusers_model(family)
     vae = load_vae(reference)
-    assert sorted(p.shape for p in vae.parameters()) == sorted(p.shape for p in reference.parameters())
+    assert sorted(p.shape for p in vae.state_dict().values()) == sorted(
+        p.shape for p in reference.parameters()
+    )
     vae.source_config = {}  # so that the config comes from our params alone
     vae.save_pretrained(tmp_path / "exported")
     exported = diffusers.AutoModel.from_pretrained(str(tmp_path / "exported"))

@@ -12,7 +12,7 @@ from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.tensor_files import read_metadata
 from tests.helpers.publishers import NO_QUANT_CONVS, TWO_LEVELS, published, shipped
-from tests.helpers.reference import MORE_TINY, TINY, tiny_diffusers_model
+from tests.helpers.reference import MORE_TINY, TINY, WITH_ALPHA, tiny_diffusers_model
 from tests.helpers.weights import assert_same_weights, from_scratch
 from vae_modules import load_vae
 from vae_modules.weights.export import export_obstacle
@@ -39,7 +39,7 @@ def assert_same_model(loaded, vae):
     assert_same_weights(loaded, vae)
 
 
-@pytest.mark.parametrize("family", TINY | MORE_TINY)
+@pytest.mark.parametrize("family", TINY | MORE_TINY | WITH_ALPHA)
 def test_every_family_loads_back_equal(family, path):
     vae = load_vae(tiny_diffusers_model(family, **WHOLE_MULTIPLES.get(family, {})))
     vae.save_pretrained(path)
@@ -111,7 +111,7 @@ def test_the_header_lists_the_blocks_of_the_first_release():
     assert config["spatial_padding_mode"] == "zeros"  # without it, ComfyUI's decoder reflects
 
 
-@pytest.mark.parametrize("name", ["flux2", "hunyuan_video1_5", "ltx_video", "ltx2"])
+@pytest.mark.parametrize("name", ["flux2", "qwen_image2_1", "hunyuan_video1_5", "ltx_video", "ltx2"])
 def test_a_published_size_has_no_obstacle(name):
     vae = load_vae(None, device="meta", config=shipped(name))
     assert export_obstacle(vae) is None
@@ -125,6 +125,8 @@ def test_a_published_size_has_no_obstacle(name):
         ("image", ["decoder"], {"quant_conv": False}, "`quant_conv` is True in the encoder"),
         ("image", ["encoder", "decoder"], {"mid_attention": False}, "`mid_attention`"),
         ("flux2", ["encoder", "decoder"], {"quant_conv": False}, "`quant_conv` is False"),
+        ("qwen21", ["encoder", "decoder"], {"is_residual": False}, "`is_residual` is False"),
+        ("qwen21", ["decoder"], {"image_channels": 16}, "`image_channels` is 4 in the encoder"),
         ("hunyuan", ["encoder", "decoder"], {"image_channels": 4}, "`image_channels` is 4"),
         ("cogvideox", ["decoder"], {"num_res_blocks": 2}, "`num_res_blocks` is 1 in the encoder"),
         ("ltx090", [], {}, "`widths` go from 4 to 6"),

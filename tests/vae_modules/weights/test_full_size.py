@@ -20,11 +20,16 @@ FLUX = {**STABLE_DIFFUSION, "latent_channels": 16, "use_quant_conv": False, "use
         pytest.param(*PUBLISHED["wan2_2"], (1, 9), id="wan22"),
         pytest.param("AutoencoderKL", STABLE_DIFFUSION, (1,), id="sd-and-sdxl"),
         pytest.param("AutoencoderKL", FLUX, (1,), id="flux"),
+        pytest.param("AutoencoderKLQwenImage", {"input_channels": 4}, (1, 5), id="qwen_image_rgba"),
+        pytest.param(*PUBLISHED["qwen_image2_1"], (1,), id="qwen_image2_1"),
         *(
             pytest.param(*PUBLISHED[name], (1, 5), id=name)
             for name in ("qwen_image", "flux2", "hunyuan_video1_5")
         ),
-        *(pytest.param(*PUBLISHED[name], (9,), id=name) for name in ("ltx090", "ltx_video", "ltx2")),
+        *(
+            pytest.param(*PUBLISHED[name], (9,), id=name)
+            for name in ("ltx090", "ltx_video", "ltx2", "ltx2_3")
+        ),
     ],
 )
 def test_a_full_size_model_equals_diffusers(class_name, config, frames):

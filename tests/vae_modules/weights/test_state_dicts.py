@@ -25,7 +25,8 @@ def networks(vae):
 
 
 @pytest.mark.parametrize(
-    "family", ["wan21", "wan22", "hunyuan", "cogvideox", "ltx091", "ltx2", *full("qwen", "ltx090", "ltx095")]
+    "family",
+    ["wan21", "wan22", "hunyuan", "cogvideox", "ltx091", "ltx2", "qwen21", *full("qwen", "ltx090", "ltx095")],
 )
 def test_a_bare_state_dict_is_the_model_that_diffusers_saved(tmp_path, family, caplog):
     reference = tiny_diffusers_model(family, **WITH_32_GROUPS if family == "cogvideox" else {})
