@@ -47,6 +47,7 @@ PUBLISHED: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen_image": ("AutoencoderKLQwenImage", {}),
     "qwen_image2_1": ("AutoencoderKLQwenImage21", {}),
     "flux2": ("AutoencoderKLFlux2", {}),
+    "hunyuan_video": ("AutoencoderKLHunyuanVideo", {}),
     "hunyuan_video1_5": ("AutoencoderKLHunyuanVideo15", {}),
     "ltx090": ("AutoencoderKLLTXVideo", {}),
     "ltx091": (
@@ -95,6 +96,7 @@ GPU_SIZES = {  # frames, height, width
         name: dict.fromkeys(["decode", "encode"], (1, 1024, 1024))
         for name in ("qwen_image", "qwen_image2_1", "flux2", *REPOSITORIES)
     },
+    "hunyuan_video": dict.fromkeys(["decode", "encode"], (33, 480, 832)),
     "hunyuan_video1_5": dict.fromkeys(["decode", "encode"], (33, 480, 832)),
     **{name: dict.fromkeys(["decode", "encode"], (121, 512, 768)) for name in PUBLISHED if "ltx" in name},
 }
@@ -134,6 +136,8 @@ class Setting:
         torch.manual_seed(0)
         with torch.device(self.device):
             model = getattr(diffusers, class_name)(**options).eval()
+        if self.family == "hunyuan_video":  # its tiles in time give another result, and are slower
+            model.use_framewise_encoding = model.use_framewise_decoding = False
         with torch.no_grad():
             for name, parameter in model.named_parameters():
                 if "norm" in name and "conv" not in name:

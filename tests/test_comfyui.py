@@ -145,6 +145,18 @@ def test_a_video_file_loads_and_serves_the_stock_nodes(comfy, wan):
     assert comfy.loads[-1] == ([vae.patcher], {"memory_required": 2**29, "force_full_load": True})
 
 
+def test_hunyuan_video_1_gives_the_untiled_result_from_comfyuis_file(comfy):
+    reference = tiny_diffusers_model("hunyuan1", block_out_channels=(32,) * 4, norm_num_groups=32)
+    reference.use_framewise_encoding = reference.use_framewise_decoding = False
+    vae = comfy.load(in_original_names(load_vae(reference)))
+    frames = torch.rand(17, 8, 16, 3)
+    expected = reference.encode(2 * frames.permute(3, 0, 1, 2)[None] - 1).latent_dist.mean
+    pictures = as_pictures(reference.decode(expected).sample)
+    assert relative_error(vae.encode(frames), expected) < 1e-4
+    assert relative_error(vae.decode(expected), pictures) < 1e-4
+    assert comfy.save_videos(expected, vae)[0].shape == (3, 17, 8, 16)
+
+
 def test_a_decoder_of_12_channels_gives_pictures_twice_the_size(comfy):
     reference = tiny_diffusers_model("wan21", out_channels=12)
     vae = comfy.load(in_original_names(load_vae(reference)))

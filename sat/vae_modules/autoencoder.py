@@ -85,7 +85,7 @@ class VideoAutoencoder(Autoencoder):
     def source_config(self, config: dict[str, Any]) -> None:
         self._source_config = config
         for network in (self.encoder, self.decoder):
-            if isinstance(network, ImageEncoder | ImageDecoder):
+            if isinstance(network, ImageEncoder | ImageDecoder) and type(network).overflows_float16:
                 network.overflows_float16 = asks_for_float32(config)
 
     @property

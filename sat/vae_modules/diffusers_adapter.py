@@ -41,7 +41,9 @@ from vae_modules.diffusers_checks import (
     uncompiled,
 )
 from vae_modules.diffusers_framing import diffusers_framing, output_size
+from vae_modules.diffusers_time_tiles import in_time_tiles
 from vae_modules.loading import load_vae
+from vae_modules.weights.hunyuan1 import Hunyuan1
 from vae_modules.weights.matching import match_weights, own_weights
 from vae_modules.weights.tiny import Taesd
 
@@ -237,6 +239,13 @@ class _Accelerated(nn.Module):
                 setattr(layer, name, parameters[theirs])
 
 
+class _AcceleratedHunyuan1(_Accelerated):
+    """Its tiles in time are on by default, and change the result. Each is a call of its own."""
+
+    def _call(self, network: str, x: Tensor, timestep: Tensor | None = None) -> Tensor:
+        return in_time_tiles(self, network, x, lambda tile: _Accelerated._call(self, network, tile))
+
+
 class _AcceleratedTiny(_Accelerated):
     """`AutoencoderTiny` calls its networks straight from `encode` and `decode`, so these are replaced."""
 
@@ -290,7 +299,8 @@ def _accelerated_class(diffusers_class: Any) -> Any:
     }
     if not diffusers_class._supports_gradient_checkpointing:  # as Wan. Our layers do in every family
         members |= {"_supports_gradient_checkpointing": True, "gradient_checkpointing": False}
-    mixin = _AcceleratedTiny if _is_tiny(diffusers_class) else _Accelerated
+    mixins = {Taesd.diffusers_class: _AcceleratedTiny, Hunyuan1.diffusers_class: _AcceleratedHunyuan1}
+    mixin = mixins.get(diffusers_class.__name__, _Accelerated)
     return type(diffusers_class.__name__, (mixin, diffusers_class), members)
 
 

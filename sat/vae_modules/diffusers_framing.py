@@ -7,6 +7,7 @@ from sgm.errors import UserError
 from sgm.inference.workload import steps_of
 from sgm.layers import Conv, Network, Stage
 from sgm.parallel.region import Framing, Scale
+from sgm.parallel.windows import CLIP
 from sgm.volumes.boxes import Shape, ceil_div
 from vae_modules.cp_enc_dec import ContextParallelDecoder3D, ContextParallelEncoder3D
 from vae_modules.wan import QwenImage21Decoder, QwenImage21Encoder, WanEncoder
@@ -27,6 +28,9 @@ def diffusers_framing(network: Network, size: Shape) -> tuple[int, Framing]:
     elif isinstance(network, QwenImage21Encoder | QwenImage21Decoder):
         _require_still(network, frames)
         frames, framing = 1, Framing()
+    elif network.window == CLIP and (spare := frames - network.in_scale.trimmed(frames)):
+        scale = network.in_scale  # no latent reads the spare frames, but every norm does
+        framing = Framing(length=scale.complete_latents(frames), spare=Fraction(spare, scale.time))
     else:
         if not isinstance(network, WanEncoder):  # which drops spare frames before any layer sees them
             _lengths(network, _TIME, frames)

@@ -5,7 +5,7 @@ It takes videos, and handles each frame independently.
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from sgm.layers.attention import attend_frames
 from sgm.layers.blocks import Downsample, Middle, Upsample, announce_group_norms
 from sgm.layers.network import stages_in
 from sgm.parallel import Region
+from sgm.parallel.windows import FRAME, NormWindow
 
 STABLE_DIFFUSION_FACTOR = 0.18215
 
@@ -37,18 +38,21 @@ class Attention(Stage):
 
     scratch = 10
 
-    def __init__(self, channels: int, groups: int) -> None:
+    def __init__(self, channels: int, groups: int, window: NormWindow = FRAME) -> None:
         super().__init__()
         self.out_channels = channels
-        self.group_norm = GroupNorm(groups, channels)
+        self.group_norm = GroupNorm(groups, channels, window=window)
         self.to_q, self.to_k, self.to_v = (nn.Linear(channels, channels) for _ in range(3))
         self.to_out = nn.ModuleList([nn.Linear(channels, channels)])
 
     def forward(self, x: Tensor, region: Region) -> Tensor:
         tokens = channels_last(self.group_norm(x, region))
         key_value = torch.cat([self.to_k(tokens), self.to_v(tokens)], dim=-1)
-        attended = attend_frames(channels_first(self.to_q(tokens)), channels_first(key_value), region)
+        attended = self.attend(channels_first(self.to_q(tokens)), channels_first(key_value), region)
         return x + channels_first(self.to_out[0](channels_last(attended)))
+
+    def attend(self, query: Tensor, key_value: Tensor, region: Region) -> Tensor:
+        return attend_frames(query, key_value, region)
 
 
 class ImageNetwork(Network):
@@ -65,6 +69,7 @@ class ImageNetwork(Network):
     """
 
     overflows_float16 = True  # SDXL's weights do, and only a source's config can say that these do not
+    norm_window: ClassVar[NormWindow] = FRAME
 
     def __init__(
         self,
@@ -91,20 +96,29 @@ class ImageNetwork(Network):
         """The compression in time between the levels `step` and `step + 1`, counted from the finest."""
         return 1
 
+    def conv(self, in_channels: int, channels: int, size: int) -> Conv:
+        return Conv(in_channels, channels, (size, size))
+
+    def norm(self, channels: int) -> GroupNorm:
+        return GroupNorm(self.groups, channels, window=self.norm_window)
+
+    def attention(self, channels: int) -> Stage:
+        return Attention(channels, self.groups)
+
     def blocks(self, in_channels: int, channels: int, count: int) -> nn.ModuleList:
         return nn.ModuleList(
             ResidualBlock(
-                GroupNorm(self.groups, width),
-                Conv(width, channels, (3, 3)),
-                GroupNorm(self.groups, channels),
-                Conv(channels, channels, (3, 3)),
-                None if width == channels else Conv(width, channels, (1, 1)),
+                self.norm(width),
+                self.conv(width, channels, 3),
+                self.norm(channels),
+                self.conv(channels, channels, 3),
+                None if width == channels else self.conv(width, channels, 1),
             )
             for width in [in_channels] + [channels] * (count - 1)
         )
 
     def middle(self, channels: int) -> Middle:
-        attention = Attention(channels, self.groups) if self.params["mid_attention"] else None
+        attention = self.attention(channels) if self.params["mid_attention"] else None
         return Middle(self.blocks(channels, channels, 2), attention)
 
 
@@ -114,17 +128,20 @@ class ImageEncoder(ImageNetwork):
     def build(self, widths: list[int]) -> None:
         params = self.params
         self.in_channels, self.out_channels = params["image_channels"], 2 * params["latent_channels"]
-        self.conv_in = Conv(self.in_channels, widths[0], (3, 3))
+        self.conv_in = self.conv(self.in_channels, widths[0], 3)
         self.down_blocks = nn.ModuleList()
         for index, (before, width) in enumerate(pairwise([widths[0], *widths]), start=1):
             level = {"resnets": self.blocks(before, width, params["layers_per_block"])}
             if index < len(widths):
-                level["downsamplers"] = nn.ModuleList([Downsample(width, self.time_stride(index - 1))])
+                level["downsamplers"] = nn.ModuleList([self.downsampler(width, self.time_stride(index - 1))])
             self.down_blocks.append(nn.ModuleDict(level))
         self.mid_block = self.middle(widths[-1])
-        self.conv_norm_out = GroupNorm(self.groups, widths[-1])
-        self.conv_out = Conv(widths[-1], self.out_channels, (3, 3))
-        self.quant_conv = Conv(self.out_channels, self.out_channels, (1, 1)) if params["quant_conv"] else None
+        self.conv_norm_out = self.norm(widths[-1])
+        self.conv_out = self.conv(widths[-1], self.out_channels, 3)
+        self.quant_conv = self.conv(self.out_channels, self.out_channels, 1) if params["quant_conv"] else None
+
+    def downsampler(self, channels: int, time: int) -> nn.Module:
+        return Downsample(channels, time)
 
     def stages(self) -> list[Stage]:
         head = Head(self.conv_norm_out, self.conv_out)
@@ -142,19 +159,22 @@ class ImageDecoder(ImageNetwork):
         params = self.params
         self.in_channels, self.out_channels = params["latent_channels"], params["image_channels"]
         self.post_quant_conv = (
-            Conv(self.in_channels, self.in_channels, (1, 1)) if params["quant_conv"] else None
+            self.conv(self.in_channels, self.in_channels, 1) if params["quant_conv"] else None
         )
-        self.conv_in = Conv(self.in_channels, widths[-1], (3, 3))
+        self.conv_in = self.conv(self.in_channels, widths[-1], 3)
         self.mid_block = self.middle(widths[-1])
         self.up_blocks = nn.ModuleList()
         for index, (before, width) in enumerate(pairwise([widths[-1], *widths[::-1]]), start=1):
             level = {"resnets": self.blocks(before, width, params["layers_per_block"] + 1)}
             if index < len(widths):
                 time = self.time_stride(len(widths) - 1 - index)
-                level["upsamplers"] = nn.ModuleList([Upsample(width, time)])
+                level["upsamplers"] = nn.ModuleList([self.upsampler(width, time)])
             self.up_blocks.append(nn.ModuleDict(level))
-        self.conv_norm_out = GroupNorm(self.groups, widths[0])
-        self.conv_out = Conv(widths[0], self.out_channels, (3, 3))
+        self.conv_norm_out = self.norm(widths[0])
+        self.conv_out = self.conv(widths[0], self.out_channels, 3)
+
+    def upsampler(self, channels: int, time: int) -> nn.Module:
+        return Upsample(channels, time)
 
     def stages(self) -> list[Stage]:
         head = Head(self.conv_norm_out, self.conv_out)

@@ -52,6 +52,7 @@ _LTX_FOLDING |= {"downsample_type": ("spatial", "temporal", "spatiotemporal")}
 MORE_TINY = {
     "qwen": ("AutoencoderKLQwenImage", TINY["wan21"][1]),
     "flux2": ("AutoencoderKLFlux2", {**TINY["image"][1], "decoder_block_out_channels": (4, 4, 6, 8)}),
+    "hunyuan1": ("AutoencoderKLHunyuanVideo", TINY["cogvideox"][1]),
     "hunyuan": (
         "AutoencoderKLHunyuanVideo15",
         {"block_out_channels": (4, 8, 16, 16), "latent_channels": 4, "layers_per_block": 1}

@@ -32,6 +32,7 @@ pytestmark = pytest.mark.triton
 
 # The interpreter takes its time for each launch, so these have as few layers as show every kind.
 _WAN = {"base_dim": 3, "z_dim": 2, "dim_mult": [2, 2], "num_res_blocks": 1, "temporal_downsample": [True]}
+_CAUSAL = {"block_out_channels": [6, 6], "layers_per_block": 1, "norm_groups": 2, "temporal_compression": 2}
 TWO_LEVELS = {
     "cogvideox": (
         "cp_enc_dec.ContextParallel{}3D",
@@ -40,6 +41,7 @@ TWO_LEVELS = {
     "wan21": ("wan.Wan{}", _WAN),
     "wan22": ("wan.Wan{}", {**_WAN, "is_residual": True, "patch_size": 2}),
     "image": ("image_vae.Image{}", {"block_out_channels": [6, 6], "layers_per_block": 1, "norm_groups": 2}),
+    "hunyuan1": ("hunyuan1.Hunyuan1{}", _CAUSAL),
     "hunyuan": (
         "hunyuan.Hunyuan{}",
         {
@@ -97,6 +99,7 @@ CASES = {
         ("cogvideox", (13, 10, 6), {"height": 2, "width": 2, "chunk_frames": 8}),
         ("wan22", (9, 12, 4), {"time": 2, "height": 2, "chunk_frames": 4}),
         ("hunyuan", (7, 6, 4), {"time": 2, "height": 2, "chunk_frames": 4}),
+        ("hunyuan1", (5, 6, 4), {"time": 2, "height": 2}),
         ("ltx", (7, 6, 4), {"height": 2, "width": 2, "chunk_frames": 4}),
     ],
 }
@@ -146,6 +149,7 @@ def sample_on_triton(weights, shape, plan):
         ("wan22", (5, 12, 4), {"height": 2, "chunk_frames": 2}),
         ("wan22", (3, 4, 4), {"time": 2}),
         ("hunyuan", (3, 6, 4), {"height": 2}),
+        ("hunyuan1", (5, 6, 4), {"time": 2}),
     ],
 )
 def test_the_fusions_of_sampling_hold_over_ranks(family, shape, plan):

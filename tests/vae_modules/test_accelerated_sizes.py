@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from sgm.errors import UserError
+from tests.helpers.accelerated import check_case, decoded, encoded, noise
 from tests.helpers.marks import full
 from tests.helpers.memory import Watch
 from tests.helpers.ranks import launch
@@ -12,24 +12,10 @@ from tests.helpers.reference import (
     MORE_TINY,
     TINY,
     WITH_ALPHA,
-    diffusers_in_float64,
     relative_error,
-    takes_four_axes,
     tiny_diffusers_model,
 )
 from vae_modules import Plan, accelerate
-
-
-def noise(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
-
-
-def encoded(vae, x):
-    return vae.encode(x[:, :, 0] if takes_four_axes(vae) else x).latent_dist.parameters
-
-
-def decoded(vae, z):
-    return vae.decode(z).sample
 
 
 @pytest.mark.parametrize("ratio", [4, *full(1, 2, 8)])
@@ -76,26 +62,6 @@ CASES = [
 ]
 
 
-def result_and_gradients(vae, run, shape):
-    x = noise(1, *shape).double().requires_grad_()
-    y = run(vae, x)
-    weights = list((vae.encoder if run is encoded else vae.decoder).parameters())
-    loss = (y * noise(*y.shape)).sum()
-    for_x, *for_weights = torch.autograd.grad(loss, [x, *weights], materialize_grads=True)
-    with torch.no_grad():
-        return run(vae, x), y, for_x, torch.cat([each.flatten() for each in for_weights])
-
-
-def check_case(family, run, shape, plans):
-    reference = diffusers_in_float64(family)
-    expected = result_and_gradients(reference, run, shape)
-    for plan in plans:
-        ours = result_and_gradients(accelerate(tiny_diffusers_model(family).double(), plan), run, shape)
-        if dist.is_initialized():
-            dist.all_reduce(ours[-1])
-        assert max(map(relative_error, ours, expected)) < 1e-9, (family, shape, plan)
-
-
 @pytest.mark.parametrize("case", [*CASES[:2], *full(*CASES[2:])])
 def test_in_chunks_with_gradients(case):
     check_case(*case, [Plan(chunk_frames=8)])
@@ -113,9 +79,17 @@ def test_on_ranks_with_gradients():
 
 @pytest.mark.full
 @pytest.mark.parametrize("gradients", [False, True])
-@pytest.mark.parametrize(("run", "shape"), [(encoded, (3, 47, 61, 70)), (decoded, (4, 8, 6, 6))])
-def test_the_least_budget_holds(run, shape, gradients, tmp_path):
-    reference, x = tiny_diffusers_model("cogvideox"), noise(1, *shape).requires_grad_(gradients)
+@pytest.mark.parametrize(
+    ("family", "run", "shape"),
+    [
+        ("cogvideox", encoded, (3, 47, 61, 70)),
+        ("cogvideox", decoded, (4, 8, 6, 6)),
+        ("hunyuan1", encoded, (3, 16, 61, 70)),
+        ("hunyuan1", decoded, (4, 4, 8, 8)),
+    ],
+)
+def test_the_least_budget_holds(family, run, shape, gradients, tmp_path):
+    reference, x = tiny_diffusers_model(family), noise(1, *shape).requires_grad_(gradients)
 
     def result(vae):
         y = run(vae, x)

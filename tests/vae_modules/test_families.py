@@ -31,6 +31,8 @@ from vae_modules import Plan, load_vae
         *[("cogvideox", 25), ("wan21", 13), ("wan22", 9), ("qwen", 5), ("hunyuan", 13), ("ltx2", 13)],
         *[("ltx090", 9), ("ltx091", 9), ("ltx095", 9)],
         *[("ltx23", 9), ("qwen_rgba", 5), ("qwen21", 1)],
+        ("hunyuan1", 13),
+        pytest.param("hunyuan1", 1, marks=pytest.mark.full),
     ],
 )
 def test_outputs_and_gradients_equal_diffusers(family, frames):
@@ -61,7 +63,12 @@ def test_outputs_and_gradients_equal_diffusers(family, frames):
 @pytest.mark.parametrize("half", ["encoder", "decoder"])
 @pytest.mark.parametrize(
     "family",
-    ["hunyuan", "ltx2", "qwen21", *full(*TINY, "flux2", "ltx23", "ltx090", "ltx091", "ltx095", *OWN_OPTIONS)],
+    [
+        "hunyuan",
+        "ltx2",
+        "qwen21",
+        *full(*TINY, "flux2", "hunyuan1", "ltx23", "ltx090", "ltx091", "ltx095", *OWN_OPTIONS),
+    ],
 )
 def test_every_network_passes_the_check_that_users_run(family, half):
     check_network(getattr(model(family), half))

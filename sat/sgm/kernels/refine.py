@@ -140,11 +140,10 @@ def _reordered(cells: Tensor, old: str, new: str) -> Tensor:
 
 def fold_enlargement(weight: Tensor) -> Tensor:
     """The weight of `upsample_convolve`: [out, in, 3, 3] to [row phase * column phase * out, in, 2, 2]."""
+    return fold_taps(fold_taps(weight.to(wide_dtype(weight.dtype)), -1), -2).flatten(0, 2).to(weight.dtype)
 
-    def fold(taps: Tensor, dim: int) -> Tensor:
-        first, middle, last = taps.unbind(dim)
-        return torch.stack(
-            [torch.stack([first + middle, last], dim), torch.stack([first, middle + last], dim)]
-        )
 
-    return fold(fold(weight.to(wide_dtype(weight.dtype)), -1), -2).flatten(0, 2).to(weight.dtype)
+def fold_taps(taps: Tensor, dim: int) -> Tensor:
+    """Three taps along a doubled axis, as two taps for each of its two phases. The phases come first."""
+    first, middle, last = taps.unbind(dim)
+    return torch.stack([torch.stack([first + middle, last], dim), torch.stack([first, middle + last], dim)])

@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sgm.kernels import backend_of
-from sgm.kernels.deferred import Deferred, LocalOp, evaluate
+from sgm.kernels.deferred import Deferred, LocalOp, evaluate, wide_dtype
 from sgm.kernels.output import Cells
-from sgm.kernels.refine import Averages, Coarsen, FirstCell, Refine, Regroup
+from sgm.kernels.refine import Averages, Coarsen, FirstCell, Refine, Regroup, fold_taps
 from sgm.layers.conv import Conv, convolve_piece
 from sgm.parallel.region import Region
-from sgm.volumes.boxes import Box, Shape
+from sgm.volumes.boxes import Box, ReceptiveField, Shape
 from sgm.volumes.spill import Activation
 from sgm.volumes.volume import Volume, as_volume, pointwise_slices
 
@@ -101,16 +101,22 @@ def _plus(y: Any, shortcut: Volume | None, region: Region) -> Activation:
 
 
 def convolve_to_cells(
-    x: Activation | Deferred, conv: Conv, weight: Tensor, bias: Tensor | None, region: Region, cells: Cells
+    x: Activation | Deferred,
+    conv: Conv,
+    weight: Tensor,
+    bias: Tensor | None,
+    region: Region,
+    cells: Cells,
+    reaches: Sequence[ReceptiveField] | None = None,
 ) -> Activation:
-    """`conv` with this weight and bias, spread over `cells`: in one pass, where the backend can."""
+    """`conv` with this weight, bias and reach, spread over `cells`: in one pass, where the backend can."""
     convolve = partial(
         convolve_piece,
         x,
         weight,
         bias,
         region,
-        conv.reaches,
+        reaches or conv.reaches,
         conv.stepping,
         conv.fill,
         conv,
@@ -146,6 +152,30 @@ def upsample_convolve(
     bias = None if conv.bias is None else conv.bias.repeat(4)
     corners = cells_for(x, len(weight), region, time, 2, (1, 2, 2), overhang=1)
     return convolve_to_cells(x, conv, weight, bias, region, corners._replace(shortcut=shortcut))
+
+
+def upsample_convolve_causal(x: Activation, conv: Conv, region: Region, time: int) -> Activation:
+    """Double the height and width, repeat frames `time` (1 or 2) times, and then apply a 3x3x3 `conv`.
+
+    `conv` is causal, and repeats frame 0. Doubled frames fold as `upsample_convolve`'s rows do, so each voxel
+    has a 2x2x2 kernel: 8 taps instead of 27.
+    """
+    backend = backend_of(region, x)
+    if not backend.rewrites:
+        return conv(repeat(x, region, time, 2), region.zoomed((time, 2)))
+
+    def fold() -> Tensor:
+        wide = conv.weight.to(wide_dtype(conv.weight.dtype))
+        phases = [wide] if time == 1 else fold_taps(wide, 2).unbind()
+        folded = [backend.fold_enlargement(phase.flatten(1, 2)).to(conv.weight.dtype) for phase in phases]
+        return torch.cat(folded).unflatten(1, (conv.in_channels, -1))
+
+    weight = backend.cached((conv, "folded"), fold)
+    bias = None if conv.bias is None else conv.bias.repeat(4 * time)
+    taps = weight.shape[2]
+    reaches = (ReceptiveField(taps, 1, taps - 1, 0), *conv.reaches[1:])
+    corners = cells_for(x, len(weight), region, time, 2, (time, 2, 2), overhang=1)
+    return convolve_to_cells(x, conv, weight, bias, region, corners, reaches)
 
 
 class _ZeroFirstFrame(LocalOp):

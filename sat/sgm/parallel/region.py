@@ -63,11 +63,16 @@ class Framing:
         leading: The latents by which the first norm window is longer than the others.
         excess: The rows and the columns beyond the last whole latent, in latents. Negative if that latent
             falls short. Each depth has the whole pixels of them.
+        length: With `spare` frames, the video's latents.
+        spare: The frames beyond the last of them, in latents. Each depth has the whole frames of them. Only
+            norms over the whole clip let them change a latent.
     """
 
     first_share: Fraction | int = 0
     leading: int = 1
     excess: tuple[Fraction | int, Fraction | int] = (0, 0)
+    length: int | None = None
+    spare: Fraction | int = 0
 
     def first_frames(self, scale: Scale) -> int:
         """How many frames latent 0 stands for."""
@@ -75,11 +80,13 @@ class Framing:
 
     def frames(self, scale: Scale, latents: int) -> int:
         """`scale.frames`, under this framing."""
-        return latents and scale.frames(latents) + self.first_frames(scale) - 1
+        spare = int(self.spare * scale.time) if latents == self.length else 0
+        return latents and scale.frames(latents) + self.first_frames(scale) - 1 + spare
 
     def latents(self, scale: Scale, frames: int) -> int:
         """`scale.latents`, under this framing."""
-        return frames and scale.latents(max(1, frames - self.first_frames(scale) + 1))
+        latents = frames and scale.latents(max(1, frames - self.first_frames(scale) + 1))
+        return latents if self.length is None else min(latents, self.length)
 
     def excess_pixels(self, scale: Scale) -> list[int]:
         """The rows and the columns of `excess`."""

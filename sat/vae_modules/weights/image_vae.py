@@ -104,14 +104,14 @@ class ImageVae(Family):
         return lift_quant_convs(key)
 
     def original_key(self, key: str, params: Params) -> str:
-        return lift_quant_convs(_key_with_own_quant_convs(key, params))
+        return lift_quant_convs(ldm_key(key, params))
 
     def namings(self) -> list[Naming]:
         return [
             self.diffusers_key,
             _legacy_key,
             self.original_key,
-            _key_with_own_quant_convs,
+            ldm_key,
             self._mixed_key,
         ]
 
@@ -122,7 +122,7 @@ class ImageVae(Family):
         return rename(original, (r"(?<=attn_1\.)([qkv]|proj_out)", lambda match: projections[match[0]]))
 
     def infer(self, tensors: Tensors) -> Inference | None:
-        if (networks := _infer_networks(tensors)) is None or _BATCH_NORM[0] in tensors:
+        if (networks := infer_networks(tensors)) is None or _BATCH_NORM[0] in tensors:
             return None
         return *networks, LatentScale.unknown()
 
@@ -132,16 +132,13 @@ class ImageVae(Family):
         return recognition.recognise_scale(vae, others, metadata)
 
     def assumptions(self, encoder: Params, decoder: Params) -> str | None:
-        widths = [*encoder["block_out_channels"], *decoder["block_out_channels"]]
-        if any(width % _NORM_GROUPS for width in widths):
-            return f"it has {_NORM_GROUPS} norm groups, which do not divide its widths"
-        return None
+        return doubt_of_groups(encoder, decoder)
 
     def check_file(self, encoder: Params, decoder: Params, tensors: Tensors) -> None:
         # ComfyUI would build these layers, or leave them out, whatever the file holds.
         require(encoder, mid_attention=True)
         require_equal(encoder, decoder, "quant_conv")
-        networks = _infer_networks(tensors)
+        networks = infer_networks(tensors)
         # No reader can take other groups for 32 where 32 do not divide the widths.
         stated = ["norm_groups"] if self.assumptions(encoder, decoder) else []
         self.require_shown(encoder, decoder, networks and (*networks, LatentScale.unknown()), stated)
@@ -194,7 +191,7 @@ class Flux2(ImageVae):
         return options | {"decoder_block_out_channels": None if widths == ours else widths}
 
     def infer(self, tensors: Tensors) -> Inference | None:
-        if (networks := _infer_networks(tensors)) is None or _BATCH_NORM[0] not in tensors:
+        if (networks := infer_networks(tensors)) is None or _BATCH_NORM[0] not in tensors:
             return None
         config = self.diffusers_defaults | {"latent_channels": networks[0]["latent_channels"]}
         return *networks, self.read_buffers(config, tensors)
@@ -242,7 +239,15 @@ def _patch_channels(config: Params) -> int:
     return int(config["latent_channels"] * math.prod(config["patch_size"]))
 
 
-def _key_with_own_quant_convs(key: str, params: Params) -> str:
+def doubt_of_groups(encoder: Params, decoder: Params) -> str | None:
+    """The `assumptions` of a file whose widths rule out the published norm groups."""
+    widths = [*encoder["block_out_channels"], *decoder["block_out_channels"]]
+    if any(width % _NORM_GROUPS for width in widths):
+        return f"it has {_NORM_GROUPS} norm groups, which do not divide its widths"
+    return None
+
+
+def ldm_key(key: str, params: Params) -> str:
     """Return the name of our `key` in Flux.2's file. Every publisher's decoder begins at the finest level."""
     last_level = len(params["block_out_channels"]) - 1
     return rename(
@@ -254,12 +259,12 @@ def _key_with_own_quant_convs(key: str, params: Params) -> str:
     )
 
 
-def _infer_networks(tensors: Tensors) -> tuple[Params, Params] | None:
-    """Both networks' params, from tensors under the publishers' names or diffusers'."""
+def infer_networks(tensors: Tensors, ndim: int = 4) -> tuple[Params, Params] | None:
+    """Both networks' params, from tensors under the publishers' names or diffusers', with `ndim` axes."""
     is_original = "encoder.norm_out.weight" in tensors
     down, up, blocks = ("down", "up", "block") if is_original else ("down_blocks", "up_blocks", "resnets")
     first = tensors.get(f"encoder.{down}.0.{blocks}.0.conv1.weight")
-    if first is None or first.ndim != 4 or "encoder.norm_out.gamma" in tensors:  # which is Qwen-Image 2.1
+    if first is None or first.ndim != ndim or "encoder.norm_out.gamma" in tensors:  # which is Qwen-Image 2.1
         return None
 
     def widths(levels: str) -> list[int]:

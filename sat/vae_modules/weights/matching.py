@@ -110,7 +110,7 @@ def is_compiled_wrapper(module: nn.Module) -> bool:
 def _fits(found: torch.Size, wanted: torch.Size) -> bool:
     """A file may hold a linear layer as a convolution, and a 2-D convolution as a 3-D one of one frame."""
     is_one_frame = len(wanted) == 4 and found == (*wanted[:2], 1, *wanted[2:])
-    return is_one_frame or found in (wanted, (*wanted, 1, 1))
+    return is_one_frame or found in (wanted, (*wanted, 1, 1), (*wanted, 1, 1, 1))
 
 
 def _summarise(fault: str, items: list[str]) -> str:

@@ -13,6 +13,7 @@ from sgm.runs.checkpoint import UNRECORDED_PARAMS
 from vae_modules.weights.cogvideox import CogVideoX
 from vae_modules.weights.family import AUTOENCODER, Family, Params
 from vae_modules.weights.hunyuan import Hunyuan
+from vae_modules.weights.hunyuan1 import Hunyuan1
 from vae_modules.weights.image_vae import Flux2, ImageVae
 from vae_modules.weights.inflated import Inflated, InflatedFlux2
 from vae_modules.weights.ltx import LTX2, LTXVideo
@@ -158,6 +159,7 @@ for _family in (
     ImageVae(),
     Flux2(),
     Hunyuan(),
+    Hunyuan1(),
     LTXVideo(),
     LTX2(),
     Taesd(),

@@ -29,7 +29,8 @@ from vae_modules.weights.export import save_sat
 
 
 @pytest.mark.parametrize(
-    "family", ["ltx095", *full("qwen", "qwen21", "qwen_rgba", "flux2", "hunyuan", "ltx2", "ltx23")]
+    "family",
+    ["ltx095", *full("qwen", "qwen21", "qwen_rgba", "flux2", "hunyuan", "hunyuan1", "ltx2", "ltx23")],
 )
 def test_a_fine_tuned_model_goes_back_to_diffusers(family, tmp_path, data):
     source = tiny_diffusers_model(family)

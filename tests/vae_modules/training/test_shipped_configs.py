@@ -19,6 +19,7 @@ from tests.helpers.training import (
 DECODER = "model.params.decoder_config.params"
 NARROW_WAN = [f"{ENCODER}.base_dim=4", f"{ENCODER}.num_res_blocks=1"]
 NARROW_IMAGE = [f"{ENCODER}.block_out_channels=[4,8]", f"{ENCODER}.norm_groups=2"]
+NARROW_CAUSAL = [f"{ENCODER}.block_out_channels=[4,4,8,8]", f"{ENCODER}.norm_groups=2"]
 NARROW_LTX = [
     f"{ENCODER}.widths=[4,8,16,32,64]",
     f"{ENCODER}.depths=[1,1,1,1,1]",
@@ -31,6 +32,7 @@ NARROW = {
     "wan2_2": [f"{ENCODER}.base_dim=4", f"{DECODER}.base_dim=6"],
     "qwen_image": NARROW_WAN,
     "qwen_image2_1": [*NARROW_WAN, f"{DECODER}.base_dim=6"],
+    "hunyuan_video": NARROW_CAUSAL,
     "hunyuan_video1_5": [f"{ENCODER}.block_out_channels=[8,8,8,8,8]", f"{ENCODER}.latent_channels=4"],
     **dict.fromkeys(["stable_diffusion", "sdxl", "sd3", "flux", "flux2"], NARROW_IMAGE),
     **dict.fromkeys(["ltx_video", "ltx2"], NARROW_LTX),

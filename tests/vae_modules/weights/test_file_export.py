@@ -111,7 +111,9 @@ def test_the_header_lists_the_blocks_of_the_first_release():
     assert config["spatial_padding_mode"] == "zeros"  # without it, ComfyUI's decoder reflects
 
 
-@pytest.mark.parametrize("name", ["flux2", "qwen_image2_1", "hunyuan_video1_5", "ltx_video", "ltx2"])
+@pytest.mark.parametrize(
+    "name", ["flux2", "qwen_image2_1", "hunyuan_video", "hunyuan_video1_5", "ltx_video", "ltx2"]
+)
 def test_a_published_size_has_no_obstacle(name):
     vae = load_vae(None, device="meta", config=shipped(name))
     assert export_obstacle(vae) is None
@@ -127,6 +129,7 @@ def test_a_published_size_has_no_obstacle(name):
         ("flux2", ["encoder", "decoder"], {"quant_conv": False}, "`quant_conv` is False"),
         ("qwen21", ["encoder", "decoder"], {"is_residual": False}, "`is_residual` is False"),
         ("qwen21", ["decoder"], {"image_channels": 16}, "`image_channels` is 4 in the encoder"),
+        ("hunyuan1", ["encoder", "decoder"], {"temporal_compression": 2}, "`temporal_compression` is 2"),
         ("hunyuan", ["encoder", "decoder"], {"image_channels": 4}, "`image_channels` is 4"),
         ("cogvideox", ["decoder"], {"num_res_blocks": 2}, "`num_res_blocks` is 1 in the encoder"),
         ("ltx090", [], {}, "`widths` go from 4 to 6"),

@@ -290,6 +290,7 @@ def test_json_may_have_a_byte_order_mark(tmp_path):
         ("ltx090", {"encoder_causal": False}, "`encoder_causal` is False"),
         ("ltx2", {"decoder_spatial_padding_mode": "circular"}, "padding_mode"),
         ("hunyuan", {"spatial_compression_ratio": 4}, "`spatial_compression_ratio` is 4"),
+        ("hunyuan1", {"spatial_compression_ratio": 4}, "`spatial_compression_ratio` is 4"),
     ],
 )
 def test_options_that_we_lack_are_refused_by_name(family, options, message):

@@ -24,7 +24,7 @@ FLUX = {**STABLE_DIFFUSION, "latent_channels": 16, "use_quant_conv": False, "use
         pytest.param(*PUBLISHED["qwen_image2_1"], (1,), id="qwen_image2_1"),
         *(
             pytest.param(*PUBLISHED[name], (1, 5), id=name)
-            for name in ("qwen_image", "flux2", "hunyuan_video1_5")
+            for name in ("qwen_image", "flux2", "hunyuan_video", "hunyuan_video1_5")
         ),
         *(
             pytest.param(*PUBLISHED[name], (9,), id=name)
