@@ -40,6 +40,7 @@ SAMPLING_KEYS = (
     "gradients",
     "i3d",
     "input",
+    "latents",
     "load",
     "lossless",
     "max_failure_share",

@@ -249,8 +249,8 @@ def test_cpu_offload(device, offload, resting_place, offload_first):
 
 
 def test_what_cannot_be_accelerated_is_refused_by_name():
-    with torch.device("meta"), pytest.raises(UserError, match=r"AutoencoderTiny is not.*AutoencoderKLWan"):
-        accelerate(diffusers.AutoencoderTiny())
+    with torch.device("meta"), pytest.raises(UserError, match=r"AutoencoderDC is not.*AutoencoderKLWan"):
+        accelerate(diffusers.AutoencoderDC())
     with pytest.raises(UserError, match="not a CogVideoXPipeline"):
         accelerate(PIPELINES["cogvideox"]()[0])
 

@@ -58,7 +58,7 @@ class Comparison:
     Example:
         >>> from sgm.metrics import evaluate_reconstructions, evaluate_videos
         >>> rows = {"ours": evaluate_videos(vae, "clips"), "copy": evaluate_reconstructions("clips", "clips")}
-        >>> Comparison(rows).save("table.md")
+        >>> written = Comparison(rows).save("table.md")
         >>> print(Comparison(rows).table())
         Model  Clips           PSNR ...
         ours       2 ...
