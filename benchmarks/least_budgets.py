@@ -32,7 +32,7 @@ class Case(NamedTuple):
             x = torch.rand(1, 3, *self.size, device=device, dtype=vae.dtype)
             return vae, torch.no_grad()(lambda: vae.encode(x, sample=False))
         frames, *sides = self.size
-        shape = (vae.encoder.in_scale.latents(frames), *(side // vae.space_factor for side in sides))
+        shape = (vae.timeline.latents(frames), *(side // vae.space_factor for side in sides))
         z = torch.randn(1, vae.latent_channels, *shape, device=device, dtype=vae.dtype, requires_grad=True)
 
         @torch.set_grad_enabled(self.gradients)

@@ -10,6 +10,8 @@ from torch import Tensor
 from benchmarks.released_weights import REPOSITORIES, cached
 from vae_modules import Plan, load_vae
 from vae_modules.autoencoder import VideoAutoencoder
+from vae_modules.weights.matching import match_weights
+from vae_modules.weights.minimax import MiniMaxH3
 
 _LTX_1024 = {  # the decoder from LTX-Video 0.9.1 on
     "decoder_block_out_channels": (256, 512, 1024),
@@ -49,6 +51,7 @@ PUBLISHED: dict[str, tuple[str, dict[str, Any]]] = {
     "flux2": ("AutoencoderKLFlux2", {}),
     "hunyuan_video": ("AutoencoderKLHunyuanVideo", {}),
     "hunyuan_video1_5": ("AutoencoderKLHunyuanVideo15", {}),
+    "minimax_h3": ("AutoencoderKLMiniMaxH3", {}),
     "ltx090": ("AutoencoderKLLTXVideo", {}),
     "ltx091": (
         "AutoencoderKLLTXVideo",
@@ -98,6 +101,7 @@ GPU_SIZES = {  # frames, height, width
     },
     "hunyuan_video": dict.fromkeys(["decode", "encode"], (33, 480, 832)),
     "hunyuan_video1_5": dict.fromkeys(["decode", "encode"], (33, 480, 832)),
+    "minimax_h3": dict.fromkeys(["decode", "encode"], (124, 768, 1344)),
     **{name: dict.fromkeys(["decode", "encode"], (121, 512, 768)) for name in PUBLISHED if "ltx" in name},
 }
 
@@ -140,12 +144,22 @@ class Setting:
             model.use_framewise_encoding = model.use_framewise_decoding = False
         with torch.no_grad():
             for name, parameter in model.named_parameters():
-                if "norm" in name and "conv" not in name:
+                if ("norm" in name and "conv" not in name) or name.endswith((".scale1", ".scale2")):
                     parameter.add_(0.2 * torch.randn_like(parameter))
         return torch.nn.Module.to(model, self.dtype)
 
     def ours(self, peer: Any = None, **plan: Any) -> VideoAutoencoder:
-        return load_vae(peer or self.peer(), self.dtype, self.device, Plan(kernels=self.kernels, **plan))
+        peer = peer or self.peer()
+        is_large = self.family == "minimax_h3"
+        vae = load_vae(
+            peer, self.dtype, "meta" if is_large else self.device, Plan(kernels=self.kernels, **plan)
+        )
+        if is_large:  # as under `accelerate`: diffusers' pixels, and one copy of the 10 GB of weights
+            MiniMaxH3().follow(vae, peer)
+            weights = peer.state_dict()
+            names = match_weights(vae, weights, self.family)
+            vae.load_state_dict({ours: weights[theirs] for ours, theirs in names.items()}, assign=True)
+        return vae
 
     def video(self) -> Tensor:
         channels = replace(self, device="meta").ours().encoder.in_channels
@@ -153,7 +167,7 @@ class Setting:
 
     def latent(self) -> Tensor:
         vae, (frames, *sides) = replace(self, device="meta").ours(), self.size
-        size = (vae.encoder.in_scale.latents(frames), *(side // vae.space_factor for side in sides))
+        size = (vae.timeline.latents(frames), *(side // vae.space_factor for side in sides))
         return self._noise(vae.latent_channels, *size)
 
     def _noise(self, *shape: int) -> Tensor:

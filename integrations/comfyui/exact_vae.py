@@ -87,11 +87,11 @@ class ExactVAE:
     def decode_tiled(self, samples: Tensor, tile_x: int | None = None, *_: Any, **__: Any) -> Tensor:
         """`decode`, or if that does not fit, tiles of `tile_x` latents a side."""
         tile = tile_x * self.upscale_ratio if tile_x else _DEFAULT_TILE
-        return _exact_or_tiled(self._decode, samples, tile)
+        return self._exact_or_tiled(self._decode, samples, tile)
 
     def encode_tiled(self, pixels: Tensor, tile_x: int | None = None, *_: Any, **__: Any) -> Tensor:
         """`encode`, or if that does not fit, tiles of `tile_x` pixels a side."""
-        return _exact_or_tiled(self._encode, pixels, tile_x or _DEFAULT_TILE)
+        return self._exact_or_tiled(self._encode, pixels, tile_x or _DEFAULT_TILE)
 
     def videos_in(self, samples: Tensor) -> list[Tensor]:
         """The latents of each video in a batch. An image VAE's batch is the frames of one."""
@@ -126,9 +126,20 @@ class ExactVAE:
     def temporal_compression_decode(self) -> int | None:
         return self.vae.time_factor if self._is_video else None
 
+    def _exact_or_tiled(self, run: Callable[[Tensor, int | None], Tensor], x: Tensor, tile: int) -> Tensor:
+        try:
+            return run(x, None)
+        except NoRoomError:
+            if self.vae.decoder.tiles:
+                raise
+            logger.warning(
+                "The exact result does not fit in memory_gib, so tiles of %d pixels are used.", tile
+            )
+        return run(x, tile)  # outside the handler, whose traceback holds the tensors
+
     def _decode(self, samples: Tensor, tile: int | None) -> Tensor:
         z = self._own_latents(samples)
-        length = self.vae.decoder.out_scale.frames(z.shape[2])
+        length = self.vae.timeline.frames(z.shape[2])
         height, width = (side * self.vae.decoder.out_scale.space for side in z.shape[3:])
         # Filled in place, since joining the pieces would hold the video twice.
         videos = torch.empty(len(z), length, height, width, self.output_channels, device=self.output_device)
@@ -143,7 +154,7 @@ class ExactVAE:
 
     def _encode(self, pixels: Tensor, tile: int | None) -> Tensor:
         x = self._own_videos(pixels)
-        length = self.vae.encoder.in_scale.latents(x.shape[2])
+        length = self.vae.timeline.latents(x.shape[2])
         rows, columns = (side // self.vae.space_factor for side in x.shape[3:])
         with self._running(self.vae.encoder, (len(x), self.vae.latent_channels, length, rows, columns), tile):
             z = torch.cat([self._latent_of(clip) for clip in x.split(1)])
@@ -178,7 +189,7 @@ class ExactVAE:
         x = pixels[..., : self.vae.encoder.in_channels].movedim(-1, 1)
         if x.ndim == 4:
             x = x.transpose(0, 1)[None] if self._is_video else x[:, :, None]
-        x = x[:, :, : self.vae.encoder.in_scale.trimmed(x.shape[2])]
+        x = x[:, :, : self.vae.timeline.trimmed(x.shape[2])]
         return x[..., centre(height, least), centre(width, least)]
 
     def _own_latents(self, samples: Tensor) -> Tensor:
@@ -204,7 +215,11 @@ class ExactVAE:
         """Have ComfyUI make room and load the weights, which stay until it unloads them."""
         model_management.load_models_gpu([self.patcher], memory_required=self._budget, force_full_load=True)
         self.vae.plan = Plan(memory=self._budget, tiles=tile)
-        with _in_terms_of_the_nodes(tile), reporting_progress(network, latent_shape), torch.no_grad():
+        with (
+            _in_terms_of_the_nodes(network, tile),
+            reporting_progress(network, latent_shape),
+            torch.no_grad(),
+        ):
             yield
 
 
@@ -213,18 +228,12 @@ def _streams(network: Network, clip: Tensor) -> bool:
     return clip.shape[2] > 1 and network.window != CLIP
 
 
-def _exact_or_tiled(run: Callable[[Tensor, int | None], Tensor], x: Tensor, tile: int) -> Tensor:
-    try:
-        return run(x, None)
-    except NoRoomError:
-        logger.warning("The exact result does not fit in memory_gib, so tiles of %d pixels are used.", tile)
-    return run(x, tile)  # outside the handler, whose traceback holds the tensors
-
-
 @contextmanager
-def _in_terms_of_the_nodes(tile: int | None) -> Iterator[None]:
+def _in_terms_of_the_nodes(network: Network, tile: int | None) -> Iterator[None]:
     """The library's advice on memory names the keys of a plan, which no node has."""
     otherwise = "lower tile_size" if tile else "use ComfyUI's tiled Encode or Decode node, which approximates"
+    if network.tiles:
+        otherwise = "use a smaller size"
     try:
         yield
     except OverBudgetError as error:

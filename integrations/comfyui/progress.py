@@ -9,6 +9,7 @@ from comfy import model_management, utils
 from torch import nn
 
 from sgm.layers import Chain, Conv, Network, Stage
+from vae_modules.minimax import TransformerBlock
 
 _STEPS = 100
 
@@ -47,8 +48,9 @@ def reporting_progress(network: Network, latent_shape: Sequence[int]) -> Iterato
 
 
 def _counted_layers(module: nn.Module) -> list[nn.Module]:
-    """Its convolutions. An upsampler stands for its own, since it may use their weights without a call."""
+    """Its convolutions and transformer blocks."""
+    # An upsampler stands for its own convolutions, since it may use their weights without a call.
     is_upsampler = isinstance(module, Stage) and not isinstance(module, Chain) and max(module.zoom) > 1
-    if is_upsampler or isinstance(module, Conv):
+    if is_upsampler or isinstance(module, Conv | TransformerBlock):
         return [module]
     return [layer for child in module.children() for layer in _counted_layers(child)]

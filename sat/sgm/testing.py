@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from sgm.errors import UserError
 from sgm.inference.calls import Call
 from sgm.inference.conditions import checked_conditions, takes_timestep
 from sgm.inference.contract import check_structure, foreign_stages
@@ -58,6 +59,10 @@ def check_network(network: Network, latents: Sequence[int] | None = None, tolera
         >>> check_network(CompactDecoder(ch=4, num_res_blocks=1, z_channels=2, patch_size=(2, 2)))
     """
     check_structure(network)
+    if network.tiles:
+        raise UserError(
+            f"{type(network).__name__} has tiles of its own, which no plan cuts: nothing to check."
+        )
     with torch.random.fork_rng([]), torch.device("cpu"), torch.inference_mode(False):
         torch.default_generator.manual_seed(0)
         network = copy.deepcopy(network).to("cpu", torch.float64).eval().requires_grad_()

@@ -45,6 +45,7 @@ from vae_modules.diffusers_time_tiles import in_time_tiles
 from vae_modules.loading import load_vae
 from vae_modules.weights.hunyuan1 import Hunyuan1
 from vae_modules.weights.matching import match_weights, own_weights
+from vae_modules.weights.registry import family_of_class
 from vae_modules.weights.tiny import Taesd
 
 logger = logging.getLogger(__name__)
@@ -147,12 +148,17 @@ class _Accelerated(nn.Module):
             self._fetch_offloaded()
             with self._shared_weights():
                 with self._model.runner.shared_refusal(self._model.decoder):
-                    check_unmodified(self, self._stock_settings)
+                    self._follow_settings()
                 yield
 
         session.around = around
         session.settings["checkpoint"] = bool(self.is_gradient_checkpointing)
         return session
+
+    def _follow_settings(self) -> None:
+        """Take up what a user has set since the last call, or refuse it."""
+        check_unmodified(self, self._stock_settings)
+        family_of_class(self._diffusers_class.__name__).follow(self._model, self)
 
     def _fetch_offloaded(self) -> None:
         """As diffusers' own `encode` and `decode` do first."""
@@ -192,7 +198,7 @@ class _Accelerated(nn.Module):
         network: Network = getattr(self._model, name)
         is_timed = takes_timestep(network)
         with shared_refusal(runner.grid, x.device):
-            check_unmodified(self, self._stock_settings)
+            self._follow_settings()
             check_input(network, x)
             frames, framing = diffusers_framing(network, x.shape[2:])
             if is_timed and timestep is None:
@@ -208,7 +214,7 @@ class _Accelerated(nn.Module):
                 y = runner(network, x[:, :, :frames], **settings)
             except OverBudgetError:
                 with shared_refusal(runner.grid, x.device):
-                    if not self.use_tiling:
+                    if network.tiles or not self.use_tiling:
                         raise
                 y = Runner(replace(runner.effective_plan, tiles=True))(network, x[:, :, :frames], **settings)
         return network.clamped(y)

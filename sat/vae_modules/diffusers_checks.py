@@ -20,7 +20,9 @@ _RUN_SETTING = re.compile(
     r"_|tile_|use_framewise_|(training|gradient_checkpointing|fused_projections|use_slicing|use_tiling)$"
 )
 # diffusers' attention processors that differ only in speed and memory.
-_PLAIN_PROCESSOR = re.compile(r"diffusers\..*\.(Fused|Sliced|XFormers|XLAFlash)?AttnProcessor(2_0|NPU)?")
+_PLAIN_PROCESSOR = re.compile(
+    r"diffusers\..*\.(Fused|Sliced|XFormers|XLAFlash|MiniMaxH3Video)?AttnProcessor(2_0|NPU)?"
+)
 # The hooks of Hugging Face's `accelerate` that only move tensors.
 _DEVICE_HOOKS = ("AlignDevicesHook", "CpuOffload")
 

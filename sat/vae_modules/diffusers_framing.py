@@ -31,6 +31,9 @@ def diffusers_framing(network: Network, size: Shape) -> tuple[int, Framing]:
     elif network.window == CLIP and (spare := frames - network.in_scale.trimmed(frames)):
         scale = network.in_scale  # no latent reads the spare frames, but every norm does
         framing = Framing(length=scale.complete_latents(frames), spare=Fraction(spare, scale.time))
+    elif network.tiles:
+        framing = Framing()
+        frames = _in_clips(network, frames)
     else:
         if not isinstance(network, WanEncoder):  # which drops spare frames before any layer sees them
             _lengths(network, _TIME, frames)
@@ -48,6 +51,9 @@ def output_size(network: Network, size: Shape) -> Shape:
         frames += (1 - size[_TIME] % 2) * (after.time - 1)
     if isinstance(network, QwenImage21Encoder):
         frames = 1
+    if network.tiles:
+        read = _in_clips(network, size[_TIME])
+        frames = (network.timeline.frames if network.tiles.looks_ahead else network.timeline.latents)(read)
     return frames, *(_lengths(network, axis, size[axis])[1] * after.space for axis in (_HEIGHT, _WIDTH))
 
 
@@ -58,6 +64,19 @@ def _require_still(network: Network, frames: int) -> None:
             f"This VAE is for stills, and cannot take {frames} frames in diffusers. Put the frames in the "
             "batch, or use `load_vae`, which takes each frame by itself."
         )
+
+
+def _in_clips(network: Network, frames: int) -> int:
+    """The frames that MiniMax-H3 reads. Its encoder drops the last latents, and with them any real frames."""
+    assert network.tiles is not None
+    timeline = network.timeline
+    if not network.tiles.looks_ahead:
+        latents = ceil_div(frames, timeline.frames(timeline.clip)) * timeline.clip
+        dropped = -timeline.tail % timeline.clip
+        return min(frames, timeline.frames(latents - dropped))
+    if frames <= timeline.tail:
+        raise UserError(f"This VAE cannot decode {frames} latent frames in diffusers. `load_vae` can.")
+    return frames
 
 
 def _in_batches(network: Network, frames: int) -> Framing:

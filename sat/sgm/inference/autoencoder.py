@@ -34,6 +34,7 @@ from sgm.parallel.eager import eager
 from sgm.parallel.execution import Execution
 from sgm.parallel.region import Region, Scale
 from sgm.parallel.sharding import join, take
+from sgm.parallel.timeline import Timeline
 from sgm.parallel.windows import CLIP
 from sgm.volumes.boxes import Box, ceil_div
 from sgm.volumes.volume import default_slice_bytes
@@ -46,8 +47,9 @@ class Autoencoder(nn.Module, ABC):
     """A video VAE whose result does not depend on how a video is split across ranks or into chunks.
 
     Videos are `[B, 3, T, H, W]` in [-1, 1]. Latents are `[B, C, t, h, w]`, with no latent scale applied:
-    `t = 1 + ceil((T - 1) / time_factor)`, `h = ceil(H / space_factor)`, and `w` likewise. An image
-    model's whole calls also take `[B, C, H, W]`, and then return that rank.
+    `t = 1 + ceil((T - 1) / time_factor)`, `h = ceil(H / space_factor)`, and `w` likewise. A model that
+    works in clips has other lengths, which its `timeline` gives. An image model's whole calls also take
+    `[B, C, H, W]`, and then return that rank.
 
     A decoder that is built with 12 channels for an encoder's 3, or 16 for 4, ends with a pixel shuffle. Its
     pictures, and so reconstructions, are then `upscale` times as high and wide.
@@ -131,6 +133,11 @@ class Autoencoder(nn.Module, ABC):
     def time_factor(self) -> int:
         """Video frames for each latent frame after the first."""
         return self.encoder.in_scale.time
+
+    @property
+    def timeline(self) -> Timeline:
+        """How many frames its latents stand for, and which lengths it takes without padding."""
+        return self.encoder.timeline
 
     @property
     def space_factor(self) -> int:
@@ -433,7 +440,7 @@ class Autoencoder(nn.Module, ABC):
         }
         plan = plan or self.runner.effective_plan
         device = torch.device(device or self.device)
-        latents = self.encoder.in_scale.latents(frames)
+        latents = self.timeline.latents(frames)
         at_once = latents if gradients or any(network.window == CLIP for network in networks[task]) else None
         space = self.decoder.out_scale.space if task == "decode" else self.space_factor
         rows, columns = (ceil_div(length, space) for length in (height, width))
@@ -488,7 +495,7 @@ class Autoencoder(nn.Module, ABC):
         """Decode `z` as the continuation of the previous call, and keep the session open unless `last`."""
         with self.runner.shared_refusal(self.decoder):
             check_input(self.decoder, z)
-            if self.decoder.lag:
+            if self.decoder.lag or self.decoder.tiles:
                 raise UserError(
                     "This decoder looks ahead, so a call cannot return its latents' frames before it has the "
                     "next ones. Use decode_stream or decode_session in place of clear_fake_cp_cache=False."
@@ -553,6 +560,8 @@ class Autoencoder(nn.Module, ABC):
             return join(x, Region.of_shards(x, grid))
 
     def _to_shard(self, x: Tensor, scale: Scale, start: int = 0) -> Tensor:
+        if self.decoder.tiles:  # whose frames do not follow `scale`
+            scale = Scale(1, scale.space)
         time = range(start, scale.latents(scale.frames(start) + x.shape[2]))
         latents = Box(time, *(range(length // scale.space) for length in x.shape[3:]))
         return take(
@@ -581,4 +590,9 @@ def _check_parts(encoder: Network, regularizer: Any, decoder: Network) -> None:
             f"The encoder gives {encoder.out_channels} channels at {encoder.in_scale}, but the decoder takes "
             f"{decoder.in_channels} latent channels at {decoder.out_scale}, for which "
             f"{type(regularizer).__name__} needs {' or '.join(map(str, widths))}. Make their params agree."
+        )
+    if encoder.timeline != decoder.timeline:
+        raise UserError(
+            f"The encoder's latents follow {encoder.timeline}, and the decoder's {decoder.timeline}. A "
+            "network that works in clips, as MiniMax-H3's do, needs a partner with the same clips."
         )

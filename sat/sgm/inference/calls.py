@@ -61,10 +61,13 @@ class Call:
         like = next(self.network.parameters())
         scale = self.network.in_scale
         batch, _, frames, height, width = self.shape
+        latents = self.framing.latents(scale, frames)
+        if self.network.tiles and not self.network.tiles.looks_ahead:
+            latents = self.network.timeline.latents(frames)
         return Workload(
             networks=self.together or [self.network],
             batch=batch,
-            latents=None if self.is_stream else self.framing.latents(scale, frames),
+            latents=None if self.is_stream else latents,
             rows=ceil_div(height, scale.space),
             columns=ceil_div(width, scale.space),
             dtype=like.dtype,
@@ -111,6 +114,7 @@ class Call:
             **plan_facts(self.plan, device),
             "the weights' count": sum(map(torch.numel, weights)),
             "the norm window": network.window,
+            "the network's own tiles": network.tiles,
             "the weights' type": weights[0].dtype,
             "the weights' device": device.type,
             "autocast": torch.get_autocast_dtype(device.type) if autocast else "off",

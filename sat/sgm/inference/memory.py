@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -50,7 +51,14 @@ def estimate(work: Workload, schedule: Schedule, plan: Plan) -> Usage:
     """What the rank that needs the most will use."""
     steps = [*itertools.chain(*work.steps)]
     itemsize = work.dtype.itemsize
-    if plan.tile_side is None:
+    if work.tiles:
+        piece = Piece(work.tile, replace(schedule, chunk=None), 1, work.tile.rows, work.tile.columns)
+        clips = ceil_div(work.latents or 2**31, work.tiles.clip)
+        at_once = min(clips, (schedule.chunk or 2**31) // work.tiles.clip)
+        in_flight = (at_once - 1) * work.tiles.clip + piece.chunk_latents
+        # A rank with no tile in a chunk runs one all the same.
+        graphs: float = ceil_div(clips, at_once) * ceil_div(at_once * work.tiles_in_clip, plan.ranks)
+    elif plan.tile_side is None:
         piece = Piece(
             work, schedule, plan.time, ceil_div(work.rows, plan.height), ceil_div(work.columns, plan.width)
         )
@@ -74,10 +82,10 @@ def estimate(work: Workload, schedule: Schedule, plan: Plan) -> Usage:
 
     weights = work.weight_counts
     if schedule.keep_layouts:
-        kept += sum(layout_bytes(count, work.device, work.dtype) for count in weights)
+        kept += sum(layout_bytes(sum(counts), work.device, work.dtype) for counts in work.laid_out)
     if work.gradients:
         kept += sum(weights) * itemsize
-    if schedule.backward_by_chunks:
+    if schedule.backward_by_chunks and not work.tiles:
         kept += max(weights) * (itemsize + max(4, itemsize))  # a chunk's gradients, and their total
     if schedule.stripes is not None:
         activations, largest = striped_activations(piece, plan)

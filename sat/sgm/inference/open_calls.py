@@ -16,6 +16,7 @@ from sgm.inference.budgets import store_for
 from sgm.inference.calls import HORIZON, Call, Options, check_continues, check_input, tracks_gradients
 from sgm.inference.memory import estimate
 from sgm.inference.microbatch import Batch, gather, scatter
+from sgm.inference.own_tile_streams import OwnTileStream
 from sgm.inference.schedule import schedule_of
 from sgm.inference.streams import Stream, TiledStream, backend_for
 from sgm.inference.striped_streams import StripedStream
@@ -44,7 +45,9 @@ class OpenCall:
         # From the first piece that needs gradients, since the history passes them on.
         self._claim: BackwardClaim | None = None
         kind: Callable[..., Stream] = TiledStream if call.plan.tiles else Stream
-        if (layout := call.work.layouts(schedule.stripes)[call.place]) is not None:
+        if call.network.tiles:
+            kind = OwnTileStream
+        elif (layout := call.work.layouts(schedule.stripes)[call.place]) is not None:
             kind = partial(StripedStream, layout=layout)
         spill = _spill(call, schedule)
         self._streams = [
@@ -96,7 +99,7 @@ class OpenCall:
         outputs = []
         with closing(self._backend), self._roll_call():
             for stream, part in self._split(x):
-                if stream.schedule.backward_by_chunks:
+                if stream.schedule.backward_by_chunks and not self.call.network.tiles:
                     outputs.append(run_with_backward_by_chunks(stream, part))
                 else:
                     outputs.append(stream.feed(part, last=True))

@@ -118,9 +118,8 @@ class Piece:
 
     def saved_bytes(self, step: SizedStage) -> float:
         """What a stage's graph keeps for one chunk."""
-        return 2.2 * (self.bytes(step.input) + self.bytes(step.output)) + 2 * (
-            sum(self.halos(step)) + self.gathered_bytes(step)
-        )
+        own = 2.2 * self.bytes(step.input) + (2.2 + step.stage.saves) * self.bytes(step.output)
+        return own + 2 * (sum(self.halos(step)) + self.gathered_bytes(step))
 
     def graph_bytes(self, steps: Sequence[SizedStage], graphs: float, history: int) -> float:
         """So many chunks' graphs and one backward pass. With checkpointing, each also keeps `history`."""

@@ -146,8 +146,9 @@ class Runner:
             if any(call.grid.gather_counts(wrapped, torch.device("cpu"))):
                 call = replace(call, striped=False)
         schedule, budget = plan_call(call, budget)
-        in_chunks = not is_one_chunk(call.work, schedule.chunk)
-        check_cuts(call.network, Grid() if call.plan.tiles else call.grid, in_chunks)
+        if not call.network.tiles:
+            in_chunks = not is_one_chunk(call.work, schedule.chunk)
+            check_cuts(call.network, Grid() if call.plan.tiles else call.grid, in_chunks)
         return OpenCall(call, schedule, budget)
 
 

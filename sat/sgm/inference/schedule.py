@@ -5,7 +5,7 @@ import math
 import weakref
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from sgm.errors import UserError
 from sgm.inference.calls import Call
@@ -27,6 +27,7 @@ _STRIPE_COUNTS = (2, 3, 4, 5, 6, 8, 11, 15, 22, 32, 48, 64)
 _STRIPED_CHUNKS = (1, 2, 4)  # of the shortest chunk: a narrow stripe repays its weights only over many frames
 _SEGMENTS = (32, 24, 16, 12, 8, 4)  # latents: longer ones repeat less, and hold more frames back
 _KEPT_SEARCHES = 64
+_IDLE_SHARE = 0.1  # of the ranks' time, that a chunk's last tiles may waste
 
 _searches: weakref.WeakKeyDictionary[Network, dict[Hashable, Schedule]] = weakref.WeakKeyDictionary()
 
@@ -35,6 +36,12 @@ class OverBudgetError(UserError):
     """No exact schedule fits."""
 
     least: int  # the bytes that would do
+
+    @classmethod
+    def of(cls, message: str, least: int) -> Self:
+        refusal = cls(message)
+        refusal.least = least
+        return refusal
 
 
 def schedule_of(call: Call, budget: int | None) -> Schedule:
@@ -62,11 +69,13 @@ def choose_schedule(work: Workload, plan: Plan, budget: int | None, checkpoint: 
 
 
 def _quickest(work: Workload, plan: Plan, budget: int | None, checkpoint: bool) -> Schedule | None:
+    if work.tiles and plan.tiles:
+        raise UserError("This model has tiles of its own, which define its result. Unset plan.tiles.")
     default = next(_resident(work, plan, checkpoint))
     if budget is None or (not work.striped and estimate(work, default, plan).device <= budget):
         return default
     # A search takes tenths of a second, and a data set has few shapes.
-    facts = (*work.weight_counts, *work.head_inputs, *itertools.chain(*work.striped_runs))
+    facts = (work.tiles, *work.weight_counts, *work.head_inputs, *itertools.chain(*work.striped_runs))
     key = (replace(work, networks=()), facts, chunk_step(work, plan), plan, budget, checkpoint)
     searches = _searches.setdefault(work.networks[0], {})
     if (found := searches.get(key)) is None and (found := _search(work, plan, budget, checkpoint)):
@@ -141,10 +150,14 @@ def _over_budget(
     pinned = "".join(
         f"unset plan.{name}, " for name in ("chunk_frames", "micro_batch") if getattr(plan, name)
     )
-    message = (
+    facts = (
         f"This does not fit in {format_bytes(budget)} a rank: the least that would do is "
-        f"{format_bytes(least)}. Raise plan.memory, {pinned}or share each frame among more ranks "
-        "(plan.height, plan.width). "
+        f"{format_bytes(least)}."
+    )
+    if works[0].tiles:
+        return OverBudgetError.of(f"{facts} Raise plan.memory, {pinned}or use a smaller type or size.", least)
+    message = (
+        f"{facts} Raise plan.memory, {pinned}or share each frame among more ranks (plan.height, plan.width). "
     )
     if not plan.may_spill(works[0].device) and (spilled := least_under(offload=".")) < least:
         message += f"With a folder to spill to (plan.offload), {format_bytes(spilled)} would do. "
@@ -153,15 +166,15 @@ def _over_budget(
     message += (
         f", which are approximate, {format_bytes(tiled)} would do." if tiled < least else " it needs no less."
     )
-    refusal = OverBudgetError(message)
-    refusal.least = least
-    return refusal
+    return OverBudgetError.of(message, least)
 
 
 def _resident(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
     """The schedules that keep whole frames on the device. The first is the default."""
     for schedule in _ever_smaller(work, plan, checkpoint):
         repeats = plan.tiles or schedule.micro_batch < work.batch or not is_one_chunk(work, schedule.chunk)
+        if work.tiles:
+            repeats = not work.gradients and (repeats or work.tiles_in_clip > 1)
         if repeats and (schedule.backward_by_chunks or not work.gradients):
             yield replace(schedule, keep_layouts=True)
         yield schedule
@@ -227,7 +240,7 @@ def _striped(work: Workload, plan: Plan) -> Iterator[Schedule]:
 
 def _spilling(work: Workload, plan: Plan, checkpoint: bool) -> Iterator[Schedule]:
     """The schedules that spill all the history, and the activations of ever smaller stages."""
-    if not plan.may_spill(work.device):
+    if work.tiles or not plan.may_spill(work.device):
         return
     sizes = {step.output.spill_size for step in itertools.chain(*work.steps)} - {0}
     micro_batch = min(plan.micro_batch or 1, work.batch)
@@ -269,6 +282,8 @@ def _chunk_lengths(work: Workload, plan: Plan) -> list[int | None]:
     step = chunk_step(work, plan)
     if step is None:
         return [None]
+    if work.tiles:
+        return [*range(_clips_in_chunk(work, plan) * step, 0, -step)][: 1 if plan.chunk_frames else None]
     if plan.chunk_frames is not None:
         return [ceil_div(plan.chunk_frames, work.time_factor * step) * step]
     narrow = work.rows * work.columns < _NARROW_PIECE * plan.height * plan.width
@@ -278,8 +293,19 @@ def _chunk_lengths(work: Workload, plan: Plan) -> list[int | None]:
     return list(range(ceil_div(longest, step) * step, 0, -step))
 
 
+def _clips_in_chunk(work: Workload, plan: Plan) -> int:
+    """For a model with tiles of its own. By default the fewest whose tiles keep the ranks busy."""
+    if plan.chunk_frames is not None:
+        timeline = work.networks[0].timeline
+        return ceil_div(plan.chunk_frames, timeline.frames(timeline.clip))
+    counts = (clips * work.tiles_in_clip for clips in itertools.count(1))
+    return next(count for count in counts if -count % plan.ranks <= _IDLE_SHARE * count) // work.tiles_in_clip
+
+
 def chunk_step(work: Workload, plan: Plan) -> int | None:
     """The shortest possible chunk in latents, or None if the clip cannot be cut."""
+    if work.tiles:
+        return work.tiles.clip
     lengths = [network.window.latents for network in work.networks]
     if None not in lengths:
         return math.lcm(*(length or 1 for length in lengths))
@@ -307,12 +333,17 @@ def describe(work: Workload, plan: Plan, budget: int | None, latents: int, check
         "Slices": f"at most {format_bytes(schedule.slice_bytes)} a kernel call",
         "Result": f"approximate: tiles of {plan.tile_side} pixels" if plan.tiles else "exact",
     }
+    if work.tiles:
+        rows["Tiles"] = f"{work.tiles_in_clip} in each clip, the model's own"
+        if schedule.chunk is not None:
+            rows["Chunks"] = f"{work.networks[0].timeline.frames(schedule.chunk)} frames"
     if schedule.stripes is not None:
         rows["Stripes"] = _describe_stripes(work, schedule, plan)
     if work.lag and not plan.tiles and not is_one_chunk(work, schedule.chunk):
         rows["Lag"] = f"{work.lag} latents, since the model looks ahead"
     if work.gradients:
-        again = _those({"each chunk": schedule.backward_by_chunks, "each stage": schedule.checkpoint})
+        unit = "each tile" if work.tiles else "each chunk"
+        again = _those({unit: schedule.backward_by_chunks, "each stage": schedule.checkpoint})
         rows["Backward"] = f"runs {again} again" if again else "from the whole graph"
     rows["Estimated peak"] = f"{format_bytes(usage.device)} a rank, above the weights"
     if schedule.spills:

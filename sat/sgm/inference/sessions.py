@@ -218,6 +218,8 @@ class Session:
 
     def _determined_frames(self, waiting: int) -> int:
         """How many of the waiting frames end a norm window."""
+        if self._network.tiles:
+            return waiting  # its stream waits for whole clips itself
         scale = self._network.in_scale
         done = scale.frames(self.position)
         stop = scale.complete_latents(done + waiting)

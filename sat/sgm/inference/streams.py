@@ -171,6 +171,17 @@ class Stream:
         """The whole output of a chunk, from this rank's piece of its input."""
         return join(on_device(self.network(piece, region)), self.network.output_region(region)).contiguous()
 
+    def alone(self, tile: Tensor, framing: Framing, schedule: Schedule) -> Tensor:
+        """The output for a tile, as a video of its own on this rank."""
+        # Only the last tile along each side holds the excess.
+        rows, columns = (
+            excess if side % self.scale.space else 0
+            for excess, side in zip(framing.excess, tile.shape[3:], strict=True)
+        )
+        own = replace(framing, excess=(rows, columns))
+        stream = Stream(self.network, Grid(), self.plan, schedule, self.backend, None, self.conditions, own)
+        return stream.feed(tile, last=True)
+
     def history(self, is_last: bool) -> History:
         """The next chunk's."""
         return History(self._past, None if is_last else {}, self.spill)
@@ -231,18 +242,7 @@ class TiledStream(Stream):
             x = torch.cat([self._context, x], dim=2)
         self._context = x[:, :, -in_scale.frames(1 + self._whole_windows(TILED_CONTEXT)) :].clone()
 
-        def run_tile(tile: Tensor) -> Tensor:
-            # Only the last tile along each side holds the excess.
-            rows, columns = (
-                excess if side % in_scale.space else 0
-                for excess, side in zip(framing.excess, tile.shape[3:], strict=True)
-            )
-            own = replace(framing, excess=(rows, columns))
-            alone = Stream(
-                self.network, Grid(), self.plan, self.schedule, self.backend, None, self.conditions, own
-            )
-            return alone.feed(tile, last=True)
-
+        run_tile = functools.partial(self.alone, framing=framing, schedule=self.schedule)
         factors = max(in_scale, out_scale)
         side = max(self.plan.tile_side or 0, factors.space)
         tiles = TileProcessor(

@@ -204,6 +204,22 @@ Codec = Callable[[Tensor], Tensor]
 _AXES = {2: "time", 3: "height", 4: "width"}
 
 
+def run_tiles(
+    codec: Codec, x: Tensor, places: Sequence[Sequence[slice]], grid: Grid, verbose: bool = False
+) -> list[Tensor]:
+    """`codec` of `x` at each of these frames, rows and columns. The ranks share the work, and get it all."""
+    if grid.size > 1:
+        x = SumGradient.apply(first_ranks(x, grid), grid)
+    pieces = [x[:, :, frames, rows, columns] for frames, rows, columns in places]
+    sizes = {index: piece.shape[2:].numel() for index, piece in enumerate(pieces)}
+    mine, order = ParallelHelper.split_tile_list(sizes, grid)
+
+    quiet = not verbose or grid.rank > 0
+    tiles = [codec(pieces[index]) for index in tqdm(mine, unit="tile", leave=False, disable=quiet)]
+    unused = codec(min(pieces, key=torch.numel)) if not mine and torch.is_grad_enabled() else None
+    return gather_tiles(tiles, order, grid, unused, x.device)
+
+
 class TileProcessor:
     """Runs a codec on overlapping tiles of [B, C, T, H, W], and blends the results linearly.
 
@@ -309,16 +325,8 @@ class TileProcessor:
             spans = self._cut(x, source_factors, result_factors)
         facts = {"the call": "TileProcessor", **tensor_facts(x), "the tiles": spans}
         check_agreement(grid, x.device, facts, x)
-        if grid.size > 1:
-            x = SumGradient.apply(first_ranks(x, grid), grid)
-        pieces = [x[:, :, t.source, h.source, w.source] for t, h, w in itertools.product(*spans)]
-        sizes = {index: piece.shape[2:].numel() for index, piece in enumerate(pieces)}
-        mine, order = ParallelHelper.split_tile_list(sizes, grid)
-
-        quiet = not verbose or grid.rank > 0
-        tiles = [codec(pieces[index]) for index in tqdm(mine, unit="tile", leave=False, disable=quiet)]
-        unused = codec(min(pieces, key=torch.numel)) if not mine and torch.is_grad_enabled() else None
-        return _blend(gather_tiles(tiles, order, grid, unused, x.device), spans)
+        places = [tuple(tile.source for tile in place) for place in itertools.product(*spans)]
+        return _blend(run_tiles(codec, x, places, grid, verbose), spans)
 
 
 def _axis(name: str, tile: int, factor: int, overlap: float, first_frame_alone: bool = False) -> Axis:

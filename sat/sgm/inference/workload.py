@@ -1,9 +1,10 @@
 """What is to be run, and the choices that a plan leaves open."""
 
 import functools
+import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from sgm.layers.attention import CausalAttention
 from sgm.layers.conv import Conv, Delay
 from sgm.layers.folded import Neighbours
 from sgm.layers.network import Chain, Network, Stage, spill_size, total_zoom
+from sgm.parallel.own_tiles import OwnTiles
 from sgm.parallel.plan import Plan
 from sgm.parallel.region import Framing, Scale
 from sgm.parallel.windows import FRAME
@@ -99,9 +101,35 @@ class Workload:
     @functools.cached_property
     def striped_runs(self) -> list[list[StripedRun]]:
         """Each network's choices of stages to run in stripes."""
-        if self.gradients or self.striped is False or self.framing.excess[0]:
+        if self.gradients or self.tiles or self.striped is False or self.framing.excess[0]:
             return [[] for _ in self.networks]
         return [*map(striped_runs, self.networks)]
+
+    @property
+    def tiles(self) -> OwnTiles | None:
+        """The last network's. If one has tiles of its own, all do, and a decoder's reach the farthest."""
+        return self.networks[-1].tiles
+
+    @functools.cached_property
+    def tile(self) -> "Workload":
+        """The largest of those tiles, as a clip."""
+        assert self.tiles is not None
+        rows, columns = (
+            max(len(network.tiles.spans(axis, side)[0]) for network in self.networks if network.tiles)
+            for axis, side in enumerate((self.rows, self.columns))
+        )
+        reach = self.tiles.reach
+        latents = reach if self.tiles.looks_ahead else min(reach, self.latents or reach)
+        return replace(self, latents=latents, rows=rows, columns=columns)
+
+    @functools.cached_property
+    def tiles_in_clip(self) -> int:
+        """How many of them cover a frame."""
+        return max(
+            len(network.tiles.spans(0, self.rows)) * len(network.tiles.spans(1, self.columns))
+            for network in self.networks
+            if network.tiles
+        )
 
     def layouts(self, stripes: Stripes | None) -> list[StripedRun | None]:
         """The stages that each network runs in these stripes, if any."""
@@ -176,8 +204,16 @@ class Workload:
         return [*map(sum, self.weights)]
 
     @functools.cached_property
+    def laid_out(self) -> list[list[int]]:
+        """`weights`, without a transformer's, which no backend lays out."""
+        return [
+            [weight.numel() for weight in network.parameters() if weight.ndim == 5 or not network.tiles]
+            for network in self.networks
+        ]
+
+    @functools.cached_property
     def largest_weight(self) -> int:
-        return max(map(max, self.weights))
+        return max(itertools.chain(*self.laid_out), default=0)
 
     @functools.cached_property
     def time_factor(self) -> int:
@@ -218,7 +254,7 @@ def _shares(work: Workload, schedule: Schedule, plan: Plan) -> list[list[Share]]
 def leading_latents(network: Network, framing: Framing) -> int:
     """What the first chunk has more than the others: as a rule latent 0, unless it is like any other."""
     is_apart = network.window != FRAME or max(network.in_scale.time, network.out_scale.time) != 1
-    return framing.leading if is_apart else 0
+    return framing.leading if is_apart and not network.tiles else 0
 
 
 def keeps_head_input(network: Network) -> bool:

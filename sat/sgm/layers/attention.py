@@ -25,7 +25,7 @@ def attend_frames(query: Tensor, key_value: Tensor, region: Region) -> Tensor:
     # Frames stand as heads.
     queries, key, value = (_tokens(x).contiguous() for x in (query, *key_value.chunk(2, dim=1)))
     return channels_first(
-        _attend(queries, key, value, region.execution.slice_bytes).unflatten(2, query.shape[3:])
+        attend(queries, key, value, region.execution.slice_bytes).unflatten(2, query.shape[3:])
     )
 
 
@@ -51,7 +51,7 @@ class CausalAttention(nn.Module):
         answers = []
         for frame, queries in zip(region.box.time, _tokens(query).contiguous().split(1, dim=1), strict=True):
             key, value = earlier[:, : frame + 1].flatten(1, 2)[:, None].chunk(2, dim=3)
-            answers.append(_attend(queries, key, value, region.execution.slice_bytes))
+            answers.append(attend(queries, key, value, region.execution.slice_bytes))
         return channels_first(torch.cat(answers, dim=1).unflatten(2, query.shape[3:]))
 
 
@@ -65,10 +65,14 @@ def _nothing(query: Tensor, key_value: Tensor) -> Tensor:
     return query + key_value.sum()
 
 
-def _attend(queries: Tensor, key: Tensor, value: Tensor, slice_bytes: int) -> Tensor:
-    """Attention on [B, heads, tokens, C], a block of queries at a time."""
+def attend(queries: Tensor, key: Tensor, value: Tensor, slice_bytes: int) -> Tensor:
+    """Attention on [B, heads, tokens, C], a few heads or a block of queries at a time."""
     # The bytes for each query: its scores in float32, before and after the softmax, or else its answer.
     width = 8 * key.shape[2] if _stores_scores(queries, key, value) else queries.shape[3] * queries.itemsize
+    if heads := slice_bytes // (width * len(key) * queries.shape[2]):  # which reads no key twice
+        groups = zip(*(x.split(heads, dim=1) for x in (queries, key, value)), strict=True)
+        answers = [F.scaled_dot_product_attention(*group) for group in groups]
+        return answers[0] if len(answers) == 1 else torch.cat(answers, dim=1)
     blocks = queries.split(max(1, slice_bytes // (width * key.shape[:2].numel())), dim=2)
     return torch.cat([F.scaled_dot_product_attention(block, key, value) for block in blocks], dim=2)
 

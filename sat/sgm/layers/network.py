@@ -17,7 +17,9 @@ from sgm.config.schema import plain
 from sgm.config.targets import OWN_PACKAGES
 from sgm.io.stores import Store
 from sgm.kernels.deferred import Deferred, LocalOp, evaluate, working_dtype
+from sgm.parallel.own_tiles import OwnTiles
 from sgm.parallel.region import Region, Scale
+from sgm.parallel.timeline import Timeline
 from sgm.parallel.windows import FRAME, NormWindow
 from sgm.volumes.boxes import Box, ceil_div
 from sgm.volumes.spill import Activation, Spilled, on_device
@@ -41,6 +43,8 @@ class Stage(nn.Module):
     """How many of the output's frames it looks ahead. A stream's output is late by as many."""
     scratch: float = 1
     """The memory that it needs beside its input, as a multiple of its output's. Budgets rely on it."""
+    saves: float = 0
+    """What its graph keeps beyond a residual block's, as a multiple of its output."""
     conditioned: bool = False
     """Whether `forward` takes the network's input as a third argument."""
     keeps_input: bool = False
@@ -325,6 +329,8 @@ class Network(Chain):
     """The constructor's arguments, defaults included. It may read them, and change them."""
     overflows_float16: bool = False
     """Whether its activations may pass float16's range. Asked for that type, it computes in float32."""
+    tiles: OwnTiles | None = None
+    """The tiles and clips that define its result, if any. Its stages then see one whole tile at a time."""
     _is_upcast: bool = False
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
@@ -429,6 +435,12 @@ class Network(Chain):
     def out_scale(self) -> Scale:
         """The output's frames and pixels to a latent."""
         return self.in_scale.zoomed(self.zoom)
+
+    @property
+    def timeline(self) -> Timeline:
+        """How many frames a whole video's latents stand for."""
+        factor = max(self.in_scale.time, self.out_scale.time)
+        return Timeline(factor) if self.tiles is None else Timeline(factor, self.tiles.clip, self.tiles.tail)
 
     def body_and_head(self) -> tuple[list[Stage], list[Stage]]:
         """The stages, divided before the last one that has weights."""

@@ -124,7 +124,8 @@ class AlignmentLoss(nn.Module):
         scale = context.model.decoder.out_scale
         length, rows, columns = context.latent.shape[2:]
         frames, height, width = clips.shape[2:]
-        middles = torch.arange(length, device=clips.device) * scale.time - (scale.time - 1) // 2
+        edges = torch.tensor([*map(context.model.timeline.frames, range(length + 1))], device=clips.device)
+        middles = (edges[:-1] + edges[1:]) // 2
         chosen = composite(clips[:, :, middles.clamp(0, frames - 1)].transpose(0, 1))  # [3, B, t, H, W]
         images = shard(chosen.flatten(1, 2).transpose(0, 1), 0, grid)
         padding = (0, columns * scale.space - width, 0, rows * scale.space - height)  # as the encoder pads

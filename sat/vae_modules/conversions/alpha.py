@@ -63,8 +63,8 @@ def _make_opaque(decoder: Network, subpixels: int) -> None:
 
 def _as_output(level: float, end: PixelEnd) -> float:
     """What the stages after the convolution make of a value. Some families' pictures run from 0 to 1."""
-    x = end.conv.weight.new_full((1, end.conv.out_channels, 1, 1, 1), level)
     for stage in end.outside:
         if stage.zoom == (1, 1):  # the others only move values
-            x = stage(x, Region.of_shards(x, Grid()))
-    return float(x.flatten()[-1])
+            x = end.conv.weight.new_full((1, stage.out_channels, 1, 1, 1), level)
+            level = float(stage(x, Region.of_shards(x, Grid())).flatten()[-1])
+    return level

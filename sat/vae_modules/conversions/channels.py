@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sgm.config.targets import target_of
 from sgm.errors import UserError
@@ -21,14 +21,14 @@ _DECODER_PARAMS = ("image_channels", "out_ch", "out_channels")
 
 @dataclass(frozen=True)
 class PixelEnd:
-    """A convolution that reads an encoder's pictures, or writes a decoder's.
+    """The layer that reads an encoder's pictures, or writes a decoder's.
 
     Attributes:
         outside: The stages between it and the pictures, in the order in which they run. They have no weights.
             A decoder that upscales counts its channels before the pixel shuffle, which is not among them.
     """
 
-    conv: Conv
+    conv: Conv | nn.Linear
     outside: list[Stage]
 
     def picked(self, weight: Tensor, dim: int, channels: int, sources: Sequence[int | None]) -> Tensor:
@@ -56,9 +56,10 @@ def pixel_ends(network: Network, is_decoder: bool) -> Iterator[PixelEnd]:
             raise _refusal(network, "its shortcut has no weights")
         end = -1 if is_decoder else 0
         place = weighted[end]
-        convs = [layer for layer in stages[place].modules() if isinstance(layer, Conv)]
+        convs: list[Any] = [layer for layer in stages[place].modules() if isinstance(layer, Conv)]
+        convs = convs or [layer for layer in stages[place].modules() if isinstance(layer, nn.Linear)]
         if not convs:
-            raise _refusal(network, "its layer next to the pixels is no sgm.layers.Conv")
+            raise _refusal(network, "its layer next to the pixels is no sgm.layers.Conv or nn.Linear")
         outside = stages[place + 1 :] if is_decoder else stages[:place]
         yield PixelEnd(convs[end], [stage for stage in outside if stage is not network.appended_stage])
 

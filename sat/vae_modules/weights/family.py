@@ -80,6 +80,14 @@ class Family(ABC):
         """Return a key mapping for each format in which this family's weights are distributed."""
         return [self.diffusers_key, self.original_key]
 
+    def unpacked(self, tensors: Tensors, decoder: Params) -> Tensors:
+        """Return a file's tensors as one for each of our weights, if its format fuses or reorders any."""
+        return tensors
+
+    def follow(self, model: Autoencoder, vae: Any) -> None:
+        """Give our `model` what an accelerated `vae` has beside its config. Each call does this first."""
+        return None
+
     def infer(self, tensors: Tensors) -> Inference | None:
         """Return both networks' params and the latent scale if `tensors` are in the original format."""
         return None

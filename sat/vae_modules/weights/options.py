@@ -14,8 +14,18 @@ MAX_WIDTH = 2**16
 MAX_BLOCKS = 64
 
 # The weights fit any value of these, so a default in place of the trained one would go unnoticed.
-UNSEEN_PARAMS = ("norm_groups", "timestep", "padding_mode", "causal", "upsample_residual")
-TRAINED_WITH = (*UNSEEN_PARAMS, "norm_window", "time_strides")  # no publisher's format records these two
+UNSEEN_PARAMS: tuple[str, ...] = ("norm_groups", "timestep", "padding_mode", "causal", "upsample_residual")
+UNSEEN_PARAMS += (
+    "norm_eps",
+    "rope_theta",
+    "rope_ratio",
+    "num_heads",
+    "head_dim",
+    "clip_frames",
+    "token_drop",
+)
+# No publisher's format records these.
+TRAINED_WITH = (*UNSEEN_PARAMS, "norm_window", "time_strides", "tile_size", "tile_overlap")
 
 KEEP_THE_RUN = "`load_vae` and `--load` read such a model from its run's folder."
 

@@ -17,6 +17,7 @@ from vae_modules.weights.hunyuan1 import Hunyuan1
 from vae_modules.weights.image_vae import Flux2, ImageVae
 from vae_modules.weights.inflated import Inflated, InflatedFlux2
 from vae_modules.weights.ltx import LTX2, LTXVideo
+from vae_modules.weights.minimax import MiniMaxH3
 from vae_modules.weights.tiny import Taehv, Taesd
 from vae_modules.weights.wan import QwenImage, QwenImage21, Wan
 
@@ -162,6 +163,7 @@ for _family in (
     Hunyuan1(),
     LTXVideo(),
     LTX2(),
+    MiniMaxH3(),
     Taesd(),
     Taehv(),
     Inflated(),

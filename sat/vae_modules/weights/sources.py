@@ -24,7 +24,7 @@ from vae_modules.weights.folders import CONFIG_NAME, WEIGHTS_STEM, Folder, read_
 from vae_modules.weights.matching import match_weights, own_weights
 from vae_modules.weights.options import UNSEEN_PARAMS, read_number
 from vae_modules.weights.recognition import unguessed_scale
-from vae_modules.weights.registry import check_own_classes, family_of_class, family_of_config
+from vae_modules.weights.registry import check_own_classes, family_of_class, family_of_config, family_of_model
 from vae_modules.weights.runs import as_stated, as_trained
 from vae_modules.weights.single_files import (
     exported_architecture,
@@ -78,6 +78,8 @@ class ModelSource:
             The names of the weights that were left.
         """
         tensors = self.tensors()
+        if family := family_of_model(vae):
+            tensors = family.unpacked(tensors, vae.decoder.params)
         own = vae.state_dict()
         weights = {}
         for ours, theirs in match_weights(vae, tensors, self.name, ignore_keys).items():

@@ -35,6 +35,10 @@ NARROW = {
     "hunyuan_video": NARROW_CAUSAL,
     "hunyuan_video1_5": [f"{ENCODER}.block_out_channels=[8,8,8,8,8]", f"{ENCODER}.latent_channels=4"],
     **dict.fromkeys(["stable_diffusion", "sdxl", "sd3", "flux", "flux2"], NARROW_IMAGE),
+    "minimax_h3": [
+        *(f"{ENCODER}.{each}" for each in ("block_out_channels=[4,4,4,4,4,4]", "norm_groups=2")),
+        *(f"{DECODER}.{each}" for each in ("num_layers=1", "num_heads=1")),
+    ],
     **dict.fromkeys(["ltx_video", "ltx2"], NARROW_LTX),
 }
 
@@ -58,7 +62,7 @@ def test_every_shipped_recipe_trains(path, tmp_path, data, quick, vgg_folder, di
     files, shrink = [path], [*SMALL_DATA, "args.train_iters=2", "deepspeed.train_batch_size=1", "plan.time=1"]
     has_discriminator = not path.stem.startswith(("cpu_", "alpha", "upscale", "distill"))
     if path.stem.endswith("inflate"):
-        tiny_diffusers_model("image").save_pretrained(tmp_path / "image")
+        tiny_diffusers_model("image", layers_per_block=2).save_pretrained(tmp_path / "image")
         shrink += [f"args.load={tmp_path / 'image'}", "data.params.buckets=[]", "data.params.short_sides=[]"]
     if has_discriminator:
         shrink += [f"{LOSS}.perceptual_config.params.weights={vgg_folder}", f"{ADVERSARIAL}.start_step=1"]

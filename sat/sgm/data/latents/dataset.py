@@ -19,7 +19,7 @@ from sgm.inference.regularizers import LOG_VARIANCE_RANGE
 from sgm.io.files import PathLike, user_path
 from sgm.io.packed import PackedList
 from sgm.parallel import distributed
-from sgm.parallel.region import Scale
+from sgm.parallel.timeline import Timeline
 from sgm.volumes.boxes import ceil_div
 
 
@@ -63,7 +63,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
                 f"Encode again with {option('store', 'sample')}, or {option('store', 'tokens')}."
             )
         self._scale = _choose_scale(manifest, scale, scaled, self.folder)
-        self._compression = Scale(manifest.time_factor)
+        self._timeline = Timeline(manifest.time_factor, *manifest.time_clips)
         self._rows = PackedList((row["latent"], row["caption"], row["source"]) for row in manifest.latents)
         indices = defaultdict(list)
         for index, row in enumerate(manifest.latents):
@@ -87,7 +87,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
 
     def _length(self, frames: int) -> int:
         """The latent frames that stand for no padding."""
-        return self._compression.latents(self._compression.trimmed(frames))
+        return self._timeline.latents(self._timeline.trimmed(frames))
 
 
 def _choose_scale(

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import ClassVar, NamedTuple
 
@@ -15,7 +15,7 @@ from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
 from sgm.inference.other_tools import MUSUBI_ARCHITECTURES
 from sgm.io.tensor_streams import TensorHeader
-from sgm.parallel.region import Scale
+from sgm.parallel.timeline import Timeline
 from sgm.volumes.boxes import Shape
 
 
@@ -49,7 +49,7 @@ class LatentFormat:
         scaled: Whether a latent scale is applied, or None if the user chooses. `for_model` sets the rest.
         scale: That scale, where it is not the model's whole one.
         patch: The side of the patches that are folded into the channels.
-        trim_to, crop_to: A video is cut down to 1 + a multiple of so many frames, and to a multiple of so
+        trim_to, crop_to: A video is cut down to a length that this timeline takes, and to a multiple of so
             many pixels. Other tools would take padding for part of the picture.
         architecture: The model's short name in the tool, if the latents of several may share a folder.
     """
@@ -62,7 +62,7 @@ class LatentFormat:
     scaled: bool | None = None
     scale: LatentScale | None = None
     patch: int = 1
-    trim_to: int = 1
+    trim_to: Timeline = field(default_factory=Timeline)
     crop_to: int = 1
     architecture: str = ""
 
@@ -75,7 +75,7 @@ class LatentFormat:
 
     def takes(self, frames: int, height: int, width: int) -> bool:
         """Whether a clip of this shape is stored without being cut down."""
-        is_whole = Scale(self.trim_to).trimmed(frames) == frames
+        is_whole = self.trim_to.trimmed(frames) == frames
         return is_whole and height % self.crop_to == width % self.crop_to == 0
 
     def base_name(self, video_name: str, span_suffix: str) -> str:
@@ -122,7 +122,7 @@ class ComfyUIFormat(LatentFormat):
             scaled=latents.scale is not None,
             scale=latents.scale,
             patch=latents.patch,
-            trim_to=vae.time_factor,
+            trim_to=vae.timeline,
             crop_to=vae.space_factor * latents.patch,
         )
 
@@ -164,7 +164,7 @@ class MusubiFormat(LatentFormat):
                 f"and this model's encoder is a {type(vae.encoder).__name__}. Load the VAE of one of those, "
                 "or choose another format."
             )
-        return MusubiFormat(scaled=True, trim_to=vae.time_factor, architecture=architecture.short_name)
+        return MusubiFormat(scaled=True, trim_to=vae.timeline, architecture=architecture.short_name)
 
     def check_input(self, video_name: str) -> None:
         if self._stills_only and suffix_of(video_name) not in IMAGE_SUFFIXES:

@@ -23,7 +23,7 @@ from sgm.data.video.frames import VideoInfo, white_level
 from sgm.data.video.reader import FRAMES_PER_READ
 from sgm.errors import UserError, option
 from sgm.io.transfers import upload
-from sgm.parallel.region import Scale
+from sgm.parallel.timeline import Timeline
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Cutting:
 
     Attributes:
         frames, stride: The length of a clip and the step to the next. With None, a video is one clip.
-        trim_to: Such a clip loses its last frames, down to 1 + a multiple of this.
+        trim_to: Such a clip loses its last frames, down to a length that this takes.
         crop_to: Each frame loses its borders, down to a multiple of this.
         holds_videos: Whether to hold a whole video in memory, where it fits, so that it can join a batch.
         channels: As for `VideoReader`.
@@ -58,7 +58,7 @@ class Cutting:
 
     frames: int | None
     stride: int | None
-    trim_to: int
+    trim_to: Timeline
     crop_to: int
     holds_videos: bool
     channels: int
@@ -69,16 +69,16 @@ class Cutting:
         read: ReadOptions,
         frames: int | None,
         stride: int | None,
-        time_factor: int,
+        timeline: Timeline,
         layout: LatentFormat,
         channels: int,
     ) -> Self:
-        """From the arguments of `encode_videos`, for a model that takes 1 + k * `time_factor` frames."""
-        if frames and (trimmed := Scale(time_factor).trimmed(frames)) < frames:
+        """From the arguments of `encode_videos`, for a model with this `timeline`."""
+        if frames and (trimmed := timeline.trimmed(frames)) < frames:
             logger.info("Clips of %d frames are trimmed to %d, which the model takes.", frames, trimmed)
             frames = trimmed
         holds_videos = bool(read.buckets or read.max_frames)
-        trim_to = time_factor if read.buckets else layout.trim_to
+        trim_to = timeline if read.buckets else layout.trim_to
         return cls(
             frames,
             stride or frames,
@@ -193,11 +193,14 @@ def _read_frames(file: InputFile, read: ReadOptions, cutting: Cutting, progress:
             raise UserError(f"{file.path} gives no frame at {read.fps} fps. Raise {option('fps')}.")
 
 
-def _trimmed(frames: Frames, factor: int) -> Frames:
+def _trimmed(frames: Frames, timeline: Timeline) -> Frames:
+    group = []
     with closing(frames):
-        yield next(frames)
-        while len(group := list(itertools.islice(frames, factor))) == factor:
-            yield from group
+        for count, frame in enumerate(frames, start=1):
+            group.append(frame)
+            if timeline.trimmed(count) == count:
+                yield from group
+                group.clear()
 
 
 def _windows(file: InputFile, source: SourceInfo, frames: Frames, length: int, stride: int) -> Clips:

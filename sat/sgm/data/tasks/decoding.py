@@ -252,7 +252,7 @@ class GenerateJob(Job[DecodedVideo]):
         generator = torch.Generator().manual_seed(self.seed)  # on the CPU, so that all devices draw the same
         space = vae.decoder.out_scale.space
         size = [ceil_div(side, space) for side in (self._video.height, self._video.width)]
-        for _ in range(vae.encoder.in_scale.latents(self._video.frames)):
+        for _ in range(vae.timeline.latents(self._video.frames)):
             yield vae.latent_scale.remove(torch.randn(1, vae.latent_channels, 1, *size, generator=generator))
 
 
@@ -269,7 +269,7 @@ def decoded_spec(vae: Autoencoder, latent: LatentReader, fps: Rate | None = None
         return video if fps is None else replace(video, fps=str(parse_rate(fps)), timestamps=None)
     _, _, length, height, width = latent.shape
     return VideoSpec(
-        frames=vae.encoder.in_scale.frames(length),
+        frames=vae.timeline.frames(length),
         height=height * vae.decoder.out_scale.space,
         width=width * vae.decoder.out_scale.space,
         fps=str(parse_rate(fps or _UNTIMED_LATENT_FPS)),

@@ -170,7 +170,7 @@ class EncodeJob(Job[list[CachedLatent]]):
         for file in self.files:
             layout.check_input(file.video_name)
         self._cutting = Cutting.of(
-            self.read, self.clip_frames, self.clip_stride, self.vae.time_factor, layout, self.channels
+            self.read, self.clip_frames, self.clip_stride, self.vae.timeline, layout, self.channels
         )
         self._recipe = run_once(self._make_recipe)
         self._kept: Latents = {file: [] for file in self.files}  # which may be only some of a video's
@@ -256,6 +256,7 @@ class EncodeJob(Job[list[CachedLatent]]):
             gaussian=self.vae.samples_gaussian,
             latent_scale=self.vae.latent_scale.to_record(),
             time_factor=self.vae.time_factor,
+            time_clips=[self.vae.timeline.clip, self.vae.timeline.tail],
             latents=[
                 self.folder.row(file, each) for file, latents in results.done.items() for each in latents
             ],
