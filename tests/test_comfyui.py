@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from sgm.data import read_video
 from sgm.errors import UserError
 from sgm.inference.striped_streams import StripedStream
+from tests.helpers import minimax
 from tests.helpers.paths import ROOT
 from tests.helpers.publishers import TWO_LEVELS, in_original_names
 from tests.helpers.reference import relative_error, tiny_diffusers_model
@@ -155,6 +156,28 @@ def test_hunyuan_video_1_gives_the_untiled_result_from_comfyuis_file(comfy):
     assert relative_error(vae.encode(frames), expected) < 1e-4
     assert relative_error(vae.decode(expected), pictures) < 1e-4
     assert comfy.save_videos(expected, vae)[0].shape == (3, 17, 8, 16)
+
+
+def test_minimax_h3_has_normalised_latents_and_a_bar_that_counts_its_overlaps(comfy, tmp_path):
+    reference = minimax.reference_of(**minimax.TINY | minimax.PUBLISHED_SHAPE)
+    load_vae(reference).save_pretrained(tmp_path / "exported.safetensors")
+    tensors = load_file(tmp_path / "exported.safetensors")
+    vae = comfy.load(tensors)
+    frames = torch.rand(24, 32, 32, 3)
+    mean = minimax.their_moments(reference, 2 * frames[:22].permute(3, 0, 1, 2)[None] - 1)[:, :4]
+    assert relative_error(vae.encode(frames), (mean - 0.25) / 2) < 1e-4
+    assert comfy.steps[-2:] == [99, 100]
+    assert vae.decode(vae.encode(frames[:1])).shape == (1, 1, 32, 32, 3)
+
+    z = torch.randn(1, 4, 12, 1, 17)  # two clips of two tiles
+    seen = []
+    vae.vae.decoder.pixels.register_forward_hook(lambda *_: seen.append(comfy.steps[-1]))
+    pictures = as_pictures(minimax.their_pictures(reference, 2 * z + 0.25))
+    assert relative_error(vae.decode(z), pictures) < 1e-4
+    assert seen == [25, 50, 74, 99]
+    assert comfy.save_videos(z, vae)[0].shape == (3, 39, 16, 272)
+    with pytest.raises(UserError, match="or use a smaller size"):
+        comfy.load(tensors, memory_gib=0.001).decode_tiled(z)
 
 
 def test_a_decoder_of_12_channels_gives_pictures_twice_the_size(comfy):

@@ -1,4 +1,4 @@
-"""ComfyUI's progress bar and its interrupt, at each convolution."""
+"""ComfyUI's progress bar and its interrupt, at each convolution or transformer block."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,6 +9,7 @@ from comfy import model_management, utils
 from torch import nn
 
 from sgm.layers import Chain, Conv, Network, Stage
+from sgm.volumes.boxes import ceil_div
 from vae_modules.minimax import TransformerBlock
 
 _STEPS = 100
@@ -25,6 +26,11 @@ def reporting_progress(network: Network, latent_shape: Sequence[int]) -> Iterato
         latent_shape: `[B, C, t, h, w]` of all that the network will take or give.
     """
     clips, _, latents, rows, columns = latent_shape
+    timeline = network.timeline
+    if tiles := network.tiles:  # whose overlaps more than double the work
+        rows, columns = (sum(map(len, tiles.spans(*side))) for side in enumerate((rows, columns)))
+        if tiles.looks_ahead:
+            latents = max(1, ceil_div(latents - tiles.tail, tiles.clip)) * tiles.reach
     layers = _counted_layers(network)
     shares_done: dict[nn.Module, float] = defaultdict(float)
     bar = utils.ProgressBar(_STEPS)
@@ -33,8 +39,9 @@ def reporting_progress(network: Network, latent_shape: Sequence[int]) -> Iterato
         model_management.throw_exception_if_processing_interrupted()
         x, region = arguments[:2]
         frames, height, width = region.box.shape
-        whole = clips * region.scale.frames(latents) * rows * columns * region.scale.space**2
-        # Stripes and tiles overlap, so their shares add up to more than 1.
+        length = timeline._replace(factor=region.scale.time).frames(latents)
+        whole = clips * length * rows * columns * region.scale.space**2
+        # Stripes and a plan's tiles overlap, so their shares add up to more than 1.
         shares_done[layer] = min(1.0, shares_done[layer] + x.shape[0] * frames * height * width / whole)
         step = round((_STEPS - 1) * sum(shares_done.values()) / len(layers))
         if step > bar.current:
