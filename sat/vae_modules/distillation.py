@@ -12,7 +12,7 @@ from vae_modules.tiny import TinyDecoder, TinyNetwork
 from vae_modules.tiny_students import TARGETS, fitted_params
 
 # What the families call the param that sets a decoder's width.
-_WIDTH_PARAMS = ("ch", "base_dim", "block_out_channels")
+_WIDTH_PARAMS = ("ch", "base_dim", "block_out_channels", "num_heads")
 _COMPACT = f"{CompactDecoder.__module__}.{CompactDecoder.__qualname__}"
 
 

@@ -10,46 +10,22 @@ from sgm.data import LatentDataset, encode_videos, write_video
 from sgm.errors import UserError
 from sgm.inference.schedule import OverBudgetError
 from sgm.testing import LiveBytes
+from tests.helpers.minimax import (
+    MEAN,
+    PUBLISHED_SHAPE,
+    STD,
+    TINY,
+    reference_of,
+    their_moments,
+    their_pictures,
+)
 from tests.helpers.ranks import launch
 from tests.helpers.reference import random_diffusers_model, relative_error
 from tests.helpers.training import SMALL_DATA, train
 from vae_modules import Plan, accelerate, load_vae
 from vae_modules.conversions.alpha import add_alpha
 from vae_modules.conversions.upscaling import upscale_decoder
-
-MEAN = torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1, 1)
-STD = torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1, 1)
-TINY = {
-    "latent_channels": 4,
-    "block_out_channels": (4, 8),
-    "layers_per_block": 1,
-    "spatial_downsample_factors": (2, 2),
-    "temporal_downsample_factors": (2, 2),
-    "norm_num_groups": 2,
-    "decoder_num_layers": 2,
-    "decoder_num_attention_heads": 2,
-    "decoder_attention_head_dim": 8,
-    "latents_mean": [0.25] * 4,
-    "latents_std": [2.0] * 4,
-}
-# What a single file must have, since it shows none of these.
-PUBLISHED_SHAPE = {
-    "block_out_channels": (32,) * 6,
-    "spatial_downsample_factors": (2, 2, 2, 2, 1, 1),
-    "temporal_downsample_factors": (1, 2, 2, 1, 1, 1),
-    "norm_num_groups": 32,
-    "decoder_attention_head_dim": 64,
-}
-
-
-def reference_of(**config):
-    reference = random_diffusers_model("AutoencoderKLMiniMaxH3", **config).requires_grad_(False)
-    for name, weight in reference.named_parameters():
-        if "scale" in name or "register" in name:  # they start at zero, which would hide the blocks
-            weight.normal_(std=0.5)
-    rope = reference.decoder.rope  # whose buffer no file holds, so it must not stay perturbed
-    rope.inv_freq = type(rope)(6 * len(rope.inv_freq)).inv_freq
-    return reference
+from vae_modules.distillation import build_student
 
 
 def small_tiles(**changes):
@@ -64,14 +40,6 @@ def small_tiles(**changes):
 
 def noise(*shape, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=dtype)
-
-
-def their_moments(reference, x):
-    return reference.encode(((x + 1) / 2 - MEAN) / STD).latent_dist.parameters
-
-
-def their_pictures(reference, z):
-    return 2 * (reference.decode(z).sample * STD + MEAN) - 1
 
 
 @pytest.fixture(scope="module")
@@ -318,6 +286,20 @@ def test_a_data_set_leaves_out_the_latents_of_padding(pair, tmp_path):
     write_video(tmp_path / "clips" / "a.mkv", noise(3, 30, 16, 16).clamp(-1, 1), 24, lossless=True)
     encode_videos(pair[1], tmp_path / "clips", tmp_path / "latents")
     assert LatentDataset(tmp_path / "latents")[0]["latent"].shape == (4, 7, 4, 4)
+
+
+@torch.no_grad()
+def test_a_student_has_fewer_heads_and_the_same_clips(tmp_path):
+    reference = reference_of(**TINY | {"decoder_num_attention_heads": 8})
+    teacher = load_vae(reference)
+    student = build_student(teacher)
+    student.save_pretrained(tmp_path)
+    exported = type(reference).from_pretrained(tmp_path)
+    assert exported.config.decoder_num_attention_heads == 2
+    z = noise(1, 4, 7, 2, 2)
+    assert relative_error(student.decode(z), their_pictures(exported, z)) < 1e-5
+    with pytest.raises(UserError, match="in clips of 5 latents with a tail of 2, and the decoder without"):
+        build_student(teacher, {"target": "vae_modules.compact.CompactDecoder"})
 
 
 def test_it_fine_tunes(data, tmp_path):

@@ -593,6 +593,11 @@ def _check_parts(encoder: Network, regularizer: Any, decoder: Network) -> None:
         )
     if encoder.timeline != decoder.timeline:
         raise UserError(
-            f"The encoder's latents follow {encoder.timeline}, and the decoder's {decoder.timeline}. A "
-            "network that works in clips, as MiniMax-H3's do, needs a partner with the same clips."
+            f"The encoder works {_clips_of(encoder)}, and the decoder {_clips_of(decoder)}. They need the "
+            "same clips: take both from one family, with the same params for their clips."
         )
+
+
+def _clips_of(network: Network) -> str:
+    _, clip, tail = network.timeline
+    return f"in clips of {clip} latents with a tail of {tail}" if clip else "without clips"
