@@ -163,9 +163,10 @@ def test_minimax_h3_has_normalised_latents_and_a_bar_that_counts_its_overlaps(co
     load_vae(reference).save_pretrained(tmp_path / "exported.safetensors")
     tensors = load_file(tmp_path / "exported.safetensors")
     vae = comfy.load(tensors)
-    frames = torch.rand(24, 32, 32, 3)
-    mean = minimax.their_moments(reference, 2 * frames[:22].permute(3, 0, 1, 2)[None] - 1)[:, :4]
-    assert relative_error(vae.encode(frames), (mean - 0.25) / 2) < 1e-4
+    for length in (3, 19, 24):  # ComfyUI pads and drops frames as diffusers does
+        frames = torch.rand(length, 32, 32, 3)
+        mean = minimax.their_moments(reference, 2 * frames.permute(3, 0, 1, 2)[None] - 1)[:, :4]
+        torch.testing.assert_close(vae.encode(frames), (mean - 0.25) / 2, rtol=0, atol=1e-4)
     assert comfy.steps[-2:] == [99, 100]
     assert vae.decode(vae.encode(frames[:1])).shape == (1, 1, 32, 32, 3)
 

@@ -189,7 +189,7 @@ class ExactVAE:
         x = pixels[..., : self.vae.encoder.in_channels].movedim(-1, 1)
         if x.ndim == 4:
             x = x.transpose(0, 1)[None] if self._is_video else x[:, :, None]
-        x = x[:, :, : self.vae.timeline.trimmed(x.shape[2])]
+        x = x[:, :, : self.vae.timeline.kept(x.shape[2])]
         return x[..., centre(height, least), centre(width, least)]
 
     def _own_latents(self, samples: Tensor) -> Tensor:

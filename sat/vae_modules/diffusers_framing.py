@@ -71,9 +71,7 @@ def _in_clips(network: Network, frames: int) -> int:
     assert network.tiles is not None
     timeline = network.timeline
     if not network.tiles.looks_ahead:
-        latents = ceil_div(frames, timeline.frames(timeline.clip)) * timeline.clip
-        dropped = -timeline.tail % timeline.clip
-        return min(frames, timeline.frames(latents - dropped))
+        return timeline.kept(frames)
     if frames <= timeline.tail:
         raise UserError(f"This VAE cannot decode {frames} latent frames in diffusers. `load_vae` can.")
     return frames

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from sgm.data import LatentDataset, encode_videos, write_video
+from sgm.data import LatentDataset, encode_videos, read_video, write_video
 from sgm.errors import UserError
 from sgm.inference.schedule import OverBudgetError
 from sgm.testing import LiveBytes
@@ -300,6 +300,17 @@ def test_a_student_has_fewer_heads_and_the_same_clips(tmp_path):
     assert relative_error(student.decode(z), their_pictures(exported, z)) < 1e-5
     with pytest.raises(UserError, match="in clips of 5 latents with a tail of 2, and the decoder without"):
         build_student(teacher, {"target": "vae_modules.compact.CompactDecoder"})
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("frames", [19, 30])
+def test_comfyuis_files_hold_the_frames_that_it_keeps(pair, tmp_path, frames):
+    reference, vae = pair
+    write_video(clip := tmp_path / "clips" / "a.mkv", noise(3, frames, 8, 8).clamp(-1, 1), 24, lossless=True)
+    encode_videos(vae, clip.parent, tmp_path / "latents", format="comfyui")
+    mean = their_moments(reference, read_video(clip)[0][None])[:, :4]
+    stored = load_file(tmp_path / "latents" / "a.mkv.latent")["latent_tensor"]
+    torch.testing.assert_close(stored, (mean - 0.25) / 2, rtol=0, atol=1e-4)
 
 
 def test_it_fine_tunes(data, tmp_path):

@@ -82,7 +82,7 @@ class OwnTileStream(Stream):
         if not tiles.looks_ahead:
             timeline = self.network.timeline
             return timeline.frames(timeline.latents(self._taken)) - self._taken
-        if self._taken == 1:  # a still decodes badly alone, so ComfyUI gives it a clip of copies
+        if self._taken == 1:  # a still decodes badly alone, so it gets a clip of copies
             return tiles.clip - 1
         return max(tiles.reach - self._taken, (tiles.tail - self._taken) % tiles.clip)
 

@@ -40,3 +40,11 @@ class Timeline(NamedTuple):
         if not self.clip or frames <= 1:
             return Scale(self.factor).trimmed(frames)
         return max(1, frames - (frames - self.frames(self.tail)) % self.frames(self.clip))
+
+    def kept(self, frames: int) -> int:
+        """The frames that other tools encode. They pad to whole clips, and cut the last down to the tail."""
+        if not self.clip:
+            return self.trimmed(frames)
+        latents = ceil_div(frames, self.frames(self.clip)) * self.clip
+        dropped = -self.tail % self.clip
+        return min(frames, self.frames(latents - dropped))

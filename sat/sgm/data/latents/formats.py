@@ -49,8 +49,8 @@ class LatentFormat:
         scaled: Whether a latent scale is applied, or None if the user chooses. `for_model` sets the rest.
         scale: That scale, where it is not the model's whole one.
         patch: The side of the patches that are folded into the channels.
-        trim_to, crop_to: A video is cut down to a length that this timeline takes, and to a multiple of so
-            many pixels. Other tools would take padding for part of the picture.
+        trim_to, crop_to: A video is cut down to what other tools keep on this timeline, and to a multiple
+            of so many pixels. Other tools would take padding for part of the picture.
         architecture: The model's short name in the tool, if the latents of several may share a folder.
     """
 
@@ -75,7 +75,7 @@ class LatentFormat:
 
     def takes(self, frames: int, height: int, width: int) -> bool:
         """Whether a clip of this shape is stored without being cut down."""
-        is_whole = self.trim_to.trimmed(frames) == frames
+        is_whole = self.trim_to.kept(frames) == frames
         return is_whole and height % self.crop_to == width % self.crop_to == 0
 
     def base_name(self, video_name: str, span_suffix: str) -> str:

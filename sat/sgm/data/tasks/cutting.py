@@ -50,7 +50,7 @@ class Cutting:
 
     Attributes:
         frames, stride: The length of a clip and the step to the next. With None, a video is one clip.
-        trim_to: Such a clip loses its last frames, down to a length that this takes.
+        trim_to: Such a clip loses its last frames, down to the length that this gives for its own.
         crop_to: Each frame loses its borders, down to a multiple of this.
         holds_videos: Whether to hold a whole video in memory, where it fits, so that it can join a batch.
         channels: As for `VideoReader`.
@@ -58,7 +58,7 @@ class Cutting:
 
     frames: int | None
     stride: int | None
-    trim_to: Timeline
+    trim_to: Callable[[int], int]
     crop_to: int
     holds_videos: bool
     channels: int
@@ -78,7 +78,7 @@ class Cutting:
             logger.info("Clips of %d frames are trimmed to %d, which the model takes.", frames, trimmed)
             frames = trimmed
         holds_videos = bool(read.buckets or read.max_frames)
-        trim_to = timeline if read.buckets else layout.trim_to
+        trim_to = timeline.trimmed if read.buckets else layout.trim_to.kept
         return cls(
             frames,
             stride or frames,
@@ -193,12 +193,12 @@ def _read_frames(file: InputFile, read: ReadOptions, cutting: Cutting, progress:
             raise UserError(f"{file.path} gives no frame at {read.fps} fps. Raise {option('fps')}.")
 
 
-def _trimmed(frames: Frames, timeline: Timeline) -> Frames:
+def _trimmed(frames: Frames, trim_to: Callable[[int], int]) -> Frames:
     group = []
     with closing(frames):
         for count, frame in enumerate(frames, start=1):
             group.append(frame)
-            if timeline.trimmed(count) == count:
+            if trim_to(count) == count:
                 yield from group
                 group.clear()
 
