@@ -9,7 +9,7 @@ import torch
 from benchmarks import data, host, least_budgets, limits, memory, ranks, roofline, sessions, speed, stripes
 from benchmarks.peers import CPU_PEERS
 from benchmarks.released_weights import REPOSITORIES, fetch
-from benchmarks.setting import PUBLISHED, Setting, parse_size
+from benchmarks.setting import PUBLISHED, WITHOUT_PEER, Setting, parse_size
 from benchmarks.tables import TABLES, TASKS, Selection
 from sgm.parallel.plan import KERNELS
 
@@ -66,7 +66,9 @@ def main() -> None:
     names = [*TABLES, *SECTIONS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(names)}; default: all")
-    parser.add_argument("--model", nargs="+", choices=PUBLISHED, help="default: each section's own")
+    parser.add_argument(
+        "--model", nargs="+", choices=[*PUBLISHED, *WITHOUT_PEER], help="default: each section's own"
+    )
     parser.add_argument("--task", nargs="+", choices=TASKS, default=TASKS, help=f"for {' and '.join(TABLES)}")
     parser.add_argument(
         "--skip",

@@ -1,15 +1,14 @@
 """Calls that are far larger than their budgets: the peak of each, and what the budget costs in time."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from benchmarks.measure import Run, gib, peak_bytes, seconds
-from sgm.config import load_config
+from benchmarks.setting import shipped_model
 from sgm.inference.schedule import OverBudgetError
-from vae_modules import Plan, load_vae
+from vae_modules import Plan
 from vae_modules.autoencoder import VideoAutoencoder
 
 
@@ -26,8 +25,7 @@ class Case(NamedTuple):
 
     def build(self, device: str) -> tuple[VideoAutoencoder, Run]:
         """The model in bfloat16, with random weights, and its call."""
-        config = load_config([Path(__file__).parents[1] / "configs" / "models" / f"{self.model}.yaml"])
-        vae = load_vae(None, torch.bfloat16, device, config=config.get("model"))
+        vae = shipped_model(self.model, torch.bfloat16, device)
         if self.task == "encode":
             x = torch.rand(1, 3, *self.size, device=device, dtype=vae.dtype)
             return vae, torch.no_grad()(lambda: vae.encode(x, sample=False))
@@ -52,6 +50,8 @@ CASES = (
     Case("flux", (1, 4096, 4096), False, 6),
     Case("wan2_1", (81, 480, 832), True, 18),
     Case("cogvideox", (49, 480, 720), True, 21),
+    Case("seedvr2", (33, 2160, 3840), False, 11),
+    Case("seedvr2", (33, 2160, 3840), False, 12, "encode"),
 )
 HISTORY_ONLY = Case("cogvideox", (81, 768, 1360), False, 16)
 """A budget that spills no activations."""

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from benchmarks.setting import GPU_SIZES, Setting
+from benchmarks.setting import GPU_SIZES, WITHOUT_PEER, Setting
 from benchmarks.speed import our_run, peer_run
 
 FLOPS, BYTES, LAUNCH = 650e12, 3.6e12, 3e-6  # a second, a second, and seconds
@@ -101,9 +101,10 @@ def roofline(settings: list[Setting]) -> Iterator[str]:
     """Without a size, each task takes its own, for which it may have a target."""
     for given, task in itertools.product(settings, GPU_SIZES[settings[0].family]):
         setting = replace(given, size=given.size or GPU_SIZES[given.family][task])
-        ours, theirs = count(setting, task), count(setting, task, ours=False)
+        ours = count(setting, task)
+        theirs = "has no class" if given.family in WITHOUT_PEER else count(setting, task, ours=False).total
         target = None if given.size else TARGETS.get((given.family, given.dtype), {}).get(task)
         goal = "" if target is None else f", target {1e3 * target:.0f} ms"
-        yield f"{task} {setting}, counted: ours {ours.total}{goal}; diffusers {theirs.total}"
+        yield f"{task} {setting}, counted: ours {ours.total}{goal}; diffusers {theirs}"
         for name, cost in sorted(ours.operators.items(), key=lambda item: -item[1].seconds)[:8]:
             yield f"  {name:<22}{cost}"

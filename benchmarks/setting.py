@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.released_weights import REPOSITORIES, cached
+from sgm.config import load_config
 from vae_modules import Plan, load_vae
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.weights.matching import match_weights
@@ -91,6 +92,9 @@ PUBLISHED: dict[str, tuple[str, dict[str, Any]]] = {
 }
 """Each model's diffusers class, and the options in which it differs from that class's defaults."""
 
+WITHOUT_PEER = ("seedvr2",)
+"""The files of configs/models for which diffusers has no class. Only our own work is counted."""
+
 GPU_SIZES = {  # frames, height, width
     "cogvideox": {"decode": (49, 480, 720), "encode": (49, 480, 720), "train": (17, 256, 256)},
     "wan": {"decode": (81, 480, 832), "encode": (81, 480, 832), "train": (17, 256, 256)},
@@ -99,11 +103,18 @@ GPU_SIZES = {  # frames, height, width
         name: dict.fromkeys(["decode", "encode"], (1, 1024, 1024))
         for name in ("qwen_image", "qwen_image2_1", "flux2", *REPOSITORIES)
     },
+    "seedvr2": dict.fromkeys(["decode", "encode"], (33, 720, 1280)),
     "hunyuan_video": dict.fromkeys(["decode", "encode"], (33, 480, 832)),
     "hunyuan_video1_5": dict.fromkeys(["decode", "encode"], (33, 480, 832)),
     "minimax_h3": dict.fromkeys(["decode", "encode"], (124, 768, 1344)),
     **{name: dict.fromkeys(["decode", "encode"], (121, 512, 768)) for name in PUBLISHED if "ltx" in name},
 }
+
+
+def shipped_model(name: str, dtype: torch.dtype, device: str, plan: Plan | None = None) -> VideoAutoencoder:
+    """The model of a file of configs/models, with random weights."""
+    config = load_config([Path(__file__).parents[1] / "configs" / "models" / f"{name}.yaml"])
+    return load_vae(None, dtype, device, plan, config=config.get("model"))
 
 
 def parse_size(text: str) -> tuple[int, ...]:
@@ -133,6 +144,10 @@ class Setting:
         """diffusers' model at its published size, with the released weights if they are cached."""
         import diffusers
 
+        if self.family in WITHOUT_PEER:
+            raise SystemExit(
+                f"diffusers has no {self.family} to compare with. The section roofline counts ours."
+            )
         class_name, options = PUBLISHED[self.family]
         if folder := self._released_folder():
             model = getattr(diffusers, class_name).from_pretrained(folder).eval()
@@ -149,6 +164,8 @@ class Setting:
         return torch.nn.Module.to(model, self.dtype)
 
     def ours(self, peer: Any = None, **plan: Any) -> VideoAutoencoder:
+        if self.family in WITHOUT_PEER:
+            return shipped_model(self.family, self.dtype, self.device, Plan(kernels=self.kernels, **plan))
         peer = peer or self.peer()
         is_large = self.family == "minimax_h3"
         vae = load_vae(

@@ -16,9 +16,11 @@ from sgm.data import read_video
 from sgm.errors import UserError
 from sgm.inference.striped_streams import StripedStream
 from tests.helpers import minimax
+from tests.helpers.models import seedvr
 from tests.helpers.paths import ROOT
 from tests.helpers.publishers import TWO_LEVELS, in_original_names
 from tests.helpers.reference import relative_error, tiny_diffusers_model
+from tests.helpers.seedvr import PlainSeedVR
 from vae_modules import load_vae
 
 CPU = torch.device("cpu")
@@ -179,6 +181,15 @@ def test_minimax_h3_has_normalised_latents_and_a_bar_that_counts_its_overlaps(co
     assert comfy.save_videos(z, vae)[0].shape == (3, 39, 16, 272)
     with pytest.raises(UserError, match="or use a smaller size"):
         comfy.load(tensors, memory_gib=0.001).decode_tiled(z)
+
+
+def test_seedvr2_has_scaled_latents_as_it_does_in_comfyui(comfy):
+    tensors = seedvr(block_out_channels=[32] * 4, norm_groups=32, latent_channels=16).float().state_dict()
+    vae, plain = comfy.load(tensors), PlainSeedVR(tensors, groups=32)
+    frames = torch.rand(5, 16, 16, 3)
+    mean = plain.encode(2 * frames.permute(3, 0, 1, 2)[None] - 1)[:, :16]
+    assert relative_error(vae.encode(frames), 0.9152 * mean) < 1e-4
+    assert relative_error(vae.decode(0.9152 * mean), as_pictures(plain.decode(mean))) < 1e-4
 
 
 def test_a_decoder_of_12_channels_gives_pictures_twice_the_size(comfy):

@@ -23,6 +23,17 @@ def cogvideox(**params):
     return random_model("vae_modules.cp_enc_dec.ContextParallel{}3D", params)
 
 
+def seedvr(**params):
+    """diffusers lacks the family."""
+    sizes = {
+        "block_out_channels": [4, 8, 8, 8],
+        "layers_per_block": 1,
+        "latent_channels": 4,
+        "norm_groups": 2,
+    }
+    return random_model("vae_modules.seedvr.SeedVR{}", sizes | params)
+
+
 def random_model(target, params, **decoder_params):
     torch.manual_seed(0)
     halves = [{"target": target.format(half), "params": params} for half in ("Encoder", "Decoder")]
@@ -43,11 +54,12 @@ OWN_OPTIONS = {
 @functools.cache
 def saved(name):
     """A picklable model, so that ranks need not import diffusers."""
-    vae = (
-        cogvideox(**OWN_OPTIONS[name])
-        if name in OWN_OPTIONS
-        else load_vae(tiny_diffusers_model(name), torch.float64)
-    )
+    if name in OWN_OPTIONS:
+        vae = cogvideox(**OWN_OPTIONS[name])
+    elif name == "seedvr2":
+        vae = seedvr()
+    else:
+        vae = load_vae(tiny_diffusers_model(name), torch.float64)
     return vae.architecture, vae.state_dict()
 
 

@@ -73,7 +73,7 @@ SCHEDULES = {"plain": {}, "spilled": SPILL_ALL, "striped": {"stripes": Stripes(2
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("name", ["wan21", *full("cogvideox", "hunyuan", "ltx2", "ltx091")])
+@pytest.mark.parametrize("name", ["wan21", *full("cogvideox", "hunyuan", "seedvr2", "ltx2", "ltx091")])
 def test_forks_go_their_own_ways_on_threads(name, schedule, tmp_path):
     vae = model(name, Plan(offload=tmp_path))
     count = 2 + vae.decoder.lag_latents

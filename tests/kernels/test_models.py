@@ -42,6 +42,7 @@ TWO_LEVELS = {
     "wan22": ("wan.Wan{}", {**_WAN, "is_residual": True, "patch_size": 2}),
     "image": ("image_vae.Image{}", {"block_out_channels": [6, 6], "layers_per_block": 1, "norm_groups": 2}),
     "hunyuan1": ("hunyuan1.Hunyuan1{}", _CAUSAL),
+    "seedvr2": ("seedvr.SeedVR{}", _CAUSAL),
     "hunyuan": (
         "hunyuan.Hunyuan{}",
         {
@@ -150,6 +151,7 @@ def sample_on_triton(weights, shape, plan):
         ("wan22", (3, 4, 4), {"time": 2}),
         ("hunyuan", (3, 6, 4), {"height": 2}),
         ("hunyuan1", (5, 6, 4), {"time": 2}),
+        ("seedvr2", (5, 6, 4), {"height": 2, "chunk_frames": 2}),
     ],
 )
 def test_the_fusions_of_sampling_hold_over_ranks(family, shape, plan):

@@ -78,6 +78,7 @@ CASES = {
         Case("wan21", (4, 1, 1), Plan(time=2, chunk_frames=8), way="history"),
         Case("hunyuan", (4, 1, 2), Plan(time=2, chunk_frames=8)),
         Case("hunyuan1", (3, 1, 2), Plan(time=2)),
+        Case("seedvr2", (4, 1, 2), Plan(time=2, chunk_frames=8)),
         Case("ltx091", (2, 2, 2), Plan(height=2)),
     ],
     4: [
@@ -129,6 +130,7 @@ FULL_CASES = {
         Case("hunyuan", (4, 3, 1), Plan(time=2, height=2, chunk_frames=4), checkpoint=True, way="all"),
         Case("hunyuan1", (3, 3, 1), Plan(time=2, height=2), checkpoint=True, way="all"),
         Case("hunyuan1", (2, 2, 3), Plan(height=2, width=2, kernels="plain")),
+        Case("seedvr2", (4, 3, 1), Plan(time=2, height=2, chunk_frames=4), checkpoint=True, way="all"),
         Case("ltx2", (5, 2, 2), Plan(time=2, width=2, chunk_frames=8), checkpoint=True, way="all"),
         Case("ltx2", (3, 2, 3), Plan(height=2, width=2)),  # each reflection comes from another rank
         Case("ltx090", (4, 1, 1), Plan(time=4, chunk_frames=4), checkpoint=True),

@@ -67,7 +67,7 @@ def test_outputs_and_gradients_equal_diffusers(family, frames):
         "hunyuan",
         "ltx2",
         "qwen21",
-        *full(*TINY, "flux2", "hunyuan1", "ltx23", "ltx090", "ltx091", "ltx095", *OWN_OPTIONS),
+        *full(*TINY, "flux2", "hunyuan1", "seedvr2", "ltx23", "ltx090", "ltx091", "ltx095", *OWN_OPTIONS),
     ],
 )
 def test_every_network_passes_the_check_that_users_run(family, half):

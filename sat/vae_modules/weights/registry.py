@@ -18,6 +18,7 @@ from vae_modules.weights.image_vae import Flux2, ImageVae
 from vae_modules.weights.inflated import Inflated, InflatedFlux2
 from vae_modules.weights.ltx import LTX2, LTXVideo
 from vae_modules.weights.minimax import MiniMaxH3
+from vae_modules.weights.seedvr import SeedVR2
 from vae_modules.weights.tiny import Taehv, Taesd
 from vae_modules.weights.wan import QwenImage, QwenImage21, Wan
 
@@ -164,6 +165,7 @@ for _family in (
     LTXVideo(),
     LTX2(),
     MiniMaxH3(),
+    SeedVR2(),
     Taesd(),
     Taehv(),
     Inflated(),

@@ -10,6 +10,7 @@ from sgm.data import read_video, write_video
 from sgm.data.synthetic import draw_clip
 from sgm.errors import UserError
 from tests.helpers.marks import full
+from tests.helpers.models import seedvr
 from tests.helpers.paths import CONFIGS
 from tests.helpers.reference import TINY as FAMILIES
 from tests.helpers.reference import tiny_diffusers_model
@@ -69,6 +70,19 @@ def test_qwen_image_2_1_trains_on_alpha_and_keeps_its_idle_weights(tmp_path):
     for key, before in source.state_dict().items():
         assert torch.equal(tuned[key], before) == ("time_conv" in key), key
     assert not torch.equal(tuned["decoder.conv_out.weight"][3], source.decoder.conv_out.weight[3])
+
+
+@pytest.mark.full
+def test_a_fine_tuned_seedvr2_goes_back_to_its_file(tmp_path, data):
+    source = seedvr(block_out_channels=[32] * 4, norm_groups=32, latent_channels=16).float()
+    torch.save(source.state_dict(), path := tmp_path / "ema_vae.pth")
+    train(tmp_path / "run", data, f"args.load={path}", "args.train_iters=1", shrink=SMALL_DATA)
+    tuned = load_vae(tmp_path / "run")
+    assert not torch.equal(tuned.last_layer, source.last_layer)
+    tuned.save_pretrained(tmp_path / "tuned.pth")
+    exported = load_vae(tmp_path / "tuned.pth")
+    assert_identical(exported.state_dict(), tuned.state_dict())
+    assert exported.latent_scale.scaling_factor == 0.9152
 
 
 @pytest.mark.parametrize("family", ["wan21", *full(*sorted({*FAMILIES} - {"wan21"}))])

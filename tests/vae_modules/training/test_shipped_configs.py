@@ -32,7 +32,7 @@ NARROW = {
     "wan2_2": [f"{ENCODER}.base_dim=4", f"{DECODER}.base_dim=6"],
     "qwen_image": NARROW_WAN,
     "qwen_image2_1": [*NARROW_WAN, f"{DECODER}.base_dim=6"],
-    "hunyuan_video": NARROW_CAUSAL,
+    **dict.fromkeys(["hunyuan_video", "seedvr2"], NARROW_CAUSAL),
     "hunyuan_video1_5": [f"{ENCODER}.block_out_channels=[8,8,8,8,8]", f"{ENCODER}.latent_channels=4"],
     **dict.fromkeys(["stable_diffusion", "sdxl", "sd3", "flux", "flux2"], NARROW_IMAGE),
     "minimax_h3": [

@@ -112,7 +112,7 @@ def test_the_header_lists_the_blocks_of_the_first_release():
 
 
 @pytest.mark.parametrize(
-    "name", ["flux2", "qwen_image2_1", "hunyuan_video", "hunyuan_video1_5", "ltx_video", "ltx2"]
+    "name", ["flux2", "qwen_image2_1", "hunyuan_video", "hunyuan_video1_5", "seedvr2", "ltx_video", "ltx2"]
 )
 def test_a_published_size_has_no_obstacle(name):
     vae = load_vae(None, device="meta", config=shipped(name))
