@@ -188,6 +188,7 @@ def test_seedvr2_has_scaled_latents_as_it_does_in_comfyui(comfy):
     vae, plain = comfy.load(tensors), PlainSeedVR(tensors, groups=32)
     frames = torch.rand(5, 16, 16, 3)
     mean = plain.encode(2 * frames.permute(3, 0, 1, 2)[None] - 1)[:, :16]
+    assert vae.get_sd().keys() == tensors.keys()
     assert relative_error(vae.encode(frames), 0.9152 * mean) < 1e-4
     assert relative_error(vae.decode(0.9152 * mean), as_pictures(plain.decode(mean))) < 1e-4
 

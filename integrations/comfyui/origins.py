@@ -44,7 +44,8 @@ class Origin(ABC):
     def tensors_to_save(self) -> Tensors:
         """The same, named as ComfyUI saves them: an image VAE's as Stability does, not as diffusers."""
         tensors = self.tensors()
-        is_diffusers = "decoder.conv_norm_out.weight" in tensors
+        is_seedvr = "decoder.up_blocks.0.upsamplers.0.upscale_conv.weight" in tensors  # keeps its names
+        is_diffusers = "decoder.conv_norm_out.weight" in tensors and not is_seedvr
         return diffusers_convert.convert_vae_state_dict(tensors) if is_diffusers else tensors
 
     def load(self, dtype: torch.dtype) -> VideoAutoencoder:

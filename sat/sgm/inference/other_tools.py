@@ -5,11 +5,12 @@ from typing import Literal, NamedTuple
 
 
 class MusubiArchitecture(NamedTuple):
-    """An architecture for which musubi-tuner caches latents, with the model's latent scale applied."""
+    """An architecture for which musubi-tuner caches latents."""
 
     short_name: str  # at the end of a file's name
     full_name: str  # in its metadata
     stills_only: bool = False
+    scaled: bool = True  # whether the cache has the model's latent scale applied
 
 
 MUSUBI_ARCHITECTURES: dict[str, MusubiArchitecture] = {}

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
+from sgm.inference.other_tools import MusubiArchitecture, OtherTools
 from sgm.io.tensor_files import Tensors
 from vae_modules.weights.causal_vae import CausalVae
 from vae_modules.weights.family import Inference, Naming, Params
@@ -29,6 +30,7 @@ class Hunyuan1(CausalVae):
     decoder_target = "vae_modules.hunyuan1.Hunyuan1Decoder"
     scaling_factor = _SCALING_FACTOR
     published_files = ("pytorch_model.pt",)
+    other_tools = OtherTools(musubi=MusubiArchitecture("hv", "hunyuan_video", scaled=False))
     file_suffixes = (".safetensors", ".pt")
     file_format = "Tencent's single file"
     diffusers_defaults: ClassVar[Params] = {

@@ -84,6 +84,17 @@ def test_a_folder_of_the_other_tools_own_files_decodes_without_flags(wan, tmp_pa
         assert_shows(video.path, wan.decode(z).sample[0])
 
 
+def test_musubi_gets_hunyuan_videos_latents_unscaled(videos, tmp_path):
+    model = tiny_diffusers_model("hunyuan1").requires_grad_(False)
+    encode_videos(load_vae(model), videos, tmp_path / "out", ReadOptions(max_frames=5), format="musubi")
+    path = tmp_path / "out" / "a_cat_00000-005_0024x0016_hv.safetensors"
+    mean = model.encode(frames_of(videos / "a_cat.mp4")[None, :, :5]).latent_dist.mean
+    torch.testing.assert_close(load_file(path), {"latents_2x2x3_float32": mean[0]}, rtol=0, atol=1e-4)
+    save_file(load_file(path), theirs := tmp_path / path.name, {"architecture": "hunyuan_video"})
+    decode_latents(load_vae(model), theirs, tmp_path / "out.mp4", lossless=True)
+    assert_shows(tmp_path / "out.mp4", model.decode(mean).sample[0])
+
+
 def test_musubi_gets_one_folder_and_no_frozen_end(wan, tmp_path):
     vae, video = load_vae(wan), frames_of(make_clip(tmp_path / "in/a/x.mp4", 7, 8, 8))
     encode_videos(vae, tmp_path / "in", tmp_path / "out", format="musubi")

@@ -158,13 +158,15 @@ class MusubiFormat(LatentFormat):
     def for_model(self, vae: Autoencoder) -> LatentFormat:
         architecture = vae.other_tools.musubi
         if architecture is None:
-            names = " and ".join(each.full_name for each in MUSUBI_ARCHITECTURES.values())
+            names = ", ".join(each.full_name for each in MUSUBI_ARCHITECTURES.values())
             raise UserError(
                 f"{option('format', self.name)} writes musubi-tuner's cache for its architectures {names}, "
                 f"and this model's encoder is a {type(vae.encoder).__name__}. Load the VAE of one of those, "
                 "or choose another format."
             )
-        return MusubiFormat(scaled=True, trim_to=vae.timeline, architecture=architecture.short_name)
+        return MusubiFormat(
+            scaled=architecture.scaled, trim_to=vae.timeline, architecture=architecture.short_name
+        )
 
     def check_input(self, video_name: str) -> None:
         if self._stills_only and suffix_of(video_name) not in IMAGE_SUFFIXES:
@@ -212,9 +214,9 @@ class MusubiFormat(LatentFormat):
         names = list(filter(self._TENSOR.fullmatch, tensors))
         if len(names) != 1:
             return None
-        known = {each.full_name for each in MUSUBI_ARCHITECTURES.values()}
-        is_scaled = "architecture" not in metadata or metadata["architecture"] in known
-        return Convention(names[0], {4: "CTHW"}, scale=True if is_scaled else None)
+        known = {each.full_name: each.scaled for each in MUSUBI_ARCHITECTURES.values()}
+        is_scaled = known.get(metadata["architecture"]) if "architecture" in metadata else True
+        return Convention(names[0], {4: "CTHW"}, scale=is_scaled)
 
     @property
     def _stills_only(self) -> bool:
