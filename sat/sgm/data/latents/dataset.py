@@ -63,7 +63,7 @@ class LatentDataset(Dataset[dict[str, Any]]):
                 f"Encode again with {option('store', 'sample')}, or {option('store', 'tokens')}."
             )
         self._scale = _choose_scale(manifest, scale, scaled, self.folder)
-        self._timeline = Timeline(manifest.time_factor, *manifest.time_clips)
+        self._timeline = Timeline(manifest.time_factor, *manifest.clip_and_tail)
         self._rows = PackedList((row["latent"], row["caption"], row["source"]) for row in manifest.latents)
         indices = defaultdict(list)
         for index, row in enumerate(manifest.latents):

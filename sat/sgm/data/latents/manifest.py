@@ -32,7 +32,7 @@ class Manifest:
         recipe: The fields of the latents' `Recipe`.
         gaussian: Whether the model's moments are those of a diagonal Gaussian.
         latent_scale: The record of the model's scale. An unscaled latent's own record may be older.
-        time_factor, time_clips: The model's `Timeline`: its factor, and its clip and tail.
+        time_factor, clip_and_tail: The model's `Timeline`: its factor, and its clip and tail.
         latents: A `latent_row` for each file that is up to date.
         failed: The `source` and `reason` of each video that failed.
     """
@@ -42,7 +42,7 @@ class Manifest:
     gaussian: bool
     latent_scale: dict[str, Any]
     time_factor: int
-    time_clips: list[int]
+    clip_and_tail: list[int]
     latents: list[Row]
     failed: list[dict[str, str]]
     version: int = _VERSION  # of the file that it was read from
@@ -84,7 +84,7 @@ def read_latent_manifest(folder: Path) -> Manifest | None:
             rows = list({row["latent"]: row for row in [*rows, *logged]}.values())
         if version < 3:
             content |= _added_in_version_3(content, rows)
-        content = {"time_clips": [0, 0]} | content | {"latents": rows}
+        content = {"clip_and_tail": [0, 0]} | content | {"latents": rows}
         return Manifest(**{field.name: content[field.name] for field in fields(Manifest)})
     except (LookupError, TypeError, ValueError, ArithmeticError):
         return None

@@ -256,7 +256,7 @@ class EncodeJob(Job[list[CachedLatent]]):
             gaussian=self.vae.samples_gaussian,
             latent_scale=self.vae.latent_scale.to_record(),
             time_factor=self.vae.time_factor,
-            time_clips=[self.vae.timeline.clip, self.vae.timeline.tail],
+            clip_and_tail=[self.vae.timeline.clip, self.vae.timeline.tail],
             latents=[
                 self.folder.row(file, each) for file, latents in results.done.items() for each in latents
             ],
