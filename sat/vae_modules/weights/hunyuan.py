@@ -3,7 +3,6 @@
 import itertools
 from typing import ClassVar
 
-from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.io.tensor_files import Tensors
 from vae_modules.weights.family import Family, Inference, Params
@@ -15,6 +14,7 @@ from vae_modules.weights.options import (
     read_factor,
     require,
     require_equal,
+    write_factor,
 )
 from vae_modules.weights.shapes import count_numbered, infer_size
 
@@ -120,6 +120,4 @@ class Hunyuan(Family):
         return read_factor(self.diffusers_defaults | config)
 
     def write_scale(self, scale: LatentScale, channels: int) -> Params:
-        if not scale.is_factor_alone:
-            raise UserError("HunyuanVideo's config has a scaling factor alone, and no shift or statistics.")
-        return {"scaling_factor": scale.scaling_factor}
+        return write_factor(scale)

@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-from sgm.errors import UserError
 from sgm.inference.latent_scale import LatentScale
 from sgm.inference.other_tools import MusubiArchitecture, OtherTools
 from sgm.io.tensor_files import Tensors
@@ -17,6 +16,7 @@ from vae_modules.weights.options import (
     read_factor,
     require,
     require_equal,
+    write_factor,
 )
 
 _SCALING_FACTOR = 0.476986
@@ -99,9 +99,7 @@ class Hunyuan1(CausalVae):
         return read_factor(self.diffusers_defaults | config)
 
     def write_scale(self, scale: LatentScale, channels: int) -> Params:
-        if not scale.is_factor_alone:
-            raise UserError("HunyuanVideo's config has a scaling factor alone, and no shift or statistics.")
-        return {"scaling_factor": scale.scaling_factor}
+        return write_factor(scale)
 
 
 def _fixed_options(levels: int) -> Params:

@@ -22,7 +22,6 @@ from vae_modules.weights.ltx_header import stated_params, vae_config, write_conf
 from vae_modules.weights.names import rename
 from vae_modules.weights.options import (
     MAX_BLOCKS,
-    UNSEEN_PARAMS,
     read_count,
     read_counts,
     read_depth,
@@ -188,7 +187,8 @@ class _Lightricks(Family):
     def check_file(self, encoder: Params, decoder: Params, tensors: Tensors) -> None:
         require(encoder, image_channels=3)
         write_config(encoder, decoder, self.default_padding)
-        self.require_shown(encoder, decoder, ltx_files.infer(tensors), stated=UNSEEN_PARAMS)
+        in_header = ("timestep", "padding_mode", "causal", "upsample_residual")
+        self.require_shown(encoder, decoder, ltx_files.infer(tensors), stated=in_header)
 
     def write_file(self, vae: Autoencoder, tensors: Tensors, path: Path) -> None:
         statistics = ltx_files.statistics(scale_to_store(vae, self.file_format), vae.latent_channels)

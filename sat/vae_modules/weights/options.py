@@ -14,15 +14,9 @@ MAX_WIDTH = 2**16
 MAX_BLOCKS = 64
 
 # The weights fit any value of these, so a default in place of the trained one would go unnoticed.
-UNSEEN_PARAMS: tuple[str, ...] = ("norm_groups", "timestep", "padding_mode", "causal", "upsample_residual")
-UNSEEN_PARAMS += (
-    "norm_eps",
-    "rope_theta",
-    "rope_ratio",
-    "num_heads",
-    "head_dim",
-    "clip_frames",
-    "token_drop",
+UNSEEN_PARAMS = (
+    *("norm_groups", "norm_eps", "timestep", "padding_mode", "causal", "upsample_residual"),
+    *("num_heads", "head_dim", "rope_theta", "rope_ratio", "clip_frames", "token_drop"),
 )
 # No publisher's format records these.
 TRAINED_WITH = (*UNSEEN_PARAMS, "norm_window", "time_strides", "tile_size", "tile_overlap")
@@ -90,6 +84,13 @@ def read_factor(config: Mapping[str, Any]) -> LatentScale:
     if config["scaling_factor"] is None:
         return LatentScale.unknown()
     return LatentScale(read_number(config, "scaling_factor", 1.0))
+
+
+def write_factor(scale: LatentScale) -> dict[str, float]:
+    """The inverse of `read_factor`."""
+    if not scale.is_factor_alone:
+        raise UserError("This family's config has a scaling factor alone, and no shift or statistics.")
+    return {"scaling_factor": scale.scaling_factor}
 
 
 def channel_statistics(config: Mapping[str, Any]) -> tuple[tuple[float, ...], ...] | tuple[None, None]:
