@@ -64,9 +64,8 @@ class Hunyuan1Decoder(_Hunyuan1Network, ImageDecoder):
     """The decoder: latents `[B, latent_channels, t, h, w]` to videos `[B, 3, T, H, W]`."""
 
     def time_stride(self, step: int) -> int:
-        return self.time_strides[
-            -1 - step
-        ]  # the finest steps double time, where the encoder's coarsest halve it
+        # The finest steps double time, where the encoder's coarsest halve it.
+        return self.time_strides[-1 - step]
 
     def upsampler(self, channels: int, time: int) -> nn.Module:
         return Upsample(self.conv(channels, channels, 3), time)

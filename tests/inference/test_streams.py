@@ -92,6 +92,14 @@ def test_what_cannot_stream_says_so():
         list(model("frame_norms").decode_stream([z, noise(1, 2, 1, 2, 1)]))
 
 
+@pytest.mark.parametrize(("name", "has_setting"), [("clip_norms", True), ("hunyuan1", False)])
+def test_another_window_is_advised_only_where_it_can_be_set(name, has_setting):
+    vae = model(name, Plan(chunk_frames=8))
+    with pytest.raises(UserError, match="cannot stream") as refusal:
+        vae.decode(noise(1, vae.latent_channels, 5, 1, 1))
+    assert ("norm_window" in str(refusal.value)) == has_setting
+
+
 def tiled_round_trip(weights, plan):
     vae = restore(*weights, plan)
     with torch.no_grad():

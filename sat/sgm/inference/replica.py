@@ -159,5 +159,5 @@ def _streams(network: Any) -> bool:
 
 
 def _whole_clip(chunks: Chunks) -> Tensor:
-    logger.info("The model's norm_window is 'clip', which cannot stream: the whole video is held in memory.")
+    logger.info("The model's norm window is 'clip', which cannot stream: the whole video is held in memory.")
     return torch.cat(list(chunks), dim=2)

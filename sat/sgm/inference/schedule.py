@@ -310,12 +310,17 @@ def chunk_step(work: Workload, plan: Plan) -> int | None:
     if None not in lengths:
         return math.lcm(*(length or 1 for length in lengths))
     if work.latents is None or plan.chunk_frames is not None:
-        raise UserError(
-            "This model's norm_window is 'clip': every frame depends on the whole clip, so it cannot stream "
-            "or run in chunks. Call encode or decode on the whole clip without plan.chunk_frames, or give "
-            "the network a norm_window of 'frame' or a count of frames. For a 3d-vae.pt, the config "
-            "configs/models/cogvideox.yaml does that, and gives diffusers' latents in place of SAT's."
+        message = (
+            "This model's norm window is 'clip': every frame depends on the whole clip, so it cannot stream "
+            "or run in chunks. Call encode or decode on the whole clip without plan.chunk_frames."
         )
+        if any("norm_window" in network.params for network in work.networks):
+            message += (
+                " Or give the network a norm_window of 'frame' or a count of frames. For a 3d-vae.pt, the "
+                "config configs/models/cogvideox.yaml does that, and gives diffusers' latents in place of "
+                "SAT's."
+            )
+        raise UserError(message)
     return None
 
 
