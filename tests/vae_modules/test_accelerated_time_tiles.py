@@ -6,7 +6,7 @@ import torch
 from sgm.errors import UserError
 from tests.helpers.accelerated import check_case, decoded, encoded
 from tests.helpers.marks import full
-from tests.helpers.models import assert_same, noise
+from tests.helpers.models import SPILL_ALL, assert_same, noise, scheduled
 from tests.helpers.ranks import launch
 from tests.helpers.reference import relative_error, tiny_diffusers_model
 from vae_modules import Plan, accelerate, load_vae
@@ -73,6 +73,13 @@ def check_on_ranks():
 @pytest.mark.full
 def test_on_ranks_with_gradients():
     launch(check_on_ranks, 3)
+
+
+@torch.no_grad()
+def test_spilling_keeps_the_spare_frames(pair, tmp_path):
+    spilling = accelerate(pair[1], Plan(offload=str(tmp_path)))
+    with scheduled(**SPILL_ALL):
+        assert_as_diffusers((spilling, pair[1]), (20,), (6,))
 
 
 @torch.no_grad()
