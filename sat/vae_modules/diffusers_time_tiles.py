@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from sgm.errors import UserError
-from sgm.kernels.deferred import wide_dtype
+from sgm.inference.tiling import TileProcessor
 
 
 class _Tiling(NamedTuple):
@@ -42,17 +42,6 @@ def in_time_tiles(vae: Any, network: str, x: Tensor, run: Callable[[Tensor], Ten
         tile = x[:, :, start : start + given.side + 1]
         if length(tile.shape[2]) == 1:
             break
-        previous = _faded_in(run(tile)[:, :, 1:], previous, made.side - made.stride)
+        previous = TileProcessor.blend_t(previous, run(tile)[:, :, 1:], max(0, made.side - made.stride))
         parts.append(previous[:, :, : made.stride])
     return torch.cat(parts, dim=2)[:, :, : length(x.shape[2])]
-
-
-def _faded_in(tile: Tensor, previous: Tensor, overlap: int) -> Tensor:
-    """`tile`, beginning with a fade from the last frames of `previous`, however short either is."""
-    count = min(overlap, tile.shape[2], previous.shape[2])
-    if count < 1:
-        return tile
-    dtype = wide_dtype(tile.dtype)
-    share = torch.arange(count, dtype=dtype, device=tile.device).view(-1, 1, 1) / count
-    fade = torch.lerp(previous[:, :, -count:].to(dtype), tile[:, :, :count].to(dtype), share)
-    return torch.cat([fade.to(tile.dtype), tile[:, :, count:]], dim=2)

@@ -6,16 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from sgm.errors import UserError
-from sgm.kernels.deferred import evaluate
-from sgm.kernels.refine import to_cells
 from sgm.layers import Conv, Head, Network, ResidualBlock, RMSNorm, Series, Stage
 from sgm.layers.attention import CausalAttention
 from sgm.layers.blocks import Middle
 from sgm.layers.network import stages_in
-from sgm.layers.patches import AverageDown, RepeatUp, ToPatches
-from sgm.layers.resample import interleave, refine
+from sgm.layers.patches import AverageDown, RepeatUp, Shuffle, ToPatches
 from sgm.parallel import Region
-from sgm.volumes.spill import Activation
 
 _ORDER = "thwc"
 
@@ -55,32 +51,6 @@ class Attention(Stage):
         return self.proj_out(self.attend(self.to_q(normed, region), key_value, region), region, add_to=x)
 
 
-class Shuffle(Stage):
-    """Depth-to-space that doubles the height and width. Frame 0 reads its channels in an order of its own."""
-
-    spills = True
-
-    def __init__(self, channels: int, time: int) -> None:
-        super().__init__()
-        self.out_channels = channels
-        self.time = time
-        self.zoom = (time, 2)
-
-    def forward(self, x: Activation, region: Region) -> Activation:
-        if self.time == 1 or not region.first:
-            return interleave(x, region, self.time, 2, (self.time, 2, 2))
-        shuffled = refine(
-            x,
-            region,
-            self.time,
-            2,
-            self.out_channels,
-            split=lambda voxels: to_cells(voxels, self.time, 2, _ORDER),
-            split_first=lambda voxels: to_cells(voxels, self.time, 2, "hwtc")[:, :, :, :, :1],
-        )
-        return evaluate(shuffled, region.execution)
-
-
 def _downsampler(in_channels: int, channels: int, time: int) -> Series:
     conv = _conv(in_channels, channels // (4 * time))
     shortcut = AverageDown(channels, time, 2, _ORDER, "alone")
@@ -89,7 +59,7 @@ def _downsampler(in_channels: int, channels: int, time: int) -> Series:
 
 def _upsampler(in_channels: int, channels: int, time: int) -> Series:
     shortcut = RepeatUp(in_channels, channels, time, 2, _ORDER, first_alone=True)
-    return Series(_conv(in_channels, 4 * time * channels), Shuffle(channels, time), shortcut=shortcut)
+    return Series(_conv(in_channels, 4 * time * channels), Shuffle(channels, time, _ORDER), shortcut=shortcut)
 
 
 class _HunyuanNetwork(Network):

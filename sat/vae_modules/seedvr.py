@@ -1,40 +1,11 @@
 """The VAE of SeedVR2, with its publisher's module names. Each frame has norms of its own, so it streams."""
 
-from torch import Tensor, nn
+from torch import nn
 
-from sgm.kernels.deferred import evaluate
-from sgm.kernels.refine import to_cells
-from sgm.layers import Conv, Stage
-from sgm.layers.resample import interleave, refine
-from sgm.parallel import Region
-from sgm.volumes.spill import Activation
+from sgm.layers import Conv
+from sgm.layers.patches import Shuffle
 from vae_modules.causal_vae import CausalNetwork
 from vae_modules.image_vae import ImageDecoder, ImageEncoder
-
-
-class Shuffle(Stage):
-    """Depth-to-space that doubles the height and width. Frame 0 keeps the first frame of its cell."""
-
-    spills = True
-
-    def __init__(self, channels: int, time: int) -> None:
-        super().__init__()
-        self.out_channels = channels
-        self.time = time
-        self.zoom = (time, 2)
-
-    def forward(self, x: Activation, region: Region) -> Activation:
-        if self.time == 1:
-            return interleave(x, region, 1, 2, (1, 2, 2))
-
-        def split(voxels: Tensor) -> Tensor:
-            return to_cells(voxels, self.time, 2, "hwtc")
-
-        def split_first(voxels: Tensor) -> Tensor:
-            return split(voxels)[:, :, :, :, :1]
-
-        shuffled = refine(x, region, self.time, 2, self.out_channels, split, split_first)
-        return evaluate(shuffled, region.execution)
 
 
 class _SeedVRNetwork(CausalNetwork):
@@ -58,7 +29,7 @@ class SeedVRDecoder(_SeedVRNetwork, ImageDecoder):
         return nn.ModuleDict(
             {
                 "upscale_conv": self.conv(channels, 4 * time * channels, 1),
-                "shuffle": Shuffle(channels, time),
+                "shuffle": Shuffle(channels, time, "hwtc"),
                 "conv": self.conv(channels, channels, 3),
             }
         )

@@ -206,9 +206,10 @@ class Workload:
     @functools.cached_property
     def laid_out(self) -> list[list[int]]:
         """`weights`, without a transformer's, which no backend lays out."""
+        if not self.tiles:
+            return self.weights
         return [
-            [weight.numel() for weight in network.parameters() if weight.ndim == 5 or not network.tiles]
-            for network in self.networks
+            [each.numel() for each in network.parameters() if each.ndim == 5] for network in self.networks
         ]
 
     @functools.cached_property

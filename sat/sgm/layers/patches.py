@@ -12,7 +12,7 @@ from sgm.kernels.deferred import Deferred, evaluate
 from sgm.kernels.refine import AXES, Averages, FirstCell, Repeats, from_cells, to_cells
 from sgm.layers.conv import Delay
 from sgm.layers.network import Stage
-from sgm.layers.resample import average, coarsen, refine
+from sgm.layers.resample import average, coarsen, interleave, refine
 from sgm.parallel.region import Region
 from sgm.volumes.spill import Activation
 
@@ -60,6 +60,37 @@ class FromPatches(Stage):
         time, space = self.cell
         split = partial(to_cells, time=time, space=space, order=self.order)
         return evaluate(refine(x, region, time, space, self.out_channels, split), region.execution)
+
+
+class Shuffle(Stage):
+    """Depth-to-space that doubles the height and width. Frame 0 keeps the first frame of its cell.
+
+    Args:
+        order: As in `ToPatches`. Frame 0 is read as "hwtc" whatever the others are.
+    """
+
+    spills = True
+
+    def __init__(self, channels: int, time: int, order: str) -> None:
+        super().__init__()
+        self.out_channels = channels
+        self.time = time
+        self.zoom = (time, 2)
+        self.order = order
+
+    def forward(self, x: Activation, region: Region) -> Activation:
+        if self.time == 1 or (self.order == AXES and not region.first):
+            return interleave(x, region, self.time, 2, (self.time, 2, 2))
+        shuffled = refine(
+            x,
+            region,
+            self.time,
+            2,
+            self.out_channels,
+            split=partial(to_cells, time=self.time, space=2, order=self.order),
+            split_first=lambda voxels: to_cells(voxels, self.time, 2, "hwtc")[:, :, :, :, :1],
+        )
+        return evaluate(shuffled, region.execution)
 
 
 class AverageDown(Stage):
