@@ -180,10 +180,12 @@ def test_every_plan_gives_one_result_and_its_gradients(pair):
     launch(check_ranks, 2, pair[1])
 
 
-@pytest.mark.parametrize("gradients", [False, True])
-def test_the_published_model_stays_within_its_least_budget(gradients):
+@pytest.mark.parametrize(
+    ("gradients", "dtype"), [(False, torch.float32), (True, torch.float32), (True, torch.bfloat16)]
+)
+def test_the_published_model_stays_within_its_least_budget(gradients, dtype):
     with torch.device("meta"):
-        vae = load_vae(random_diffusers_model("AutoencoderKLMiniMaxH3", decoder_num_layers=4), device="meta")
+        vae = load_vae(random_diffusers_model("AutoencoderKLMiniMaxH3", decoder_num_layers=4), dtype, "meta")
     z = torch.empty(1, 24, 12, 16, 20, device="meta")
     vae.plan = Plan(memory=1)
     with torch.set_grad_enabled(gradients):

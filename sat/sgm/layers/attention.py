@@ -1,9 +1,12 @@
 """Single-head attention: within each frame, or over all frames up to each."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.backends.cuda import SDPAParams, can_use_efficient_attention
+from torch.utils.checkpoint import checkpoint
 
 from sgm.kernels.deferred import channels_first, channels_last
 from sgm.parallel.region import Region
@@ -67,14 +70,18 @@ def _nothing(query: Tensor, key_value: Tensor) -> Tensor:
 
 def attend(queries: Tensor, key: Tensor, value: Tensor, slice_bytes: int) -> Tensor:
     """Attention on [B, heads, tokens, C], a few heads or a block of queries at a time."""
+    stores_scores = _stores_scores(queries, key, value)
+    run = F.scaled_dot_product_attention
+    if stores_scores and torch.is_grad_enabled():  # the graph would keep every block's
+        run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
     # The bytes for each query: its scores in float32, before and after the softmax, or else its answer.
-    width = 8 * key.shape[2] if _stores_scores(queries, key, value) else queries.shape[3] * queries.itemsize
+    width = 8 * key.shape[2] if stores_scores else queries.shape[3] * queries.itemsize
     if heads := slice_bytes // (width * len(key) * queries.shape[2]):  # which reads no key twice
         groups = zip(*(x.split(heads, dim=1) for x in (queries, key, value)), strict=True)
-        answers = [F.scaled_dot_product_attention(*group) for group in groups]
+        answers = [run(*group) for group in groups]
         return answers[0] if len(answers) == 1 else torch.cat(answers, dim=1)
     blocks = queries.split(max(1, slice_bytes // (width * key.shape[:2].numel())), dim=2)
-    return torch.cat([F.scaled_dot_product_attention(block, key, value) for block in blocks], dim=2)
+    return torch.cat([run(block, key, value) for block in blocks], dim=2)
 
 
 def _stores_scores(query: Tensor, key: Tensor, value: Tensor) -> bool:
