@@ -90,9 +90,10 @@ def test_musubi_gets_hunyuan_videos_latents_unscaled(videos, tmp_path):
     path = tmp_path / "out" / "a_cat_00000-005_0024x0016_hv.safetensors"
     mean = model.encode(frames_of(videos / "a_cat.mp4")[None, :, :5]).latent_dist.mean
     torch.testing.assert_close(load_file(path), {"latents_2x2x3_float32": mean[0]}, rtol=0, atol=1e-4)
-    save_file(load_file(path), theirs := tmp_path / path.name, {"architecture": "hunyuan_video"})
-    decode_latents(load_vae(model), theirs, tmp_path / "out.mp4", lossless=True)
-    assert_shows(tmp_path / "out.mp4", model.decode(mean).sample[0])
+    for index, metadata in enumerate([{"architecture": "hunyuan_video"}, None]):  # then only its name tells
+        save_file(load_file(path), theirs := tmp_path / path.name, metadata)
+        decode_latents(load_vae(model), theirs, tmp_path / f"{index}.mp4", lossless=True)
+        assert_shows(tmp_path / f"{index}.mp4", model.decode(mean).sample[0])
 
 
 def test_musubi_gets_one_folder_and_no_frozen_end(wan, tmp_path):

@@ -313,7 +313,7 @@ class LatentReader:
         shapes, integers, metadata = self._file.index
         description = metadata.get(_METADATA_KEY)
         self.info = None if description is None else _parse(description, self.path)
-        conventions = (each.recognise(shapes, metadata) for each in FORMATS.values())
+        conventions = (each.recognise(self.path.name, shapes, metadata) for each in FORMATS.values())
         self.convention = next(filter(None, conventions), None)
         self._name = self.convention.tensor if self.convention else self._find_name()
         self._stored_shape = shapes[self._name]

@@ -100,8 +100,10 @@ class LatentFormat:
         """The tensor's name, and whatever else the file must hold."""
         return TensorHeader(kind)
 
-    def recognise(self, tensors: Collection[str], metadata: Mapping[str, str]) -> Convention | None:
-        """How to read a file with these tensors and metadata, if the tool itself wrote it."""
+    def recognise(
+        self, file_name: str, tensors: Collection[str], metadata: Mapping[str, str]
+    ) -> Convention | None:
+        """How to read a file with this name, tensors and metadata, if the tool itself wrote it."""
         return None
 
 
@@ -132,7 +134,9 @@ class ComfyUIFormat(LatentFormat):
     def header(self, kind: str, latent: Sequence[int], dtype: torch.dtype, video: Shape) -> TensorHeader:
         return TensorHeader(self._TENSOR, empty_tensors=(self._MARKER,))
 
-    def recognise(self, tensors: Collection[str], metadata: Mapping[str, str]) -> Convention | None:
+    def recognise(
+        self, file_name: str, tensors: Collection[str], metadata: Mapping[str, str]
+    ) -> Convention | None:
         if self._TENSOR not in tensors or (self._MARKER not in tensors and "prompt" not in metadata):
             return None
         axes = {4: "TCHW", 5: "BCTHW"}
@@ -210,12 +214,18 @@ class MusubiFormat(LatentFormat):
         name = "latents_{}x{}x{}_{}".format(*latent, str(dtype).removeprefix("torch."))
         return TensorHeader(name, metadata)
 
-    def recognise(self, tensors: Collection[str], metadata: Mapping[str, str]) -> Convention | None:
+    def recognise(
+        self, file_name: str, tensors: Collection[str], metadata: Mapping[str, str]
+    ) -> Convention | None:
         names = list(filter(self._TENSOR.fullmatch, tensors))
         if len(names) != 1:
             return None
         known = {each.full_name: each.scaled for each in MUSUBI_ARCHITECTURES.values()}
-        is_scaled = known.get(metadata["architecture"]) if "architecture" in metadata else True
+        if "architecture" in metadata:
+            is_scaled = known.get(metadata["architecture"])
+        else:
+            named = MUSUBI_ARCHITECTURES.get(file_name.removesuffix(self.suffix).rpartition("_")[2])
+            is_scaled = named is None or named.scaled
         return Convention(names[0], {4: "CTHW"}, scale=is_scaled)
 
     @property
