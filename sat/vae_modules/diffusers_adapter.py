@@ -41,7 +41,7 @@ from vae_modules.diffusers_checks import (
     uncompiled,
 )
 from vae_modules.diffusers_framing import diffusers_framing, output_size
-from vae_modules.diffusers_time_tiles import in_time_tiles
+from vae_modules.diffusers_time_tiles import in_time_tiles, run_as_one_of
 from vae_modules.loading import load_vae
 from vae_modules.weights.hunyuan1 import Hunyuan1
 from vae_modules.weights.matching import match_weights, own_weights
@@ -183,17 +183,21 @@ class _Accelerated(nn.Module):
             return sample
         return DecoderOutput(sample=sample) if given.get("return_dict", True) else (sample,)
 
-    def _call(self, network: str, x: Tensor, timestep: Tensor | None = None) -> Tensor:
+    def _call(self, network: str, x: Tensor, timestep: Tensor | None = None, tiles: int = 1) -> Tensor:
         """Run a network. Under `torch.compile` it is one operator, as `fullgraph=True` allows no break."""
         if torch.compiler.is_compiling() and not (
             torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type)
         ):
-            return _run_operator(x, id(self), network, timestep)
-        return self._run(network, x, timestep)
+            return _run_operator(x, id(self), network, timestep, tiles)
+        return self._run(network, x, timestep, tiles)
 
     @eager
-    def _run(self, name: str, x: Tensor, timestep: Tensor | None) -> Tensor:
-        """Run a network exactly. If that cannot fit in memory and tiling is enabled, run it in tiles."""
+    def _run(self, name: str, x: Tensor, timestep: Tensor | None, tiles: int) -> Tensor:
+        """Run a network exactly. If that cannot fit in memory and tiling is enabled, run it in tiles.
+
+        Args:
+            tiles: How many calls like this one share the budget.
+        """
         runner = self._model.runner
         network: Network = getattr(self._model, name)
         is_timed = takes_timestep(network)
@@ -211,12 +215,13 @@ class _Accelerated(nn.Module):
         }
         with self._shared_weights():
             try:
-                y = runner(network, x[:, :, :frames], **settings)
+                y = run_as_one_of(tiles, runner, network, x[:, :, :frames], **settings)
             except OverBudgetError:
                 with shared_refusal(runner.grid, x.device):
                     if network.tiles or not self.use_tiling:
                         raise
-                y = Runner(replace(runner.effective_plan, tiles=True))(network, x[:, :, :frames], **settings)
+                tiled = Runner(replace(runner.effective_plan, tiles=True))
+                y = run_as_one_of(tiles, tiled, network, x[:, :, :frames], **settings)
         return network.clamped(y)
 
     @contextmanager
@@ -248,8 +253,10 @@ class _Accelerated(nn.Module):
 class _AcceleratedHunyuan1(_Accelerated):
     """Its tiles in time are on by default, and change the result. Each is a call of its own."""
 
-    def _call(self, network: str, x: Tensor, timestep: Tensor | None = None) -> Tensor:
-        return in_time_tiles(self, network, x, lambda tile: _Accelerated._call(self, network, tile))
+    def _call(self, network: str, x: Tensor, timestep: Tensor | None = None, tiles: int = 1) -> Tensor:
+        return in_time_tiles(
+            self, network, x, lambda tile, count: _Accelerated._call(self, network, tile, None, count)
+        )
 
 
 class _AcceleratedTiny(_Accelerated):
@@ -279,12 +286,12 @@ def _is_tiny(diffusers_class: type) -> bool:
 
 
 @torch.library.custom_op("halo_vae::run", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _run_operator(x: Tensor, vae: int, network: str, timestep: Tensor | None) -> Tensor:
-    return _instances[vae]._run(network, x, timestep).to(x).contiguous()
+def _run_operator(x: Tensor, vae: int, network: str, timestep: Tensor | None, tiles: int) -> Tensor:
+    return _instances[vae]._run(network, x, timestep, tiles).to(x).contiguous()
 
 
 @_run_operator.register_fake
-def _(x: Tensor, vae: int, network: str, timestep: Tensor | None) -> Tensor:
+def _(x: Tensor, vae: int, network: str, timestep: Tensor | None, tiles: int) -> Tensor:
     layers: Network = getattr(_instances[vae]._model, network)
     return x.new_empty((x.shape[0], layers.out_channels, *output_size(layers, x.shape[2:])))
 

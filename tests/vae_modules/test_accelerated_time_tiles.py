@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from sgm.errors import UserError
+from sgm.inference.schedule import OverBudgetError
+from sgm.testing import LiveBytes
 from tests.helpers.accelerated import check_case, decoded, encoded
 from tests.helpers.marks import full
 from tests.helpers.models import SPILL_ALL, assert_same, noise, scheduled
@@ -103,3 +105,16 @@ def test_compiled_tiles_are_one_graph(pair):
         z = reference.encode(x).latent_dist.mean
         assert_same(encode(x).latent_dist.mean, z)
         assert_same(decode(z).sample, decoded(reference, z))
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_the_tiles_share_the_budget(gradients):
+    reference = tiny_diffusers_model("hunyuan1").to("meta")
+    z = torch.empty(1, 4, 25, 32, 32, device="meta")
+    with torch.set_grad_enabled(gradients):
+        with pytest.raises(OverBudgetError) as refusal:
+            accelerate(reference, Plan(memory=1)).decode(z)
+        vae = accelerate(reference, Plan(memory=refusal.value.least))
+        with LiveBytes() as live:
+            vae.decode(z)
+    assert live.peak <= refusal.value.least
