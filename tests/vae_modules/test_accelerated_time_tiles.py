@@ -110,11 +110,11 @@ def test_compiled_tiles_are_one_graph(pair):
 @pytest.mark.parametrize("gradients", [False, True])
 def test_the_tiles_share_the_budget(gradients):
     reference = tiny_diffusers_model("hunyuan1").to("meta")
-    z = torch.empty(1, 4, 25, 32, 32, device="meta")
+    z = torch.empty(1, 4, 97, 8, 8, device="meta")
     with torch.set_grad_enabled(gradients):
         with pytest.raises(OverBudgetError) as refusal:
-            accelerate(reference, Plan(memory=1)).decode(z)
-        vae = accelerate(reference, Plan(memory=refusal.value.least))
+            accelerate(reference, Plan(memory=1, offload=False)).decode(z)
+        vae = accelerate(reference, Plan(memory=refusal.value.least, offload=False))
         with LiveBytes() as live:
             vae.decode(z)
     assert live.peak <= refusal.value.least
