@@ -18,16 +18,15 @@ from sgm.errors import UserError
 from sgm.inference.budgets import free_memory
 from sgm.inference.calls import Options, check_input, check_layout
 from sgm.inference.conditions import Noise, Timestep
-from sgm.inference.contract import check_once
 from sgm.inference.latent_scale import LatentScale
 from sgm.inference.other_tools import OtherTools
-from sgm.inference.regularizers import draw_seeds, input_channels, without_sampling
+from sgm.inference.parts import build_network, fit_together
+from sgm.inference.regularizers import draw_seeds, without_sampling
 from sgm.inference.runner import Runner
 from sgm.inference.schedule import describe
 from sgm.inference.sessions import Session
 from sgm.inference.workload import Workload
 from sgm.layers.network import Network
-from sgm.layers.patches import FromPatches
 from sgm.parallel import Grid, Plan
 from sgm.parallel.agreement import check_agreement, tensor_facts
 from sgm.parallel.eager import eager
@@ -38,9 +37,6 @@ from sgm.parallel.timeline import Timeline
 from sgm.parallel.windows import CLIP
 from sgm.volumes.boxes import Box, ceil_div
 from sgm.volumes.volume import default_slice_bytes
-
-UPSCALE = 2
-"""A decoder with four times the channels of its encoder's RGB or RGBA upscales by this much."""
 
 
 class Autoencoder(nn.Module, ABC):
@@ -84,15 +80,12 @@ class Autoencoder(nn.Module, ABC):
     ) -> None:
         super().__init__()
         self.runner = Runner(plan)
-        self.encoder = _build_network(encoder_config)
-        self.decoder = _build_network(decoder_config)
+        self.encoder = build_network(encoder_config)
+        self.decoder = build_network(decoder_config)
         self.student_encoder: Network | None = None
         self.regularizer_config = plain(regularizer_config)
         self.regularizer = instantiate_from_config(self.regularizer_config)
-        _check_parts(self.encoder, self.regularizer, self.decoder)
-        channels = self.encoder.in_channels
-        if channels in (3, 4) and self.decoder.out_channels == channels * UPSCALE**2:
-            self.decoder.end_with(FromPatches(channels, 1, UPSCALE, "cthw"))  # as in F.pixel_shuffle
+        fit_together(self.encoder, self.regularizer, self.decoder)
         self.latent_scale = LatentScale.unknown()
         self.stated_scale: LatentScale | None = None
         self.source_config: dict[str, Any] = {}
@@ -573,31 +566,3 @@ def _sampling_options(unregularized: bool, sample: bool, seeds: Sequence[int] | 
     """Return the arguments that decide a latent's noise, which all ranks must agree on."""
     seeds = None if seeds is None or unregularized or not sample else [int(seed) for seed in seeds]
     return {"unregularized": unregularized, "sample": sample, "seeds": seeds}
-
-
-def _build_network(config: Mapping[str, Any]) -> Network:
-    network = instantiate_from_config(config)
-    if not isinstance(network, Network):
-        raise UserError("encoder_config and decoder_config must each name a subclass of sgm.layers.Network.")
-    check_once(network)
-    return network
-
-
-def _check_parts(encoder: Network, regularizer: Any, decoder: Network) -> None:
-    widths = input_channels(regularizer, decoder.in_channels)
-    if encoder.out_channels not in widths or encoder.in_scale != decoder.out_scale:
-        raise UserError(
-            f"The encoder gives {encoder.out_channels} channels at {encoder.in_scale}, but the decoder takes "
-            f"{decoder.in_channels} latent channels at {decoder.out_scale}, for which "
-            f"{type(regularizer).__name__} needs {' or '.join(map(str, widths))}. Make their params agree."
-        )
-    if encoder.timeline != decoder.timeline:
-        raise UserError(
-            f"The encoder works {_clips_of(encoder)}, and the decoder {_clips_of(decoder)}. They need the "
-            "same clips: take both from one family, with the same params for their clips."
-        )
-
-
-def _clips_of(network: Network) -> str:
-    _, clip, tail = network.timeline
-    return f"in clips of {clip} latents with a tail of {tail}" if clip else "without clips"

@@ -1,7 +1,7 @@
 """Give a trained model a decoder whose pictures are twice as high and wide."""
 
 from sgm.errors import UserError
-from sgm.inference.autoencoder import UPSCALE
+from sgm.inference.parts import UPSCALE
 from vae_modules.autoencoder import VideoAutoencoder
 from vae_modules.conversions.channels import config_with_channels, weights_with_channels
 from vae_modules.conversions.rebuilding import empty_like, fill

@@ -10,9 +10,10 @@ from typing import ClassVar
 import torch
 
 from sgm.errors import UserError
-from sgm.inference.autoencoder import UPSCALE, Autoencoder
+from sgm.inference.autoencoder import Autoencoder
 from sgm.inference.latent_scale import LatentScale
 from sgm.inference.other_tools import MusubiArchitecture, OtherTools
+from sgm.inference.parts import UPSCALE
 from sgm.io.tensor_files import Tensors
 from vae_modules.weights.family import MODEL_KEY, Family, Inference, Params, write_weights
 from vae_modules.weights.names import lift_quant_convs, rename, renamed
