@@ -107,14 +107,25 @@ def test_compiled_tiles_are_one_graph(pair):
         assert_same(decode(z).sample, decoded(reference, z))
 
 
-@pytest.mark.parametrize("gradients", [False, True])
-def test_the_tiles_share_the_budget(gradients):
-    reference = tiny_diffusers_model("hunyuan1").to("meta")
-    z = torch.empty(1, 4, 97, 8, 8, device="meta")
-    with torch.set_grad_enabled(gradients):
-        with pytest.raises(OverBudgetError) as refusal:
-            accelerate(reference, Plan(memory=1, offload=False)).decode(z)
-        vae = accelerate(reference, Plan(memory=refusal.value.least, offload=False))
-        with LiveBytes() as live:
-            vae.decode(z)
-    assert live.peak <= refusal.value.least
+def decode_on_meta(latents, memory):
+    vae = accelerate(tiny_diffusers_model("hunyuan1").to("meta"), Plan(memory=memory, offload=False))
+    return vae.decode(torch.empty(1, 4, latents, 8, 8, device="meta")).sample
+
+
+def least_budget(latents):
+    with pytest.raises(OverBudgetError) as refusal:
+        decode_on_meta(latents, memory=1)
+    return refusal.value.least
+
+
+def test_the_budget_covers_the_graphs_of_all_tiles():
+    least = least_budget(97)
+    with LiveBytes() as live:
+        decode_on_meta(97, least)
+    assert live.peak <= least
+
+
+@torch.no_grad()
+def test_the_budget_covers_the_whole_result():
+    added = 4 * (97 - 7) * 3 * 64 * 64 * torch.float32.itemsize
+    assert least_budget(97) - least_budget(7) >= 2 * added  # as tiles, and joined
